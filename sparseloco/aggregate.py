@@ -1,0 +1,105 @@
+"""Everyone's side of SparseLoCo: the outer step, with the same bits on any thread count and backend."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from statistics import median_low
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparseloco import backends
+from sparseloco.layout import Layout
+from sparseloco.payload import Bytes, Payload
+from sparseloco.wire import MIN_LEVEL, Floats, PayloadError
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def apply(
+    params: Mapping[str, Tensor],
+    payloads: Iterable[Bytes | Payload],
+    lr: float = 1.0,
+    *,
+    clip: bool = False,
+    mean: Literal["all", "senders"] = "all",
+    backend: backends.BackendName = "auto",
+) -> None:
+    """In place, params −= lr × the mean of the payloads, which are summed in the order given.
+
+    `clip` first shrinks each update, tensor by tensor, to the median norm. `mean="senders"` divides a
+    coordinate by the number of payloads that hold it. If any payload is bad, nothing is changed.
+    """
+    if isinstance(payloads, Bytes):
+        raise TypeError("payloads is a list of payloads; for one, pass [payload]")
+    if not math.isfinite(lr):
+        raise ValueError(f"lr is {lr}; choose a finite number")
+    if mean not in ("all", "senders"):
+        raise ValueError(f"mean is {mean!r}; choose 'all' or 'senders'")
+    layout = Layout.of(params)
+    _require_steppable(params)
+    chosen = {name: backends.choose(backend, param.device) for name, param in params.items()}
+    updates = _checked(list(payloads), layout, backend)
+    if not updates:
+        return
+
+    frames, tables = [update.frame for update in updates], _tables(updates, layout, clip)
+    divisors = np.arange(len(updates) + 1).clip(1) if mean == "senders" else len(updates)
+    scales = np.full(len(updates) + 1, lr / divisors, np.float32)
+
+    def step(flat: dict[str, Tensor], numbers: Sequence[int], threaded: bool) -> None:
+        def step_segment(number: int) -> None:
+            segment = layout.segments[number]
+            chosen[segment.name].aggregate(segment.of(flat), segment, number, frames, tables[number], scales)
+
+        backends.spread(step_segment, numbers, int(layout.sizes[numbers].sum()) if threaded else 0)
+
+    direct = {
+        name: param.detach().view(-1)
+        for name, param in params.items()
+        if param.is_cpu and param.dtype == torch.float32 and param.is_contiguous()
+    }
+    step(direct, [number for name in direct for number in layout.spans[name]], threaded=True)
+    for name, param in params.items():
+        if name in direct:
+            torch.autograd.graph.increment_version(param)  # autograd cannot see a kernel's writes
+        else:  # through an fp32 copy, one tensor at a time
+            master = param.detach().float().contiguous()
+            step({name: master.view(-1)}, layout.spans[name], threaded=param.is_cpu)
+            param.detach().copy_(master)
+
+
+def _require_steppable(params: Mapping[str, Tensor]) -> None:
+    for name, param in params.items():
+        if param.dtype not in DTYPES:
+            raise ValueError(f"tensor {name!r} is {param.dtype}; use float32, bfloat16 or float16")
+    places = sorted((str(p.device), p.data_ptr(), name) for name, p in params.items() if p.numel())
+    for (*here, name), (*there, twin) in pairwise(places):
+        if here == there:
+            raise ValueError(f"{name!r} and {twin!r} are one tensor; pass dict(model.named_parameters())")
+
+
+def _checked(payloads: list[Bytes | Payload], layout: Layout, backend: backends.BackendName) -> list[Payload]:
+    def check(payload: Bytes | Payload) -> Payload:
+        if not isinstance(payload, Payload):
+            return Payload(payload, layout, backend=backend)
+        if payload.layout.digest != layout.digest:
+            raise PayloadError("made for other tensor names or shapes")
+        return payload
+
+    return backends.spread(check, payloads, int(layout.sizes.sum()))
+
+
+def _tables(updates: Sequence[Payload], layout: Layout, clip: bool) -> Floats:
+    """Segments × payloads × 4: the value of each code, with the clip folded in."""
+    levels = np.stack([update.frame.levels for update in updates], axis=1)
+    if clip:
+        for name, span in layout.spans.items():
+            norms = [update.norms[name] for update in updates]
+            # The lower median is some update's own norm: of two, the larger cannot drag it up.
+            limit = median_low(norms)
+            levels[span] = levels[span] * np.array([[limit / n if n > limit else 1.0] for n in norms])
+        levels[levels < MIN_LEVEL] = 0
+    return np.concatenate([levels, -levels], axis=2)

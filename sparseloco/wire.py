@@ -1,0 +1,132 @@
+"""The frame of a payload: a header, a directory of segments, their bodies and a checksum.
+
+docs/formats.md gives the bytes. The code inside a body is in `rice`.
+"""
+
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparseloco.layout import TILE, Ints, Layout
+
+MAGIC = b"SLCO"
+VERSION = 1
+HEADER = struct.Struct("<4sHH8s")  # magic, version, k, the start of the layout's digest
+ENTRY = np.dtype([("count", "<u4"), ("length", "<u4"), ("levels", "<f4", 2)])
+CHECKSUM = struct.Struct("<I")
+
+# Between these bounds, sums of levels neither overflow nor turn subnormal, where devices disagree.
+MIN_LEVEL = 2.0**-64
+MAX_LEVEL = 2.0**40
+
+Floats = NDArray[np.float32]
+
+
+class PayloadError(ValueError):
+    """The bytes are not a payload for these shapes. Nothing was changed."""
+
+
+class Coded(NamedTuple):
+    """One segment as it travels."""
+
+    values: int
+    low: float
+    high: float
+    body: bytes
+
+
+EMPTY = Coded(0, 0.0, 0.0, b"")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A payload whose header and directory are sound. Its arrays have a row for each segment."""
+
+    data: bytes
+    k: int
+    counts: Ints
+    bits: Ints
+    starts: Ints
+    ends: Ints
+    levels: Floats
+
+    def body(self, segment: int) -> memoryview:
+        return memoryview(self.data)[self.starts[segment] : self.ends[segment]]
+
+
+def rice_bits(size: Ints | int, count: Ints | int) -> Ints:
+    """The Rice parameter: the least b with 2^b ≥ 0.48 × the mean gap, the best for geometric gaps."""
+    ratio = -(-12 * size // (25 * np.maximum(count, 1)))
+    return np.asarray(np.frexp(ratio - 1)[1], np.int64)
+
+
+def _body_bounds(sizes: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    bits = rice_bits(sizes, counts)
+    fields = (counts * (bits + 2) + 7) // 8
+    return fields + (counts + 7) // 8, np.where(counts > 0, fields + (counts + (sizes >> bits) + 7) // 8, 0)
+
+
+def _frame_bytes(layout: Layout) -> int:
+    return HEADER.size + ENTRY.itemsize * len(layout.segments) + CHECKSUM.size
+
+
+def max_payload_bytes(layout: Layout, k: int) -> int:
+    """No valid payload for this layout and k is longer."""
+    # A body with fewer values can round up to one byte more.
+    return _frame_bytes(layout) + int((_body_bounds(layout.sizes, layout.capacity(k))[1] + 1).sum())
+
+
+def pack(layout: Layout, k: int, segments: Sequence[Coded]) -> bytes:
+    directory = np.array([(s.values, len(s.body), (s.low, s.high)) for s in segments], ENTRY)
+    header = HEADER.pack(MAGIC, VERSION, k, layout.digest[:8])
+    data = b"".join([header, directory.tobytes(), *(s.body for s in segments)])
+    return data + CHECKSUM.pack(zlib.crc32(data))
+
+
+def unpack(data: bytes, layout: Layout) -> Frame:
+    """Check all but the bodies. Afterwards every body lies inside `data`, and has room for its values."""
+    if len(data) < HEADER.size:
+        raise PayloadError(f"cut off: {len(data)} bytes are too few for a header")
+    magic, version, k, digest = HEADER.unpack_from(data)
+    if magic != MAGIC:
+        raise PayloadError("not a SparseLoCo payload")
+    if version != VERSION:
+        raise PayloadError(f"payload format {version} is unknown; this release reads format {VERSION}")
+    if digest != layout.digest[:8]:
+        raise PayloadError("made for other tensor names or shapes")
+    if not 1 <= k <= TILE:
+        raise PayloadError(f"k is {k}, outside 1 to {TILE}")
+    if len(data) < _frame_bytes(layout):
+        raise PayloadError(f"cut off: {len(data)} bytes are too few for the directory")
+
+    directory = np.frombuffer(data, ENTRY, len(layout.segments), HEADER.size)
+    counts, lengths = directory["count"].astype(np.int64), directory["length"].astype(np.int64)
+    declared = _frame_bytes(layout) + int(lengths.sum())
+    if declared != len(data):
+        raise PayloadError(f"declares {declared} bytes but has {len(data)}")
+    if (zlib.crc32(memoryview(data)[: -CHECKSUM.size]),) != CHECKSUM.unpack(data[-CHECKSUM.size :]):
+        raise PayloadError("damaged: the checksum does not match")
+
+    levels = directory["levels"].astype(np.float32)
+    low, high = levels.T
+    in_range = (low >= MIN_LEVEL) & (low <= high) & (high <= MAX_LEVEL)
+    unset = ~levels.view(np.uint32).any(axis=1)
+    shortest, longest = _body_bounds(layout.sizes, counts)
+    refuse(layout, counts > layout.capacity(k), f"more values than k={k} allows")
+    refuse(layout, ~np.where(counts > 0, in_range, unset), "levels that are not finite, ordered and in range")
+    refuse(layout, (lengths < shortest) | (lengths > longest), "a length that does not fit its count")
+
+    ends = HEADER.size + directory.nbytes + np.cumsum(lengths)
+    return Frame(data, k, counts, rice_bits(layout.sizes, counts), ends - lengths, ends, levels)
+
+
+def refuse(layout: Layout, bad: NDArray[np.bool_], fault: str) -> None:
+    """Raise for the first bad segment, if there is one."""
+    if bad.any():
+        segment = layout.segments[int(bad.argmax())]
+        raise PayloadError(f"the segment of {segment.name!r} at {segment.start} has {fault}")
