@@ -1,0 +1,136 @@
+"""What a validator saw in one window. Pay is a function of this and the standings, and of nothing else."""
+
+import base64
+import math
+from enum import StrEnum
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+
+MAX_REASON = 300
+
+
+class Frozen(BaseModel):
+    """Immutable, and strict about what it is built from."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+
+
+def _unpack(value: object) -> object:
+    if isinstance(value, str):
+        return tuple(np.frombuffer(base64.b64decode(value, validate=True), "<f4").tolist())
+    return value
+
+
+def _pack(values: tuple[float, ...]) -> str:
+    return base64.b64encode(np.array(values, "<f4").tobytes()).decode()
+
+
+Float32s = Annotated[tuple[float, ...], BeforeValidator(_unpack), PlainSerializer(_pack)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Hotkey = Annotated[str, Field(pattern=r"^[0-9A-Za-z]{1,64}$")]
+
+Identity = tuple[str, int]  # a hotkey and the block at which it registered; a uid is reused
+
+
+class Code(StrEnum):
+    OK = "ok"
+    MISSED = "missed"  # no seal for this window
+    LATE = "late"  # sealed after the deadline
+    UNSERVED = "unserved"  # sealed, but the sealed bytes could not be read
+    MALFORMED = "malformed"  # the sealed bytes are not a signed, valid update
+    COPIED = "copied"  # the update is another hotkey's, or from another window or run
+    STALE = "stale"  # trained from a step that is not the head
+    OUT_OF_SYNC = "out_of_sync"  # names the right step, but holds other parameters
+
+
+class Verdict(Frozen):
+    code: Code
+    reason: Annotated[str, Field(max_length=MAX_REASON, pattern=r"^[ -~]*$")] = ""
+
+    @classmethod
+    def against(cls, code: Code, reason: str) -> Self:
+        """A reason may quote the miner, so it is cut short and kept to printable ASCII."""
+        return cls(code=code, reason="".join(c if " " <= c <= "~" else "?" for c in reason[:MAX_REASON]))
+
+    @property
+    def ok(self) -> bool:
+        return self.code is Code.OK
+
+
+PASSED = Verdict(code=Code.OK)
+
+
+class Entry(Frozen):
+    """One registered hotkey: the chain's facts about it, and its verdict."""
+
+    hotkey: Hotkey
+    uid: Count
+    registered_at: Count
+    incentive: Annotated[float, Field(ge=0, le=1)]
+    verdict: Verdict
+    slices: Count = 0  # of data, as claimed
+    size: Count = 0  # of its update, in bytes
+    slope: float | None = None  # on the control sample, if it was screened
+
+    @property
+    def identity(self) -> Identity:
+        return self.hotkey, self.registered_at
+
+
+class Score(Frozen):
+    """Losses per sequence around a short step along one miner's update."""
+
+    hotkey: Hotkey
+    norm: float
+    control_after: Float32s
+    assigned_before: Float32s
+    assigned_after: Float32s
+
+
+class Probe(Frozen):
+    """Stage 2: the drawn updates, each scaled to `norm`, and followed for `step` of an outer step."""
+
+    step: float
+    norm: float
+    control_before: Float32s
+    scores: tuple[Score, ...]
+    forfeits: tuple[Hotkey, ...]  # drawn, but no valid update was served
+
+    @model_validator(mode="after")
+    def _samples_are_whole(self) -> Self:
+        for score in self.scores:
+            if not 0 < len(score.control_after) == len(self.control_before):
+                raise ValueError(f"the control sample of {score.hotkey} is empty or uneven")
+            if not 0 < len(score.assigned_after) == len(score.assigned_before):
+                raise ValueError(f"the assigned sample of {score.hotkey} is empty or uneven")
+        return self
+
+    def gains(self, score: Score) -> tuple[list[float], list[float]]:
+        """How far each assigned and each control sequence's loss fell."""
+        return (
+            [a - b for a, b in zip(score.assigned_before, score.assigned_after, strict=True)],
+            [a - b for a, b in zip(self.control_before, score.control_after, strict=True)],
+        )
+
+
+class Evidence(Frozen):
+    entries: tuple[Entry, ...]
+    probe: Probe
+
+    @model_validator(mode="after")
+    def _hotkeys_add_up(self) -> Self:
+        known = {entry.hotkey for entry in self.entries}
+        drawn = [*(score.hotkey for score in self.probe.scores), *self.probe.forfeits]
+        if len(known) < len(self.entries) or len(set(drawn)) < len(drawn):
+            raise ValueError("a hotkey appears twice")
+        if not known.issuperset(drawn):
+            raise ValueError("a hotkey was drawn that has no entry")
+        return self
+
+
+def mean(values: list[float]) -> float:
+    """Exactly rounded, so that it is the same on every machine and Python version."""
+    return math.fsum(values) / len(values)

@@ -1,0 +1,69 @@
+"""Stage 1: the checks that every miner gets in every window. They need no update's body."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gauntlet.evidence import PASSED, Code, Verdict
+
+
+class Claim(Protocol):
+    """What a miner signed about its update."""
+
+    @property
+    def run(self) -> str: ...
+    @property
+    def window(self) -> int: ...
+    @property
+    def hotkey(self) -> str: ...
+    @property
+    def parent(self) -> str: ...
+    @property
+    def slices(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def sync(self) -> tuple[float, ...]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expected:
+    run: str
+    window: int
+    hotkey: str
+    max_slices: int
+    max_size: int
+    max_lag: int
+    history: Sequence[tuple[str, tuple[float, ...]]]  # steps, newest first, with this hotkey's sync values
+
+
+def check_seal(sealed_at: int | None, deadline: int) -> Verdict:
+    if sealed_at is None:
+        return Verdict.against(Code.MISSED, f"no seal on chain by block {deadline}")
+    if sealed_at > deadline:
+        return Verdict.against(Code.LATE, f"sealed in block {sealed_at}; the deadline was block {deadline}")
+    return PASSED
+
+
+def check_claim(claim: Claim, expected: Expected) -> Verdict:
+    if claim.hotkey != expected.hotkey:
+        return Verdict.against(Code.COPIED, f"the update is signed by another hotkey, {claim.hotkey}")
+    if (claim.run, claim.window) != (expected.run, expected.window):
+        return Verdict.against(
+            Code.COPIED, f"the update is from window {claim.window} of run {claim.run[:16]}"
+        )
+    if not 1 <= claim.slices <= expected.max_slices:
+        limit = expected.max_slices
+        return Verdict.against(Code.MALFORMED, f"claims {claim.slices} slices; the run allows 1 to {limit}")
+    if claim.size > expected.max_size:
+        limit = expected.max_size
+        return Verdict.against(Code.MALFORMED, f"declares {claim.size} bytes; an update has at most {limit}")
+    sync = dict(expected.history[: expected.max_lag + 1]).get(claim.parent)
+    if sync is None:
+        head = expected.history[0][0]
+        return Verdict.against(Code.STALE, f"trained from step {claim.parent[:8]}; the head is {head[:8]}")
+    if claim.sync != sync:
+        return Verdict.against(
+            Code.OUT_OF_SYNC, "its parameters are not those of its step; load a checkpoint"
+        )
+    return PASSED

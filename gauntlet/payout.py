@@ -1,0 +1,36 @@
+"""The fold that validators and replay share: standings and a window's evidence in, weights out."""
+
+import math
+from dataclasses import dataclass
+
+from gauntlet.evidence import Evidence
+from gauntlet.policies.base import Merit, Rules, Standing, Standings
+
+# Weights are rounded, so that the last bit of a machine's exp or tanh does not reach a record.
+DIGITS = 9
+NOTHING = 1e-100  # points; a score that decays for weeks would overflow the division
+
+
+@dataclass(frozen=True)
+class Payout:
+    standings: Standings
+    merits: dict[str, Merit]
+    weights: dict[str, float]  # by hotkey, without zeros; with `burned` they sum to 1
+    burned: float
+
+
+def settle(rules: Rules, standings: Standings, evidence: Evidence, burn: float = 0.0) -> Payout:
+    """`burn` is a share that the owner withholds, beyond what nobody earns."""
+    # Starting from the entries drops whoever has left the subnet, and gives a new registration nothing.
+    before = {entry.hotkey: standings.get(entry.identity, Standing()) for entry in evidence.entries}
+    after = rules.update(before, evidence)
+    merits = rules.merits(after, evidence)
+    earned = math.fsum(merit.points for merit in merits.values())
+    rate = (1 - burn) / max(earned, rules.full_pay_points) if earned > NOTHING else 0.0
+    shares = {hotkey: round(rate * merit.points, DIGITS) for hotkey, merit in merits.items()}
+    return Payout(
+        standings={entry.identity: after[entry.hotkey] for entry in evidence.entries},
+        merits=merits,
+        weights={hotkey: share for hotkey, share in shares.items() if share},
+        burned=abs(round(1 - rate * earned, DIGITS)),  # never −0.0
+    )

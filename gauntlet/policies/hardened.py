@@ -1,0 +1,112 @@
+"""The default rule, which pays for proved work: slices × coverage² × standing.
+
+Every factor has a cap, because whatever is paid without one gets gamed. docs/scoring.md has the formulas.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from gauntlet import ratings
+from gauntlet.evidence import Evidence
+from gauntlet.policies.base import Lifts, Merit, Rules, Share, Standing, loss_scores
+from gauntlet.ratings import Rating
+
+Positive = Annotated[float, Field(gt=0, le=1)]
+
+
+class HardenedV1(Rules):
+    name: Literal["hardened"] = "hardened"
+    version: Literal[1] = 1
+    full_pay_points: ClassVar[float] = 1.0  # one slice of fully proved work
+
+    step: Annotated[float, Field(gt=0, le=4)] = 0.25
+    max_lag: Annotated[int, Field(ge=0, le=16)] = 0
+    screen: Share | None = 0.1
+
+    decay: Share = 0.9  # of old lifts, each time that a miner is drawn
+    doubt: Annotated[float, Field(ge=0, le=10)] = 1.5  # standard errors taken off the mean lift
+    claim_power: Share = 0.3  # more data leaves less trace on each sequence
+    best_quantile: Share = 0.8
+    best_share: Positive = 0.92  # of the field's best proof, which counts as full coverage
+    proof_floor: Positive = 0.3  # full coverage never takes less
+
+    losing_chance: Annotated[float, Field(ge=0, le=0.2)] = 0.1  # standing is 0 at this chance of winning
+    sound_chance: Annotated[float, Field(gt=0.2, le=0.5)] = 0.3  # and 1 from this one on
+    bonus: Share = 0.05
+
+    def update(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Standing]:
+        probe, after = evidence.probe, dict(standings)
+        slices = {entry.hotkey: entry.slices for entry in evidence.entries}
+        gains = loss_scores(probe)
+        # One match for each size, since more data makes a better update without any more skill.
+        # A miner that served no header has shown no size, and plays among the smallest.
+        sizes = {hotkey: max(slices[hotkey], 1) for hotkey in gains}
+        for size in set(sizes.values()):
+            after |= self.match(standings, {h: gain for h, gain in gains.items() if sizes[h] == size})
+
+        for score in probe.scores:
+            assigned, control = probe.gains(score)
+            scale = sizes[score.hotkey] ** self.claim_power
+            variance = scale * scale * chance_variance(len(assigned), len(control))
+            after[score.hotkey] = self._add(after[score.hotkey], scale * lift(assigned, control), variance)
+        for hotkey in probe.forfeits:
+            # No better than nothing, and no better than its record: hiding never mends a bad one.
+            lifts = after[hotkey].lifts
+            nothing = min(0.0, lifts.total / lifts.count) if lifts.count else 0.0
+            after[hotkey] = self._add(after[hotkey], nothing, chance_variance(self.sample, self.sample))
+        return after
+
+    def merits(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Merit]:
+        proofs = {hotkey: self.proof(standing.lifts) for hotkey, standing in standings.items()}
+        # Only those that work set the bar, so a crowd of idle hotkeys cannot lower it.
+        workers = [e for e in evidence.entries if e.verdict.ok and proofs[e.hotkey] >= self.proof_floor]
+        best = float(np.quantile([proofs[e.hotkey] for e in workers] or [0.0], self.best_quantile))
+        full = max(self.best_share * best, self.proof_floor)
+        typical_mu = {
+            size: median(standings[e.hotkey].rating.mu for e in workers if e.slices == size)
+            for size in {e.slices for e in workers}
+        }
+        merits = {}
+        for entry in evidence.entries:
+            rating = standings[entry.hotkey].rating
+            slices = entry.slices if entry.verdict.ok else 0
+            coverage = min(proofs[entry.hotkey] / full, 1.0)
+            standing = self.standing(rating, typical_mu.get(entry.slices, rating.mu))
+            merits[entry.hotkey] = Merit(
+                slices * coverage * coverage * standing,
+                {"slices": slices, "coverage": coverage, "standing": standing, "rating": rating.ordinal},
+            )
+        return merits
+
+    def proof(self, lifts: Lifts) -> float:
+        """The mean lift, less what luck could explain."""
+        if not lifts.count:
+            return 0.0
+        return max((lifts.total - self.doubt * math.sqrt(lifts.variance)) / lifts.count, 0.0)
+
+    def standing(self, rating: Rating, typical_mu: float) -> float:
+        chance = ratings.win_chance(rating, typical_mu, self.rating_beta)
+        sound = (chance - self.losing_chance) / (self.sound_chance - self.losing_chance)
+        return min(max(sound, 0.0), 1.0) + self.bonus * max(2 * chance - 1, 0.0)
+
+    def _add(self, standing: Standing, lift: float, variance: float) -> Standing:
+        old, keep = standing.lifts, self.decay
+        lifts = Lifts(keep * old.total + lift, keep * old.count + 1, keep * keep * old.variance + variance)
+        return replace(standing, lifts=lifts)
+
+
+def lift(assigned: Sequence[float], control: Sequence[float]) -> float:
+    """How much more often an assigned sequence gains more than a control one than less: 2·AUC − 1."""
+    signs = np.sign(np.subtract.outer(assigned, control)).astype(np.int64)
+    return int(signs.sum()) / signs.size
+
+
+def chance_variance(assigned: int, control: int) -> float:
+    """The variance of `lift` when both samples are alike (Mann-Whitney)."""
+    return (assigned + control + 1) / (3 * assigned * control)
