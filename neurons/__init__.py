@@ -1,0 +1,1 @@
+"""The running nodes, and all that they need from the outside world. docs/layout.md is the map."""

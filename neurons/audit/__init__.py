@@ -1,0 +1,1 @@
+"""Checking and explaining pay from records alone: no model, and no torch."""

@@ -1,0 +1,93 @@
+"""Each miner's totals over a run's records, and in plain words why it was paid what it was."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from gauntlet.evidence import Code, Verdict
+from gauntlet.payout import Payout
+from neurons.protocol.records import Record
+
+FAULTS = {
+    Code.MISSED: "sealed nothing",
+    Code.LATE: "sealed after the deadline",
+    Code.UNSERVED: "did not serve what it sealed",
+    Code.MALFORMED: "sent a malformed update",
+    Code.COPIED: "sealed a copy",
+    Code.STALE: "trained from an old step",
+    Code.OUT_OF_SYNC: "held the wrong parameters",
+}
+
+
+@dataclass
+class Account:
+    hotkey: str
+    uid: int
+    verdict: Verdict  # its latest
+    paid: float = 0.0
+    scored: int = 0
+    gathered: int = 0
+    codes: Counter[Code] = field(default_factory=Counter)
+    factors: dict[str, float] = field(default_factory=dict)  # behind its pay, when it last passed stage 1
+
+    def why(self) -> str:
+        windows = self.codes.total()
+        faults = [
+            f"{FAULTS[code]} in {n} of {windows} windows"
+            for code, n in self.codes.most_common()
+            if code in FAULTS
+        ]
+        if 2 * self.codes[Code.OK] < windows:
+            return faults[0]
+        return "; ".join([self._work(), *faults[:1]])
+
+    def _work(self) -> str:
+        if not self.scored:
+            return "not scored yet"
+        if "coverage" not in self.factors:
+            return f"own-work score {self.factors['own_work']:.2f}, rating {self.factors['rating']:.1f}"
+        coverage, standing = self.factors["coverage"], self.factors["standing"]
+        if coverage < 0.05:
+            return "no proof of work on its assigned data"
+        losing = f", and its updates rank low (standing {standing:.2f})" if standing < 0.9 else ""
+        return f"proved {'only ' if coverage < 0.8 else ''}{coverage:.0%} of its work{losing}"
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self.windows = 0
+        self.total = 0.0  # all weight, burn included
+        self.burned = 0.0
+        self.updates = 0  # that passed stage 1
+        self.update_bytes = 0
+        self._all: dict[str, Account] = {}
+
+    def add(self, record: Record, payout: Payout) -> None:
+        self.windows += 1
+        self.burned += payout.burned
+        self.total += payout.burned
+        for entry in record.evidence.entries:
+            account = self._all.setdefault(entry.hotkey, Account(entry.hotkey, entry.uid, entry.verdict))
+            account.uid, account.verdict = entry.uid, entry.verdict
+            account.codes[entry.verdict.code] += 1
+            weight = payout.weights.get(entry.hotkey, 0.0)
+            account.paid += weight
+            self.total += weight
+            if entry.verdict.ok:
+                account.factors = payout.merits[entry.hotkey].factors
+                self.updates += 1
+                self.update_bytes += entry.size
+        for score in record.evidence.probe.scores:
+            self._all[score.hotkey].scored += 1
+        for part in record.proposed.updates:
+            self._all[part.hotkey].gathered += 1
+
+    def __getitem__(self, hotkey: str) -> Account:
+        return self._all[hotkey]
+
+    def miners(self) -> list[Account]:
+        """All who ever sealed, by uid. The owner and the validators are registered too, but never do."""
+        sealed = (a for a in self._all.values() if a.codes[Code.MISSED] < a.codes.total())
+        return sorted(sealed, key=lambda account: account.uid)
+
+    def share(self, weight: float) -> float:
+        return weight / self.total if self.total else 0.0

@@ -1,0 +1,88 @@
+"""The fold over one validator's records. Restarting, auditing and writing the next record all use it."""
+
+from gauntlet import gather
+from gauntlet.evidence import Evidence
+from gauntlet.payout import Payout, settle
+from neurons.protocol.documents import FormatError, Signed, read_signed
+from neurons.protocol.manifest import Manifest
+from neurons.protocol.records import Link, Record, Tip
+
+
+class Mismatch(Exception):
+    """The records do not hold up. `window` is the first that does not, if the fault lies in one."""
+
+    def __init__(self, window: int | None, reason: str) -> None:
+        super().__init__(reason if window is None else f"window {window}: {reason}")
+        self.window = window
+
+
+class Ledger:
+    def __init__(self, manifest: Signed[Manifest], validator: str) -> None:
+        self.run, self.manifest, self.validator = manifest.digest, manifest.doc, validator
+        self.count = 0
+        self.last: Record | None = None
+        self.link: Link | None = None  # to the last record
+        self.payout = Payout(standings={}, merits={}, weights={}, burned=0.0)  # of the last record
+
+    def settle(self, evidence: Evidence) -> Payout:
+        """What the next window pays, given its evidence."""
+        return settle(self.manifest.policy, self.payout.standings, evidence, self.manifest.burn)
+
+    def missed_before(self, window: int) -> tuple[int, ...]:
+        return tuple(range(self.link.window + 1, window)) if self.link else ()
+
+    def enter(self, window: int, data: bytes) -> Record:
+        """Check that `data` is the next record, for this window, and fold it in. Raises Mismatch."""
+        try:
+            signed = read_signed(Record, data)
+        except FormatError as error:
+            raise Mismatch(window, f"its record was changed or damaged: {error}") from error
+        record = signed.doc
+        self._require_next(window, record)
+        payout = self.settle(record.evidence)
+        if (record.weights, record.burned) != (payout.weights, payout.burned):
+            raise Mismatch(window, "the recorded weights are not those that its measurements give")
+        policy, places = self.manifest.policy, self.manifest.outer.gathered
+        gathered = gather.from_entries(record.evidence.entries, record.reveal_hash, places, policy.screen)
+        if gathered != [part.hotkey for part in record.proposed.updates]:
+            raise Mismatch(
+                window, "the proposed gather set is not the one that its incentives and slopes give"
+            )
+        self.count, self.last, self.payout = self.count + 1, record, payout
+        self.link = Link(window=window, digest=signed.digest)
+        return record
+
+    def require_reaches(self, tip: Tip) -> None:
+        """The ledger may be ahead of the tip, which is written second, but never behind it."""
+        if tip.last is None:
+            return
+        if self.link is None or self.link.window < tip.last.window:
+            raise self._gap(tip.last.window, tip.first_window)
+        if self.link.window == tip.last.window and self.link != tip.last:
+            raise Mismatch(tip.last.window, "its record is not the one that the validator last published")
+
+    def _require_next(self, window: int, record: Record) -> None:
+        if (record.run, record.validator) != (self.run, self.validator):
+            raise Mismatch(window, f"its record is by {record.validator} for run {record.run[:16]}")
+        if record.window != window:
+            raise Mismatch(
+                window, f"the records are out of order: in its place is that of window {record.window}"
+            )
+        if record.previous and (self.link is None or self.link.window < record.previous.window):
+            raise self._gap(record.previous.window, max(window - record.number, 0))
+        if (record.previous, record.number) != (self.link, self.count):
+            before = f"that of window {self.link.window}" if self.link else "the start"
+            raise Mismatch(window, f"its record does not follow {before}; one of the two was replaced")
+        if self.link and (
+            len(record.missed) != window - self.link.window - 1 or record.missed != self.missed_before(window)
+        ):
+            raise Mismatch(window, "its record does not name the windows that were missed before it")
+        if record.policy != self.manifest.policy:
+            raise Mismatch(window, "its record was made under another policy than the manifest's")
+
+    def _gap(self, last: int, first_if_empty: int) -> Mismatch:
+        """The record of window `last` is known to be missing, and those just before it may be."""
+        first = self.link.window + 1 if self.link else first_if_empty
+        if first >= last:
+            return Mismatch(last, "its record is missing")
+        return Mismatch(first, f"the records from here to window {last} are missing")

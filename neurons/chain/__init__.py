@@ -1,0 +1,68 @@
+"""What the nodes need from a chain, in our own types."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from neurons.errors import Outage
+
+MAX_COMMITMENT_BYTES = 384  # three fields of 128
+
+
+class ChainError(Outage):
+    """A call failed, or the chain refused a write."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Neuron:
+    uid: int
+    hotkey: str
+    coldkey: str
+    registered_at: int
+    stake: int  # in rao
+    permit: bool  # to validate
+    incentive: float
+    weights_set_at: int  # the block of its last weights, or of its registration
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metagraph:
+    neurons: Mapping[str, Neuron]  # by hotkey, in the order of uids
+    owner_hotkey: str
+    tempo_blocks: int
+    weights_interval_blocks: int
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A hotkey's one commitment. A write replaces it, and the chain keeps no history."""
+
+    data: bytes
+    block: int
+
+
+class Chain(Protocol):
+    """One subnet, as seen by the hotkey that signs the writes. Every method may raise ChainError."""
+
+    @property
+    def block_time_s(self) -> float: ...
+
+    def head(self) -> int:
+        """The best block. Writes are timed by it."""
+
+    def finalized(self) -> int:
+        """The last final block. Reads are made at or before it."""
+
+    def block_hash(self, block: int) -> str:
+        """In hex, without 0x. It needs no state, so it is never pruned."""
+
+    def metagraph(self, block: int) -> Metagraph: ...
+
+    def commitments(self, block: int) -> Mapping[str, Slot]:
+        """By hotkey, in the state at that block."""
+
+    def commit(self, data: bytes, expires: int) -> None:
+        """Replace our commitment, in a block no later than `expires` or not at all."""
+
+    def set_weights(self, weights: Mapping[int, float], version_key: int) -> None:
+        """By uid."""

@@ -1,0 +1,19 @@
+"""The part of Yuma consensus that turns validators' weights into miners' incentive."""
+
+from collections.abc import Mapping
+
+U16 = 65535
+
+
+def incentives(weights: Mapping[int, Mapping[int, float]], stakes: Mapping[int, int]) -> dict[int, float]:
+    """Each weight is clipped to the stake-weighted median for its uid, and the rest is summed by stake."""
+    rows = {v: {uid: w / sum(row.values()) for uid, w in row.items()} for v, row in weights.items() if row}
+    total_stake = sum(stakes[v] for v in rows)
+    ranks = {}
+    for uid in sorted({uid for row in rows.values() for uid in row}):
+        given = [(row.get(uid, 0.0), stakes[v]) for v, row in rows.items()]
+        backed = (w for w, _ in given if 2 * sum(s for other, s in given if other >= w) >= total_stake)
+        consensus = max(backed)
+        ranks[uid] = sum(min(w, consensus) * stake for w, stake in given)
+    total = sum(ranks.values())
+    return {uid: int(U16 * rank / total) / U16 for uid, rank in ranks.items()} if total else {}

@@ -1,0 +1,97 @@
+"""What the demo shows: a few lines at the start, live progress, and the closing table."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from neurons.cli import terminal
+from neurons.protocol.records import Record
+from neurons.training.text import Corpus
+
+if TYPE_CHECKING:
+    from neurons.local.demo import Demo
+
+BAR_WIDTH = 24
+
+
+def introduce(console: Console, demo: "Demo", corpus: Corpus) -> None:
+    manifest = demo.run.manifest
+    tokens = manifest.data.sequences * manifest.data.sequence_length
+    lines = [
+        f"Model   a Llama of {demo.parameters:,} parameters",
+        f"Data    {tokens:,} tokens from {'the start of ' * corpus.cut}{terminal.plain(corpus.name)}",
+        f"Subnet  miners: {len(demo.miners)}, places in the gather set: {manifest.outer.gathered}, "
+        f"policy: {manifest.policy.name}",
+    ]
+    if corpus.skipped:
+        example = terminal.plain(corpus.skipped[0].name)
+        lines.insert(2, f"        skipped files that are not text: {len(corpus.skipped)}, such as {example}")
+    console.print("\n".join(lines), end="\n\n", soft_wrap=True)
+
+
+def watch(console: Console, demo: "Demo") -> list[float]:
+    """Play the demo. Returns the held-out loss at the start of each window."""
+    losses = []
+    waiting = Text("Training the first window. The first run also compiles the kernels.")
+    with Live(waiting, console=console, auto_refresh=False, transient=True) as live:
+        for record in demo.play():
+            losses.append(record.loss)
+            if console.is_interactive:
+                live.update(_board(demo, record, losses[0]), refresh=True)
+            else:
+                pay = (
+                    f"{name} {record.weights.get(hotkey, 0):.0%}" for hotkey, name in demo.strategies.items()
+                )
+                console.print(
+                    f"{_progress(demo, record)}  loss {record.loss:.3f}  pay: {', '.join(pay)}",
+                    soft_wrap=True,
+                )
+    return losses
+
+
+def conclude(console: Console, demo: "Demo", losses: Sequence[float], hashes: Sequence[str]) -> None:
+    accounts = demo.accounts
+    console.print(terminal.pay_table(accounts, demo.strategies))
+    console.print(f"\nHeld-out loss  {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end")
+    if len(set(hashes)) == 1:
+        console.print(f"Model hash     {hashes[0][:16]} on every honest node ({len(hashes)})")
+    else:
+        console.print(
+            f"Model hash     the honest nodes hold {len(set(hashes))} different ones", style="bold red"
+        )
+    if accounts.updates:
+        sent, dense = accounts.update_bytes / accounts.updates, 4 * demo.parameters
+        console.print(
+            f"Bytes sent     {sent / 1000:,.1f} kB an update, against {dense / 1000:,.0f} kB dense in fp32 "
+            f"({sent / dense:.1%})"
+        )
+
+
+def _progress(demo: "Demo", record: Record) -> str:
+    close = demo.run.manifest.timing.window(record.window).close
+    epoch = close // demo.subnet.chain.limits.tempo_blocks
+    return f"window {record.window + 1:>{len(str(demo.windows))}}/{demo.windows}  epoch {epoch + 1}"
+
+
+def _board(demo: "Demo", record: Record, first_loss: float) -> Group:
+    gathered = {part.hotkey for part in record.proposed.updates}
+    columns = "uid", "strategy", "verdict", "gathered", "incentive", "pay now", "so far", ""
+    board = terminal.table(*columns, numbers=("uid", "incentive", "pay now", "so far"))
+    for entry in record.evidence.entries:
+        if entry.hotkey in demo.strategies:
+            share = demo.accounts.share(demo.accounts[entry.hotkey].paid)
+            board.add_row(
+                str(entry.uid),
+                demo.strategies[entry.hotkey],
+                Text(entry.verdict.code, "green" if entry.verdict.ok else "red"),
+                "yes" if entry.hotkey in gathered else "",
+                f"{entry.incentive:.1%}",
+                f"{record.weights.get(entry.hotkey, 0):.1%}",
+                f"{share:.1%}",
+                Text("#" * round(BAR_WIDTH * share), "cyan"),
+            )
+    title = f"{_progress(demo, record)}  held-out loss {record.loss:.3f}, from {first_loss:.3f}\n"
+    return Group(Text(title, "bold"), board)

@@ -1,0 +1,51 @@
+"""What the commands' output has in common."""
+
+import io
+import sys
+from collections.abc import Mapping
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from neurons.audit.accounts import Accounts
+
+
+def console(as_json: bool) -> Console:
+    """With --json, standard output is kept for the one object. No text is ever read as markup."""
+    stream = sys.stderr if as_json else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    width = None if stream.isatty() else 120
+    return Console(stderr=as_json, width=width, markup=False, emoji=False, highlight=False)
+
+
+def plain(text: str) -> str:
+    """Others' text, such as a file's name, with nothing left that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def table(*columns: str, numbers: tuple[str, ...]) -> Table:
+    """Only the last column wraps."""
+    return Table(
+        *(Column(c, justify="right" if c in numbers else "left", no_wrap=c != columns[-1]) for c in columns),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+
+
+def pay_table(accounts: Accounts, strategies: Mapping[str, str] | None = None) -> Table:
+    named = ["strategy"] if strategies else []
+    pay = table("uid", "hotkey", *named, "pay", "gathered", "why", numbers=("uid", "pay", "gathered"))
+    for miner in accounts.miners():
+        strategy = [strategies[miner.hotkey]] if strategies else []
+        share, gathered = f"{accounts.share(miner.paid):.1%}", f"{miner.gathered}/{accounts.windows}"
+        pay.add_row(str(miner.uid), miner.hotkey[:8], *strategy, share, gathered, miner.why())
+    if accounts.burned:
+        blank = [""] * len(named)
+        pay.add_row(
+            "", "burned", *blank, f"{accounts.share(accounts.burned):.1%}", "", "pay that nobody earned"
+        )
+    return pay

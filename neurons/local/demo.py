@@ -1,0 +1,74 @@
+"""The demo: an owner, a validator and a field of miners, in one process."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import sparseloco
+from gauntlet.policies import Policy
+from neurons.audit.accounts import Accounts
+from neurons.chain.embedded import Limits
+from neurons.errors import Outage
+from neurons.local.recipe import Recipe
+from neurons.local.strategies import STRATEGIES
+from neurons.local.subnet import OWNER, Subnet
+from neurons.miner import Miner
+from neurons.protocol.manifest import OuterSpec
+from neurons.protocol.records import Record
+from neurons.run import Run
+from neurons.training.text import Corpus
+from neurons.validator import Validator
+
+N = TypeVar("N", Miner, Validator)
+
+GATHERED = 4
+K = 128
+LIMITS = Limits(tempo_blocks=120)  # a third of a real epoch, so that incentive comes back within the demo
+STAKE_RAO = 10**12
+
+
+class Demo:
+    def __init__(
+        self, out: Path, corpus: Corpus, strategies: Sequence[str], windows: int, seed: int, policy: Policy
+    ) -> None:
+        self.windows = windows
+        self.subnet = Subnet(out / "buckets", seed, LIMITS)
+        outer = OuterSpec(steps=windows, k=K, gathered=GATHERED)
+        recipe = Recipe(outer=outer, uids=len(strategies) + 2, policy=policy)
+        self.run = recipe.publish(corpus, self.subnet.key(OWNER), self.subnet.store(OWNER), seed)
+
+        self.validator = self._join("validator", Validator, STAKE_RAO)
+        self.miners = [self._join(f"miner-{uid}", STRATEGIES[name]) for uid, name in enumerate(strategies, 2)]
+        self.strategies = {miner.hotkey: name for miner, name in zip(self.miners, strategies, strict=True)}
+        self.accounts = Accounts()
+
+    def play(self) -> Iterator[Record]:
+        """Run the windows, and yield the validator's record of each."""
+        ledger = self.validator.journal.ledger
+        for number in range(self.windows):
+            self.subnet.run_until(self.run.manifest.timing.window(number).close)
+            if ledger.last is None or ledger.last.window != number:
+                raise Outage(f"the validator wrote no record of window {number}")
+            self.accounts.add(ledger.last, ledger.payout)
+            yield ledger.last
+        self.validator.checkpoint()
+
+    def honest_hashes(self) -> list[str]:
+        """Of the parameters that the validator and each honest miner hold now."""
+        nodes = [
+            self.validator,
+            *(miner for miner in self.miners if self.strategies[miner.hotkey] == "honest"),
+        ]
+        return [sparseloco.model_hash(node.replica.params) for node in nodes]
+
+    @property
+    def parameters(self) -> int:
+        return int(self.validator.exchange.layout.sizes.sum())
+
+    def _join(self, name: str, kind: type[N], stake: int = 0) -> N:
+        self.subnet.register(name, stake)
+        key, store = self.subnet.key(name), self.subnet.store(name)
+        run = Run.open(store, self.run.address, self.run.id, self.subnet.chain.owner_hotkey)
+        node = kind(run, key, self.subnet.chain.connect(key.ss58_address), store)
+        self.subnet.start(name, node.live(stop=self.windows))
+        return node

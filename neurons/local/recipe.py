@@ -1,0 +1,111 @@
+"""A small run from a pile of text: the sizes, and the owner's work of publishing it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+import sparseloco
+from gauntlet import draws
+from gauntlet.policies import DEFAULT, LATEST, Policy
+from neurons.errors import UserError
+from neurons.protocol.documents import Signer, sha256, sign
+from neurons.protocol.manifest import (
+    AgreementSpec,
+    DataSpec,
+    InnerSpec,
+    Manifest,
+    OuterSpec,
+    least_sequences,
+)
+from neurons.protocol.windows import Timing
+from neurons.run import Run
+from neurons.storage import Store
+from neurons.training import model, shards, text
+
+SHARD_SEQUENCES = 16_384
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The defaults are the demo's: a Llama of 0.6M parameters."""
+
+    outer: OuterSpec
+    uids: int
+    policy: Policy = LATEST[DEFAULT]
+    burn: float = 0.0
+    max_slices: int = 1
+    vocabulary: int = 1024
+    sequence_length: int = 64
+    held_out: int = 128
+    architecture: str = "llama"
+    sizes: dict[str, int] = field(
+        default_factory=lambda: {
+            "hidden_size": 128,
+            "intermediate_size": 256,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+        }
+    )
+    inner: InnerSpec = field(default_factory=lambda: InnerSpec(steps=10, batch=8, lr=5e-3, warmup_steps=10))
+    timing: Timing = field(
+        default_factory=lambda: Timing(
+            start_block=1, train_blocks=15, upload_blocks=5, propose_blocks=5, vote_blocks=5
+        )
+    )
+    agreement: AgreementSpec = field(default_factory=AgreementSpec)
+
+    def publish(self, corpus: text.Corpus, owner: Signer, store: Store, seed: int) -> Run:
+        """Nothing is written unless the corpus is large enough."""
+        tokenizer = text.train_tokenizer(corpus.texts, self.vocabulary)
+        rows = text.sequences(corpus.texts, tokenizer, self.sequence_length)
+        needed = self.held_out + least_sequences(self.uids * self.max_slices, self.inner, self.policy.sample)
+        if len(rows) < needed:
+            tokens = needed * self.sequence_length
+            raise UserError(
+                f"{corpus.name} is too small: it has {rows.size:,} tokens, and these miners need "
+                f"{tokens:,}, or about {3 * tokens // 1000:,} kB of text; give more text, or fewer miners"
+            )
+        held = draws.sample(range(len(rows)), self.held_out, str(seed), "held out")
+        train = np.delete(rows, held, axis=0)
+        training = [
+            shards.encode(train[i : i + SHARD_SEQUENCES]) for i in range(0, len(train), SHARD_SEQUENCES)
+        ]
+        held_out = shards.encode(rows[held])
+
+        end = tokenizer.token_to_id(text.END_OF_TEXT)
+        spec = model.describe(
+            self.architecture,
+            vocab_size=self.vocabulary,
+            max_position_embeddings=self.sequence_length,
+            bos_token_id=end,
+            eos_token_id=end,
+            **self.sizes,
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(draws.number(str(seed), "first model"))
+            params = model.parameters(model.build(spec))
+
+        tokenizer_json = tokenizer.to_str().encode()
+        manifest = Manifest(
+            name="local",
+            owner=owner.ss58_address,
+            model=spec,
+            first_model=sparseloco.model_hash(params),
+            data=DataSpec(
+                tokenizer=sha256(tokenizer_json),
+                sequence_length=self.sequence_length,
+                shards=tuple(shard for shard, _ in training),
+                held_out=held_out[0],
+                uids=self.uids,
+                max_slices=self.max_slices,
+            ),
+            inner=self.inner,
+            outer=self.outer,
+            timing=self.timing,
+            agreement=self.agreement,
+            policy=self.policy,
+            burn=self.burn,
+        )
+        files = {shard.digest: data for shard, data in [*training, held_out]}
+        return Run.publish(store, sign(manifest, owner), tokenizer_json, files, params)

@@ -1,0 +1,88 @@
+"""Ways to mine badly. Each is the real miner with one thing changed, and no validator is told which."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from gauntlet import draws
+from neurons.miner import Miner
+from neurons.node import Waits
+from neurons.protocol.commitments import Kind
+from neurons.protocol.windows import Window
+
+
+class Noise(Miner):
+    """Sends random values, about as large as real ones."""
+
+    def train(self, window: Window) -> bytes:
+        generator = torch.Generator().manual_seed(draws.number(self.hotkey, window.number))
+        scale = self.manifest.inner.lr
+        noise = {
+            name: scale * torch.randn(p.shape, generator=generator) for name, p in self.replica.params.items()
+        }
+        return self.trainer.compressor.compress(noise)
+
+
+class Copier(Miner):
+    """Seals what the best-paid miner sealed, and serves a copy of its upload."""
+
+    def run_window(self, window: Window) -> Waits:
+        midway = (window.open + window.seal) // 2
+        yield midway
+        neurons = self.chain.metagraph(midway).neurons
+        seals = self.run.board(self.chain, midway).of(Kind.SEAL, window.number)
+        if not seals:
+            return
+        victim = seals[max(seals, key=lambda hotkey: neurons[hotkey].incentive)]
+        self.chain.commit(
+            self.run.commitment(Kind.SEAL, window, victim.digest, self.store.address), window.seal
+        )
+        yield window.seal + 1
+        key = self.run.keys.upload(window.number)
+        self.store.write(key, self.exchange.update([(victim.address, key)], victim.digest).upload.encode())
+
+
+class Late(Miner):
+    """Trains honestly, but seals after the deadline, when the others' uploads can be seen."""
+
+    def run_window(self, window: Window) -> Waits:
+        payload = self.train(window)
+        yield window.seal
+        if payload:
+            upload = self.wrap(window, payload)
+            seal = self.run.commitment(Kind.SEAL, window, upload.header.digest, self.store.address)
+            self.chain.commit(seal, expires=window.reveal)
+            self.store.write(self.run.keys.upload(window.number), upload.encode())
+
+
+class Stale(Miner):
+    """Trains honestly, but never downloads a step."""
+
+    loaded = False
+
+    def follow(self, window: Window) -> None:
+        if not self.loaded:
+            super().follow(window)
+            self.loaded = True
+
+    def prefetch(self, window: Window) -> None:
+        pass
+
+
+class Lazy(Miner):
+    """Takes a fifth of the steps, and claims them all."""
+
+    def batches(self, window: Window) -> Iterator[Tensor]:
+        return islice(super().batches(window), max(self.manifest.inner.steps // 5, 1))
+
+
+STRATEGIES: dict[str, type[Miner]] = {
+    "honest": Miner,
+    "noise": Noise,
+    "copier": Copier,
+    "late": Late,
+    "stale": Stale,
+    "lazy": Lazy,
+}

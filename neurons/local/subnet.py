@@ -1,0 +1,62 @@
+"""An embedded chain, a folder of buckets, and the nodes that take turns on them."""
+
+import hashlib
+from pathlib import Path
+
+from bittensor.sp_core import Keypair
+from loguru import logger
+
+from neurons.chain.embedded import EmbeddedChain, Limits
+from neurons.node import Waits
+from neurons.protocol.documents import Signer
+from neurons.storage.folder import FolderStore
+
+OWNER = "owner"
+
+
+class Subnet:
+    """Members go by name. A name gives its bucket, and with the seed its throwaway hotkey."""
+
+    def __init__(self, buckets: Path, seed: int = 0, limits: Limits | None = None) -> None:
+        self.buckets, self.seed = buckets, seed
+        self.chain = EmbeddedChain(self.key(OWNER).ss58_address, limits, seed)
+        self._waiting: dict[str, tuple[Waits, int]] = {}
+        self.register(OWNER)
+
+    def key(self, name: str) -> Signer:
+        key: Signer = Keypair.create_from_seed(hashlib.sha256(f"local/{self.seed}/{name}".encode()).digest())
+        return key
+
+    def store(self, name: str) -> FolderStore:
+        return FolderStore(self.buckets, name)
+
+    def register(self, name: str, stake: int = 0) -> int:
+        return self.chain.register(self.key(name).ss58_address, stake)
+
+    def start(self, name: str, loop: Waits) -> None:
+        self._waiting[name] = loop, 0
+
+    def stop(self, name: str) -> None:
+        """Like a kill: the node gets no last turn."""
+        del self._waiting[name]
+
+    def run_until(self, block: int) -> None:
+        """Until that block is final, and every node has done what it can by then."""
+        while True:
+            final = self.chain.head - self.chain.limits.finality_blocks
+            due = [name for name, (_, awaited) in self._waiting.items() if awaited <= final]
+            for name in due:
+                self._resume(name)
+            if not due:
+                if final >= block:
+                    return
+                self.chain.advance()
+
+    def _resume(self, name: str) -> None:
+        loop, _ = self._waiting[name]
+        with logger.contextualize(node=name):
+            awaited = next(loop, None)
+        if awaited is None:
+            self.stop(name)
+        else:
+            self._waiting[name] = loop, awaited

@@ -1,0 +1,37 @@
+"""Who trains on what in a window: one permutation of the data, sliced by uid, so that no two miners share."""
+
+from dataclasses import dataclass
+
+from gauntlet import draws
+from neurons.protocol.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Assignment:
+    manifest: Manifest
+    seed: str  # the hash of the previous window's seal block; for window 0, the run's id
+
+    def sequences(self, uid: int, slices: int) -> list[int]:
+        return self._at(self._places(uid, slices))
+
+    def assigned_sample(self, uid: int, slices: int, seal_hash: str) -> list[int]:
+        places = self._places(uid, slices)
+        return self._at(draws.sample(places, self.manifest.policy.sample, seal_hash, f"assigned/{uid}"))
+
+    def control_sample(self, seal_hash: str) -> list[int]:
+        """From the part of the permutation that no uid has."""
+        data = self.manifest.data
+        places = range(data.uids * self._stride, data.sequences)
+        return self._at(draws.sample(places, self.manifest.policy.sample, seal_hash, "control"))
+
+    @property
+    def _stride(self) -> int:
+        return self.manifest.data.max_slices * self.manifest.inner.slice_sequences
+
+    def _places(self, uid: int, slices: int) -> range:
+        # If the subnet outgrows the manifest, the extra uids share data rather than have none.
+        first = uid % self.manifest.data.uids * self._stride
+        return range(first, first + slices * self.manifest.inner.slice_sequences)
+
+    def _at(self, places: range | list[int]) -> list[int]:
+        return draws.permuted(places, self.manifest.data.sequences, self.seed, "data")

@@ -1,0 +1,82 @@
+"""What a hotkey puts in its one slot on chain. With no history there, each write says everything."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+
+from neurons.chain import MAX_COMMITMENT_BYTES, Slot
+from neurons.protocol.documents import FormatError
+
+MAGIC = b"G"
+VERSION = 1
+FIXED = struct.Struct("<cBB8sI32s")  # magic, version, kind, the start of the run's id, window, digest
+MAX_ADDRESS_BYTES = MAX_COMMITMENT_BYTES - FIXED.size
+NO_DIGEST = "00" * 32
+
+
+class Kind(IntEnum):
+    SEAL = 1  # the digest of a miner's header
+    VOTE = 2  # the digest of a step
+    HELLO = 3  # no digest: a validator's address, before its first vote
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commitment:
+    kind: Kind
+    run: str  # 16 hex digits
+    window: int
+    digest: str
+    address: str
+
+    def encode(self) -> bytes:
+        _require_address(self.address)
+        run, digest = bytes.fromhex(self.run), bytes.fromhex(self.digest)
+        return FIXED.pack(MAGIC, VERSION, self.kind, run, self.window, digest) + self.address.encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Commitment":
+        if len(data) < FIXED.size or not data.startswith(MAGIC):
+            raise FormatError("it is not a Gauntlet commitment")
+        _, version, kind, run, window, digest = FIXED.unpack_from(data)
+        if version != VERSION:
+            raise FormatError(f"commitment format {version} is unknown; this release reads {VERSION}")
+        if kind not in list(Kind):
+            raise FormatError(f"commitment kind {kind} is unknown")
+        address = data[FIXED.size :].decode("latin-1")
+        _require_address(address)
+        return cls(kind=Kind(kind), run=run.hex(), window=window, digest=digest.hex(), address=address)
+
+
+def _require_address(address: str) -> None:
+    if not 0 < len(address) <= MAX_ADDRESS_BYTES or not all("!" <= c <= "~" for c in address):
+        raise FormatError(f"a bucket's address is 1 to {MAX_ADDRESS_BYTES} ASCII characters, without spaces")
+
+
+@dataclass(frozen=True)
+class Board:
+    """One run's commitments in the state at one block, by hotkey."""
+
+    posts: dict[str, Commitment]
+    blocks: dict[str, int]  # in which each was written
+    faults: dict[str, str]  # why a hotkey's slot holds none
+
+    @classmethod
+    def read(cls, slots: Mapping[str, Slot], run: str) -> "Board":
+        posts, faults = {}, {}
+        for hotkey, slot in slots.items():
+            try:
+                post = Commitment.decode(slot.data)
+            except FormatError as error:
+                faults[hotkey] = str(error)
+                continue
+            if post.run == run:
+                posts[hotkey] = post
+            else:
+                faults[hotkey] = f"it names run {post.run}, and this is run {run}"
+        return cls(posts, {hotkey: slots[hotkey].block for hotkey in posts}, faults)
+
+    def of(self, kind: Kind, window: int) -> dict[str, Commitment]:
+        return {
+            hotkey: post for hotkey, post in self.posts.items() if (post.kind, post.window) == (kind, window)
+        }

@@ -1,0 +1,65 @@
+"""Where a run's objects lie in a bucket. Every part of a key is a number, a digest or a hotkey."""
+
+from dataclasses import dataclass
+
+MANIFEST = "manifest.json"
+TIP = "tip.json"
+RECORDS = "records"
+
+
+def record_name(window: int) -> str:
+    return f"{window:08d}.json"
+
+
+@dataclass(frozen=True)
+class Keys:
+    run: str  # the first 16 hex digits of its id
+
+    def _key(self, *parts: str) -> str:
+        return "/".join(("runs", self.run, *parts))
+
+    # The owner's bucket
+
+    @property
+    def manifest(self) -> str:
+        return self._key(MANIFEST)
+
+    @property
+    def tokenizer(self) -> str:
+        return self._key("tokenizer.json")
+
+    def shard(self, digest: str) -> str:
+        return self._key("data", f"{digest}.shard")
+
+    def checkpoint_index(self, model: str) -> str:
+        return self._key("checkpoints", model, "index.json")
+
+    def checkpoint_part(self, model: str, part: int) -> str:
+        return self._key("checkpoints", model, f"{part:05d}.safetensors")
+
+    # A miner's
+
+    def upload(self, window: int) -> str:
+        return self._key("uploads", f"{window:08d}.bin")
+
+    # A validator's, which also holds the manifest and checkpoints
+
+    @property
+    def canary(self) -> str:
+        return self._key("canary")
+
+    @property
+    def tip(self) -> str:
+        return self._key(TIP)
+
+    def record(self, window: int) -> str:
+        return self._key(RECORDS, record_name(window))
+
+    def mirror(self, window: int, hotkey: str) -> str:
+        return self._key("mirror", f"{window:08d}", f"{hotkey}.bin")
+
+    def proposal(self, window: int) -> str:
+        return self._key("proposals", f"{window:08d}.json")
+
+    def step(self, digest: str) -> str:
+        return self._key("steps", f"{digest}.json")

@@ -1,0 +1,118 @@
+"""The manifest: all that the nodes of a run must agree on. Its digest is the run's id."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from gauntlet.evidence import Count, Digest, Frozen, Hotkey
+from gauntlet.policies import Policy
+from gauntlet.policies.base import Share
+from neurons.protocol.documents import Signable
+from neurons.protocol.windows import Timing
+
+Whole = Annotated[int, Field(ge=1, lt=2**63)]
+Rate = Annotated[float, Field(gt=0)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ModelSpec(Frozen):
+    """A `transformers` causal language model."""
+
+    architecture: Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")] = "llama"
+    config: dict[str, JsonValue]
+
+
+class ShardSpec(Frozen):
+    digest: Digest
+    sequences: Whole
+
+
+class DataSpec(Frozen):
+    tokenizer: Digest
+    sequence_length: Annotated[int, Field(ge=2, le=2**24)]
+    shards: Annotated[tuple[ShardSpec, ...], Field(min_length=1)]
+    held_out: ShardSpec  # never assigned; validators report its loss
+    uids: Whole = 256  # how many get data of their own
+    max_slices: Whole = 1  # that one miner may claim
+
+    @property
+    def sequences(self) -> int:
+        return sum(shard.sequences for shard in self.shards)
+
+
+class InnerSpec(Frozen):
+    """A miner's AdamW, with linear warm-up and cosine decay."""
+
+    steps: Whole  # H
+    batch: Whole  # sequences a step, for each slice
+    lr: Rate
+    warmup_steps: Count
+    final_lr_share: Share = 0.1
+    betas: tuple[Momentum, Momentum] = (0.9, 0.95)
+    eps: Rate = 1e-8
+    weight_decay: Annotated[float, Field(ge=0)] = 0.1
+    max_grad_norm: Rate = 1.0
+
+    @property
+    def slice_sequences(self) -> int:
+        return self.steps * self.batch
+
+
+class OuterSpec(Frozen):
+    steps: Whole  # the length of the schedule
+    k: Annotated[int, Field(ge=1, le=4096)] = 64
+    beta: Share = 0.95
+    lr: Rate = 1.0  # α
+    clip: bool = True
+    mean: Literal["all", "senders"] = "all"
+    gathered: Annotated[int, Field(ge=1, le=1024)] = 20  # G
+
+
+class AgreementSpec(Frozen):
+    quorum: Share = 0.1  # of the stake that may vote
+    validators: tuple[Hotkey, ...] | None = None  # if named, only these vote
+    checkpoint_steps: Whole = 10
+    sync_values: Annotated[int, Field(ge=1, le=256)] = 64
+
+
+class Manifest(Signable):
+    KIND = "manifest"
+    MAX_BYTES = 16 * 2**20
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
+    owner: Hotkey
+    model: ModelSpec
+    first_model: Digest  # a checkpoint's hash, since a seeded initialisation differs between machines
+    data: DataSpec
+    inner: InnerSpec
+    outer: OuterSpec
+    timing: Timing
+    agreement: AgreementSpec = AgreementSpec()
+    policy: Policy
+    burn: Share = 0.0
+
+    @property
+    def signer(self) -> str:
+        return self.owner
+
+    @model_validator(mode="after")
+    def _has_enough_data(self) -> Self:
+        needed = least_sequences(self.data.uids * self.data.max_slices, self.inner, self.policy.sample)
+        if self.data.sequences < needed:
+            raise ValueError(f"the data has {self.data.sequences} sequences, and a window needs {needed}")
+        return self
+
+    def learning_rate(self, applied: int, inner_step: int) -> float:
+        """It follows the count of applied steps, so an empty window does not use up the schedule."""
+        inner, step = self.inner, applied * self.inner.steps + inner_step
+        if step < inner.warmup_steps:
+            return inner.lr * (step + 1) / inner.warmup_steps
+        progress = (step - inner.warmup_steps) / max(self.outer.steps * inner.steps - inner.warmup_steps, 1)
+        cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
+        return inner.lr * (inner.final_lr_share + (1 - inner.final_lr_share) * cosine)
+
+
+def least_sequences(slices: int, inner: InnerSpec, sample: int) -> int:
+    """Every slice, and enough left over that miners cannot know the control sample."""
+    return slices * inner.slice_sequences + 4 * sample

@@ -1,0 +1,90 @@
+"""Steps, which are the model's history, and the vote that picks one in each window."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Annotated
+
+from pydantic import Field
+
+from gauntlet.evidence import Count, Digest, Frozen, Hotkey
+from neurons.chain import Metagraph
+from neurons.protocol.commitments import Board, Kind
+from neurons.protocol.documents import Document, sha256
+from neurons.protocol.manifest import Manifest
+
+
+class Contribution(Frozen):
+    hotkey: Hotkey
+    header: Digest  # as sealed; it names the payload's digest
+
+
+class Step(Document):
+    """It names no author, so validators that saw the same propose the same. Votes vouch for it."""
+
+    KIND = "step"
+    MAX_BYTES = 2**18
+
+    parent: Digest  # the first step's parent is the run's id
+    window: Count
+    revision: Count = 0  # of the manifest
+    model: Digest  # the hash of the model that it starts from
+    applied: Count  # how many earlier steps had updates
+    updates: Annotated[tuple[Contribution, ...], Field(max_length=1024)]  # in the order of summing
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.encode())
+
+
+@dataclass(frozen=True)
+class Ballot:
+    """The validators of a run, and their votes, in the state at one block."""
+
+    manifest: Manifest
+    board: Board
+    stakes: Mapping[str, int]  # of all who may vote, largest first
+
+    @classmethod
+    def read(cls, manifest: Manifest, board: Board, graph: Metagraph) -> "Ballot":
+        named = manifest.agreement.validators
+        voters = [
+            n for n in graph.neurons.values() if n.permit and n.stake and (named is None or n.hotkey in named)
+        ]
+        return cls(
+            manifest, board, {n.hotkey: n.stake for n in sorted(voters, key=lambda n: (-n.stake, n.uid))}
+        )
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        """The validators' buckets, largest stake first. A staked miner has a permit too, but only seals."""
+        posts = self.board.posts
+        return {h: posts[h].address for h in self.stakes if h in posts and posts[h].kind is not Kind.SEAL}
+
+    def votes(self, window: int) -> Counter[str]:
+        """Stake by step, of the votes that were cast in time."""
+        close, votes = self.manifest.timing.window(window).close, Counter[str]()
+        for hotkey, vote in self.board.of(Kind.VOTE, window).items():
+            if hotkey in self.stakes and self.board.blocks[hotkey] <= close:
+                votes[vote.digest] += self.stakes[hotkey]
+        return votes
+
+    def quorate(self, window: int) -> bool:
+        voted, quorum = self.votes(window).total(), Fraction(str(self.manifest.agreement.quorum))
+        return voted > 0 and voted >= quorum * sum(self.stakes.values())
+
+    def winner(self, window: int) -> str | None:
+        """The step with over half the stake that voted, given a quorum."""
+        if not self.quorate(window):
+            return None
+        votes, close = self.votes(window), self.manifest.timing.window(window).close
+        # A slot that was written after the close may have held a vote against.
+        unknown = sum(self.stakes[h] for h in self.addresses if self.board.blocks[h] > close)
+        step, stake = votes.most_common(1)[0]
+        return step if 2 * stake > votes.total() + unknown else None
+
+    def windows(self, before: int) -> list[int]:
+        """Those for which votes still stand, latest first. A stopped validator's last vote stays."""
+        posts = (self.board.posts[hotkey] for hotkey in self.addresses)
+        return sorted({p.window for p in posts if p.kind is Kind.VOTE and p.window < before}, reverse=True)

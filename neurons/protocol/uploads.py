@@ -1,0 +1,66 @@
+"""A miner's upload: the length of its signed header, that header, and the payload.
+
+The header comes first and is small, so stage 1 costs one short range read for each miner.
+"""
+
+import struct
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from gauntlet.evidence import Count, Digest, Float32s, Hotkey
+from neurons.protocol.documents import FormatError, Signable, Signed, read_signed, sha256
+
+LENGTH = struct.Struct("<I")
+
+
+class Header(Signable):
+    KIND = "header"
+    MAX_BYTES = 4096
+
+    run: Digest
+    window: Count
+    parent: Digest  # the step that it was trained from; before the first, the run's id
+    hotkey: Hotkey
+    slices: Count
+    size: Count  # of the payload
+    payload: Digest
+    sync: Annotated[Float32s, Field(max_length=256)]  # parameter values, at places drawn for this hotkey
+
+    @property
+    def signer(self) -> str:
+        return self.hotkey
+
+
+PREFIX_BYTES = LENGTH.size + Header.MAX_BYTES
+
+
+@dataclass(frozen=True)
+class Upload:
+    header: Signed[Header]
+    payload: bytes
+
+    def encode(self) -> bytes:
+        return LENGTH.pack(len(self.header.data)) + self.header.data + self.payload
+
+    @classmethod
+    def decode(cls, data: bytes, digest: str) -> "Upload":
+        header = read_header(data, digest)
+        start = LENGTH.size + len(header.data)
+        payload = data[start : start + header.doc.size]
+        if len(payload) < header.doc.size:
+            raise FormatError(f"the payload is cut off at {len(payload)} of {header.doc.size} bytes")
+        if sha256(payload) != header.doc.payload:
+            raise FormatError("the payload is not the one that the header names")
+        return cls(header, payload)
+
+
+def read_header(data: bytes, digest: str) -> Signed[Header]:
+    """From the first PREFIX_BYTES of an upload, which must be the one with this digest."""
+    if len(data) < LENGTH.size or (length := LENGTH.unpack_from(data)[0]) > Header.MAX_BYTES:
+        raise FormatError("the upload does not start with a header")
+    header = read_signed(Header, data[LENGTH.size : LENGTH.size + length])
+    if header.digest != digest:
+        raise FormatError("the header is not the one that was sealed")
+    return header

@@ -1,0 +1,47 @@
+"""Time, which is blocks: never a wall clock or a bucket's timestamp."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from gauntlet.evidence import Count, Frozen
+
+Phase = Annotated[int, Field(ge=4, le=10_000)]  # finality takes two or three blocks, and a write one more
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """Each deadline is a block, and what it decides is read in the state at that block, once it is final."""
+
+    number: int
+    open: int  # the previous window's close
+    seal: int  # miners have committed their header's digest
+    reveal: int  # miners have uploaded
+    propose: int  # validators have published their proposed step
+    close: int  # validators have voted
+
+
+class Timing(Frozen):
+    start_block: Count
+    train_blocks: Phase
+    upload_blocks: Phase
+    propose_blocks: Phase
+    vote_blocks: Phase
+    margin_blocks: Annotated[int, Field(ge=1)] = 2  # how long before its deadline a miner stops to seal
+
+    @property
+    def window_blocks(self) -> int:
+        return self.train_blocks + self.upload_blocks + self.propose_blocks + self.vote_blocks
+
+    def window(self, number: int) -> Window:
+        open_ = self.start_block + number * self.window_blocks
+        seal = open_ + self.train_blocks
+        reveal = seal + self.upload_blocks
+        propose = reveal + self.propose_blocks
+        close = propose + self.vote_blocks
+        return Window(number=number, open=open_, seal=seal, reveal=reveal, propose=propose, close=close)
+
+    def at(self, block: int) -> Window:
+        """The window that is open at this block; before the start, the first."""
+        return self.window(max(block - self.start_block, 0) // self.window_blocks)

@@ -1,0 +1,141 @@
+"""A node's copy of the shared model, and how it follows the winning steps."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from loguru import logger
+
+import sparseloco
+from gauntlet import draws
+from neurons.errors import Outage
+from neurons.exchange import Exchange, Update
+from neurons.protocol.steps import Ballot, Contribution, Step
+from neurons.storage.fetch import NotFound
+from neurons.training import checkpoints
+from neurons.training.model import Params, overwrite
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    step: str  # the last step's digest; before the first, the run's id
+    window: int  # the last step's, or −1
+    applied: int  # steps that had updates
+    model: str  # the hash of the parameters
+
+
+class Replica:
+    """`params` is the fp32 master copy. With `serves`, the steps that it applies go into its own bucket."""
+
+    def __init__(self, exchange: Exchange, params: Params, serves: bool = False) -> None:
+        self.exchange, self.run, self.params, self.serves = exchange, exchange.run, params, serves
+        self.held: dict[str, Update] = {}  # already fetched for the next step, by header digest
+        self._head: Head | None = None
+
+    @property
+    def head(self) -> Head:
+        if self._head is None:
+            raise Outage("the model is not loaded yet")
+        return self._head
+
+    def follow(self, ballot: Ballot, window: int, remembered: str | None = None) -> None:
+        """Reach the latest step that won before `window`. `remembered` is the last that we know of."""
+        windows = ballot.windows(before=window)
+        won = next(((number, step) for number in windows if (step := ballot.winner(number))), None)
+        sources = list(ballot.addresses.values())
+        if won and (self._head is None or won[0] > self._head.window):
+            self._reach(won[1], sources)
+        elif self._head is None:
+            if remembered is None and any(map(ballot.quorate, windows)):
+                raise Outage("the validators are split, so the head is not known; waiting for a step to win")
+            self._reach(remembered or self.run.id, [self.exchange.store.address, *sources])
+        self.held.clear()
+
+    def sync_values(self, hotkey: str) -> tuple[float, ...]:
+        """The parameters at places that are drawn anew for each hotkey and step."""
+        tensors = [self.params[name].view(-1) for name in self.exchange.layout.shapes]
+        firsts = [0, *accumulate(map(len, tensors))]
+        values = []
+        for turn in range(self.run.manifest.agreement.sync_values):
+            place = draws.number(self.head.step, "sync", hotkey, turn) % firsts[-1]
+            tensor = bisect_right(firsts, place) - 1
+            values.append(tensors[tensor][place - firsts[tensor]].item())
+        return tuple(values)
+
+    def _reach(self, digest: str, sources: Sequence[str]) -> None:
+        """Walk back to a model that we hold or can load, then forward one step at a time."""
+        if digest == self.run.id:
+            model = self.run.manifest.first_model
+            self._load(model, [self.run.address, *sources])
+            self._head = Head(step=digest, window=-1, applied=0, model=model)
+            return
+        history = [(digest, self.exchange.step(sources, digest))]
+        while not self._start_from(step := history[-1][1], sources):
+            history.append((step.parent, self.exchange.step(sources, step.parent)))
+            if history[-1][1].window >= step.window:
+                raise Outage(f"the history does not run backwards at window {step.window}")
+        for digest, step in reversed(history):
+            self._apply(digest, step, sources)
+
+    def _start_from(self, step: Step, sources: Sequence[str]) -> bool:
+        if self._head and self._head.model == step.model:
+            return True
+        if step.parent == self.run.id:
+            self._reach(self.run.id, sources)
+            return True
+        if step.applied % self.run.manifest.agreement.checkpoint_steps:
+            return False
+        try:
+            self._load(step.model, sources)
+        except NotFound as error:
+            logger.debug("No checkpoint after {} steps: {}", step.applied, error)
+            return False
+        # The parent's window is not known yet. Any earlier one keeps `follow` moving forward.
+        self._head = Head(step=step.parent, window=-1, applied=step.applied, model=step.model)
+        return True
+
+    def _load(self, model: str, sources: Sequence[str]) -> None:
+        faults = []
+        for address in sources:
+            try:
+                loaded = checkpoints.load(self.exchange.store, address, self.run.keys, model, self.params)
+            except NotFound as error:
+                faults.append(str(error))
+            else:
+                overwrite(self.params, loaded)
+                logger.info("Loaded checkpoint {}", model[:8])
+                return
+        raise NotFound(f"no bucket has a whole checkpoint {model[:8]}: {faults[:1]}")
+
+    def _apply(self, digest: str, step: Step, sources: Sequence[str]) -> None:
+        if step.model != self.head.model:
+            raise Outage(
+                f"step {digest[:8]} starts from model {step.model[:8]}, which its history does not give"
+            )
+        store, outer = self.exchange.store, self.run.manifest.outer
+        updates = store.map(lambda part: self._update(step, part, sources), step.updates)
+        payloads = [update.payload for update in updates]
+        sparseloco.apply(self.params, payloads, outer.lr, clip=outer.clip, mean=outer.mean)
+        applied, model = step.applied + bool(updates), sparseloco.model_hash(self.params)
+        self._head = Head(step=digest, window=step.window, applied=applied, model=model)
+        logger.info(
+            "Applied the {} updates of window {}; the model is {}", len(updates), step.window, model[:8]
+        )
+        if self.serves:
+            self._serve(digest, step, {p.header: u for p, u in zip(step.updates, updates, strict=True)})
+
+    def _update(self, step: Step, part: Contribution, sources: Sequence[str]) -> Update:
+        if part.header in self.held:
+            return self.held[part.header]
+        key = self.run.keys.mirror(step.window, part.hotkey)
+        try:
+            return self.exchange.update([(address, key) for address in sources], part.header)
+        except sparseloco.PayloadError as error:
+            raise Outage(f"the step of window {step.window} holds a bad update: {error}") from error
+
+    def _serve(self, digest: str, step: Step, updates: Mapping[str, Update]) -> None:
+        for header, update in updates.items():
+            if header not in self.held:  # a validator mirrors what it holds as it fetches it
+                self.exchange.mirror(update)
+        self.exchange.store.write(self.run.keys.step(digest), step.encode())

@@ -1,0 +1,31 @@
+"""What the nodes need from buckets: each writes to its own, and reads from anyone's."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from neurons.errors import Outage
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class StoreError(Outage):
+    """A bucket did not answer, or its address is not one that we may read."""
+
+
+class Store(Protocol):
+    @property
+    def address(self) -> str:
+        """Where others read our bucket. It goes on chain, so it holds nothing that can write."""
+
+    def write(self, key: str, data: bytes) -> None:
+        """Whole or not at all. Raises StoreError."""
+
+    def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
+        """At most `limit` bytes from `start` on, all within the time. None is absence; an outage raises.
+
+        The address may come from a stranger.
+        """
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """`work` on every item, side by side if reads can be slow, so that one cannot hold up the rest."""

@@ -1,0 +1,37 @@
+"""Reading something that several buckets may hold, none of which is trusted."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from neurons.errors import Outage
+from neurons.protocol.documents import FormatError
+from neurons.storage import Store, StoreError
+
+Result = TypeVar("Result")
+Place = tuple[str, str]  # an address and a key
+
+
+class NotFound(Outage):
+    """No place gave the right bytes. The message says what the first one gave."""
+
+
+def fetch(
+    store: Store,
+    places: Iterable[Place],
+    parse: Callable[[bytes], Result],
+    *,
+    limit: int,
+    timeout_s: float,
+    start: int = 0,
+) -> Result:
+    """What `parse` makes of the first place whose bytes it accepts. It refuses with FormatError."""
+    faults = []
+    for address, key in places:
+        try:
+            data = store.read(address, key, limit=limit, timeout_s=timeout_s, start=start)
+            if data is not None:
+                return parse(data)
+            faults.append(f"nothing at {key}")
+        except (StoreError, FormatError) as error:
+            faults.append(f"{error} ({key})")
+    raise NotFound(faults[0] if faults else "no bucket is known that could hold it")

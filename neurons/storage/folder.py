@@ -1,0 +1,57 @@
+"""Buckets as folders under one root, for networks on one machine."""
+
+import contextlib
+import os
+import re
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from neurons.storage import Item, Result, StoreError
+
+SCHEME = "folder:"
+# No part starts with a dot, so no address or key leads out of the root, or to a half-written file.
+PART = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+
+
+class FolderStore:
+    def __init__(self, root: Path, name: str) -> None:
+        self.root = root
+        self.address = SCHEME + name
+
+    def path(self, address: str, key: str) -> Path:
+        parts = [address.removeprefix(SCHEME), *key.split("/")]
+        if not address.startswith(SCHEME) or not all(map(PART.fullmatch, parts)):
+            raise StoreError(f"{address!r} with {key!r} names no object in a folder store")
+        return self.root.joinpath(*parts)
+
+    def write(self, key: str, data: bytes) -> None:
+        path = self.path(self.address, key)
+        draft = path.with_name(f".{uuid.uuid4().hex}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except OSError as error:
+            raise StoreError(f"cannot write {path}: {error.strerror}") from error
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
+        try:
+            with self.path(address, key).open("rb") as file:
+                # `read` allocates all that it is asked for.
+                available = max(os.fstat(file.fileno()).st_size - start, 0)
+                file.seek(start)
+                return file.read(min(limit, available))
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StoreError(f"cannot read {key} from {address}: {error.strerror}") from error
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return [work(item) for item in items]

@@ -1,0 +1,92 @@
+"""Checkpoints: safetensors parts, and an index that is written last and so makes them whole.
+
+A checkpoint lies under its model's hash, which the manifest or a step vouches for. It needs no signature.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+import sparseloco
+from gauntlet.evidence import Count, Digest, Frozen
+from neurons.protocol.documents import Document, FormatError, sha256
+from neurons.protocol.keys import Keys
+from neurons.storage import Store
+from neurons.storage.fetch import NotFound, fetch
+from neurons.training.model import Params
+
+PART_BYTES = 256 * 2**20  # unless one tensor is larger
+NAME_BYTES = 1024  # allowed for each tensor in a part's header
+INDEX_TIMEOUT_S = 30.0
+SLOWEST_BYTES_PER_S = 2**20
+
+
+class Part(Frozen):
+    size: Count
+    digest: Digest
+
+
+class Index(Document):
+    KIND = "checkpoint"
+    MAX_BYTES = 2**20
+
+    model: Digest
+    parts: tuple[Part, ...]
+
+
+def save(store: Store, keys: Keys, params: Mapping[str, Tensor], part_bytes: int = PART_BYTES) -> None:
+    model, parts = sparseloco.model_hash(params), list[Part]()
+    for group in _groups(params, part_bytes):
+        data = safetensors.torch.save(group)
+        store.write(keys.checkpoint_part(model, len(parts)), data)
+        parts.append(Part(size=len(data), digest=sha256(data)))
+    store.write(keys.checkpoint_index(model), Index(model=model, parts=tuple(parts)).encode())
+
+
+def load(store: Store, address: str, keys: Keys, model: str, like: Mapping[str, Tensor]) -> Params:
+    """The parameters with this hash and the shapes of `like`. Raises NotFound unless all are there."""
+    place = address, keys.checkpoint_index(model)
+    index = fetch(store, [place], Index.decode, limit=Index.MAX_BYTES + 1, timeout_s=INDEX_TIMEOUT_S)
+    most = sum(4 * tensor.numel() + NAME_BYTES for tensor in like.values())
+    if len(index.parts) > len(like) or sum(part.size for part in index.parts) > most:
+        raise NotFound(f"checkpoint {model[:8]} declares more than the model holds")
+    params: Params = {}
+    for number, part in enumerate(index.parts):
+        place = address, keys.checkpoint_part(model, number)
+        timeout_s = INDEX_TIMEOUT_S + part.size / SLOWEST_BYTES_PER_S
+        params |= fetch(store, [place], partial(_tensors, part), limit=part.size, timeout_s=timeout_s)
+    forms = {name: (tensor.shape, tensor.dtype) for name, tensor in params.items()}
+    if forms != {name: (tensor.shape, torch.float32) for name, tensor in like.items()}:
+        raise NotFound(f"checkpoint {model[:8]} has other tensors than the run's model")
+    if sparseloco.model_hash(params) != model:
+        raise NotFound(f"checkpoint {model[:8]} holds another model than its name says")
+    return params
+
+
+def _groups(params: Mapping[str, Tensor], part_bytes: int) -> Iterator[Params]:
+    group: Params = {}
+    size = 0
+    for name, tensor in sorted(params.items()):
+        if group and size + tensor.nbytes > part_bytes:
+            yield group
+            group, size = {}, 0
+        group[name] = tensor.contiguous()
+        size += tensor.nbytes
+    yield group
+
+
+def _tensors(part: Part, data: bytes) -> Params:
+    if sha256(data) != part.digest:
+        raise FormatError("a checkpoint part is cut off or damaged")
+    try:
+        return safetensors.torch.load(data)
+    except (
+        safetensors.SafetensorError,
+        KeyError,
+        RuntimeError,
+    ) as error:  # the last two: a dtype torch lacks
+        raise FormatError("a checkpoint part is not valid safetensors") from error

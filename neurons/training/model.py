@@ -1,0 +1,81 @@
+"""The `transformers` model that a manifest describes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from neurons.errors import UserError
+from neurons.protocol.manifest import ModelSpec
+
+Params = dict[str, Tensor]
+
+# Settings that can name code to fetch and run. A manifest describes a model, and must not do that.
+CODE_SETTINGS = ("_", "auto_map", "attn_implementation", "experts_implementation", "quantization_config")
+
+
+def describe(architecture: str = "llama", **settings: Any) -> ModelSpec:
+    """A spec with the defaults written out, so that a later `transformers` builds the same model."""
+    config = AutoConfig.for_model(architecture, **settings).to_diff_dict()
+    pinned = {
+        key: value for key, value in config.items() if key not in ("model_type", "transformers_version")
+    }
+    return ModelSpec(architecture=architecture, config=pinned)
+
+
+def build(spec: ModelSpec) -> nn.Module:
+    """In fp32, with random parameters."""
+    _refuse_code(spec.config)
+    try:
+        config = AutoConfig.for_model(spec.architecture, **spec.config)
+        model: nn.Module = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
+    except ValueError as error:
+        cause = str(error).splitlines()[0][:120]
+        raise UserError(
+            f"transformers cannot build the run's {spec.architecture!r} model: {cause}"
+        ) from error
+    return model
+
+
+def _refuse_code(settings: Mapping[str, object]) -> None:
+    for key, value in settings.items():
+        if key.startswith(CODE_SETTINGS) and value:
+            raise UserError(
+                f"the run's model sets {key!a}, which could load code; a manifest may not do that"
+            )
+        if isinstance(value, dict):
+            _refuse_code(value)
+
+
+def parameters(model: nn.Module) -> Params:
+    """Views of the model's own parameters. Tied ones appear once."""
+    return {name: param.detach() for name, param in model.named_parameters()}
+
+
+def overwrite(params: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
+    for name, param in params.items():
+        param.copy_(source[name])
+
+
+def sequence_losses(model: nn.Module, tokens_BT: Tensor) -> Tensor:
+    """The mean next-token loss, in nats, of each of B sequences of T tokens."""
+    tokens_BT = tokens_BT.to(next(model.parameters()).device)
+    logits_BTV = model(input_ids=tokens_BT[:, :-1], use_cache=False).logits
+    losses = F.cross_entropy(logits_BTV.flatten(0, 1).float(), tokens_BT[:, 1:].flatten(), reduction="none")
+    return losses.view(len(tokens_BT), -1).mean(dim=1)
+
+
+def backward(model: nn.Module, tokens_BT: Tensor, micro_batch: int) -> float:
+    """Leave the gradient of the batch's mean loss in the model, and return that loss."""
+    model.zero_grad()
+    total = 0.0
+    for part in tokens_BT.split(micro_batch):
+        loss = sequence_losses(model, part).sum() / len(tokens_BT)
+        loss.backward()
+        total += loss.item()
+    return total

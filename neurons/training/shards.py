@@ -1,0 +1,107 @@
+"""Tokenized data: a header, a table with a hash of each sequence, and the sequences.
+
+A shard's digest covers the header and the table. So a node reads single sequences by range, and still
+checks each against the signed manifest.
+"""
+
+import hashlib
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from neurons.protocol.documents import FormatError, sha256
+from neurons.protocol.keys import Keys
+from neurons.protocol.manifest import DataSpec, ShardSpec
+from neurons.storage import Store
+from neurons.storage.fetch import fetch
+
+MAGIC = b"GSHD"
+VERSION = 1
+HEADER = struct.Struct("<4sHHII")  # magic, version, bytes a token, tokens a sequence, sequences
+HASH_BYTES = 16
+READ_TIMEOUT_S = 60.0
+CACHED_TABLES = 256
+CACHED_SEQUENCES = 4096
+
+Tokens = NDArray[np.integer]
+Result = TypeVar("Result")
+
+
+def _hash(row: bytes) -> bytes:
+    return hashlib.sha256(row).digest()[:HASH_BYTES]
+
+
+def encode(tokens_NT: Tokens) -> tuple[ShardSpec, bytes]:
+    width = 2 if tokens_NT.max() < 2**16 else 4
+    rows = [row.tobytes() for row in tokens_NT.astype(f"<u{width}")]
+    front = HEADER.pack(MAGIC, VERSION, width, tokens_NT.shape[1], len(rows)) + b"".join(map(_hash, rows))
+    return ShardSpec(digest=sha256(front), sequences=len(rows)), front + b"".join(rows)
+
+
+@dataclass(frozen=True)
+class Table:
+    front: bytes
+    token_bytes: int
+    row_bytes: int
+
+    @classmethod
+    def decode(cls, front: bytes, spec: ShardSpec, sequence_length: int) -> "Table":
+        if sha256(front) != spec.digest or len(front) < HEADER.size:
+            raise FormatError("the shard is not the one that the manifest names")
+        magic, version, width, length, count = HEADER.unpack_from(front)
+        if magic != MAGIC or version != VERSION:
+            raise FormatError(f"it is not a shard of format {VERSION}, which this release reads")
+        if width not in (2, 4) or (length, count) != (sequence_length, spec.sequences):
+            raise FormatError("the shard's sizes are not those in the manifest")
+        return cls(front, width, width * length)
+
+    def tokens(self, row: int, data: bytes) -> Tokens:
+        start = HEADER.size + row * HASH_BYTES
+        if len(data) != self.row_bytes or _hash(data) != self.front[start : start + HASH_BYTES]:
+            raise FormatError(f"sequence {row} of the shard is damaged")
+        return np.frombuffer(data, f"<u{self.token_bytes}")
+
+
+class Dataset:
+    """A run's sequences, numbered across its shards, and read from the owner's bucket as they are needed."""
+
+    def __init__(self, spec: DataSpec, store: Store, address: str, keys: Keys) -> None:
+        self.spec, self.store, self.address, self.keys = spec, store, address, keys
+        self._firsts = [0, *accumulate(shard.sequences for shard in spec.shards)]
+        self._table = lru_cache(CACHED_TABLES)(self._read_table)
+        self._row = lru_cache(CACHED_SEQUENCES)(self._read_row)
+
+    def batch(self, sequences: Sequence[int]) -> Tensor:
+        shards = [bisect_right(self._firsts, sequence) - 1 for sequence in sequences]
+        return self._stack(
+            [(self.spec.shards[i], s - self._firsts[i]) for i, s in zip(shards, sequences, strict=True)]
+        )
+
+    def held_out(self) -> Tensor:
+        return self._stack([(self.spec.held_out, row) for row in range(self.spec.held_out.sequences)])
+
+    def _stack(self, rows: list[tuple[ShardSpec, int]]) -> Tensor:
+        self.store.map(self._table, list(dict.fromkeys(shard for shard, _ in rows)))  # each table just once
+        return torch.from_numpy(np.stack(self.store.map(lambda row: self._row(*row), rows), dtype=np.int64))
+
+    def _read_table(self, shard: ShardSpec) -> Table:
+        size = HEADER.size + HASH_BYTES * shard.sequences
+        return self._read(shard, 0, size, lambda data: Table.decode(data, shard, self.spec.sequence_length))
+
+    def _read_row(self, shard: ShardSpec, row: int) -> Tokens:
+        table = self._table(shard)
+        start = len(table.front) + row * table.row_bytes
+        return self._read(shard, start, table.row_bytes, lambda data: table.tokens(row, data))
+
+    def _read(self, shard: ShardSpec, start: int, size: int, parse: Callable[[bytes], Result]) -> Result:
+        tries = [(self.address, self.keys.shard(shard.digest))] * 2
+        return fetch(self.store, tries, parse, start=start, limit=size, timeout_s=READ_TIMEOUT_S)
