@@ -20,7 +20,6 @@ from neurons.training.model import Params, overwrite
 @dataclass(frozen=True, kw_only=True)
 class Head:
     step: str  # the last step's digest; before the first, the run's id
-    window: int  # the last step's, or −1
     applied: int  # steps that had updates
     model: str  # the hash of the parameters
 
@@ -32,6 +31,7 @@ class Replica:
         self.exchange, self.run, self.params, self.serves = exchange, exchange.run, params, serves
         self.held: dict[str, Update] = {}  # already fetched for the next step, by header digest
         self._head: Head | None = None
+        self._goal: tuple[int, str] | None = None
 
     @property
     def head(self) -> Head:
@@ -39,17 +39,23 @@ class Replica:
             raise Outage("the model is not loaded yet")
         return self._head
 
-    def follow(self, ballot: Ballot, window: int, remembered: str | None = None) -> None:
-        """Reach the latest step that won before `window`. `remembered` is the last that we know of."""
-        windows = ballot.windows(before=window)
-        won = next(((number, step) for number in windows if (step := ballot.winner(number))), None)
-        sources = list(ballot.addresses.values())
-        if won and (self._head is None or won[0] > self._head.window):
-            self._reach(won[1], sources)
-        elif self._head is None:
-            if remembered is None and any(map(ballot.quorate, windows)):
-                raise Outage("the validators are split, so the head is not known; waiting for a step to win")
-            self._reach(remembered or self.run.id, [self.exchange.store.address, *sources])
+    def aim(self, window: int, step: str) -> None:
+        """Learn that this step was the head after that window. It stays the goal until it is reached."""
+        if self._goal is None or window > self._goal[0]:
+            self._goal = window, step
+
+    def follow(self, ballot: Ballot, window: int) -> None:
+        """Reach the latest step that won before `window`."""
+        voted = ballot.windows(before=window)
+        for number in voted:
+            if winner := ballot.winner(number):
+                self.aim(number, winner)
+        if self._goal is None and self._head is None and any(map(ballot.quorate, voted)):
+            raise Outage("the validators are split, so the head is not known; waiting for a step to win")
+        goal = self._goal[1] if self._goal else self.run.id
+        if self._head is None or self._head.step != goal:
+            own = [self.exchange.store.address] if self.serves else []
+            self._reach(goal, list(dict.fromkeys([*ballot.addresses.values(), *own])))
         self.held.clear()
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
@@ -68,7 +74,7 @@ class Replica:
         if digest == self.run.id:
             model = self.run.manifest.first_model
             self._load(model, [self.run.address, *sources])
-            self._head = Head(step=digest, window=-1, applied=0, model=model)
+            self._head = Head(step=digest, applied=0, model=model)
             return
         history = [(digest, self.exchange.step(sources, digest))]
         while not self._start_from(step := history[-1][1], sources):
@@ -91,8 +97,7 @@ class Replica:
         except NotFound as error:
             logger.debug("No checkpoint after {} steps: {}", step.applied, error)
             return False
-        # The parent's window is not known yet. Any earlier one keeps `follow` moving forward.
-        self._head = Head(step=step.parent, window=-1, applied=step.applied, model=step.model)
+        self._head = Head(step=step.parent, applied=step.applied, model=step.model)
         return True
 
     def _load(self, model: str, sources: Sequence[str]) -> None:
@@ -118,7 +123,7 @@ class Replica:
         payloads = [update.payload for update in updates]
         sparseloco.apply(self.params, payloads, outer.lr, clip=outer.clip, mean=outer.mean)
         applied, model = step.applied + bool(updates), sparseloco.model_hash(self.params)
-        self._head = Head(step=digest, window=step.window, applied=applied, model=model)
+        self._head = Head(step=digest, applied=applied, model=model)
         logger.info(
             "Applied the {} updates of window {}; the model is {}", len(updates), step.window, model[:8]
         )

@@ -22,26 +22,29 @@ MANIFEST_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
+class Draft:
+    """All that an owner publishes."""
+
+    manifest: Signed[Manifest]
+    tokenizer: bytes
+    shards: Mapping[str, bytes]  # by digest
+    params: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
 class Run:
     signed: Signed[Manifest]
     address: str
 
     @classmethod
-    def publish(
-        cls,
-        store: Store,
-        manifest: Signed[Manifest],
-        tokenizer: bytes,
-        shards: Mapping[str, bytes],
-        params: Mapping[str, Tensor],
-    ) -> "Run":
-        """The manifest goes last, so whoever can read it can read the rest. `shards` are by digest."""
-        run = cls(manifest, store.address)
-        store.write(run.keys.tokenizer, tokenizer)
-        for digest, shard in shards.items():
+    def publish(cls, store: Store, draft: Draft) -> "Run":
+        """The manifest goes last, so whoever can read it can read the rest."""
+        run = cls(draft.manifest, store.address)
+        store.write(run.keys.tokenizer, draft.tokenizer)
+        for digest, shard in draft.shards.items():
             store.write(run.keys.shard(digest), shard)
-        checkpoints.save(store, run.keys, params)
-        store.write(run.keys.manifest, manifest.data)
+        checkpoints.save(store, run.keys, draft.params)
+        store.write(run.keys.manifest, draft.manifest.data)
         return run
 
     @classmethod

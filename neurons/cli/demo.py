@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +16,6 @@ from rich.console import Console
 from gauntlet.policies import LATEST
 from neurons.cli import demo_view, terminal
 from neurons.errors import Outage, UserError
-from neurons.storage import StoreError
 from neurons.training.text import Corpus, read_corpus
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ STRATEGY_NAMES = ("honest", "noise", "copier", "late", "stale", "lazy")
 MAX_MINERS = 254  # a subnet's 256 uids, less the owner and the validator
 MAX_CHARACTERS = 8_000_000  # more than the demo can train on
 MAX_THREADS = 4  # its model is too small for more
+RUNS = Path("runs")
 LOG = "demo.log"
 
 
@@ -42,21 +43,18 @@ def command(
     with console.status("Loading torch and tokenizing"):
         import torch  # only now, so that a bad option is refused at once
 
-        from neurons.local.demo import Demo
+        from neurons.local.demo import Demo, draft
 
         torch.set_num_threads(min(torch.get_num_threads(), MAX_THREADS))
-        out = out or next(path for n in count(1) if not (path := Path("runs", f"demo-{n}")).exists())
-        try:
-            demo = Demo(out, corpus, strategies, windows, seed, LATEST[policy])
-        except StoreError as error:
-            raise UserError(f"{error}; choose another --out") from error
+        drafted = draft(corpus, len(strategies), windows, seed, LATEST[policy])
 
+    out = _claim(out)
     logger.configure(handlers=[], extra={"node": "demo"})
     # A file object, because loguru would read braces in a path as a template.
-    with (out / LOG).open("x", encoding="utf-8", buffering=1) as log:
+    with (out / LOG).open("a", encoding="utf-8", buffering=1) as log:
         sink = logger.add(log, level="INFO", format="{time:HH:mm:ss} {level: <7} {extra[node]}: {message}")
         try:
-            return _play(console, demo, corpus, out, as_json)
+            return _play(console, Demo(out, drafted, strategies, seed), corpus, out, as_json)
         except Outage as error:
             raise Outage(f"{error}; {out / LOG} has the cause") from error
         except KeyboardInterrupt:
@@ -95,6 +93,22 @@ def _require_free(out: Path) -> None:
             )
     except OSError as error:
         raise UserError(f"cannot use --out {out}: {error.strerror}") from error
+
+
+def _claim(out: Path | None) -> Path:
+    """Make the folder ours, in a way that two demos started together cannot both do."""
+    try:
+        numbers = count(1)
+        while out is None:
+            RUNS.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                (fresh := RUNS / f"demo-{next(numbers)}").mkdir()
+                out = fresh
+        out.mkdir(parents=True, exist_ok=True)
+        (out / LOG).touch(exist_ok=False)
+    except OSError as error:
+        raise UserError(f"cannot create {error.filename}: {error.strerror}; choose another --out") from error
+    return out
 
 
 def _play(console: Console, demo: "Demo", corpus: Corpus, out: Path, as_json: bool) -> int:

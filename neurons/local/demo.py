@@ -11,11 +11,11 @@ from neurons.chain.embedded import Limits
 from neurons.errors import Outage
 from neurons.local.recipe import Recipe
 from neurons.local.strategies import STRATEGIES
-from neurons.local.subnet import OWNER, Subnet
+from neurons.local.subnet import OWNER, Subnet, throwaway_key
 from neurons.miner import Miner
 from neurons.protocol.manifest import OuterSpec
 from neurons.protocol.records import Record
-from neurons.run import Run
+from neurons.run import Draft, Run
 from neurons.training.text import Corpus
 from neurons.validator import Validator
 
@@ -27,16 +27,17 @@ LIMITS = Limits(tempo_blocks=120)  # a third of a real epoch, so that incentive 
 STAKE_RAO = 10**12
 
 
-class Demo:
-    def __init__(
-        self, out: Path, corpus: Corpus, strategies: Sequence[str], windows: int, seed: int, policy: Policy
-    ) -> None:
-        self.windows = windows
-        self.subnet = Subnet(out / "buckets", seed, LIMITS)
-        outer = OuterSpec(steps=windows, k=K, gathered=GATHERED)
-        recipe = Recipe(outer=outer, uids=len(strategies) + 2, policy=policy)
-        self.run = recipe.publish(corpus, self.subnet.key(OWNER), self.subnet.store(OWNER), seed)
+def draft(corpus: Corpus, miners: int, windows: int, seed: int, policy: Policy) -> Draft:
+    """Raises UserError if the corpus is too small."""
+    recipe = Recipe(outer=OuterSpec(steps=windows, k=K, gathered=GATHERED), uids=2 + miners, policy=policy)
+    return recipe.draft(corpus, throwaway_key(seed, OWNER), seed)
 
+
+class Demo:
+    def __init__(self, out: Path, draft: Draft, strategies: Sequence[str], seed: int) -> None:
+        self.subnet = Subnet(out / "buckets", draft, seed, LIMITS)
+        self.run = self.subnet.run
+        self.windows = self.run.manifest.outer.steps
         self.validator = self._join("validator", Validator, STAKE_RAO)
         self.miners = [self._join(f"miner-{uid}", STRATEGIES[name]) for uid, name in enumerate(strategies, 2)]
         self.strategies = {miner.hotkey: name for miner, name in zip(self.miners, strategies, strict=True)}

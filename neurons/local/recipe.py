@@ -1,4 +1,4 @@
-"""A small run from a pile of text: the sizes, and the owner's work of publishing it."""
+"""A small run from a pile of text: its sizes, tokenizer, shards, first model and manifest."""
 
 from dataclasses import dataclass, field
 
@@ -19,8 +19,7 @@ from neurons.protocol.manifest import (
     least_sequences,
 )
 from neurons.protocol.windows import Timing
-from neurons.run import Run
-from neurons.storage import Store
+from neurons.run import Draft
 from neurons.training import model, shards, text
 
 SHARD_SEQUENCES = 16_384
@@ -55,8 +54,7 @@ class Recipe:
     )
     agreement: AgreementSpec = field(default_factory=AgreementSpec)
 
-    def publish(self, corpus: text.Corpus, owner: Signer, store: Store, seed: int) -> Run:
-        """Nothing is written unless the corpus is large enough."""
+    def draft(self, corpus: text.Corpus, owner: Signer, seed: int) -> Draft:
         tokenizer = text.train_tokenizer(corpus.texts, self.vocabulary)
         rows = text.sequences(corpus.texts, tokenizer, self.sequence_length)
         needed = self.held_out + least_sequences(self.uids * self.max_slices, self.inner, self.policy.sample)
@@ -108,4 +106,4 @@ class Recipe:
             burn=self.burn,
         )
         files = {shard.digest: data for shard, data in [*training, held_out]}
-        return Run.publish(store, sign(manifest, owner), tokenizer_json, files, params)
+        return Draft(sign(manifest, owner), tokenizer_json, files, params)

@@ -9,23 +9,30 @@ from loguru import logger
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.node import Waits
 from neurons.protocol.documents import Signer
+from neurons.run import Draft, Run
 from neurons.storage.folder import FolderStore
 
 OWNER = "owner"
 
 
-class Subnet:
-    """Members go by name. A name gives its bucket, and with the seed its throwaway hotkey."""
+def throwaway_key(seed: int, name: str) -> Signer:
+    """Anyone can derive it, so it is for local networks alone."""
+    key: Signer = Keypair.create_from_seed(hashlib.sha256(f"local/{seed}/{name}".encode()).digest())
+    return key
 
-    def __init__(self, buckets: Path, seed: int = 0, limits: Limits | None = None) -> None:
+
+class Subnet:
+    """Members go by name. A name gives its bucket, and with the seed its hotkey."""
+
+    def __init__(self, buckets: Path, draft: Draft, seed: int = 0, limits: Limits | None = None) -> None:
         self.buckets, self.seed = buckets, seed
         self.chain = EmbeddedChain(self.key(OWNER).ss58_address, limits, seed)
         self._waiting: dict[str, tuple[Waits, int]] = {}
         self.register(OWNER)
+        self.run = Run.publish(self.store(OWNER), draft)
 
     def key(self, name: str) -> Signer:
-        key: Signer = Keypair.create_from_seed(hashlib.sha256(f"local/{self.seed}/{name}".encode()).digest())
-        return key
+        return throwaway_key(self.seed, name)
 
     def store(self, name: str) -> FolderStore:
         return FolderStore(self.buckets, name)

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from gauntlet.scoring import Sample
+from gauntlet.evidence import mean
+from gauntlet.scoring import MeasurementError, Sample
 from neurons.training.model import backward, parameters, sequence_losses
 from neurons.training.shards import Dataset
 from sparseloco import Payload
@@ -25,7 +26,9 @@ class Judge:
 
     def held_out_loss(self) -> float:
         losses = self._losses(self.data.held_out())
-        return math.fsum(losses) / len(losses)
+        if not all(map(math.isfinite, losses)):
+            raise MeasurementError("the held-out loss is not finite")
+        return mean(losses)
 
     @contextmanager
     def moved(self, update: Payload, scale: float) -> Iterator[None]:

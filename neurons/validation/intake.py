@@ -48,11 +48,12 @@ class Intake:
         """Stage 1, on everyone who sealed in time."""
         self._ask(list(self.seals), lambda hotkey: self._read_header(hotkey, [self._home(hotkey)]))
 
-    def download(self, hotkeys: Iterable[str]) -> dict[str, sparseloco.Payload]:
+    def download(self, hotkeys: Iterable[str], mirrors: Sequence[str] = ()) -> dict[str, sparseloco.Payload]:
         """The payloads of those that passed and serve a valid one. The others' verdicts say why not."""
-        hotkeys = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].ok]
-        wanted = [hotkey for hotkey in hotkeys if hotkey not in self.updates]
+        hotkeys = list(hotkeys)
+        wanted = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].ok and hotkey not in self.updates]
         self._ask(wanted, lambda hotkey: self._read_update(hotkey, [self._home(hotkey)]))
+        self.search_mirrors(hotkeys, mirrors)
         return {hotkey: self.updates[hotkey].payload for hotkey in hotkeys if hotkey in self.updates}
 
     def search_mirrors(self, hotkeys: Iterable[str], addresses: Sequence[str]) -> None:

@@ -36,7 +36,9 @@ def evidence(field, rng):
                     assigned_after=tuple((5 - assigned).tolist()),
                 )
             )
-    probe = Probe(step=0.25, norm=1.0, control_before=(5.0,) * SAMPLE, scores=tuple(scores), forfeits=tuple(forfeits))
+    probe = Probe(
+        step=0.25, norm=1.0, control_before=(5.0,) * SAMPLE, scores=tuple(scores), forfeits=tuple(forfeits)
+    )
     return Evidence(entries=tuple(entries), probe=probe)
 
 

@@ -76,7 +76,9 @@ def test_the_same_rules_score_dense_diloco_updates(name):
 
         slopes = {hotkey: scoring.slope(model.gradient(control), updates[hotkey]) for hotkey in updates}
         gathered = gather.choose(gather.line_up(incentives, seed), slopes, 3, policy.screen)
-        probe = scoring.measure(model, list(updates), updates, scoring.Samples(control, assigned), policy.step)
+        probe = scoring.measure(
+            model, list(updates), updates, scoring.Samples(control, assigned), policy.step
+        )
         entries = tuple(
             Entry(hotkey=h, uid=uid, registered_at=0, incentive=incentives[h], verdict=PASSED, slices=1)
             for uid, h in enumerate(STRATEGIES)
@@ -99,7 +101,11 @@ def test_the_same_rules_score_dense_diloco_updates(name):
 def test_scaling_an_update_up_changes_no_score():
     model, data = Regression(), list(range(SLICE))
     samples = scoring.Samples(range(100, 132), dict.fromkeys("abc", data))
-    updates = {"a": Dense(model.train(data)), "b": Dense(model.train(data)), "c": Dense(1024 * model.train(data))}
+    updates = {
+        "a": Dense(model.train(data)),
+        "b": Dense(model.train(data)),
+        "c": Dense(1024 * model.train(data)),
+    }
     plain, _, scaled = scoring.measure(model, "abc", updates, samples, 0.25).scores
     assert scaled.control_after == plain.control_after
 

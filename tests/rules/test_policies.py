@@ -38,7 +38,11 @@ def test_lift_is_twice_the_auc_less_one():
 
 
 def test_hardened_pays_equals_equally_and_cheats_almost_nothing():
-    field = HONEST | {"fifth": miner(covers=0.2, gain=0.05), "wrong": miner(covers=0), "noise": miner(0, gain=0)}
+    field = HONEST | {
+        "fifth": miner(covers=0.2, gain=0.05),
+        "wrong": miner(covers=0),
+        "noise": miner(0, gain=0),
+    }
     weights = play(HARDENED, [field] * 20)[-1].weights
     assert [weights[hotkey] for hotkey in HONEST] == pytest.approx([0.25] * 4, abs=0.02)
     assert sum(weights.get(hotkey, 0) for hotkey in ("fifth", "wrong", "noise")) < 0.005
@@ -91,7 +95,9 @@ def test_paper_follows_the_published_formulas():
     assert payouts[10].standings["good", 0].own_work == pytest.approx(0.75 * (1 - 0.95**10))
     good, fair, poor = (standings[h].own_work * max(standings[h].rating.ordinal, 0) for h in list(field)[:3])
     assert good > fair > poor
-    assert payouts[9].weights["good"] / payouts[9].weights["fair"] == pytest.approx(((good - poor) / (fair - poor)) ** 2)
+    assert payouts[9].weights["good"] / payouts[9].weights["fair"] == pytest.approx(
+        ((good - poor) / (fair - poor)) ** 2
+    )
     assert "poor" not in payouts[9].weights
 
 
@@ -129,11 +135,16 @@ def test_weights_are_always_valid(policy, fields, burn):
 @given(
     st.dictionaries(
         st.sampled_from("abcd"),
-        st.tuples(st.builds(Rating, st.floats(-50, 100), st.floats(0.5, 9)), st.sampled_from([ratings.FORFEIT, 0.0, 1.0])),
+        st.tuples(
+            st.builds(Rating, st.floats(-50, 100), st.floats(0.5, 9)),
+            st.sampled_from([ratings.FORFEIT, 0.0, 1.0]),
+        ),
     )
 )
 def test_a_forfeit_never_raises_a_rating(players):
     before = {name: rating for name, (rating, _) in players.items()}
     after = ratings.play(before, {name: gain for name, (_, gain) in players.items()}, beta=7.0, tau=0.1)
     for name, (rating, gain) in players.items():
-        assert gain != ratings.FORFEIT or (after[name].mu <= rating.mu and after[name].ordinal <= rating.ordinal)
+        assert gain != ratings.FORFEIT or (
+            after[name].mu <= rating.mu and after[name].ordinal <= rating.ordinal
+        )

@@ -36,7 +36,9 @@ def test_changing_only_the_incentive_changes_the_gather_set():
 def test_the_block_hash_breaks_ties_whatever_else_a_validator_sees():
     level = dict.fromkeys("abcdef", 0.0)
     assert {gather.line_up(level, str(seed))[0] for seed in range(60)} == set(level)
-    assert gather.line_up(dict.fromkeys("fdb", 0.0), "x") == [h for h in gather.line_up(level, "x") if h in "bdf"]
+    assert gather.line_up(dict.fromkeys("fdb", 0.0), "x") == [
+        h for h in gather.line_up(level, "x") if h in "bdf"
+    ]
 
 
 def test_the_next_in_line_replace_the_absent_and_the_screened_out():
@@ -79,7 +81,15 @@ EXPECTED = fast_checks.Expected(
     max_lag=0,
     history=[(f"back{lag}", (float(lag),)) for lag in range(5)],
 )
-CLAIM = {"run": "run", "window": 9, "hotkey": "me", "parent": "back0", "slices": 2, "size": 1000, "sync": (0.0,)}
+CLAIM = {
+    "run": "run",
+    "window": 9,
+    "hotkey": "me",
+    "parent": "back0",
+    "slices": 2,
+    "size": 1000,
+    "sync": (0.0,),
+}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,119 @@
+"""The real nodes on a tiny model, with fakes between them and the chain or store that inject faults."""
+
+from dataclasses import replace
+from functools import cache
+
+import sparseloco
+from gauntlet.policies.hardened import HardenedV1
+from neurons.audit.replay import replay
+from neurons.chain.embedded import Limits
+from neurons.local.recipe import Recipe
+from neurons.local.subnet import OWNER, Subnet, throwaway_key
+from neurons.miner import Miner
+from neurons.protocol.documents import read_signed
+from neurons.protocol.manifest import AgreementSpec, InnerSpec, OuterSpec
+from neurons.protocol.records import Record
+from neurons.storage import StoreError
+from neurons.training.text import read_corpus
+from neurons.validator import Validator
+
+TINY = Recipe(
+    outer=OuterSpec(steps=20, k=256, gathered=2),
+    inner=InnerSpec(steps=5, batch=4, lr=1e-2, warmup_steps=2),
+    policy=HardenedV1(sample=16),
+    agreement=AgreementSpec(checkpoint_steps=3),
+    uids=10,
+    max_slices=2,
+    vocabulary=300,
+    sequence_length=24,
+    held_out=16,
+    sizes={"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
+)
+LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)
+
+
+@cache
+def corpus():
+    return read_corpus(None, 60_000)
+
+
+def draft(**changes):
+    return replace(TINY, **changes).draft(corpus(), throwaway_key(0, OWNER), 0)
+
+
+class Through:
+    """Stands in for `inner`. Each hook replaces a method, and gets the real one as its first argument."""
+
+    def __init__(self, inner, **hooks):
+        self.inner, self.hooks = inner, hooks
+
+    def __getattr__(self, name):
+        real = getattr(self.inner, name)
+        return (lambda *args, **kwargs: self.hooks[name](real, *args, **kwargs)) if name in self.hooks else real
+
+
+class Failing:
+    """A hook that raises while `when(*args)` holds, up to `times` times."""
+
+    def __init__(self, when, times=10**9, error=StoreError):
+        self.when, self.times, self.error, self.fired = when, times, error, 0
+
+    def __call__(self, real, *args, **kwargs):
+        if self.fired < self.times and self.when(*args):
+            self.fired += 1
+            raise self.error("injected")
+        return real(*args, **kwargs)
+
+
+class Net(Subnet):
+    def __init__(self, folder, miners="abc", validator=True, limits=LIMITS, **changes):
+        super().__init__(folder, draft(**changes), limits=limits)
+        self.nodes = {}
+        if validator:
+            self.add("v", Validator, stake=100)
+        for name in miners:
+            self.add(name)
+
+    def add(self, name, kind=Miner, stake=0, **options):
+        self.register(name, stake)
+        return self.boot(name, kind, **options)
+
+    def boot(self, name, kind=Miner, chain=None, store=None, **options):
+        """Start a node, or restart it with nothing but its bucket. `chain` and `store` are hooks."""
+        connection = Through(self.chain.connect(self.hotkey(name)), **chain or {})
+        node = kind(self.run, self.key(name), connection, Through(self.store(name), **store or {}), **options)
+        self.nodes[name] = node
+        self.start(name, node.live())
+        return node
+
+    def hotkey(self, name):
+        return self.key(name).ss58_address
+
+    def window(self, number):
+        return self.run.manifest.timing.window(number)
+
+    def now(self):
+        return self.run.manifest.timing.at(self.chain.head).number
+
+    def finish(self, window):
+        self.run_until(self.window(window).close)
+        return self
+
+    def path(self, name, key):
+        return self.store(name).path(self.store(name).address, key)
+
+    def record(self, window, validator="v"):
+        return read_signed(Record, self.path(validator, self.run.keys.record(window)).read_bytes()).doc
+
+    def entry(self, window, name, validator="v"):
+        return next(e for e in self.record(window, validator).evidence.entries if e.hotkey == self.hotkey(name))
+
+    def gathered(self, window, validator="v"):
+        names = {self.hotkey(name): name for name in self.nodes}
+        return [names[part.hotkey] for part in self.record(window, validator).proposed.updates]
+
+    def hashes(self, names=None):
+        return {sparseloco.model_hash(self.nodes[name].replica.params) for name in names or self._waiting}
+
+    def replay(self, validator="v"):
+        return replay(self.path(validator, self.run.keys.tip).parent)

@@ -1,0 +1,97 @@
+"""Several validators, and one model."""
+
+import pytest
+
+from neurons.chain import Metagraph, Neuron, Slot
+from neurons.protocol.commitments import Board, Commitment, Kind
+from neurons.protocol.manifest import AgreementSpec
+from neurons.protocol.steps import Ballot, Step
+from neurons.validator import Validator
+from tests.nodes.harness import Failing, Net, draft
+
+A, B = "aa" * 32, "bb" * 32
+
+
+def three(tmp_path, **hooks):
+    net = Net(tmp_path, "ab", validator=False)
+    for name, stake in [("v", 40), ("w", 35), ("x", 25)]:
+        net.add(name, Validator, stake, **hooks.get(name, {}))
+    return net
+
+
+def test_validators_that_see_the_same_record_the_same(tmp_path):
+    net = three(tmp_path).finish(2)
+    assert net.record(2, "v").evidence == net.record(2, "w").evidence == net.record(2, "x").evidence
+    assert net.record(2, "x").winner == net.record(2, "x").proposed.digest
+    assert len(net.hashes()) == 1
+
+
+def test_an_upload_on_any_mirror_is_present(tmp_path):
+    hidden = {"store": {"read": Failing(lambda address, key: address == "folder:a")}}
+    net = three(tmp_path, v=hidden, x=hidden).finish(1)
+    assert (net.gathered(1, "v"), sorted(net.gathered(1, "w"))) == (["b"], ["a", "b"])
+    assert net.record(1, "w").winner == net.record(1, "v").proposed.digest
+    assert net.record(1, "v").weights == net.record(1, "w").weights == net.record(1, "x").weights
+    assert len(net.hashes()) == 1
+
+
+def test_the_others_carry_on_when_the_largest_stops(tmp_path):
+    net = three(tmp_path).finish(1)
+    net.stop("v")
+    net.finish(3)
+    assert net.record(3, "w").proposed.applied == 3
+    assert net.record(3, "w").winner is not None
+    assert len(net.hashes()) == 1
+
+
+@pytest.mark.parametrize(
+    "forge",
+    [
+        lambda step: {"updates": (step.updates[0],) * 2},
+        lambda step: {"updates": (step.updates[0].model_copy(update={"header": A}),)},
+        lambda step: {"parent": A},
+        lambda step: {"model": A},
+    ],
+    ids=["one update twice", "an update that was not sealed", "another parent", "another model"],
+)
+def test_an_unsound_proposal_gets_no_votes_whatever_its_stake(tmp_path, forge):
+    def write(real, key, data):
+        if "/proposals/" in key:
+            step = Step.decode(data)
+            data = step.model_copy(update=forge(step)).encode()
+        real(key, data)
+
+    net = three(tmp_path, v={"store": {"write": write}}).finish(1)
+    assert net.record(1, "w").winner == net.record(1, "w").proposed.digest
+    assert len(net.hashes()) == 1
+
+
+@pytest.mark.parametrize(
+    ("votes", "named", "winner"),
+    [
+        ({"big": A, "mid": B}, None, A),
+        ({"big": A, "mid": B, "small": B}, None, None),  # exactly half each
+        ({"mid": B}, None, B),
+        ({"small": B}, None, None),  # under the quorum
+        ({"mid": B, "nopermit": A}, None, B),
+        ({"big": A, "small": B}, ("small",), B),
+        ({"big": (A, 1), "mid": B}, None, None),  # a slot written after the close could have held any vote
+        ({"big": A, "mid": (B, 1)}, None, A),
+        ({}, None, None),
+    ],
+)
+def test_a_step_wins_with_over_half_of_a_quorum(votes, named, winner):
+    manifest = draft(agreement=AgreementSpec(validators=named)).manifest.doc
+    stakes = {"big": 50, "mid": 41, "small": 9, "nopermit": 1000}
+    facts = {"coldkey": "", "registered_at": 0, "incentive": 0.0, "weights_set_at": 0}
+    neurons = {
+        h: Neuron(uid=uid, hotkey=h, stake=stake, permit=h != "nopermit", **facts)
+        for uid, (h, stake) in enumerate(stakes.items())
+    }
+    slots = {}
+    for hotkey, vote in votes.items():
+        digest, late = vote if isinstance(vote, tuple) else (vote, 0)
+        data = Commitment(kind=Kind.VOTE, run="00" * 8, window=3, digest=digest, address="folder:v").encode()
+        slots[hotkey] = Slot(data, manifest.timing.window(3).close + late)
+    graph = Metagraph(neurons=neurons, owner_hotkey="", tempo_blocks=360, weights_interval_blocks=100)
+    assert Ballot.read(manifest, Board.read(slots, "00" * 8), graph).winner(3) == winner
