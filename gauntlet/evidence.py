@@ -71,6 +71,7 @@ class Entry(Frozen):
     registered_at: Count
     incentive: Annotated[float, Field(ge=0, le=1)]
     verdict: Verdict
+    sealed: Digest | None = None  # what it committed to in time
     slices: Count = 0  # of data, as claimed
     size: Count = 0  # of its update, in bytes
     slope: float | None = None  # on the control sample, if it was screened

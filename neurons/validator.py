@@ -38,20 +38,20 @@ class Validator(Node):
         intake.check_headers()
         if self.chain.head() >= window.propose:  # by now, late uploads look the same as the rest
             raise Outage("the chain has moved past the fast checks, so we give no verdicts")
-        control = self.run.assignment(self.chain, window).control_sample(intake.seal_hash)
-        voting = Voting(self.hotkey, self.chain, self.replica.head, intake, self.judge.gradient(control))
+        gradient = self.judge.gradient(intake.control_sample)
+        voting = Voting(self.hotkey, self.chain, self.replica.head, intake, gradient)
         slopes = voting.screen()
         proposal = voting.propose(slopes)
 
         yield window.propose
         with surviving("vote"):
             voting.vote(proposal)
-        del voting  # its gradient is as large as the model
+        del voting, gradient  # it is as large as the model
 
         # Score before stepping: these updates were trained from the parameters that we still hold.
         yield window.close
         ballot = self.run.ballot(self.chain, window.close)
-        probe = self.score(intake, ballot, control)
+        probe = self.score(intake, ballot)
         self.replica.held = {update.upload.header.digest: update for update in intake.updates.values()}
         evidence = Evidence(entries=intake.entries(slopes), probe=probe)
         self.journal.write(
@@ -85,7 +85,7 @@ class Validator(Node):
         self._history[self.replica.head.step] = {h: self.replica.sync_values(h) for h in hotkeys}
         self._history = dict(list(self._history.items())[-1 - self.policy.max_lag :])
 
-    def score(self, intake: Intake, ballot: Ballot, control: scoring.Sample) -> Probe:
+    def score(self, intake: Intake, ballot: Ballot) -> Probe:
         """Stage 2, for as long as it does not hold up the next window's fast checks."""
         window, timing = intake.window, self.manifest.timing
         mirrors = [address for hotkey, address in ballot.addresses.items() if hotkey != self.hotkey]
@@ -102,12 +102,8 @@ class Validator(Node):
         )
         updates = intake.download((hotkey for hotkey in drawn if intake.verdicts[hotkey].ok), mirrors)
 
-        assignment = self.run.assignment(self.chain, window)
-        assigned = {
-            h: assignment.assigned_sample(intake.neurons[h].uid, intake.headers[h].slices, intake.seal_hash)
-            for h in updates
-        }
-        samples, deadline = scoring.Samples(control, assigned), timing.window(window.number + 1).seal
+        samples = scoring.Samples(intake.control_sample, {h: intake.assigned_sample(h) for h in updates})
+        deadline = timing.window(window.number + 1).seal
         return scoring.measure(
             self.judge, drawn, updates, samples, self.policy.step, lambda: self.chain.head() < deadline
         )

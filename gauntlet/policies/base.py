@@ -55,7 +55,7 @@ class Rules(Frozen):
     step: Annotated[float, Field(gt=0, le=4)]  # the probe, as a share of an outer step
     max_lag: Annotated[int, Field(ge=0, le=16)]  # steps behind the head that a miner may be
     screen: Share | None
-    rating_beta: Annotated[float, Field(ge=0.1, le=1000)] = 7.0
+    rating_beta: Annotated[float, Field(ge=0.1, le=1000)]
     rating_tau: Annotated[float, Field(gt=0, le=10)] = 0.1
 
     @abstractmethod

@@ -28,9 +28,10 @@ class HardenedV1(Rules):
     step: Annotated[float, Field(gt=0, le=4)] = 0.25
     max_lag: Annotated[int, Field(ge=0, le=16)] = 0
     screen: Share | None = 0.1
+    rating_beta: Annotated[float, Field(ge=0.1, le=1000)] = 4.0
 
     decay: Share = 0.9  # of old lifts, each time that a miner is drawn
-    doubt: Annotated[float, Field(ge=0, le=10)] = 1.5  # standard errors taken off the mean lift
+    doubt: Annotated[float, Field(ge=0, le=10)] = 2.0  # standard errors taken off the mean lift
     claim_power: Share = 0.3  # more data leaves less trace on each sequence
     best_quantile: Share = 0.8
     best_share: Positive = 0.92  # of the field's best proof, which counts as full coverage

@@ -17,6 +17,8 @@ class PaperV1(Rules):
     step: Annotated[float, Field(gt=0, le=4)] = 0.2
     max_lag: Annotated[int, Field(ge=0, le=16)] = 3
     screen: Share | None = None
+    rating_beta: Annotated[float, Field(ge=0.1, le=1000)] = 7.0
+
     decay: Share = 0.95
     penalty: Share = 0.75
     power: Annotated[float, Field(ge=1, le=8)] = 2.0

@@ -17,8 +17,9 @@ class Mismatch(Exception):
 
 
 class Ledger:
-    def __init__(self, manifest: Signed[Manifest], validator: str) -> None:
+    def __init__(self, manifest: Signed[Manifest], validator: str, first_window: int = 0) -> None:
         self.run, self.manifest, self.validator = manifest.digest, manifest.doc, validator
+        self.first_window = first_window  # in which the validator began
         self.count = 0
         self.last: Record | None = None
         self.link: Link | None = None  # to the last record
@@ -57,7 +58,7 @@ class Ledger:
         if tip.last is None:
             return
         if self.link is None or self.link.window < tip.last.window:
-            raise self._gap(tip.last.window, tip.first_window)
+            raise self._gap(tip.last.window, tip.records)
         if self.link.window == tip.last.window and self.link != tip.last:
             raise Mismatch(tip.last.window, "its record is not the one that the validator last published")
 
@@ -69,7 +70,7 @@ class Ledger:
                 window, f"the records are out of order: in its place is that of window {record.window}"
             )
         if record.previous and (self.link is None or self.link.window < record.previous.window):
-            raise self._gap(record.previous.window, max(window - record.number, 0))
+            raise self._gap(record.previous.window, record.number)
         if (record.previous, record.number) != (self.link, self.count):
             before = f"that of window {self.link.window}" if self.link else "the start"
             raise Mismatch(window, f"its record does not follow {before}; one of the two was replaced")
@@ -80,9 +81,19 @@ class Ledger:
         if record.policy != self.manifest.policy:
             raise Mismatch(window, "its record was made under another policy than the manifest's")
 
-    def _gap(self, last: int, first_if_empty: int) -> Mismatch:
-        """The record of window `last` is known to be missing, and those just before it may be."""
-        first = self.link.window + 1 if self.link else first_if_empty
-        if first >= last:
+    def _gap(self, last: int, records: int) -> Mismatch:
+        """There should be this many records, the last of them for window `last`."""
+        missing = records - self.count
+        if missing <= 1:
             return Mismatch(last, "its record is missing")
-        return Mismatch(first, f"the records from here to window {last} are missing")
+        if self.link is None:
+            return Mismatch(
+                self.first_window, f"the first {missing} records, up to window {last}, are missing"
+            )
+        if self.link.window + missing == last:
+            return Mismatch(
+                last - missing + 1, f"the {missing} records from here to window {last} are missing"
+            )
+        return Mismatch(
+            last, f"its record is missing, and {missing - 1} more since window {self.link.window}"
+        )

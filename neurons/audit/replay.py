@@ -45,7 +45,7 @@ def replay(folder: Path) -> Replay:
         manifest, tip = _signed(Manifest, folder / keys.MANIFEST), _signed(Tip, folder / keys.TIP).doc
         if tip.run != manifest.digest:
             raise Mismatch(None, f"{keys.MANIFEST} is not the manifest of the run that {keys.TIP} names")
-        result.ledger = ledger = Ledger(manifest, tip.validator)
+        result.ledger = ledger = Ledger(manifest, tip.validator, tip.first_window)
         files, strays = _record_files(folder / keys.RECORDS)
         for window, path in sorted(files.items()):
             record = ledger.enter(window, _read(path, Record.MAX_BYTES))

@@ -85,8 +85,9 @@ def parse_field(text: str) -> list[str]:
 
 def _require_free(out: Path) -> None:
     try:
-        if out.exists() and not out.is_dir():
-            raise UserError(f"--out {out} is a file; choose a new or empty folder")
+        nearest = next(path for path in (out, *out.parents) if path.exists())
+        if not nearest.is_dir():
+            raise UserError(f"{nearest} is a file; for --out, choose a new or empty folder")
         if out.exists() and any(out.iterdir()):
             raise UserError(
                 f"--out {out} already exists and is not empty; choose another folder, or remove it"

@@ -23,6 +23,7 @@ class Record(Signable):
     previous: Link | None
     missed: tuple[Count, ...]  # the windows since then without a record; they penalise nobody
 
+    data_seed: Digest
     seal_hash: Digest
     reveal_hash: Digest
     policy: Policy
@@ -48,6 +49,7 @@ class Tip(Signable):
     run: Digest
     validator: Hotkey
     first_window: Count  # there is no record before this one
+    records: Count
     last: Link | None
 
     @property

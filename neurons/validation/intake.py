@@ -22,19 +22,20 @@ class Intake:
     def __init__(self, exchange: Exchange, chain: Chain, window: Window, history: History) -> None:
         self.exchange, self.run, self.window, self.history = exchange, exchange.run, window, history
         self.neurons = chain.metagraph(window.open).neurons  # whoever had a uid, and so data, at the open
+        self.assignment = self.run.assignment(chain, window)
         self.seal_hash, self.reveal_hash = chain.block_hash(window.seal), chain.block_hash(window.reveal)
+        self.control_sample = self.assignment.control_sample(self.seal_hash)
         self.headers: dict[str, Header] = {}  # of those that passed stage 1
         self.updates: dict[str, Update] = {}  # downloaded, checked and mirrored
 
         at_seal, at_reveal = self.run.board(chain, window.seal), self.run.board(chain, window.reveal)
         in_time, late = at_seal.of(Kind.SEAL, window.number), at_reveal.of(Kind.SEAL, window.number)
         self.seals = {hotkey: in_time[hotkey] for hotkey in self.neurons if hotkey in in_time}
+        sealed_at = {h: at_reveal.blocks[h] for h in late} | {h: at_seal.blocks[h] for h in in_time}
         self.verdicts: dict[str, Verdict] = {}
         for hotkey in self.neurons:
-            sealed_at = at_seal.blocks[hotkey] if hotkey in in_time else None
-            sealed_at = at_reveal.blocks[hotkey] if sealed_at is None and hotkey in late else sealed_at
-            self.verdicts[hotkey] = fast_checks.check_seal(sealed_at, window.seal)
-            if sealed_at is None and hotkey in at_seal.faults:
+            self.verdicts[hotkey] = fast_checks.check_seal(sealed_at.get(hotkey), window.seal)
+            if hotkey not in sealed_at and hotkey in at_seal.faults:
                 reason = f"its commitment is no seal: {at_seal.faults[hotkey]}"
                 self.verdicts[hotkey] = Verdict.against(Code.MISSED, reason)
 
@@ -43,6 +44,11 @@ class Intake:
 
     def unserved(self) -> list[str]:
         return [hotkey for hotkey in self.seals if self.verdicts[hotkey].code is Code.UNSERVED]
+
+    def assigned_sample(self, hotkey: str) -> list[int]:
+        return self.assignment.assigned_sample(
+            self.neurons[hotkey].uid, self.headers[hotkey].slices, self.seal_hash
+        )
 
     def check_headers(self) -> None:
         """Stage 1, on everyone who sealed in time."""
@@ -89,6 +95,7 @@ class Intake:
                 registered_at=neuron.registered_at,
                 incentive=neuron.incentive,
                 verdict=self.verdicts[hotkey],
+                sealed=self.seals[hotkey].digest if hotkey in self.seals else None,
                 slices=self.headers[hotkey].slices if hotkey in self.headers else 0,
                 size=self.headers[hotkey].size if hotkey in self.headers else 0,
                 slope=slopes.get(hotkey),

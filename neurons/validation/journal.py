@@ -45,6 +45,7 @@ class Journal:
             window=window,
             previous=self.ledger.link,
             missed=self.ledger.missed_before(window),
+            data_seed=intake.assignment.seed,
             seal_hash=intake.seal_hash,
             reveal_hash=intake.reveal_hash,
             policy=self.run.manifest.policy,
@@ -77,7 +78,11 @@ class Journal:
 
     def _publish_tip(self, first_window: int) -> Tip:
         tip = Tip(
-            run=self.run.id, validator=self.key.ss58_address, first_window=first_window, last=self.ledger.link
+            run=self.run.id,
+            validator=self.key.ss58_address,
+            first_window=first_window,
+            records=self.ledger.count,
+            last=self.ledger.link,
         )
         self.store.write(self.run.keys.tip, sign(tip, self.key).data)
         self._tip = tip

@@ -3,16 +3,22 @@
 Numba's cache does not notice a change to this file: delete `__pycache__` here after making one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
-# Without fastmath, LLVM never fuses a multiply with an add, which would change the last bit.
-kernel = njit(nogil=True, cache=True, error_model="numpy")
-
 I32, I64 = ir.IntType(32), ir.IntType(64)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Without fastmath, LLVM never fuses a multiply with an add, which would change the last bit."""
+    try:
+        return njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:  # no folder can take the cache, as in a read-only container
+        return njit(function, nogil=True, error_model="numpy")
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, to: Any) -> Any:

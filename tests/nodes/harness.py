@@ -29,12 +29,20 @@ TINY = Recipe(
     held_out=16,
     sizes={"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
 )
+# The least model that learns enough from each sequence for the proof of own work to be clear.
+LEARNER = {
+    "vocabulary": 1024,
+    "sequence_length": 32,
+    "sizes": {**TINY.sizes, "hidden_size": 128},
+    "inner": InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
+    "policy": HardenedV1(),
+}
 LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)
 
 
 @cache
 def corpus():
-    return read_corpus(None, 60_000)
+    return read_corpus(None, 100_000)
 
 
 def draft(**changes):
@@ -49,7 +57,9 @@ class Through:
 
     def __getattr__(self, name):
         real = getattr(self.inner, name)
-        return (lambda *args, **kwargs: self.hooks[name](real, *args, **kwargs)) if name in self.hooks else real
+        return (
+            (lambda *args, **kwargs: self.hooks[name](real, *args, **kwargs)) if name in self.hooks else real
+        )
 
 
 class Failing:
@@ -106,7 +116,9 @@ class Net(Subnet):
         return read_signed(Record, self.path(validator, self.run.keys.record(window)).read_bytes()).doc
 
     def entry(self, window, name, validator="v"):
-        return next(e for e in self.record(window, validator).evidence.entries if e.hotkey == self.hotkey(name))
+        return next(
+            e for e in self.record(window, validator).evidence.entries if e.hotkey == self.hotkey(name)
+        )
 
     def gathered(self, window, validator="v"):
         names = {self.hotkey(name): name for name in self.nodes}

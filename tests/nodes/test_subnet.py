@@ -12,11 +12,11 @@ from neurons.local.strategies import STRATEGIES, Stale
 from neurons.miner import Miner
 from neurons.protocol.commitments import Kind
 from neurons.validator import Validator
-from tests.nodes.harness import LIMITS, TINY, Net
+from tests.nodes.harness import LEARNER, LIMITS, TINY, Net
 
 
 def test_honest_miners_train_one_model_and_are_paid_on_chain(tmp_path, log):
-    net = Net(tmp_path).finish(7)
+    net = Net(tmp_path, **LEARNER).finish(7)
     assert net.record(7).loss < net.record(0).loss - 0.5
     assert len(net.hashes()) == 1
     assert net.record(7).weights.keys() == {net.hotkey(name) for name in "abc"}
@@ -42,7 +42,7 @@ def test_only_the_incentive_changes_and_the_gather_set_follows(tmp_path, favoure
 
 
 def test_each_bad_strategy_gets_its_verdict(tmp_path):
-    net = Net(tmp_path, "ab")
+    net = Net(tmp_path, "ab", **LEARNER)
     for name in ("noise", "copier", "late", "stale"):
         net.add(name, STRATEGIES[name])
     net.finish(5)
@@ -78,7 +78,7 @@ def test_the_screen_keeps_out_a_trusted_miner_that_turns_bad(tmp_path):
             reversed_ = {name: -delta for name, delta in sparseloco.decompress(payload, shapes).items()}
             return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(reversed_)
 
-    net = Net(tmp_path, "ab")
+    net = Net(tmp_path, "ab", **LEARNER)
     net.add("t", Turncoat, slices=2)
     net.finish(7)
     assert net.gathered(6)[0] == "t"
@@ -88,7 +88,7 @@ def test_the_screen_keeps_out_a_trusted_miner_that_turns_bad(tmp_path):
 
 
 def test_a_stronger_miner_claims_more_slices_and_earns_more(tmp_path):
-    net = Net(tmp_path)
+    net = Net(tmp_path, **LEARNER)
     net.add("strong", slices=2)
     accounts = net.finish(7).replay().accounts
     assert net.entry(7, "strong").slices == 2
@@ -168,7 +168,9 @@ def test_a_miner_cannot_change_its_update_after_the_seal(tmp_path):
             yield window.seal
             other = self.wrap(window, self.trainer.compress(self.replica.params))
             self.store.write(self.run.keys.upload(window.number), other.encode())
-            self.chain.commit(self.run.commitment(Kind.SEAL, window, other.header.digest, self.store.address), window.close)
+            self.chain.commit(
+                self.run.commitment(Kind.SEAL, window, other.header.digest, self.store.address), window.close
+            )
 
     net = Net(tmp_path, "a")
     net.add("x", Switcher)
@@ -231,6 +233,12 @@ def test_a_joiner_reaches_the_head_and_mines(tmp_path, after):
 
 def test_any_causal_model_can_be_trained(tmp_path):
     sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2}  # GPT-2 ties its embeddings, and has biases
-    net = Net(tmp_path, "ab", architecture="gpt2", sizes=sizes, outer=TINY.outer.model_copy(update={"mean": "senders"}))
+    net = Net(
+        tmp_path,
+        "ab",
+        architecture="gpt2",
+        sizes=sizes,
+        outer=TINY.outer.model_copy(update={"mean": "senders"}),
+    )
     assert net.finish(2).record(2).loss < net.record(0).loss
     assert len(net.hashes()) == 1

@@ -1,4 +1,4 @@
-"""Gauntlet fits any synchronous scheme: here it scores dense DiLoCo updates, with no SparseLoCo and no torch."""
+"""Gauntlet fits any synchronous scheme: here it scores dense DiLoCo updates, with no SparseLoCo or torch."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass

@@ -1,0 +1,27 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+GAUNTLET = Path(sys.executable).with_name("gauntlet")
+
+
+def gauntlet(*args, cwd=None):
+    return subprocess.run([GAUNTLET, *map(str, args)], capture_output=True, text=True, cwd=cwd, timeout=900)
+
+
+def gauntlet_json(*args, code=0, cwd=None):
+    done = gauntlet(*args, "--json", cwd=cwd)
+    assert done.returncode == code, done.stderr
+    return json.loads(done.stdout)
+
+
+def modules_after(*args):
+    """The top-level modules that a command imports."""
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", GAUNTLET, *map(str, args)],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}

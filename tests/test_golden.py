@@ -1,0 +1,98 @@
+"""What a release stored opens whole in every later one. See golden/README.md."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparseloco
+from gauntlet import draws, gather, scoring
+from neurons.audit.replay import replay
+from neurons.protocol.assignment import Assignment
+from neurons.protocol.commitments import Commitment, Kind
+from neurons.protocol.documents import read_signed
+from neurons.protocol.keys import Keys
+from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
+from neurons.protocol.steps import Step
+from neurons.protocol.uploads import Upload
+from neurons.storage.folder import FolderStore
+from neurons.training import checkpoints, shards
+
+V1 = Path(__file__).parent / "golden" / "v1"
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+SHAPES = {"matrix": (66, 70), "vector": (130,), "scalar": ()}
+KEYS = Keys("0123456789abcdef")
+STORE = FolderStore(V1, "bucket")
+
+
+def pattern(factor):
+    """Values that no random generator's version can change."""
+    return {
+        name: ((torch.arange(torch.Size(shape).numel()) * factor + 7) % 1009 - 504).view(shape) / 256
+        for name, shape in SHAPES.items()
+    }
+
+
+@pytest.mark.parametrize("backend", ["fused", "reference"])
+def test_payloads_and_the_step_that_they_make(backend):
+    payloads = [(V1 / f"payload-{factor}.bin").read_bytes() for factor in (17, 29, 404)]
+    assert sparseloco.Compressor(SHAPES, k=256, backend=backend).compress(pattern(17)) == payloads[0]
+    assert (
+        sparseloco.model_hash(sparseloco.decompress(payloads[0], SHAPES, backend=backend))
+        == EXPECTED["dense"]
+    )
+    for mean in ("all", "senders"):
+        params = pattern(3)
+        sparseloco.apply(params, payloads, 0.7, clip=True, mean=mean, backend=backend)
+        assert sparseloco.model_hash(params) == EXPECTED["stepped"][mean]
+
+
+def test_an_upload_its_seal_and_its_step():
+    seal = Commitment.decode((V1 / "commitment.bin").read_bytes())
+    upload = Upload.decode((V1 / "upload.bin").read_bytes(), seal.digest)
+    step = Step.decode((V1 / "step.json").read_bytes())
+    assert (seal.kind, seal.run, seal.window, seal.address) == (Kind.SEAL, KEYS.run, 7, "folder:bucket")
+    assert (upload.header.doc.window, upload.header.doc.slices, upload.header.doc.sync) == (
+        7,
+        2,
+        (0.5, -1.25),
+    )
+    assert upload.payload == (V1 / "payload-17.bin").read_bytes()
+    assert (step.digest, step.applied, step.updates[0].header) == (EXPECTED["step"], 5, seal.digest)
+
+
+def test_a_checkpoint():
+    loaded = checkpoints.load(STORE, STORE.address, KEYS, EXPECTED["checkpoint"], pattern(1))
+    assert all(torch.equal(loaded[name], tensor) for name, tensor in pattern(3).items())
+
+
+def test_a_shard():
+    shard = ShardSpec(digest=EXPECTED["shard"], sequences=3)
+    spec = DataSpec(tokenizer="00" * 32, sequence_length=2, shards=(shard,), held_out=shard)
+    assert shards.Dataset(spec, STORE, STORE.address, KEYS).held_out().tolist() == [
+        [1, 2],
+        [300, 4],
+        [5, 65535],
+    ]
+
+
+@pytest.mark.parametrize("policy", ["hardened", "paper"])
+def test_a_manifest_a_tip_and_records(policy):
+    result = replay(V1 / policy)
+    assert (result.mismatch, result.accounts.windows) == (None, 5)
+    assert (result.ledger.manifest.policy.name, result.ledger.manifest.policy.version) == (policy, 1)
+    assert result.ledger.run == EXPECTED[policy]["run"]
+    assert [round(miner.paid, 9) for miner in result.accounts.miners()] == EXPECTED[policy]["paid"]
+
+
+def test_draws():
+    assignment = Assignment(read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc, "seed")
+    assert EXPECTED["draws"] == {
+        "number": draws.number("seed", "label", 1),
+        "data": assignment.sequences(3, 1)[:4],
+        "assigned": assignment.assigned_sample(3, 1, "seal")[:4],
+        "control": assignment.control_sample("seal")[:4],
+        "gather": gather.line_up(dict.fromkeys("abcde", 0.0), "seed"),
+        "order": scoring.order({"a": 0, "b": 0, "c": 9, "d": 0, "e": 0}, 5, "seed"),
+    }
