@@ -83,11 +83,15 @@ def measure(
     updates: Mapping[str, U],
     samples: Samples,
     step: float,
+    gathered: Sequence[U] = (),
     in_time: Callable[[], bool] = lambda: True,
 ) -> Probe:
     """Score the drawn miners in order, while there is time. One that has no update forfeits."""
-    # Every update is probed at one norm, so that scaling it up buys nothing.
-    norm = median_low([updates[h].norm for h in drawn if h in updates and updates[h].norm] or [0.0])
+    # Every update is probed at one norm, so that scaling it up buys nothing. The gathered ones set it
+    # if they can: a crowd of new hotkeys could fill the draw, and pick a norm at which nobody proves work.
+    fields = (gathered, [updates[hotkey] for hotkey in drawn if hotkey in updates])
+    trusted, everyone = ([update.norm for update in field if update.norm] for field in fields)
+    norm = median_low(trusted or everyone or [0.0])
     control_before = _before(model, samples.control)
     scores, forfeits = [], []
     for hotkey in drawn:

@@ -1,7 +1,9 @@
 """A node's copy of the shared model, and how it follows the winning steps."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -46,16 +48,22 @@ class Replica:
 
     def follow(self, ballot: Ballot, window: int) -> None:
         """Reach the latest step that won before `window`."""
-        voted = ballot.windows(before=window)
+        own = [self.exchange.store.address] if self.serves else []
+        sources = list(dict.fromkeys([*ballot.addresses.values(), *own]))
+        voted = [number for number in ballot.windows(before=window) if ballot.quorate(number)]
         for number in voted:
-            if winner := ballot.winner(number):
-                self.aim(number, winner)
-        if self._goal is None and self._head is None and any(map(ballot.quorate, voted)):
+            if head := ballot.winner(number) or self._common_parent(ballot, number, sources):
+                self.aim(number, head)
+                break
+        if voted and self._goal is None and self._head is None:
             raise Outage("the validators are split, so the head is not known; waiting for a step to win")
         goal = self._goal[1] if self._goal else self.run.id
+        # Others follow a validator, so damage to its parameters must not reach its next proposal.
+        if self.serves and self._head and sparseloco.model_hash(self.params) != self._head.model:
+            logger.error("The parameters have changed since the last step; loading them again")
+            self._head = None
         if self._head is None or self._head.step != goal:
-            own = [self.exchange.store.address] if self.serves else []
-            self._reach(goal, list(dict.fromkeys([*ballot.addresses.values(), *own])))
+            self._reach(goal, sources)
         self.held.clear()
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
@@ -68,6 +76,14 @@ class Replica:
             tensor = bisect_right(firsts, place) - 1
             values.append(tensors[tensor][place - firsts[tensor]].item())
         return tuple(values)
+
+    def _common_parent(self, ballot: Ballot, window: int, sources: Sequence[str]) -> str | None:
+        """A split vote still shows the head, to a node that missed the step that made it."""
+        parents = Counter[str]()
+        for digest, stake in ballot.votes(window).items():
+            with suppress(NotFound):
+                parents[self.exchange.step(sources, digest).parent] += stake
+        return ballot.majority(window, parents)
 
     def _reach(self, digest: str, sources: Sequence[str]) -> None:
         """Walk back to a model that we hold or can load, then forward one step at a time."""
@@ -111,7 +127,7 @@ class Replica:
                 overwrite(self.params, loaded)
                 logger.info("Loaded checkpoint {}", model[:8])
                 return
-        raise NotFound(f"no bucket has a whole checkpoint {model[:8]}: {faults[:1]}")
+        raise NotFound("; ".join([f"no bucket has a whole checkpoint {model[:8]}", *faults[:1]]))
 
     def _apply(self, digest: str, step: Step, sources: Sequence[str]) -> None:
         if step.model != self.head.model:

@@ -7,7 +7,7 @@ from neurons.errors import Outage
 from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import Signer
-from neurons.protocol.steps import Ballot
+from neurons.protocol.steps import Ballot, Step
 from neurons.protocol.windows import Window
 from neurons.run import Run
 from neurons.storage import Store
@@ -51,7 +51,7 @@ class Validator(Node):
         # Score before stepping: these updates were trained from the parameters that we still hold.
         yield window.close
         ballot = self.run.ballot(self.chain, window.close)
-        probe = self.score(intake, ballot)
+        probe = self.score(intake, ballot, proposal)
         self.replica.held = {update.upload.header.digest: update for update in intake.updates.values()}
         evidence = Evidence(entries=intake.entries(slopes), probe=probe)
         self.journal.write(
@@ -63,7 +63,9 @@ class Validator(Node):
         with surviving("set weights"):
             self.payroll.send()
         if last := self.journal.ledger.last:
-            self.replica.aim(last.window, last.winner or last.proposed.parent)
+            self.replica.aim(last.window - 1, last.proposed.parent)
+            if last.winner:
+                self.replica.aim(last.window, last.winner)
         super().follow(window)
         if self.replica.head.applied % self.manifest.agreement.checkpoint_steps == 0:
             with surviving("publish a checkpoint"):
@@ -85,7 +87,7 @@ class Validator(Node):
         self._history[self.replica.head.step] = {h: self.replica.sync_values(h) for h in hotkeys}
         self._history = dict(list(self._history.items())[-1 - self.policy.max_lag :])
 
-    def score(self, intake: Intake, ballot: Ballot) -> Probe:
+    def score(self, intake: Intake, ballot: Ballot, proposal: Step) -> Probe:
         """Stage 2, for as long as it does not hold up the next window's fast checks."""
         window, timing = intake.window, self.manifest.timing
         mirrors = [address for hotkey, address in ballot.addresses.items() if hotkey != self.hotkey]
@@ -103,7 +105,14 @@ class Validator(Node):
         updates = intake.download((hotkey for hotkey in drawn if intake.verdicts[hotkey].ok), mirrors)
 
         samples = scoring.Samples(intake.control_sample, {h: intake.assigned_sample(h) for h in updates})
+        gathered = [intake.updates[part.hotkey].payload for part in proposal.updates]
         deadline = timing.window(window.number + 1).seal
         return scoring.measure(
-            self.judge, drawn, updates, samples, self.policy.step, lambda: self.chain.head() < deadline
+            self.judge,
+            drawn,
+            updates,
+            samples,
+            self.policy.step,
+            gathered,
+            lambda: self.chain.head() < deadline,
         )

@@ -75,14 +75,17 @@ class Ballot:
         return voted > 0 and voted >= quorum * sum(self.stakes.values())
 
     def winner(self, window: int) -> str | None:
-        """The step with over half the stake that voted, given a quorum."""
-        if not self.quorate(window):
+        return self.majority(window, self.votes(window))
+
+    def majority(self, window: int, support: Counter[str]) -> str | None:
+        """The one with the support of over half the stake that voted, given a quorum."""
+        if not support or not self.quorate(window):
             return None
-        votes, close = self.votes(window), self.manifest.timing.window(window).close
         # A slot that was written after the close may have held a vote against.
+        close = self.manifest.timing.window(window).close
         unknown = sum(self.stakes[h] for h in self.addresses if self.board.blocks[h] > close)
-        step, stake = votes.most_common(1)[0]
-        return step if 2 * stake > votes.total() + unknown else None
+        choice, stake = support.most_common(1)[0]
+        return choice if 2 * stake > self.votes(window).total() + unknown else None
 
     def windows(self, before: int) -> list[int]:
         """Those for which votes still stand, latest first. A stopped validator's last vote stays."""

@@ -111,10 +111,8 @@ class Intake:
             if not hotkeys:
                 return
             store, timeout_s = self.exchange.store, self.exchange.short_timeout_s
-            if (
-                store.read(store.address, self.run.keys.canary, limit=len(CANARY), timeout_s=timeout_s)
-                != CANARY
-            ):
+            canary = store.read(store.address, self.run.keys.canary, limit=len(CANARY), timeout_s=timeout_s)
+            if canary != CANARY:
                 raise Outage("our own canary cannot be read, so we give no verdicts")
 
     def _home(self, hotkey: str) -> Place:

@@ -95,3 +95,25 @@ def test_a_step_wins_with_over_half_of_a_quorum(votes, named, winner):
         slots[hotkey] = Slot(data, manifest.timing.window(3).close + late)
     graph = Metagraph(neurons=neurons, owner_hotkey="", tempo_blocks=360, weights_interval_blocks=100)
     assert Ballot.read(manifest, Board.read(slots, "00" * 8), graph).winner(3) == winner
+
+
+def test_a_validator_that_comes_back_to_a_split_vote_finds_the_head_and_blames_nobody(tmp_path):
+    def blind_to(*buckets):
+        return {
+            "read": Failing(
+                lambda address, key: address in buckets and "/steps/" not in key and net.now() > 2
+            )
+        }
+
+    net = Net(tmp_path, "ab", validator=False)
+    net.add("v", Validator, 45, store=blind_to("folder:a", "folder:w"))
+    net.add("w", Validator, 45, store=blind_to("folder:b", "folder:v"))
+    net.add("x", Validator, 10)
+    net.finish(0).stop("x")
+    net.finish(3).boot("x", Validator)
+    net.finish(4)
+    assert (net.record(3, "v").winner, net.record(4, "x").proposed.parent) == (
+        None,
+        net.record(2, "v").winner,
+    )
+    assert all(net.entry(4, name, "x").verdict.ok for name in "ab")

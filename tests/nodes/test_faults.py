@@ -169,3 +169,10 @@ def test_a_joiner_needs_no_history_from_before_the_last_checkpoint(tmp_path):
         net.path("v", net.run.keys.step(net.record(window).winner)).unlink()
     net.add("new")
     assert len(net.finish(5).hashes()) == 1
+
+
+def test_damage_to_the_validators_parameters_does_not_spread(tmp_path, calm):
+    net = Net(tmp_path)
+    net.run_until(net.window(3).propose)
+    next(iter(net.nodes["v"].replica.params.values()))[0, 0] += 1
+    assert net.finish(4).hashes() == calm.hashes()

@@ -135,3 +135,11 @@ def test_the_validators_own_faults_are_errors_and_not_scores():
     model.theta[0] = np.nan
     with pytest.raises(scoring.MeasurementError, match="own loss"):
         scoring.measure(model, "a", updates, scoring.Samples(range(32), {"a": range(32)}), 0.25)
+
+
+def test_a_crowd_of_huge_updates_does_not_set_the_norm_of_the_probe():
+    model, data = Regression(), list(range(SLICE))
+    honest = Dense(model.train(data))
+    updates = {"a": honest, **dict.fromkeys("xyz", Dense(np.full(FEATURES, 1e6)))}
+    samples = scoring.Samples(range(100, 132), dict.fromkeys(updates, data))
+    assert scoring.measure(model, "axyz", updates, samples, 0.25, gathered=[honest]).norm == honest.norm
