@@ -58,14 +58,17 @@ class Late(Miner):
 
 
 class Stale(Miner):
-    """Trains honestly, but never downloads a step."""
+    """Trains honestly, but never downloads a step. It sits out its first window, when it is not yet behind."""
 
-    loaded = False
+    joined: Window | None = None
 
     def follow(self, window: Window) -> None:
-        if not self.loaded:
+        if self.joined is None:
             super().follow(window)
-            self.loaded = True
+            self.joined = window
+
+    def train(self, window: Window) -> bytes | None:
+        return None if window == self.joined else super().train(window)
 
     def prefetch(self, window: Window) -> None:
         pass

@@ -110,7 +110,7 @@ def test_the_paper_policy_tolerates_three_steps_of_lag(tmp_path):
     net = Net(tmp_path, policy=PaperV1(sample=16))
     net.add("stale", Stale)
     net.finish(4)
-    assert [net.entry(w, "stale").verdict.code for w in range(5)] == [Code.OK] * 4 + [Code.STALE]
+    assert [net.entry(w, "stale").verdict.code for w in range(1, 5)] == [Code.OK] * 3 + [Code.STALE]
     assert (net.record(4).policy.name, net.replay().mismatch) == ("paper", None)
 
 
