@@ -1,6 +1,5 @@
 """Everyone's side of SparseLoCo: the outer step, with the same bits on any thread count and backend."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from statistics import median_low
@@ -13,7 +12,7 @@ from torch import Tensor
 from sparseloco import backends
 from sparseloco.layout import Layout
 from sparseloco.payload import Bytes, Payload
-from sparseloco.wire import MIN_LEVEL, Floats, PayloadError
+from sparseloco.wire import MAX_LEVEL, MIN_LEVEL, Floats, PayloadError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -34,11 +33,12 @@ def apply(
     """
     if isinstance(payloads, Bytes):
         raise TypeError("payloads is a list of payloads; for one, pass [payload]")
-    if not math.isfinite(lr):
-        raise ValueError(f"lr is {lr}; choose a finite number")
+    if not abs(lr) <= MAX_LEVEL:
+        raise ValueError(f"lr is {lr}; choose a finite number, no larger than 2^40")
     if mean not in ("all", "senders"):
         raise ValueError(f"mean is {mean!r}; choose 'all' or 'senders'")
     layout = Layout.of(params)
+    layout.require(params)
     _require_steppable(params)
     chosen = {name: backends.choose(backend, param.device) for name, param in params.items()}
     updates = _checked(list(payloads), layout, backend)
@@ -75,6 +75,11 @@ def _require_steppable(params: Mapping[str, Tensor]) -> None:
     for name, param in params.items():
         if param.dtype not in DTYPES:
             raise ValueError(f"tensor {name!r} is {param.dtype}; use float32, bfloat16 or float16")
+        if (
+            any(stride == 0 and side > 1 for stride, side in zip(param.stride(), param.shape, strict=True))
+            and param.numel()
+        ):
+            raise ValueError(f"tensor {name!r} is expanded, so its values share memory; pass a clone")
     places = sorted((str(p.device), p.data_ptr(), name) for name, p in params.items() if p.numel())
     for (*here, name), (*there, twin) in pairwise(places):
         if here == there:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 from typing import Literal, Protocol, TypeVar
 
@@ -63,9 +64,14 @@ def spread(work: Callable[[Item], Result], items: Sequence[Item], values: int) -
         while (turn := next(turns)) < len(items):
             results[turn] = work(items[turn])
 
-    with ThreadPoolExecutor(threads) as pool:
-        for worker in [pool.submit(drain) for _ in range(threads)]:
-            worker.result()
+    with ThreadPoolExecutor(threads - 1) as pool:
+        helpers = []
+        with suppress(RuntimeError):  # Python starts none once its main thread has ended
+            for _ in range(threads - 1):
+                helpers.append(pool.submit(drain))
+        drain()
+        for helper in helpers:
+            helper.result()
     return [results[turn] for turn in range(len(items))]
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from sparseloco import backends, wire
 from sparseloco.layout import TILE, Layout, Shapes
 
-MAX_DELTA = 2.0**100  # no sum of deltas this small overflows fp32
+# Once a sum passes 2^125, adding a delta within the limit no longer changes it, so it cannot overflow fp32.
+MAX_DELTA, MAX_ERROR = 2.0**100, 2.0**126
 
 
 class NonFiniteError(ValueError):
@@ -48,7 +49,7 @@ class Compressor:
     def compress(self, deltas: Mapping[str, Tensor]) -> bytes:
         """Add the deltas (θ − θ_local) to the error feedback, and take its largest values out as bytes."""
         segments, backend = self.layout.segments, backends.choose(self._backend, self.device)
-        delta = self._checked(deltas)
+        delta = self._checked(deltas, MAX_DELTA)
         error = {name: tensor.view(-1) for name, tensor in self.error.items()}
 
         def compress(number: int) -> wire.Coded:
@@ -67,10 +68,10 @@ class Compressor:
         return {name: tensor.clone() for name, tensor in self.error.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for name, tensor in self._checked(state).items():
+        for name, tensor in self._checked(state, MAX_ERROR).items():
             self.error[name].view(-1).copy_(tensor)
 
-    def _checked(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _checked(self, tensors: Mapping[str, Tensor], limit: float) -> dict[str, Tensor]:
         """The tensors, flat and on our device. All are read before any is used, so a refusal is whole."""
         self.layout.require(tensors)
         segments, backend = self.layout.segments, backends.choose(self._backend, self.device)
@@ -79,11 +80,11 @@ class Compressor:
             dtype = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32
             flat[name] = tensor.detach().to(self.device, dtype).contiguous().view(-1)
         sound = backends.each_segment(
-            lambda number: backend.within(segments[number].of(flat), MAX_DELTA), self.layout, self.device
+            lambda number: backend.within(segments[number].of(flat), limit), self.layout, self.device
         )
         if not all(sound):
             name = segments[sound.index(False)].name
             raise NonFiniteError(
-                f"tensor {name!r} is not finite: it holds NaN, infinity or a value over 2^100"
+                f"tensor {name!r} is not finite: it holds NaN, infinity or a value over {limit:.0e}"
             )
         return flat

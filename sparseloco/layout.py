@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 from typing import TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -123,6 +124,8 @@ class Layout:
             raise ValueError(f"tensor {odd[0]!r} is {'missing' if odd[0] in self.shapes else 'unknown'}")
         for name, shape in self.shapes.items():
             tensor = tensors[name]
+            if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+                raise ValueError(f"tensor {name!r} is not a dense torch tensor")
             if tensor.shape != shape:
                 raise ValueError(f"tensor {name!r} has shape {tuple(tensor.shape)}, not {shape}")
             if not tensor.is_floating_point():

@@ -78,3 +78,19 @@ def test_the_model_hash_sees_one_bit_and_the_names_but_not_their_order():
     assert sparseloco.model_hash({name + "2": param for name, param in params.items()}) != digest
     params["vector"].view(torch.int32)[-1] ^= 1
     assert sparseloco.model_hash(params) != digest
+
+
+@pytest.mark.parametrize(
+    ("vector", "lr", "message"),
+    [
+        (torch.zeros(1).expand(5000), 1.0, "is expanded"),
+        (torch.zeros(5000, dtype=torch.float64), 1.0, "use float32"),
+        (torch.zeros(5000), 1e39, "lr is"),
+        (torch.zeros(5000), float("nan"), "lr is"),
+    ],
+)
+def test_a_step_that_cannot_be_whole_is_not_begun(vector, lr, message):
+    params = {**tensors(SHAPES, kind="zeros"), "vector": vector}
+    with pytest.raises(ValueError, match=message):
+        sparseloco.apply(params, PAYLOADS, lr)
+    assert not any(param.any() for param in params.values())

@@ -1,5 +1,8 @@
 """The kernels equal the reference, bit for bit."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -65,3 +68,14 @@ def test_any_thread_count_and_backend_agree_across_many_segments(threads):
         outcomes.add((*payloads, sparseloco.model_hash(params)))
     assert all(len(span) > 1 for span in compressor.layout.spans.values())
     assert len(outcomes) == 1
+
+
+def test_the_kernels_work_while_python_is_exiting():
+    script = """
+import atexit, torch, sparseloco
+torch.set_num_threads(2)
+compressor, delta = sparseloco.Compressor({"w": (2048, 1024)}), {"w": torch.ones(2048, 1024)}
+atexit.register(lambda: print(sparseloco.Payload(compressor.compress(delta), compressor.layout).count))
+compressor.compress(delta)
+"""
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "32768\n"

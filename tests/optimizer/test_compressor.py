@@ -103,6 +103,8 @@ def test_a_non_finite_delta_is_refused_and_the_error_feedback_kept(backend, dtyp
         ({"w": torch.ones(4), "x": torch.ones(1)}, "'x' is unknown"),
         ({"w": torch.ones(2, 2)}, r"shape \(2, 2\), not \(4,\)"),
         ({"w": torch.ones(4, dtype=torch.int32)}, "not floating point"),
+        ({"w": torch.ones(4).numpy()}, "not a dense torch tensor"),
+        ({"w": torch.ones(4).to_sparse()}, "not a dense torch tensor"),
     ],
 )
 def test_wrong_deltas_are_named(deltas, message):
@@ -131,3 +133,11 @@ def test_a_value_costs_at_most_9_6_bits():
     shapes = {"w": (1024, 1024)}
     payload = sparseloco.Compressor(shapes).compress(tensors(shapes))
     assert 8 * len(payload) / (256 * 64) <= 9.6
+
+
+def test_any_state_that_it_can_reach_loads_again():
+    compressor, huge = sparseloco.Compressor({"w": (4,)}), {"w": torch.full((4,), 1e30)}
+    compressor.compress(huge)
+    compressor.compress(huge)
+    compressor.load_state_dict(compressor.state_dict())
+    assert compressor.error["w"].tolist() == pytest.approx([1.95e30] * 4)
