@@ -43,6 +43,7 @@ class Code(StrEnum):
     MALFORMED = "malformed"  # the sealed bytes are not a signed, valid update
     COPIED = "copied"  # the update is another hotkey's, or from another window or run
     STALE = "stale"  # trained from a step that is not the head
+    OUT_OF_SCALE = "out_of_scale"  # far smaller or larger than the run's optimizer can make
     OUT_OF_SYNC = "out_of_sync"  # names the right step, but holds other parameters
 
 

@@ -1,4 +1,4 @@
-"""Stage 1: the checks that every miner gets in every window. They need no update's body."""
+"""Stage 1: the checks that every miner gets in every window."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,3 +67,12 @@ def check_claim(claim: Claim, expected: Expected) -> Verdict:
             Code.OUT_OF_SYNC, "its parameters are not those of its step; load a checkpoint"
         )
     return PASSED
+
+
+def check_norm(norm: float, least: float, most: float) -> Verdict:
+    """Made once a body is downloaded. Clipping and probing go by the field's median, which is no bound
+    when a miner is alone in a window, or half of the gather set agrees to be tiny or huge.
+    """
+    if least <= norm <= most:
+        return PASSED
+    return Verdict.against(Code.OUT_OF_SCALE, f"its norm is {norm:.3g}, outside {least:.3g} to {most:.3g}")

@@ -4,12 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import sparseloco
+from neurons.errors import Outage
 from neurons.protocol.documents import FormatError, Signed, sha256
 from neurons.protocol.steps import Step
 from neurons.protocol.uploads import PREFIX_BYTES, Header, Upload, read_header
 from neurons.run import Run
 from neurons.storage import Store
 from neurons.storage.fetch import Place, fetch
+
+CANARY = b"gauntlet canary\n"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Exchange:
     def __init__(self, run: Run, store: Store, layout: sparseloco.Layout, block_time_s: float) -> None:
         self.run, self.store, self.layout = run, store, layout
         self.max_payload_bytes = sparseloco.max_payload_bytes(layout, run.manifest.outer.k)
+        self.max_values = int(layout.capacity(run.manifest.outer.k).sum())
         # Shares of the phase, not of the time that is left: a slow validator must not shorten a miner's.
         # A header and a payload, each tried twice, fit into the phase with time to spare.
         phase_s = run.manifest.timing.propose_blocks * block_time_s
@@ -68,6 +72,12 @@ class Exchange:
         return fetch(
             self.store, [place], Step.decode, limit=Step.MAX_BYTES + 1, timeout_s=self.short_timeout_s
         )
+
+    def require_reads_work(self) -> None:
+        """Read our own canary as others would. Unless that works, a failed read is nobody else's fault."""
+        place = self.store.address, self.run.keys.canary
+        if self.store.read(*place, limit=len(CANARY), timeout_s=self.short_timeout_s) != CANARY:
+            raise Outage("our own canary cannot be read, so we give no verdicts")
 
     def mirror(self, update: Update) -> None:
         """Serve a copy from our own bucket, so that the miner can no longer withhold it."""

@@ -51,14 +51,25 @@ class Node(ABC):
             yield window.open
             with surviving(f"finish window {window.number}"):
                 # A node that starts late or has fallen behind goes to the window that is open now.
-                now = self.manifest.timing.at(self.chain.finalized())
-                window = max(window, now, key=lambda w: w.number)
-                self.follow(window)
+                final = self.chain.finalized()
+                window = max(window, self.manifest.timing.at(final), key=lambda w: w.number)
+                yield from self._catch_up(window, final)
                 if stop is None or window.number < stop:
                     yield from self.run_window(window)
             if stop is not None and window.number >= stop:
                 return
             window = self.manifest.timing.window(window.number + 1)
+
+    def _catch_up(self, window: Window, final: int) -> Waits:
+        """Try at every block while there is time to train, so that a short outage costs no window."""
+        for block in range(final + 1, window.seal):
+            try:
+                self.follow(window)
+                return
+            except Outage as error:
+                logger.debug("Not at the head yet: {!a}", str(error))
+            yield block
+        self.follow(window)
 
     def follow(self, window: Window) -> None:
         """Hold the parameters from which this window is trained."""

@@ -33,7 +33,7 @@ class Replica:
         self.exchange, self.run, self.params, self.serves = exchange, exchange.run, params, serves
         self.held: dict[str, Update] = {}  # already fetched for the next step, by header digest
         self._head: Head | None = None
-        self._goal: tuple[int, str] | None = None
+        self._goal = -1, self.run.id
 
     @property
     def head(self) -> Head:
@@ -43,27 +43,20 @@ class Replica:
 
     def aim(self, window: int, step: str) -> None:
         """Learn that this step was the head after that window. It stays the goal until it is reached."""
-        if self._goal is None or window > self._goal[0]:
+        if window > self._goal[0]:
             self._goal = window, step
 
     def follow(self, ballot: Ballot, window: int) -> None:
         """Reach the latest step that won before `window`."""
         own = [self.exchange.store.address] if self.serves else []
         sources = list(dict.fromkeys([*ballot.addresses.values(), *own]))
-        voted = [number for number in ballot.windows(before=window) if ballot.quorate(number)]
-        for number in voted:
-            if head := ballot.winner(number) or self._common_parent(ballot, number, sources):
-                self.aim(number, head)
-                break
-        if voted and self._goal is None and self._head is None:
-            raise Outage("the validators are split, so the head is not known; waiting for a step to win")
-        goal = self._goal[1] if self._goal else self.run.id
+        goal = self._find_head(ballot, window, sources)
         # Others follow a validator, so damage to its parameters must not reach its next proposal.
         if self.serves and self._head and sparseloco.model_hash(self.params) != self._head.model:
             logger.error("The parameters have changed since the last step; loading them again")
             self._head = None
         if self._head is None or self._head.step != goal:
-            self._reach(goal, sources)
+            self._reach(goal, window, sources)
         self.held.clear()
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
@@ -77,6 +70,22 @@ class Replica:
             values.append(tensors[tensor][place - firsts[tensor]].item())
         return tuple(values)
 
+    def _find_head(self, ballot: Ballot, window: int, sources: Sequence[str]) -> str:
+        known, step = self._goal
+        for number in ballot.windows(before=window):
+            if number <= known or not ballot.quorate(number):
+                continue
+            # A split leaves the head where it was. We know where that is, unless we missed a close.
+            found = ballot.winner(number) or (
+                step if number == known + 1 else self._common_parent(ballot, number, sources)
+            )
+            if found is None:
+                raise Outage(f"the vote of window {number} was split, and its steps do not show the head")
+            step = found
+            break
+        self.aim(window - 1, step)
+        return step
+
     def _common_parent(self, ballot: Ballot, window: int, sources: Sequence[str]) -> str | None:
         """A split vote still shows the head, to a node that missed the step that made it."""
         parents = Counter[str]()
@@ -85,18 +94,20 @@ class Replica:
                 parents[self.exchange.step(sources, digest).parent] += stake
         return ballot.majority(window, parents)
 
-    def _reach(self, digest: str, sources: Sequence[str]) -> None:
+    def _reach(self, digest: str, window: int, sources: Sequence[str]) -> None:
         """Walk back to a model that we hold or can load, then forward one step at a time."""
         if digest == self.run.id:
-            model = self.run.manifest.first_model
-            self._load(model, [self.run.address, *sources])
-            self._head = Head(step=digest, applied=0, model=model)
+            self._load_first(sources)
             return
-        history = [(digest, self.exchange.step(sources, digest))]
-        while not self._start_from(step := history[-1][1], sources):
-            history.append((step.parent, self.exchange.step(sources, step.parent)))
-            if history[-1][1].window >= step.window:
-                raise Outage(f"the history does not run backwards at window {step.window}")
+        history = []
+        while True:
+            step = self.exchange.step(sources, digest)
+            if step.window >= window:
+                raise Outage(f"step {digest[:8]} names window {step.window}, but came before window {window}")
+            history.append((digest, step))
+            if self._start_from(step, sources):
+                break
+            digest, window = step.parent, step.window
         for digest, step in reversed(history):
             self._apply(digest, step, sources)
 
@@ -104,7 +115,7 @@ class Replica:
         if self._head and self._head.model == step.model:
             return True
         if step.parent == self.run.id:
-            self._reach(self.run.id, sources)
+            self._load_first(sources)
             return True
         if step.applied % self.run.manifest.agreement.checkpoint_steps:
             return False
@@ -115,6 +126,11 @@ class Replica:
             return False
         self._head = Head(step=step.parent, applied=step.applied, model=step.model)
         return True
+
+    def _load_first(self, sources: Sequence[str]) -> None:
+        model = self.run.manifest.first_model
+        self._load(model, [self.run.address, *sources])
+        self._head = Head(step=self.run.id, applied=0, model=model)
 
     def _load(self, model: str, sources: Sequence[str]) -> None:
         faults = []

@@ -4,6 +4,7 @@ from gauntlet import scoring
 from gauntlet.evidence import Evidence, Probe
 from neurons.chain import Chain
 from neurons.errors import Outage
+from neurons.exchange import CANARY
 from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import Signer
@@ -13,7 +14,7 @@ from neurons.run import Run
 from neurons.storage import Store
 from neurons.training import checkpoints, model
 from neurons.training.judge import Judge
-from neurons.validation.intake import CANARY, Intake
+from neurons.validation.intake import Intake
 from neurons.validation.journal import Journal
 from neurons.validation.payroll import Payroll
 from neurons.validation.voting import Voting
@@ -34,7 +35,7 @@ class Validator(Node):
         self.prepare(window)
 
         yield window.reveal
-        intake = Intake(self.exchange, self.chain, window, self._history)
+        intake = Intake(self.exchange, self.chain, window, self._history, self.replica.head.applied)
         intake.check_headers()
         if self.chain.head() >= window.propose:  # by now, late uploads look the same as the rest
             raise Outage("the chain has moved past the fast checks, so we give no verdicts")
@@ -44,14 +45,15 @@ class Validator(Node):
         proposal = voting.propose(slopes)
 
         yield window.propose
+        choice = voting.better_staked() or proposal
         with surviving("vote"):
-            voting.vote(proposal)
+            voting.vote(choice)
         del voting, gradient  # it is as large as the model
 
         # Score before stepping: these updates were trained from the parameters that we still hold.
         yield window.close
         ballot = self.run.ballot(self.chain, window.close)
-        probe = self.score(intake, ballot, proposal)
+        probe = self.score(intake, ballot, choice)
         self.replica.held = {update.upload.header.digest: update for update in intake.updates.values()}
         evidence = Evidence(entries=intake.entries(slopes), probe=probe)
         self.journal.write(
@@ -63,9 +65,7 @@ class Validator(Node):
         with surviving("set weights"):
             self.payroll.send()
         if last := self.journal.ledger.last:
-            self.replica.aim(last.window - 1, last.proposed.parent)
-            if last.winner:
-                self.replica.aim(last.window, last.winner)
+            self.replica.aim(last.window, last.winner or last.proposed.parent)
         super().follow(window)
         if self.replica.head.applied % self.manifest.agreement.checkpoint_steps == 0:
             with surviving("publish a checkpoint"):
@@ -78,6 +78,7 @@ class Validator(Node):
 
     def prepare(self, window: Window) -> None:
         self.store.write(self.run.keys.canary, CANARY)
+        self.exchange.require_reads_work()  # else miners may have had no step to train from
         if self.run.ballot(self.chain, window.open).addresses.get(self.hotkey) != self.store.address:
             with surviving("announce our bucket"):  # the others need it to find our first proposal
                 hello = self.run.commitment(Kind.HELLO, window, NO_DIGEST, self.store.address)
@@ -87,7 +88,7 @@ class Validator(Node):
         self._history[self.replica.head.step] = {h: self.replica.sync_values(h) for h in hotkeys}
         self._history = dict(list(self._history.items())[-1 - self.policy.max_lag :])
 
-    def score(self, intake: Intake, ballot: Ballot, proposal: Step) -> Probe:
+    def score(self, intake: Intake, ballot: Ballot, choice: Step) -> Probe:
         """Stage 2, for as long as it does not hold up the next window's fast checks."""
         window, timing = intake.window, self.manifest.timing
         mirrors = [address for hotkey, address in ballot.addresses.items() if hotkey != self.hotkey]
@@ -105,7 +106,7 @@ class Validator(Node):
         updates = intake.download((hotkey for hotkey in drawn if intake.verdicts[hotkey].ok), mirrors)
 
         samples = scoring.Samples(intake.control_sample, {h: intake.assigned_sample(h) for h in updates})
-        gathered = [intake.updates[part.hotkey].payload for part in proposal.updates]
+        gathered = [intake.updates[part.hotkey].payload for part in choice.updates]
         deadline = timing.window(window.number + 1).seal
         return scoring.measure(
             self.judge,

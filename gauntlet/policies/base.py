@@ -12,6 +12,7 @@ from gauntlet.evidence import Evidence, Frozen, Identity, Probe, mean
 from gauntlet.ratings import Rating
 
 Share = Annotated[float, Field(ge=0, le=1)]
+NormRange = tuple[Share, Annotated[float, Field(ge=1)]]
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Rules(Frozen):
     step: Annotated[float, Field(gt=0, le=4)]  # the probe, as a share of an outer step
     max_lag: Annotated[int, Field(ge=0, le=16)]  # steps behind the head that a miner may be
     screen: Share | None
+    norm_range: NormRange | None  # as multiples of the norm that the run's learning rate implies
     rating_beta: Annotated[float, Field(ge=0.1, le=1000)]
     rating_tau: Annotated[float, Field(gt=0, le=10)] = 0.1
 

@@ -14,6 +14,7 @@ FAULTS = {
     Code.MALFORMED: "sent a malformed update",
     Code.COPIED: "sealed a copy",
     Code.STALE: "trained from an old step",
+    Code.OUT_OF_SCALE: "sent an update that was far too small or large",
     Code.OUT_OF_SYNC: "held the wrong parameters",
 }
 

@@ -28,15 +28,19 @@ class Replay:
 
 def find(root: Path) -> list[Path]:
     """The folders under `root` that hold a validator's records of a run."""
-    if not root.is_dir():
-        problem = "is not a folder" if root.exists() else "does not exist"
-        raise UserError(f"{root} {problem}; give a demo's --out, or a validator's folder")
-    root = root.resolve().parent if root.resolve().name == keys.RECORDS and any(root.glob("*.json")) else root
-    tips = {path.parent for path in root.rglob(keys.TIP)}
-    folders = sorted(tips | {path.parent.parent for path in root.rglob(f"{keys.RECORDS}/*.json")})
+    advice = "give a demo's --out, or a validator's folder"
+    try:
+        if not root.is_dir():
+            raise UserError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}; {advice}")
+        if root.resolve().name == keys.RECORDS and _record_files(root)[0]:
+            root = root.resolve().parent
+        folders = {path.parent for path in root.rglob(keys.TIP)}
+        folders |= {path.parent for path in root.rglob(keys.RECORDS) if _record_files(path)[0]}
+    except OSError as error:
+        raise UserError(f"cannot read {root}: {error.strerror}") from error
     if not folders:
-        raise UserError(f"there are no records under {root}; give a demo's --out, or a validator's folder")
-    return folders
+        raise UserError(f"there are no records under {root}; {advice}")
+    return sorted(folders)
 
 
 def replay(folder: Path) -> Replay:
@@ -48,6 +52,8 @@ def replay(folder: Path) -> Replay:
         result.ledger = ledger = Ledger(manifest, tip.validator, tip.first_window)
         files, strays = _record_files(folder / keys.RECORDS)
         for window, path in sorted(files.items()):
+            if not path.is_file():
+                raise Mismatch(window, "its record is missing: what has its name is not a file")
             record = ledger.enter(window, _read(path, Record.MAX_BYTES))
             result.accounts.add(record, ledger.payout)
         ledger.require_reaches(tip)
@@ -69,7 +75,7 @@ def _record_files(folder: Path) -> tuple[dict[int, Path], list[Path]]:
 
 
 def _signed(kind: type[D], path: Path) -> Signed[D]:
-    if not path.exists():
+    if not path.is_file():
         raise Mismatch(
             None, f"{path.name} is missing beside the records, and they cannot be checked without it"
         )
@@ -80,8 +86,6 @@ def _signed(kind: type[D], path: Path) -> Signed[D]:
 
 
 def _read(path: Path, limit: int) -> bytes:
-    if not path.is_file():
-        raise UserError(f"{path} is not a file")
     try:
         with path.open("rb") as file:
             return file.read(min(limit + 1, path.stat().st_size))

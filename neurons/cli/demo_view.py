@@ -65,7 +65,7 @@ def conclude(console: Console, demo: "Demo", losses: Sequence[float], hashes: Se
     if accounts.updates:
         sent, dense = accounts.update_bytes / accounts.updates, 4 * demo.parameters
         console.print(
-            f"Bytes sent     {sent / 1000:,.1f} kB an update, against {dense / 1000:,.0f} kB dense in fp32 "
+            f"Bytes sent     {sent / 1000:,.1f} kB a payload, against {dense / 1000:,.0f} kB dense in fp32 "
             f"({sent / dense:.1%})"
         )
 

@@ -46,6 +46,7 @@ def _summary(result: Replay) -> dict[str, object]:
         "windows": accounts.windows,
         "matches": mismatch is None,
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
+        "folder": str(result.folder),
         "run": result.ledger and result.ledger.run,
         "validator": result.ledger and result.ledger.validator,
         "burned_share": accounts.share(accounts.burned),

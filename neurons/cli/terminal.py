@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 from rich import box
 from rich.console import Console
@@ -11,13 +12,21 @@ from rich.table import Column, Table
 from neurons.audit.accounts import Accounts
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """As in `| head`. Exit as SIGPIPE would, since rich's 1 means a failed check here."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+        sys.exit(141)
+
+
 def console(as_json: bool) -> Console:
     """With --json, standard output is kept for the one object. No text is ever read as markup."""
     stream = sys.stderr if as_json else sys.stdout
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")
     width = None if stream.isatty() else 120
-    return Console(stderr=as_json, width=width, markup=False, emoji=False, highlight=False)
+    return _Console(stderr=as_json, width=width, markup=False, emoji=False, highlight=False)
 
 
 def plain(text: str) -> str:
@@ -39,7 +48,7 @@ def table(*columns: str, numbers: tuple[str, ...]) -> Table:
 def pay_table(accounts: Accounts, strategies: Mapping[str, str] | None = None) -> Table:
     named = ["strategy"] if strategies else []
     pay = table("uid", "hotkey", *named, "pay", "gathered", "why", numbers=("uid", "pay", "gathered"))
-    for miner in accounts.miners():
+    for miner in [accounts[hotkey] for hotkey in strategies] if strategies else accounts.miners():
         strategy = [strategies[miner.hotkey]] if strategies else []
         share, gathered = f"{accounts.share(miner.paid):.1%}", f"{miner.gathered}/{accounts.windows}"
         pay.add_row(str(miner.uid), miner.hotkey[:8], *strategy, share, gathered, miner.why())

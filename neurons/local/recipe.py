@@ -1,5 +1,6 @@
 """A small run from a pile of text: its sizes, tokenizer, shards, first model and manifest."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -60,9 +61,11 @@ class Recipe:
         needed = self.held_out + least_sequences(self.uids * self.max_slices, self.inner, self.policy.sample)
         if len(rows) < needed:
             tokens = needed * self.sequence_length
+            per_token = max(4, math.ceil(sum(map(len, corpus.texts)) / rows.size) if rows.size else 0)
             raise UserError(
                 f"{corpus.name} is too small: it has {rows.size:,} tokens, and these miners need "
-                f"{tokens:,}, or about {3 * tokens // 1000:,} kB of text; give more text, or fewer miners"
+                f"{tokens:,}, or up to about {per_token * tokens:,} characters; "
+                "give more text, or fewer miners"
             )
         held = draws.sample(range(len(rows)), self.held_out, str(seed), "held out")
         train = np.delete(rows, held, axis=0)

@@ -58,7 +58,7 @@ class Late(Miner):
 
 
 class Stale(Miner):
-    """Trains honestly, but never downloads a step. It sits out its first window, when it is not yet behind."""
+    """Trains honestly, but never downloads a step. It sends nothing until it is behind."""
 
     joined: Window | None = None
 

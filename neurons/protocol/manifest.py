@@ -112,6 +112,15 @@ class Manifest(Signable):
         cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
         return inner.lr * (inner.final_lr_share + (1 - inner.final_lr_share) * cosine)
 
+    def norm_bounds(self, applied: int, values: int) -> tuple[float, float]:
+        """For an update of up to this many values. AdamW moves each by about the learning rate in a step."""
+        if self.policy.norm_range is None:
+            return 0.0, math.inf
+        least, most = (factor * math.sqrt(values) for factor in self.policy.norm_range)
+        now = math.fsum(self.learning_rate(applied, step) for step in range(self.inner.steps))
+        # Error feedback still holds what earlier, faster windows left, so the top goes by the peak rate.
+        return least * now, most * self.inner.steps * self.inner.lr
+
 
 def least_sequences(slices: int, inner: InnerSpec, sample: int) -> int:
     """Every slice, and enough left over that miners cannot know the control sample."""

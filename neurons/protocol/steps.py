@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from neurons.chain import Metagraph
@@ -32,6 +32,12 @@ class Step(Document):
     model: Digest  # the hash of the model that it starts from
     applied: Count  # how many earlier steps had updates
     updates: Annotated[tuple[Contribution, ...], Field(max_length=1024)]  # in the order of summing
+
+    @model_validator(mode="after")
+    def _one_step_a_window(self) -> Self:
+        if self.applied > self.window:
+            raise ValueError(f"{self.applied} steps cannot come before window {self.window}")
+        return self
 
     @property
     def digest(self) -> str:

@@ -4,27 +4,27 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import sparseloco
 from gauntlet import fast_checks
-from gauntlet.evidence import PASSED, Code, Entry, Verdict
+from gauntlet.evidence import Code, Entry, Verdict
 from neurons.chain import Chain
-from neurons.errors import Outage
 from neurons.exchange import Exchange, Update
 from neurons.protocol.commitments import Kind
 from neurons.protocol.uploads import Header
 from neurons.protocol.windows import Window
 from neurons.storage.fetch import NotFound, Place
 
-CANARY = b"gauntlet canary\n"
-
 History = Mapping[str, Mapping[str, tuple[float, ...]]]  # sync values by step, oldest first, and by hotkey
 
 
 class Intake:
-    def __init__(self, exchange: Exchange, chain: Chain, window: Window, history: History) -> None:
+    def __init__(
+        self, exchange: Exchange, chain: Chain, window: Window, history: History, applied: int
+    ) -> None:
         self.exchange, self.run, self.window, self.history = exchange, exchange.run, window, history
         self.neurons = chain.metagraph(window.open).neurons  # whoever had a uid, and so data, at the open
         self.assignment = self.run.assignment(chain, window)
         self.seal_hash, self.reveal_hash = chain.block_hash(window.seal), chain.block_hash(window.reveal)
         self.control_sample = self.assignment.control_sample(self.seal_hash)
+        self.norm_bounds = self.run.manifest.norm_bounds(applied, exchange.max_values)
         self.headers: dict[str, Header] = {}  # of those that passed stage 1
         self.updates: dict[str, Update] = {}  # downloaded, checked and mirrored
 
@@ -110,10 +110,7 @@ class Intake:
             hotkeys = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].code is Code.UNSERVED]
             if not hotkeys:
                 return
-            store, timeout_s = self.exchange.store, self.exchange.short_timeout_s
-            canary = store.read(store.address, self.run.keys.canary, limit=len(CANARY), timeout_s=timeout_s)
-            if canary != CANARY:
-                raise Outage("our own canary cannot be read, so we give no verdicts")
+            self.exchange.require_reads_work()
 
     def _home(self, hotkey: str) -> Place:
         return self.seals[hotkey].address, self.run.keys.upload(self.window.number)
@@ -147,6 +144,8 @@ class Intake:
             return Verdict.against(Code.UNSERVED, str(error))
         except sparseloco.PayloadError as error:
             return Verdict.against(Code.MALFORMED, f"bad payload: {error}")
-        self.exchange.mirror(update)  # outside the `try`: a failure to write is ours
-        self.updates[hotkey] = update
-        return PASSED
+        verdict = fast_checks.check_norm(update.payload.norm, *self.norm_bounds)
+        if verdict.ok:
+            self.exchange.mirror(update)  # outside the `try`: a failure to write is ours
+            self.updates[hotkey] = update
+        return verdict

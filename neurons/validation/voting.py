@@ -43,13 +43,12 @@ class Voting:
         self.store.write(self.run.keys.proposal(self.window.number), step.encode())
         return step
 
-    def vote(self, ours: Step) -> None:
-        step = self._better_staked() or ours
+    def vote(self, step: Step) -> None:
         self.store.write(self.run.keys.step(step.digest), step.encode())
         vote = self.run.commitment(Kind.VOTE, self.window, step.digest, self.store.address)
         self.chain.commit(vote, expires=self.window.close)
 
-    def _better_staked(self) -> Step | None:
+    def better_staked(self) -> Step | None:
         """The proposal of the largest stake above ours that we can fetch, check and mirror in time."""
         for hotkey, address in self.run.ballot(self.chain, self.window.propose).addresses.items():
             if hotkey == self.hotkey or self.chain.head() >= self.window.close - 1:

@@ -97,3 +97,9 @@ def test_help_imports_nothing_slow():
     modules = modules_after("--help")
     assert "typer" in modules
     assert not modules & {"torch", "numpy", "pydantic", "bittensor", "transformers", "numba"}
+
+
+def test_the_table_lists_a_miner_that_never_sealed(tmp_path):
+    done = gauntlet("demo", "--windows", 1, "--miners", "copier", cwd=tmp_path)
+    assert "sealed nothing in 1 of 1 windows" in done.stdout
+    assert "100.0%" in next(line for line in done.stdout.splitlines() if "burned" in line)

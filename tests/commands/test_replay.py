@@ -1,7 +1,9 @@
 """Replay, on the golden records: six windows, of which window 3 was missed."""
 
 import json
+import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from neurons.audit.replay import replay
 from neurons.local.subnet import throwaway_key
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.records import Record
-from tests.commands.cli import gauntlet, gauntlet_json, modules_after
+from tests.commands.cli import GAUNTLET, gauntlet, gauntlet_json, modules_after
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "v1" / "hardened"
 
@@ -69,6 +71,7 @@ TAMPERINGS = {
     "two missing": (remove(1, 2), 1, "to window 2 are missing"),
     "all missing": (remove(0, 1, 2, 4, 5), 0, "the first 5 records"),
     "two missing around a gap": (remove(2, 4), 4, "1 more since window 1"),
+    "a folder in its place": (lambda run: (remove(1)(run), path(run, 1).mkdir()), 1, "not a file"),
     "swapped": (swap, 1, "out of order"),
     "renamed": (lambda run: path(run, 1).rename(run / "records" / "one.json"), 1, "missing"),
     "repeated": (lambda run: shutil.copy(path(run, 5), path(run, 6)), 6, "out of order"),
@@ -128,7 +131,10 @@ def test_every_validator_under_the_folder_is_checked(run):
     assert gauntlet_json("replay", run.parent, code=1)["matches"] is False
 
 
-@pytest.mark.parametrize(("name", "message"), [("absent", "does not exist"), (".", "there are no records")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("absent", "does not exist"), ("x" * 300, "name too long"), (".", "there are no records")],
+)
 def test_a_wrong_folder_exits_2(tmp_path, name, message):
     done = gauntlet("replay", name, cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
@@ -139,3 +145,17 @@ def test_replay_imports_no_torch():
     modules = modules_after("replay", GOLDEN)
     assert "openskill" in modules
     assert not modules & {"torch", "transformers", "numba"}
+
+
+def test_someone_elses_folder_called_records_is_passed_over(run):
+    (run.parent / "records").mkdir()
+    (run.parent / "records" / "a.json").write_text("{}")
+    assert gauntlet_json("replay", run.parent)["folder"] == str(run)
+
+
+def test_a_closed_pipe_is_not_a_failed_check():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([GAUNTLET, "replay", GOLDEN], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

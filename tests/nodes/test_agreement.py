@@ -2,7 +2,7 @@
 
 import pytest
 
-from neurons.chain import Metagraph, Neuron, Slot
+from neurons.chain import ChainError, Metagraph, Neuron, Slot
 from neurons.protocol.commitments import Board, Commitment, Kind
 from neurons.protocol.manifest import AgreementSpec
 from neurons.protocol.steps import Ballot, Step
@@ -97,7 +97,10 @@ def test_a_step_wins_with_over_half_of_a_quorum(votes, named, winner):
     assert Ballot.read(manifest, Board.read(slots, "00" * 8), graph).winner(3) == winner
 
 
-def test_a_validator_that_comes_back_to_a_split_vote_finds_the_head_and_blames_nobody(tmp_path):
+def split_while_x_is_down(tmp_path):
+    """From window 3 on, v and w see different miners and not each other's proposals."""
+    net = Net(tmp_path, "ab", validator=False)
+
     def blind_to(*buckets):
         return {
             "read": Failing(
@@ -105,15 +108,40 @@ def test_a_validator_that_comes_back_to_a_split_vote_finds_the_head_and_blames_n
             )
         }
 
-    net = Net(tmp_path, "ab", validator=False)
     net.add("v", Validator, 45, store=blind_to("folder:a", "folder:w"))
     net.add("w", Validator, 45, store=blind_to("folder:b", "folder:v"))
     net.add("x", Validator, 10)
     net.finish(0).stop("x")
-    net.finish(3).boot("x", Validator)
-    net.finish(4)
-    assert (net.record(3, "v").winner, net.record(4, "x").proposed.parent) == (
-        None,
-        net.record(2, "v").winner,
-    )
+    assert net.finish(3).record(3, "v").winner is None
+    return net
+
+
+def test_a_validator_that_comes_back_to_a_split_vote_finds_the_head_and_blames_nobody(tmp_path):
+    net = split_while_x_is_down(tmp_path)
+    net.boot("x", Validator)
+    assert net.finish(4).record(4, "x").proposed.parent == net.record(2, "v").winner
     assert all(net.entry(4, name, "x").verdict.ok for name in "ab")
+
+
+def test_if_it_cannot_find_the_head_it_gives_no_verdicts(tmp_path):
+    net = split_while_x_is_down(tmp_path)
+    net.boot(
+        "x", Validator, store={"read": Failing(lambda address, key: "/steps/" in key and net.now() == 4)}
+    )
+    assert net.finish(5).record(5, "x").missed == (1, 2, 3, 4)
+    assert all(net.entry(5, name, "x").verdict.ok for name in "ab")
+
+
+@pytest.mark.parametrize("forged", [{"applied": 2**63 - 1}, {"applied": 2**63 - 1, "window": 2**63 - 1}])
+def test_a_winning_step_with_impossible_counts_is_not_applied_and_crashes_nobody(tmp_path, forged, log):
+    net = Net(tmp_path, "a", validator=False)
+    net.add("v", Validator, 100, chain={"commit": Failing(lambda *_: net.now() == 1, error=ChainError)})
+    net.register("x", stake=12)
+    net.run_until(net.window(1).propose)
+    step = Step.decode(net.path("v", net.run.keys.proposal(1)).read_bytes()).model_copy(update=forged)
+    net.store("x").write(net.run.keys.step(step.digest), step.encode())
+    vote = net.run.commitment(Kind.VOTE, net.window(1), step.digest, "folder:x")
+    net.chain.commit(net.hotkey("x"), vote, net.window(1).close)
+    assert net.finish(2).record(1).winner == step.digest
+    assert {node.replica.head.applied for node in net.nodes.values()} == {1}
+    assert "Could not finish window 2" in log[-1]

@@ -176,3 +176,22 @@ def test_damage_to_the_validators_parameters_does_not_spread(tmp_path, calm):
     net.run_until(net.window(3).propose)
     next(iter(net.nodes["v"].replica.params.values()))[0, 0] += 1
     assert net.finish(4).hashes() == calm.hashes()
+
+
+def test_a_short_outage_of_the_validators_bucket_costs_no_miner_the_window(tmp_path, calm):
+    net = Net(tmp_path)
+    during = range(net.window(2).open, net.window(2).open + 5)
+    blip = Failing(lambda address, key: address == "folder:v" and net.chain.head in during)
+    for name in "abc":
+        net.boot(name, store={"read": blip})
+    assert net.finish(4).record(4) == calm.record(4)
+    assert blip.fired
+
+
+def test_a_long_one_is_the_validators_missed_window_and_not_the_miners(tmp_path):
+    net = Net(tmp_path)
+    during = range(net.window(2).open, net.window(2).reveal)
+    outage = Failing(lambda address, key: address == "folder:v" and net.chain.head in during)
+    for name, node in net.nodes.items():
+        net.boot(name, type(node), store={"read": outage})
+    assert net.finish(3).record(3).missed == (2,)

@@ -242,3 +242,20 @@ def test_any_causal_model_can_be_trained(tmp_path):
     )
     assert net.finish(2).record(2).loss < net.record(0).loss
     assert len(net.hashes()) == 1
+
+
+@pytest.mark.parametrize("factor", [0.0, 1e-9, 1e3, 1e14])
+def test_a_majority_of_tiny_or_huge_updates_changes_neither_the_model_nor_honest_pay(tmp_path, factor):
+    class Scaled(Miner):
+        def train(self, window):
+            shapes = self.exchange.layout.shapes
+            deltas = sparseloco.decompress(super().train(window), shapes)
+            scaled = {name: factor * delta for name, delta in deltas.items()}
+            return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(scaled)
+
+    calm, net = (Net(tmp_path / name, "a", **LEARNER) for name in ("calm", "net"))
+    for name in "xy":
+        net.add(name, Scaled)
+    assert net.finish(1).hashes() == calm.finish(1).hashes()
+    assert net.record(1).weights == calm.record(1).weights != {}
+    assert net.entry(1, "x").verdict.code is Code.OUT_OF_SCALE
