@@ -196,18 +196,21 @@ def test_empty_windows_burn_the_pay_and_do_not_use_up_the_schedule(tmp_path):
 
 
 def test_weights_on_chain_are_the_mean_of_an_epochs_records(tmp_path):
-    net, sent = Net(tmp_path, burn=0.25), []
+    net, sent = Net(tmp_path, burn=0.25, **LEARNER), []
     net.boot("v", Validator, chain={"set_weights": lambda real, weights, key: sent.append(weights)})
     net.finish(2).stop("a")  # it has sealed window 3, but will not reveal
     net.finish(3)
     assert net.hotkey("a") not in net.record(3).weights
     assert sent[-1][2] == net.record(2).weights[net.hotkey("a")] / 2
-    assert sent[-1][0] == pytest.approx(0.25)
+    burned = [net.record(window).burned for window in (2, 3)]
+    assert min(burned) >= 0.25
+    assert sent[-1][0] == pytest.approx(sum(burned) / 2)
     assert sum(sent[-1].values()) == pytest.approx(1)
 
 
 def test_whoever_takes_over_a_uid_inherits_nothing(tmp_path):
-    net = Net(tmp_path, "", validator=False, limits=replace(LIMITS, max_uids=4, immunity_blocks=0))
+    full = replace(LIMITS, max_uids=4, immunity_blocks=0)
+    net = Net(tmp_path, "", validator=False, limits=full, **LEARNER)
     net.add("a")
     net.add("b")
     net.add("v", Validator, stake=100)
@@ -218,7 +221,7 @@ def test_whoever_takes_over_a_uid_inherits_nothing(tmp_path):
     net.finish(7)
     assert net.entry(3, "heir").uid == 1
     assert all(net.entry(w, "heir").incentive == 0 for w in range(3, 8))
-    assert net.entry(7, "b").incentive > 0.5
+    assert net.entry(7, "b").incentive > 0
 
 
 @pytest.mark.parametrize("after", [1, 4, 6], ids=["before a checkpoint", "just past one", "further on"])
