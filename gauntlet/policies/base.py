@@ -12,6 +12,9 @@ from gauntlet.evidence import Evidence, Frozen, Identity, Probe, mean
 from gauntlet.ratings import Rating
 
 Share = Annotated[float, Field(ge=0, le=1)]
+ProbeStep = Annotated[float, Field(gt=0, le=4)]
+Lag = Annotated[int, Field(ge=0, le=16)]
+RatingBeta = Annotated[float, Field(ge=0.1, le=1000)]
 NormRange = tuple[Share, Annotated[float, Field(ge=1)]]
 
 
@@ -53,11 +56,11 @@ class Rules(Frozen):
     scored: Annotated[int, Field(ge=1, le=4096)] = 8  # miners a window
     sample: Annotated[int, Field(ge=1, le=4096)] = 32  # sequences, assigned and control each
     newcomer_windows: Annotated[int, Field(ge=0)] = 15  # for how long a new registration has reserved places
-    step: Annotated[float, Field(gt=0, le=4)]  # the probe, as a share of an outer step
-    max_lag: Annotated[int, Field(ge=0, le=16)]  # steps behind the head that a miner may be
+    step: ProbeStep  # the probe, as a share of an outer step
+    max_lag: Lag  # steps behind the head that a miner may be
     screen: Share | None
     norm_range: NormRange | None  # as multiples of the norm that the run's learning rate implies
-    rating_beta: Annotated[float, Field(ge=0.1, le=1000)]
+    rating_beta: RatingBeta
     rating_tau: Annotated[float, Field(gt=0, le=10)] = 0.1
 
     @abstractmethod

@@ -14,7 +14,18 @@ from pydantic import Field
 
 from gauntlet import ratings
 from gauntlet.evidence import Evidence
-from gauntlet.policies.base import Lifts, Merit, NormRange, Rules, Share, Standing, loss_scores
+from gauntlet.policies.base import (
+    Lag,
+    Lifts,
+    Merit,
+    NormRange,
+    ProbeStep,
+    RatingBeta,
+    Rules,
+    Share,
+    Standing,
+    loss_scores,
+)
 from gauntlet.ratings import Rating
 
 Positive = Annotated[float, Field(gt=0, le=1)]
@@ -25,11 +36,11 @@ class HardenedV1(Rules):
     version: Literal[1] = 1
     full_pay_points: ClassVar[float] = 1.0  # one slice of fully proved work
 
-    step: Annotated[float, Field(gt=0, le=4)] = 0.25
-    max_lag: Annotated[int, Field(ge=0, le=16)] = 0
+    step: ProbeStep = 0.25
+    max_lag: Lag = 0
     screen: Share | None = 0.1
     norm_range: NormRange | None = (0.02, 10.0)
-    rating_beta: Annotated[float, Field(ge=0.1, le=1000)] = 4.0
+    rating_beta: RatingBeta = 4.0
 
     decay: Share = 0.9  # of old lifts, each time that a miner is drawn
     doubt: Annotated[float, Field(ge=0, le=10)] = 2.0  # standard errors taken off the mean lift

@@ -7,18 +7,28 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gauntlet.evidence import Code, Evidence, mean
-from gauntlet.policies.base import Merit, NormRange, Rules, Share, Standing, loss_scores
+from gauntlet.policies.base import (
+    Lag,
+    Merit,
+    NormRange,
+    ProbeStep,
+    RatingBeta,
+    Rules,
+    Share,
+    Standing,
+    loss_scores,
+)
 
 
 class PaperV1(Rules):
     name: Literal["paper"] = "paper"
     version: Literal[1] = 1
 
-    step: Annotated[float, Field(gt=0, le=4)] = 0.2
-    max_lag: Annotated[int, Field(ge=0, le=16)] = 3
+    step: ProbeStep = 0.2
+    max_lag: Lag = 3
     screen: Share | None = None
     norm_range: NormRange | None = None
-    rating_beta: Annotated[float, Field(ge=0.1, le=1000)] = 7.0
+    rating_beta: RatingBeta = 7.0
 
     decay: Share = 0.95
     penalty: Share = 0.75

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gauntlet.evidence import Code, Verdict
+from gauntlet.evidence import Code
 from gauntlet.payout import Payout
 from neurons.protocol.records import Record
 
@@ -23,7 +23,6 @@ FAULTS = {
 class Account:
     hotkey: str
     uid: int
-    verdict: Verdict  # its latest
     paid: float = 0.0
     scored: int = 0
     gathered: int = 0
@@ -67,8 +66,8 @@ class Accounts:
         self.burned += payout.burned
         self.total += payout.burned
         for entry in record.evidence.entries:
-            account = self._all.setdefault(entry.hotkey, Account(entry.hotkey, entry.uid, entry.verdict))
-            account.uid, account.verdict = entry.uid, entry.verdict
+            account = self._all.setdefault(entry.hotkey, Account(entry.hotkey, entry.uid))
+            account.uid = entry.uid
             account.codes[entry.verdict.code] += 1
             weight = payout.weights.get(entry.hotkey, 0.0)
             account.paid += weight
@@ -89,6 +88,15 @@ class Accounts:
         """All who ever sealed, by uid. The owner and the validators are registered too, but never do."""
         sealed = (a for a in self._all.values() if a.codes[Code.MISSED] < a.codes.total())
         return sorted(sealed, key=lambda account: account.uid)
+
+    def summary(self, miner: Account) -> dict[str, object]:
+        """A miner as every command's JSON gives it."""
+        return {
+            "hotkey": miner.hotkey,
+            "uid": miner.uid,
+            "pay_share": self.share(miner.paid),
+            "why": miner.why(),
+        }
 
     def share(self, weight: float) -> float:
         return weight / self.total if self.total else 0.0

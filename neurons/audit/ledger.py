@@ -74,6 +74,7 @@ class Ledger:
         if (record.previous, record.number) != (self.link, self.count):
             before = f"that of window {self.link.window}" if self.link else "the start"
             raise Mismatch(window, f"its record does not follow {before}; one of the two was replaced")
+        # The length first, so that a record that names a far window cannot make us list them all.
         if self.link and (
             len(record.missed) != window - self.link.window - 1 or record.missed != self.missed_before(window)
         ):

@@ -124,13 +124,7 @@ def _play(console: Console, demo: "Demo", corpus: Corpus, out: Path, as_json: bo
     if as_json:
         accounts = demo.accounts
         miners = [
-            {
-                "hotkey": hotkey,
-                "uid": accounts[hotkey].uid,
-                "strategy": strategy,
-                "pay_share": accounts.share(accounts[hotkey].paid),
-                "why": accounts[hotkey].why(),
-            }
+            {**accounts.summary(accounts[hotkey]), "strategy": strategy}
             for hotkey, strategy in demo.strategies.items()
         ]
         summary = {

@@ -50,13 +50,5 @@ def _summary(result: Replay) -> dict[str, object]:
         "run": result.ledger and result.ledger.run,
         "validator": result.ledger and result.ledger.validator,
         "burned_share": accounts.share(accounts.burned),
-        "miners": [
-            {
-                "hotkey": miner.hotkey,
-                "uid": miner.uid,
-                "pay_share": accounts.share(miner.paid),
-                "why": miner.why(),
-            }
-            for miner in accounts.miners()
-        ],
+        "miners": [accounts.summary(miner) for miner in accounts.miners()],
     }
