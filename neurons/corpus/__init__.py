@@ -1,0 +1,1 @@
+"""From files of text to a folder of shards: `gauntlet data prepare`."""
