@@ -13,6 +13,10 @@ class ChainError(Outage):
     """A call failed, or the chain refused a write."""
 
 
+class NoSubnet(ChainError):
+    """The chain has no subnet with that netuid."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Neuron:
     uid: int
@@ -31,6 +35,12 @@ class Metagraph:
     owner_hotkey: str
     tempo_blocks: int
     weights_interval_blocks: int
+    owner_coldkey: str = ""  # pay to any of its hotkeys is burned
+    immunity_blocks: int = 5000
+    max_uids: int = 256
+    commit_reveal: bool = True
+    min_weights: int = 1  # the fewest uids that weights may name
+    weights_version: int = 0  # the least version key that the subnet accepts
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class Limits:
     least_commitment_cost_bytes: int = 100
     max_uids: int = 256
     max_permits: int = 64
+    weights_version: int = 0
 
 
 class _State(NamedTuple):
@@ -123,8 +124,10 @@ class EmbeddedChain:
         self._spent[hotkey] += cost
         self._slots[hotkey] = Slot(data, self.head + 1)
 
-    def set_weights(self, hotkey: str, weights: Mapping[int, float]) -> None:
+    def set_weights(self, hotkey: str, weights: Mapping[int, float], version_key: int = 0) -> None:
         neuron, block = self._registered(hotkey), self.head + 1
+        if version_key < self.limits.weights_version:
+            raise ChainError(f"IncorrectWeightVersionKey: the subnet asks for {self.limits.weights_version}")
         if not neuron.permit:
             raise ChainError(f"NeuronNoValidatorPermit: {hotkey}")
         if block - neuron.weights_set_at < self.limits.weights_interval_blocks:
@@ -204,11 +207,17 @@ class Connection:
         return self.chain.block_hash(block)
 
     def metagraph(self, block: int) -> Metagraph:
+        neurons, owner, limits = self.chain.state(block).neurons, self.chain.owner_hotkey, self.chain.limits
         return Metagraph(
-            neurons=MappingProxyType(self.chain.state(block).neurons),
-            owner_hotkey=self.chain.owner_hotkey,
-            tempo_blocks=self.chain.limits.tempo_blocks,
-            weights_interval_blocks=self.chain.limits.weights_interval_blocks,
+            neurons=MappingProxyType(neurons),
+            owner_hotkey=owner,
+            tempo_blocks=limits.tempo_blocks,
+            weights_interval_blocks=limits.weights_interval_blocks,
+            owner_coldkey=neurons[owner].coldkey if owner in neurons else owner,
+            immunity_blocks=limits.immunity_blocks,
+            max_uids=limits.max_uids,
+            commit_reveal=limits.commit_reveal,
+            weights_version=limits.weights_version,
         )
 
     def commitments(self, block: int) -> Mapping[str, Slot]:
@@ -218,4 +227,10 @@ class Connection:
         self.chain.commit(self.hotkey, data, expires)
 
     def set_weights(self, weights: Mapping[int, float], version_key: int) -> None:
-        self.chain.set_weights(self.hotkey, weights)  # a new subnet asks for no least version
+        self.chain.set_weights(self.hotkey, weights, version_key)
+
+    def weights(self) -> dict[int, dict[int, float]]:
+        return self.chain.weights()
+
+    def commitment_budget_bytes(self) -> int:
+        return self.chain.limits.commitment_budget_bytes
