@@ -1,0 +1,28 @@
+"""What the tests with real servers need. Without it they skip, or fail if GAUNTLET_REQUIRE_SERVERS=1."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from neurons.errors import UserError
+from neurons.local import tools
+
+
+def minio_binary() -> Path:
+    return _required(tools.minio_binary)
+
+
+def metadata_file() -> Path:
+    return _required(tools.metadata_file)
+
+
+def _required(find: Callable[[], Path]) -> Path:
+    try:
+        return find()
+    except UserError as error:
+        reason = str(error)
+    if os.environ.get("GAUNTLET_REQUIRE_SERVERS") == "1":
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
