@@ -1,6 +1,6 @@
 """What the nodes need from buckets: each writes to its own, and reads from anyone's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 from neurons.errors import Outage
@@ -29,3 +29,13 @@ class Store(Protocol):
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """`work` on every item, side by side if reads can be slow, so that one cannot hold up the rest."""
+
+
+class Bucket(Store, Protocol):
+    """A store whose own objects can also be listed and removed."""
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """The bytes in each of our objects whose key starts with `prefix`. Raises StoreError."""
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Remove our objects. A key that is absent is fine. Raises StoreError."""

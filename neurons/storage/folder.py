@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from neurons.storage import Item, Result, StoreError
@@ -12,6 +12,7 @@ from neurons.storage import Item, Result, StoreError
 SCHEME = "folder:"
 # No part starts with a dot, so no address or key leads out of the root, or to a half-written file.
 PART = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 class FolderStore:
@@ -55,3 +56,28 @@ class FolderStore:
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return [work(item) for item in items]
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        def fail(error: OSError) -> None:
+            if not isinstance(error, ABSENT):
+                raise StoreError(f"cannot list {error.filename}: {error.strerror}") from error
+
+        home, sizes = self.root / self.address.removeprefix(SCHEME), {}
+        above = prefix.rpartition("/")[0]
+        for folder, _, names in os.walk(self.path(self.address, above) if above else home, onerror=fail):
+            for path in (Path(folder, name) for name in names if PART.fullmatch(name)):
+                if (key := path.relative_to(home).as_posix()).startswith(prefix):
+                    try:
+                        sizes[key] = path.stat().st_size
+                    except OSError as error:
+                        fail(error)
+        return dict(sorted(sizes.items()))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        # Emptied folders stay: removing one could pull it from under a write.
+        for path in [self.path(self.address, key) for key in keys]:
+            try:
+                if path.is_file():
+                    path.unlink(missing_ok=True)
+            except OSError as error:
+                raise StoreError(f"cannot delete {path}: {error.strerror}") from error
