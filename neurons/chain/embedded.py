@@ -31,16 +31,27 @@ class Limits:
     weights_version: int = 0
 
 
-class _State(NamedTuple):
-    block: int
-    neurons: Mapping[str, Neuron]
-    slots: Mapping[str, Slot]
-
-
 class _Weights(NamedTuple):
     validator: Neuron
     block: int
-    by_uid: dict[int, int]
+    by_uid: dict[int, int]  # empty if they are encrypted
+
+
+class State(NamedTuple):
+    block: int
+    neurons: Mapping[str, Neuron]
+    slots: Mapping[str, Slot]
+    revealed: Mapping[str, _Weights]
+
+    def weights(self) -> dict[int, dict[int, int]]:
+        """In 16 bits: by the validator's uid, and then by the miner's."""
+        registered_at = {neuron.uid: neuron.registered_at for neuron in self.neurons.values()}
+        return {
+            # A weight for a uid that has changed hands since is void.
+            validator.uid: {uid: weight for uid, weight in by_uid.items() if registered_at[uid] <= block}
+            for validator, block, by_uid in self.revealed.values()
+            if registered_at[validator.uid] == validator.registered_at
+        }
 
 
 class EmbeddedChain:
@@ -51,9 +62,9 @@ class EmbeddedChain:
         self.limits = limits or Limits()
         self.head = 0
         self._seed = seed
-        self._neurons: dict[str, Neuron] = {}  # these two are the next block's
+        self._neurons: dict[str, Neuron] = {}  # with the slots and the weights, the next block's
         self._slots: dict[str, Slot] = {}
-        self._states = [_State(0, {}, {})]  # one for each block that changed something
+        self._states = [State(0, {}, {}, {})]  # one for each block that changed something
         self._spent: Counter[str] = Counter()
         self._unrevealed: list[_Weights] = []
         self._weights: dict[str, _Weights] = {}
@@ -66,9 +77,9 @@ class EmbeddedChain:
             self.head += 1
             if self.head % self.limits.tempo_blocks == 0:
                 self._end_epoch()
-            if (self._neurons, self._slots) != self._states[-1][1:]:
+            if (self._neurons, self._slots, self._weights) != self._states[-1][1:]:
                 neurons = dict(sorted(self._neurons.items(), key=lambda item: item[1].uid))
-                self._states.append(_State(self.head, neurons, dict(self._slots)))
+                self._states.append(State(self.head, neurons, dict(self._slots), dict(self._weights)))
             while len(self._states) > 1 and self._states[1].block <= self.head - self.limits.kept_blocks:
                 del self._states[0]
 
@@ -93,20 +104,14 @@ class EmbeddedChain:
 
     def weights(self) -> dict[int, dict[int, float]]:
         """The revealed weights, as shares: by the validator's uid, and then by the miner's."""
-        registered_at = {neuron.uid: neuron.registered_at for neuron in self._neurons.values()}
-        shares = {}
-        for validator, block, by_uid in self._weights.values():
-            if registered_at[validator.uid] == validator.registered_at:
-                # A weight for a uid that has changed hands since is void.
-                row = {uid: weight for uid, weight in by_uid.items() if registered_at[uid] <= block}
-                shares[validator.uid] = {uid: weight / sum(row.values()) for uid, weight in row.items()}
-        return shares
+        rows = State(self.head + 1, self._neurons, self._slots, self._weights).weights()
+        return {validator: yuma.shares(row) for validator, row in rows.items()}
 
     def block_hash(self, block: int) -> str:
         self._require_made(block)
         return hashlib.sha256(f"embedded/{self._seed}/{block}".encode()).hexdigest()
 
-    def state(self, block: int) -> _State:
+    def state(self, block: int) -> State:
         self._require_made(block)
         if block < self.head - self.limits.kept_blocks:
             raise ChainError(f"State already discarded for block {block}")
@@ -118,34 +123,52 @@ class EmbeddedChain:
             raise ChainError(f"the commitment expired at block {expires}; the head is {self.head}")
         if len(data) > MAX_COMMITMENT_BYTES:
             raise ChainError(f"TooManyFieldsInCommitmentInfo: {len(data)} bytes")
-        cost = max(len(data), self.limits.least_commitment_cost_bytes)
+        self.fill_slot(hotkey, data, len(data))
+
+    def fill_slot(self, hotkey: str, data: bytes, size_bytes: int) -> None:
+        """A commitment of any kind of fields, whose sizes add up to `size_bytes`."""
+        self._registered(hotkey)
+        cost = max(size_bytes, self.limits.least_commitment_cost_bytes)
         if self._spent[hotkey] + cost > self.limits.commitment_budget_bytes:
             raise ChainError("SpaceLimitExceeded: this epoch's budget for commitments is spent")
         self._spent[hotkey] += cost
         self._slots[hotkey] = Slot(data, self.head + 1)
 
     def set_weights(self, hotkey: str, weights: Mapping[int, float], version_key: int = 0) -> None:
-        neuron, block = self._registered(hotkey), self.head + 1
+        neuron = self._may_set_weights(hotkey)
         if version_key < self.limits.weights_version:
             raise ChainError(f"IncorrectWeightVersionKey: the subnet asks for {self.limits.weights_version}")
-        if not neuron.permit:
-            raise ChainError(f"NeuronNoValidatorPermit: {hotkey}")
-        if block - neuron.weights_set_at < self.limits.weights_interval_blocks:
-            raise ChainError(f"SettingWeightsTooFast: last set in block {neuron.weights_set_at}")
         if not all(0 <= uid < len(self._neurons) for uid in weights):
             raise ChainError("UidVecContainInvalidOne")
         if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
             raise ChainError("weights must be finite, not negative, and not all zero")
-        if sum(w.validator.hotkey == hotkey for w in self._unrevealed) >= self.limits.max_unrevealed:
-            raise ChainError("TooManyUnrevealedCommits")
         top = max(weights.values())
         scaled = {uid: round(yuma.U16 * weight / top) for uid, weight in weights.items()}
-        entry = _Weights(neuron, block, {uid: weight for uid, weight in scaled.items() if weight})
+        self._take_weights(neuron, {uid: weight for uid, weight in scaled.items() if weight})
+
+    def commit_encrypted_weights(self, hotkey: str) -> None:
+        """Weights that cannot be read here. They count toward the limits, and are never revealed."""
+        if not self.limits.commit_reveal:
+            raise ChainError("CommitRevealDisabled")
+        self._take_weights(self._may_set_weights(hotkey), {})
+
+    def _may_set_weights(self, hotkey: str) -> Neuron:
+        neuron = self._registered(hotkey)
+        if not neuron.permit:
+            raise ChainError(f"NeuronNoValidatorPermit: {hotkey}")
+        if self.head + 1 - neuron.weights_set_at < self.limits.weights_interval_blocks:
+            raise ChainError(f"SettingWeightsTooFast: last set in block {neuron.weights_set_at}")
+        return neuron
+
+    def _take_weights(self, neuron: Neuron, by_uid: dict[int, int]) -> None:
+        if sum(w.validator.hotkey == neuron.hotkey for w in self._unrevealed) >= self.limits.max_unrevealed:
+            raise ChainError("TooManyUnrevealedCommits")
+        entry = _Weights(neuron, self.head + 1, by_uid)
         if self.limits.commit_reveal:
             self._unrevealed.append(entry)
         else:
-            self._weights[hotkey] = entry
-        self._neurons[hotkey] = replace(neuron, weights_set_at=block)
+            self._weights[neuron.hotkey] = entry
+        self._neurons[neuron.hotkey] = replace(neuron, weights_set_at=entry.block)
 
     def _end_epoch(self) -> None:
         stakes = {neuron.uid: neuron.stake for neuron in self._neurons.values() if neuron.permit}
@@ -153,7 +176,7 @@ class EmbeddedChain:
         for hotkey, neuron in self._neurons.items():
             self._neurons[hotkey] = replace(neuron, incentive=incentives.get(neuron.uid, 0.0))
         # Weights are revealed just after the boundary, so they move incentive only at the next one.
-        self._weights |= {entry.validator.hotkey: entry for entry in self._unrevealed}
+        self._weights |= {entry.validator.hotkey: entry for entry in self._unrevealed if entry.by_uid}
         self._unrevealed.clear()
         self._spent.clear()
         self._grant_permits()

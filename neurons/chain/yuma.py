@@ -5,9 +5,14 @@ from collections.abc import Mapping
 U16 = 65535
 
 
+def shares(row: Mapping[int, float]) -> dict[int, float]:
+    total = sum(row.values())
+    return {uid: weight / total for uid, weight in row.items()}
+
+
 def incentives(weights: Mapping[int, Mapping[int, float]], stakes: Mapping[int, int]) -> dict[int, float]:
     """Each weight is clipped to the stake-weighted median for its uid, and the rest is summed by stake."""
-    rows = {v: {uid: w / sum(row.values()) for uid, w in row.items()} for v, row in weights.items() if row}
+    rows = {v: shares(row) for v, row in weights.items() if row}
     total_stake = sum(stakes[v] for v in rows)
     ranks = {}
     for uid in sorted({uid for row in rows.values() for uid in row}):

@@ -1,0 +1,92 @@
+"""Every call to the endpoint, with its deadline and its retries."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from loguru import logger
+
+from neurons.chain import ChainError
+from neurons.chain.rpc import failures
+from neurons.chain.rpc.connection import Substrate
+from neurons.chain.rpc.endpoints import Endpoint
+from neurons.chain.rpc.pacing import Clock, Pacer
+from neurons.chain.rpc.worker import Worker, stop
+
+T = TypeVar("T")
+Call = Callable[[Substrate], Coroutine[Any, Any, T]]
+PAUSE_S = 0.25  # before the second try; it doubles
+BACK_OFF_S = 2.0  # after a 429 that names no time; it doubles
+
+
+class Link:
+    def __init__(self, endpoint: Endpoint, pacer: Pacer, clock: Clock, timeout_s: float, tries: int) -> None:
+        self._endpoint, self._pacer, self._clock = endpoint, pacer, clock
+        self._timeout_s, self._tries = timeout_s, tries
+        self._substrate: Substrate | None = None
+        self._turn = asyncio.Lock()  # one call at a time, so that a reconnection breaks no other
+        self._worker = Worker(on_close=self._disconnect)
+
+    def call(self, what: str, call: Call[T], extra_s: float = 0.0) -> T:
+        """`call` starts afresh, on a new connection, after each failure."""
+        return self._worker.run(lambda: self._retrying(what, call, self._timeout_s + extra_s))
+
+    def close(self) -> None:
+        self._worker.close()
+
+    async def _retrying(self, what: str, call: Call[T], allowed_s: float) -> T:
+        async with self._turn:
+            reason = "it limits our requests"
+            for attempt in range(self._tries):
+                if self._pacer.held_s > self._timeout_s:
+                    reason += f", and asks us to wait {self._pacer.held_s:.0f} s"
+                    break
+                await self._pause(attempt)
+                try:
+                    return await self._attempt(call, allowed_s)
+                except Exception as error:  # noqa: BLE001  (a bad answer can raise any type inside the SDK)
+                    reason = self._judge(failures.unwrap(error), attempt)
+                logger.debug("Try {} to {} failed: {}", attempt + 1, what, reason)
+                await self._disconnect()
+        raise ChainError(f"could not {what} at {self._endpoint.public}: {reason}")
+
+    def _judge(self, error: BaseException, attempt: int) -> str:
+        if refusal := failures.refusal(error):
+            raise refusal from None
+        if failures.is_rate_limit(error):
+            self._pacer.back_off(max(failures.asked_wait_s(error), min(BACK_OFF_S * 2**attempt, 30.0)))
+        return failures.describe(error)
+
+    async def _pause(self, attempt: int) -> None:
+        if pause_s := max(self._pacer.held_s, min(PAUSE_S * 2 ** (attempt - 1), 4.0) if attempt else 0.0):
+            await self._clock.sleep(pause_s)
+
+    async def _attempt(self, call: Call[T], allowed_s: float) -> T:
+        try:
+            if self._substrate is None:
+                self._substrate = Substrate(self._endpoint, self._pacer)
+                # The tries share one timeout for the first answer, so a dead endpoint is reported soon.
+                await self._within(self._timeout_s / self._tries, self._substrate.connection.genesis_hash())
+                await self._within(self._timeout_s, self._substrate.connect())
+            return await self._within(allowed_s, call(self._substrate))
+        except asyncio.CancelledError:
+            await self._disconnect()
+            raise
+
+    async def _within(self, allowed_s: float, work: Coroutine[Any, Any, T]) -> T:
+        task = asyncio.create_task(work)
+        deadline = time.monotonic() + allowed_s - self._pacer.waited_s
+        try:
+            while not task.done():
+                if (left_s := deadline + self._pacer.waited_s - time.monotonic()) <= 0:
+                    raise TimeoutError(f"no answer in {allowed_s:.3g} s")
+                await asyncio.wait([task], timeout=left_s)
+            return task.result()
+        finally:
+            await stop(task)
+
+    async def _disconnect(self) -> None:
+        substrate, self._substrate = self._substrate, None
+        if substrate is not None:
+            await asyncio.shield(substrate.connection.close())

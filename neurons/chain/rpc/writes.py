@@ -1,0 +1,170 @@
+"""Getting one call into a block, at most once, over a connection that may fail at any point."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import bittensor as bt
+from bittensor._transport.contract import InclusionReport
+from bittensor._transport.errors import SubstrateRequestException
+from bittensor.intents.base import BuiltCall
+from bittensor.result import chain_error_from_substrate_request
+from bittensor.sp_core import Keypair
+
+from neurons.chain import ChainError, Metagraph
+from neurons.chain.rpc import eras, failures, fields, reads
+from neurons.chain.rpc.blocks import Blocks
+from neurons.chain.rpc.connection import Substrate
+from neurons.chain.rpc.pacing import Clock
+
+SIGNINGS = 4
+WEIGHTS_LIFE_BLOCKS = 32
+INVALID_TRANSACTION = 1010
+# The pool's words for a nonce that another process took, an era that ran out, or a runtime that changed.
+SIGN_AGAIN = {"Stale", "Future", "PriorityTooLow", "Usurped", "Invalid", "BadProof", "AncientBirthBlock"}
+HINTS = {
+    "AccountNotAllowedCommit": "the hotkey is not registered on this subnet",
+    "SpaceLimitExceeded": "this epoch's budget for commitments is spent",
+}
+
+
+@dataclass(frozen=True)
+class Author:
+    key: Keypair
+    netuid: int
+    blocks: Blocks
+    clock: Clock
+
+
+class Write(ABC):
+    def __init__(self, author: Author) -> None:
+        self.author, self.hotkey = author, author.key.ss58_address
+        self.unanswered: int | None = None  # the nonce of a copy that was sent, and may yet land
+
+    @abstractmethod
+    async def prepare(self, substrate: Substrate) -> tuple[Any, eras.Era]:
+        """The encoded call, and the blocks in which it may land."""
+
+    @abstractmethod
+    async def has_landed(self, substrate: Substrate, at: str) -> bool: ...
+
+    async def attempt(self, substrate: Substrate) -> None:
+        rejection = None
+        for _ in range(SIGNINGS):
+            nonce = None
+            if self.unanswered is not None:
+                nonce = await self._settle(substrate, self.unanswered)
+                if nonce is None:
+                    return
+            if (rejection := await self._submit(substrate, nonce)) is None:
+                return
+        raise ChainError(f"{rejection}: the chain turned the write away {SIGNINGS} times")
+
+    async def _settle(self, substrate: Substrate, sent: int) -> int | None:
+        """None if the unanswered copy has landed; otherwise a nonce with which at most one copy can."""
+        while True:
+            at = await substrate.block_hash()
+            if await self.has_landed(substrate, at):
+                return None
+            used = (await substrate.query("System", "Account", [self.hotkey], at))["nonce"]
+            nonce = await self._next_nonce(substrate)
+            if used > sent or nonce <= sent:  # it is spent for nothing, or it never reached the pool
+                return nonce
+            await self.author.clock.sleep(await substrate.block_time() / 2)
+
+    async def _submit(self, substrate: Substrate, nonce: int | None) -> str | None:
+        """Returns the name of a rejection that signing again may cure."""
+        call, era = await self.prepare(substrate)
+        nonce = await self._next_nonce(substrate) if nonce is None else nonce
+        signed = await substrate.connection.create_signed_extrinsic(
+            call, self.author.key, era={"period": era.period, "current": era.birth}, nonce=nonce
+        )
+        earlier, self.unanswered = self.unanswered, nonce
+        try:
+            report = await substrate.connection.submit_extrinsic(signed, wait_for_inclusion=True)
+        except SubstrateRequestException as error:
+            if (name := _rejection(error)) is None:
+                raise
+            self.unanswered = earlier
+            if name in SIGN_AGAIN:
+                return name
+            raise ChainError(f"{name}: {failures.plain(error)}") from None
+        self.unanswered = None
+        _require_success(report)
+        return None
+
+    async def _next_nonce(self, substrate: Substrate) -> int:
+        """From the node each time: another process may sign with this hotkey."""
+        return int(await substrate.connection.get_account_next_index(self.hotkey, use_cache=False))
+
+
+def _rejection(error: SubstrateRequestException) -> str | None:
+    """The name under which the pool turned the write away, or None if the write may still be there."""
+    name = chain_error_from_substrate_request(error).name
+    is_invalid = (error.payload or {}).get("error", {}).get("code") == INVALID_TRANSACTION
+    return name or "InvalidTransaction" if is_invalid or name in SIGN_AGAIN else None
+
+
+def _require_success(report: InclusionReport) -> None:
+    if not report.is_success:
+        error = report.error_message or {}
+        name, docs = error.get("name", "Failed"), error.get("docs") or "the chain refused the write"
+        detail = HINTS.get(name) or (docs if isinstance(docs, str) else " ".join(docs))
+        raise ChainError(failures.plain(f"{name}: {detail}"))
+
+
+class Commit(Write):
+    def __init__(self, author: Author, data: bytes, expires: int) -> None:
+        super().__init__(author)
+        self._data, self._expires = data, expires
+        self._began: int | None = None
+
+    async def prepare(self, substrate: Substrate) -> tuple[Any, eras.Era]:
+        final, head = await self.author.blocks.finalized(substrate), await self.author.blocks.head(substrate)
+        if self._began is None:
+            self._began = head
+        call = bt.calls.Commitments.set_commitment(self.author.netuid, {"fields": fields.split(self._data)})
+        return await substrate.compose(call), eras.choose(final, head, self._expires)
+
+    async def has_landed(self, substrate: Substrate, at: str) -> bool:
+        slot = await reads.slot(substrate, self.author.netuid, self.hotkey, at)
+        return slot is not None and slot.data == self._data and slot.block > (self._began or 0)
+
+
+class SetWeights(Write):
+    def __init__(self, author: Author, weights: Mapping[int, float], version_key: int) -> None:
+        super().__init__(author)
+        self._weights, self._version_key = dict(sorted(weights.items())), version_key
+        self._began: int | None = None
+
+    async def prepare(self, substrate: Substrate) -> tuple[Any, eras.Era]:
+        final, head = await self.author.blocks.finalized(substrate), await self.author.blocks.head(substrate)
+        if self._began is None:
+            self._began = head
+        graph = await reads.metagraph(substrate, self.author.netuid, None)
+        if graph.commit_reveal:
+            self._require_revealable(graph)
+        intent = bt.SetWeights(
+            netuid=self.author.netuid,
+            uids=list(self._weights),
+            weights=list(self._weights.values()),
+            version_key=self._version_key,
+        )
+        built = await intent.build(substrate, self.author.key)
+        call = built.call if isinstance(built, BuiltCall) else built
+        return call, eras.choose(final, head, head + WEIGHTS_LIFE_BLOCKS)
+
+    async def has_landed(self, substrate: Substrate, at: str) -> bool:
+        me = (await reads.metagraph(substrate, self.author.netuid, at)).neurons.get(self.hotkey)
+        return me is not None and me.weights_set_at > max(self._began or 0, me.registered_at)
+
+    def _require_revealable(self, graph: Metagraph) -> None:
+        """The chain cannot see into encrypted weights. It would take these, and drop them an epoch later."""
+        me = graph.neurons.get(self.hotkey)
+        if me is not None and not me.permit and self.hotkey != graph.owner_hotkey:
+            raise ChainError(f"NeuronNoValidatorPermit: {self.hotkey}")
+        if self._version_key < graph.weights_version:
+            raise ChainError(f"IncorrectWeightVersionKey: the subnet asks for {graph.weights_version}")
+        if not all(0 <= uid < len(graph.neurons) for uid in self._weights):
+            raise ChainError("UidVecContainInvalidOne")

@@ -1,0 +1,140 @@
+"""A real chain, through the Bittensor SDK."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from functools import cached_property
+from typing import Self, TypeVar
+
+from bittensor.sp_core import Keypair
+
+from neurons.chain import MAX_COMMITMENT_BYTES, ChainError, Metagraph, Slot
+from neurons.chain.rpc import reads, writes
+from neurons.chain.rpc.blocks import Blocks, Recent
+from neurons.chain.rpc.connection import Substrate
+from neurons.chain.rpc.endpoints import Endpoint
+from neurons.chain.rpc.link import Call, Link
+from neurons.chain.rpc.pacing import Clock, Pacer
+from neurons.errors import UserError
+
+T = TypeVar("T")
+INCLUSION_BLOCKS = 3  # how long each try of a write waits, beyond the timeout
+CACHED_STATES = 16
+
+
+class SdkChain:
+    """One subnet, as one hotkey sees it; without a key it only reads. It connects on first use."""
+
+    def __init__(
+        self,
+        network: str,
+        netuid: int,
+        key: Keypair | None = None,
+        *,
+        requests_per_s: float | None = 1.0,
+        timeout_s: float = 20.0,
+        tries: int = 3,
+        clock: Clock | None = None,
+    ) -> None:
+        if not 0 <= netuid < 2**16:
+            raise UserError(f"The netuid is {netuid}; choose 0 to 65535.")
+        if not (timeout_s > 0 and tries > 0 and (requests_per_s is None or requests_per_s > 0)):
+            raise UserError("The chain's request rate, timeout and tries must be above zero.")
+        endpoint = Endpoint.of(network)
+        self.endpoint, self.netuid, self._key = endpoint.public, netuid, key
+        self._clock = clock or Clock()
+        self._pacer = Pacer(requests_per_s, self._clock)
+        self._link = Link(endpoint, self._pacer, self._clock, timeout_s, tries)
+        self._blocks = Blocks()
+        self._polled: dict[str, tuple[float, int]] = {}
+        # By hash, so that a block which a fork replaces is never served for its successor.
+        self._graphs: Recent[str, Metagraph] = Recent(CACHED_STATES)
+        self._slots: Recent[str, Mapping[str, Slot]] = Recent(CACHED_STATES)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._link.close()
+
+    @property
+    def requests(self) -> int:
+        """How many have been sent to the endpoint."""
+        return self._pacer.requests
+
+    @cached_property
+    def _block_time_s(self) -> float:
+        return self._link.call("reach the chain", Substrate.block_time)
+
+    @property
+    def block_time_s(self) -> float:
+        return self._block_time_s
+
+    def head(self) -> int:
+        return self._poll("read the best block", self._blocks.head)
+
+    def finalized(self) -> int:
+        return self._poll("read the final block", self._blocks.finalized)
+
+    def block_hash(self, block: int) -> str:
+        found = self._link.call(f"read the hash of block {block}", lambda s: self._blocks.hash(s, block))
+        return found.removeprefix("0x")
+
+    def metagraph(self, block: int) -> Metagraph:
+        return self._state("the metagraph", block, self._graphs, reads.metagraph)
+
+    def commitments(self, block: int) -> Mapping[str, Slot]:
+        return self._state("the commitments", block, self._slots, reads.commitments)
+
+    def weights(self) -> dict[int, dict[int, float]]:
+        """The revealed weights at the best block, as shares: by the validator's uid, then by the miner's."""
+        return self._link.call("read the weights", lambda s: reads.weights(s, self.netuid))
+
+    def commitment_budget_bytes(self) -> int:
+        """For each hotkey and epoch."""
+        return self._link.call("read the budget for commitments", reads.commitment_budget_bytes)
+
+    def commit(self, data: bytes, expires: int) -> None:
+        if len(data) > MAX_COMMITMENT_BYTES:
+            raise ChainError(f"TooManyFieldsInCommitmentInfo: {len(data)} bytes")
+        self._write("commit", writes.Commit(self._author(), data, expires))
+
+    def set_weights(self, weights: Mapping[int, float], version_key: int) -> None:
+        if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
+            raise ChainError("weights must be finite, not negative, and not all zero")
+        self._write("set weights", writes.SetWeights(self._author(), weights, version_key))
+
+    def _poll(self, what: str, call: Call[int]) -> int:
+        fresh_s = self.block_time_s / 4
+        asked_at, block = self._polled.get(what, (-math.inf, 0))
+        if self._clock.now() - asked_at >= fresh_s:
+            block = self._link.call(what, call)
+            self._polled[what] = self._clock.now(), block
+        return block
+
+    def _state(
+        self,
+        what: str,
+        block: int,
+        cache: Recent[str, T],
+        read: Callable[[Substrate, int, str], Awaitable[T]],
+    ) -> T:
+        async def cached(substrate: Substrate) -> T:
+            at = await self._blocks.hash(substrate, block)
+            known = cache.get(at)
+            return cache.put(at, await read(substrate, self.netuid, at)) if known is None else known
+
+        return self._link.call(f"read {what} of block {block}", cached)
+
+    def _author(self) -> writes.Author:
+        if self._key is None:
+            raise ChainError("this connection has no hotkey, so it can only read")
+        return writes.Author(self._key, self.netuid, self._blocks, self._clock)
+
+    def _write(self, what: str, write: writes.Write) -> None:
+        try:
+            self._link.call(what, write.attempt, extra_s=INCLUSION_BLOCKS * self.block_time_s)
+        finally:
+            self._polled.clear()  # a caller that asks for the head next expects the write's block, or later
