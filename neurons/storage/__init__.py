@@ -1,5 +1,6 @@
 """What the nodes need from buckets: each writes to its own, and reads from anyone's."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
@@ -7,6 +8,9 @@ from neurons.errors import Outage
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# No part of a key starts with a dot, so none leads out of its bucket, or to a half-written file.
+PART = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 
 
 class StoreError(Outage):

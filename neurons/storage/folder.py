@@ -2,16 +2,13 @@
 
 import contextlib
 import os
-import re
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from neurons.storage import Item, Result, StoreError
+from neurons.storage import PART, Item, Result, StoreError
 
 SCHEME = "folder:"
-# No part starts with a dot, so no address or key leads out of the root, or to a half-written file.
-PART = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
 

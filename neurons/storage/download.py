@@ -1,0 +1,133 @@
+"""A range of one object. A large one comes in parallel pieces, all of one version."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from neurons.storage import StoreError
+from neurons.storage.addresses import AccessKey, Url
+from neurons.storage.deadline import Deadline, Transient
+from neurons.storage.threads import side_by_side
+from neurons.storage.web import Answer, Web
+
+PIECE_BYTES = 8 * 2**20
+LANES = 8
+# For all downloads together, so that many large ones at once do not use up the process's descriptors.
+SPARE_LANES = threading.Semaphore(64)
+CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)")
+STRONG_ETAG = re.compile(r'"[!#-~]{1,200}"')
+# Only these words are repeated from an answer's body.
+REASONS = {
+    b"SignatureDoesNotMatch": "the read secret is wrong",
+    b"InvalidAccessKeyId": "the read key is unknown",
+    b"RequestTimeTooSkewed": "its clock and ours differ too much",
+    b"AuthorizationHeaderMalformed": "the region is wrong",
+    b"PermanentRedirect": "the region is wrong",
+    b"AccessDenied": "readers may not get the object, or it is absent and they may not list the bucket",
+}
+
+
+class Replaced(StoreError):
+    """The object changed between two pieces."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    data: bytes
+    size: int | None = None  # of the whole object, if the host says
+    etag: str | None = None
+    final: bool = True  # whether the object is known to end here
+
+
+@dataclass(frozen=True)
+class Download:
+    web: Web
+    url: Url
+    key: AccessKey | None
+    deadline: Deadline
+
+    def read(self, start: int, end: int) -> bytes | None:
+        if end == start:  # a range cannot be empty
+            return None if self._piece(start, start + 1) is None else b""
+        first = self._piece(start, min(end, start + PIECE_BYTES))
+        if first and not first.final and end > start + PIECE_BYTES:
+            if first.size is not None and first.etag is not None:
+                with contextlib.suppress(Replaced):
+                    rest = self._rest(first, start + PIECE_BYTES, min(end, first.size))
+                    return b"".join([first.data, *rest])
+            first = self._piece(start, end)  # a single answer is of a single version
+        return first.data if first else None
+
+    def _rest(self, first: Piece, start: int, end: int) -> list[bytes]:
+        shared = Download(self.web, self.url, self.key, Deadline(self.deadline.left_s()))
+        faults: list[StoreError] = []
+
+        def lane(offset: int) -> bytes:
+            try:
+                piece = shared._piece(offset, min(offset + step, end), first.etag)
+                if piece is None or (piece.size, piece.etag) != (first.size, first.etag):
+                    raise Replaced
+            except StoreError as error:
+                faults.append(error)
+                shared.deadline.cancel()  # the other pieces are of no use now
+                return b""
+            return piece.data
+
+        with _lanes(min(LANES, -(-(end - start) // PIECE_BYTES))) as lanes:
+            step = -(-(end - start) // lanes)
+            pieces = side_by_side(lane, range(start, end, step))
+        if faults:
+            raise faults[0]
+        return pieces
+
+    def _piece(self, start: int, end: int, etag: str | None = None) -> Piece | None:
+        headers = {"Range": f"bytes={start}-{end - 1}"} | ({"If-Match": etag} if etag else {})
+        get = partial(self.web.request, "GET", self.url, self.key, self.deadline, headers, end - start)
+        return self.deadline.retry(lambda: _understood(get(), start, end, conditional=etag is not None))
+
+
+@contextlib.contextmanager
+def _lanes(wanted: int) -> Iterator[int]:
+    """Never waits, so that one miner's slow bucket cannot hold up another's."""
+    spare = sum(SPARE_LANES.acquire(blocking=False) for _ in range(wanted - 1))
+    try:
+        yield 1 + spare
+    finally:
+        if spare:
+            SPARE_LANES.release(spare)
+
+
+def _understood(answer: Answer, start: int, end: int, *, conditional: bool) -> Piece | None:
+    if answer.status == 404:
+        return None
+    if answer.status == 416:
+        return Piece(b"")
+    if conditional and answer.status in (200, 412):
+        raise Replaced
+    if answer.status not in (200, 206):
+        # A 403 is not absence. If it were, a validator with a wrong read key would think its records gone.
+        reason = next((f": {text}" for code, text in REASONS.items() if code in answer.body), "")
+        raise StoreError(f"it answered {answer.status}{reason}")
+    if answer.headers.get("Content-Encoding", "").lower() not in ("", "identity", "aws-chunked"):
+        raise StoreError("it sent a compressed body")
+    if answer.status == 206:
+        return _ranged(answer, start, end)
+    if start and answer.body:
+        raise StoreError("it does not serve ranges")
+    return Piece(answer.body, final=len(answer.body) < end - start)
+
+
+def _ranged(answer: Answer, start: int, end: int) -> Piece:
+    if not (match := CONTENT_RANGE.fullmatch(answer.headers.get("Content-Range", ""))):
+        raise StoreError("it does not say which range it sent")
+    size = None if match[3] == "*" else int(match[3])
+    stop = min(end, int(match[2]) + 1)
+    if int(match[1]) != start or stop <= start or (size is not None and stop != min(end, size)):
+        raise StoreError("it sent another range than was asked for")
+    if len(answer.body) != stop - start:
+        raise Transient("its answer is not as long as it says")
+    etag = STRONG_ETAG.fullmatch(answer.headers.get("ETag", ""))
+    return Piece(answer.body, size, etag[0] if etag else None, final=stop < end or stop == size)

@@ -1,0 +1,36 @@
+"""The half of a store that reads other nodes' buckets. It needs no bucket of its own."""
+
+from collections.abc import Callable, Sequence
+
+from neurons.storage import Item, Result, StoreError, guard
+from neurons.storage.addresses import Address
+from neurons.storage.deadline import Deadline
+from neurons.storage.download import Download
+from neurons.storage.threads import side_by_side
+from neurons.storage.web import Web
+
+
+class Reader:
+    """With `local`, addresses may also use http and lead to this machine."""
+
+    address = ""
+
+    def __init__(self, *, local: bool = False, resolve: guard.Resolver = guard.system_resolver) -> None:
+        self.web = Web(local=local, resolve=resolve)
+
+    def write(self, key: str, data: bytes) -> None:
+        raise StoreError(f"cannot write {key}: no bucket is set")
+
+    def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
+        bucket = Address.parse(address)
+        download = Download(self.web, bucket.root / key, bucket.key, Deadline(timeout_s))
+        try:
+            return download.read(start, start + limit)
+        except StoreError as error:
+            raise StoreError(f"cannot read from {bucket.root.authority}: {error}") from None
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        return side_by_side(work, items)
+
+    def close(self) -> None:
+        self.web.close()
