@@ -58,14 +58,14 @@ class Prepared:
         try:
             _require_index(folder)
             index = read_file(folder / INDEX, Index.decode)
-            shards = _Shards(folder, index)
+            shards = Shards(folder, index)
             shards.require_files()
         except OSError as error:
             raise UserError(f"cannot read {error.filename or folder}: {error.strerror}") from error
         return cls(index, read_tokenizer(folder, index.tokenizer), shards)
 
 
-class _Shards(Mapping[str, bytes]):
+class Shards(Mapping[str, bytes]):
     def __init__(self, folder: Path, index: Index) -> None:
         self._folder, self._length = folder, index.sequence_length
         self._specs = {spec.digest: spec for spec in (*index.shards, index.held_out)}

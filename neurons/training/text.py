@@ -68,13 +68,25 @@ def decode(data: bytes) -> str | None:
             text = data.removeprefix(mark).decode(encoding, errors="replace")
             break
     else:
-        text = data.decode("utf-8", errors="replace")
-        # A few bad bytes are damage to UTF-8. If there is little else beyond ASCII, it is Windows or Latin-1.
-        if 2 * text.count("\ufffd") > len(text) - len(text.encode("ascii", errors="ignore")):
-            text = data.decode("cp1252", errors="replace")
+        text, _ = decode_unmarked(data)
+    return None if is_binary(text) else plain_newlines(text)
+
+
+def decode_unmarked(data: bytes) -> tuple[str, str]:
+    """The text of bytes without a byte order mark, and the encoding that they were taken for."""
+    text = data.decode("utf-8", errors="replace")
+    # A few bad bytes are damage to UTF-8. If there is little else beyond ASCII, it is Windows or Latin-1.
+    if 2 * text.count("\ufffd") > len(text) - len(text.encode("ascii", errors="ignore")):
+        return data.decode("cp1252", errors="replace"), "cp1252"
+    return text, "utf-8"
+
+
+def is_binary(text: str) -> bool:
     start = text[:8192]
-    if 100 * sum(c < " " and c not in "\t\n\v\f\r\x1b" for c in start) > len(start):
-        return None
+    return 100 * sum(c < " " and c not in "\t\n\v\f\r\x1b" for c in start) > len(start)
+
+
+def plain_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

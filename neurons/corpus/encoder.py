@@ -1,0 +1,54 @@
+"""From pieces of documents to the tokens that the whole documents have."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from tokenizers import Tokenizer
+
+from neurons.corpus.pieces import Piece
+from neurons.corpus.tokenizer import for_corpus
+from neurons.errors import UserError
+
+
+class Encoder:
+    def __init__(self, tokenizer_json: bytes, end_of_text: int) -> None:
+        self._tokenizer = for_corpus(Tokenizer.from_str(tokenizer_json.decode()))
+        self._end = end_of_text
+        self.end_token = str(self._tokenizer.id_to_token(end_of_text))
+        added = self._tokenizer.get_added_tokens_decoder()
+        if end_of_text in added and not added[end_of_text].special:
+            self._tokenizer.add_special_tokens([added[end_of_text].content])
+        special = {i for i, token in added.items() if token.special or i == end_of_text}
+        self._special = special - {self._unknown(json.loads(tokenizer_json)["model"])}
+
+    def encode(self, pieces: Sequence[Piece]) -> Iterator[list[int]]:
+        try:
+            tokens = self._batch([piece.context + piece.text for piece in pieces])
+            contexts = iter(self._batch([piece.context for piece in pieces if piece.context]))
+            for piece, ids in zip(pieces, tokens, strict=True):
+                own = self._after(next(contexts), ids, piece) if piece.context else ids
+                yield self._as_text(own) + [self._end] * piece.last
+        except Exception as error:  # the library raises nothing narrower
+            if type(error) is not Exception:
+                raise
+            raise UserError(f"the tokenizer cannot encode this text ({error}); choose another") from error
+
+    def _batch(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _after(self, context: list[int], ids: list[int], piece: Piece) -> list[int]:
+        """Many tokenizers put a space before a text. The context takes it, unless a token spans the cut."""
+        return ids[len(context) :] if ids[: len(context)] == context else self._batch([piece.text])[0]
+
+    def _as_text(self, ids: list[int]) -> list[int]:
+        """A Unigram or word model has special tokens among its words, and finds them in text regardless."""
+        if self._special.isdisjoint(ids):
+            return ids
+        return [each for i in ids for each in (self._spelled(i) if i in self._special else [i])]
+
+    def _spelled(self, special: int) -> list[int]:
+        letters = str(self._tokenizer.id_to_token(special))
+        return [token.id for letter in letters for token in self._tokenizer.model.tokenize(letter)]
+
+    def _unknown(self, model: dict[str, object]) -> object:
+        return self._tokenizer.token_to_id(str(t)) if (t := model.get("unk_token")) else model.get("unk_id")

@@ -1,0 +1,136 @@
+"""Someone else's tokenizer, by hub name, folder or file. Only data is read from it, never code."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer, models
+
+from neurons.errors import UserError
+
+FILE = "tokenizer.json"
+OLDER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
+USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+
+def load(name_or_path: str) -> Tokenizer:
+    """It neither truncates, pads nor drops merges, and takes a special token's spelling for text."""
+    source = _Source.of(name_or_path)
+    if file := source.file(FILE):
+        try:
+            return for_corpus(Tokenizer.from_str(file.read_text("utf-8-sig")))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{file} is not a {FILE} that can be read ({error!s:.200})") from error
+    if any(map(source.file, OLDER_FILES)):
+        return for_corpus(_converted(source))
+    raise UserError(f"{name_or_path} has no {FILE}; give a model that has one, or that file")
+
+
+def for_corpus(tokenizer: Tokenizer) -> Tokenizer:
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def end_of_text(tokenizer: Tokenizer, name_or_path: str, asked: str | None) -> int:
+    """The token that was asked for, or that a config names, or else the only usual one that it has."""
+    if asked is not None:
+        if (found := _id(tokenizer, asked)) is None:
+            raise UserError(f"{name_or_path} has no token {asked!r}; {_choices(tokenizer)}")
+        return found
+    for named in _Source.of(name_or_path).ends():
+        if (found := _id(tokenizer, named)) is not None:
+            return found
+    usual = [found for token in USUAL_ENDS if (found := _id(tokenizer, token)) is not None]
+    if len(usual) != 1:
+        raise UserError(f"{name_or_path} does not say which token ends a text; {_choices(tokenizer)}")
+    return usual[0]
+
+
+def _id(tokenizer: Tokenizer, token: object) -> int | None:
+    """Configs give a token as its text, its id, an object, or a list of ids."""
+    match token:
+        case {"content": first} | [first, *_]:
+            return _id(tokenizer, first)
+        case str():
+            found: int | None = tokenizer.token_to_id(token.encode(errors="replace").decode())
+            return found
+        case int() if 0 <= token < 2**32 and tokenizer.id_to_token(token) is not None:
+            return token
+    return None
+
+
+def _choices(tokenizer: Tokenizer) -> str:
+    added = [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
+    return "name one with --end-of-text" + f", such as {', '.join(added[:10])}" * bool(added)
+
+
+def _converted(source: "_Source") -> Tokenizer:
+    from transformers import AutoTokenizer  # takes seconds, and few models need it
+
+    try:
+        return AutoTokenizer.from_pretrained(
+            str(source.path or source.name), trust_remote_code=False
+        ).backend_tokenizer
+    except Exception as error:  # each tokenizer's class fails in its own way
+        raise UserError(
+            f"{source.name} has no {FILE}, and its files cannot be converted to one ({error!s:.200})"
+        ) from error
+
+
+@dataclass(frozen=True)
+class _Source:
+    name: str
+    path: Path | None  # None for a model on the hub
+
+    @classmethod
+    def of(cls, name: str) -> "_Source":
+        path = Path(name)
+        if name and path.exists():
+            return cls(name, path)
+        if not name or name.startswith((".", "/", "~")) or path.suffix.lower() == ".json":
+            raise UserError(f"the tokenizer {name!r} does not exist; give a hub name, a folder or a {FILE}")
+        return cls(name, None)
+
+    def file(self, name: str) -> Path | None:
+        if self.path is None:
+            return self._download(name)
+        if self.path.is_dir():
+            file = self.path / name
+        elif name == FILE:
+            file = self.path
+        elif self.path.name == FILE:
+            file = self.path.with_name(name)
+        else:  # the configs beside a file of another name may be another tokenizer's
+            return None
+        return file if file.is_file() else None
+
+    def ends(self) -> Iterator[object]:
+        for file in filter(None, map(self.file, CONFIGS)):
+            try:
+                config = json.loads(file.read_bytes())
+            except (OSError, ValueError, RecursionError) as error:
+                raise UserError(f"cannot read {file} ({error}); fix it, or give --end-of-text") from error
+            if isinstance(config, dict):
+                yield from (config.get("eos_token"), config.get("eos_token_id"))
+
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # also those of the HTTP library, which differs between releases
+            # Offline, a file that the model lacks looks like one that was never fetched.
+            if name != FILE and isinstance(error, errors.LocalEntryNotFoundError):
+                return None
+            raise UserError(
+                f"the tokenizer {self.name} is not a file or folder here, and cannot be fetched from the hub "
+                f"({type(error).__name__}); check its name and the network, and set HF_TOKEN if it is gated"
+            ) from error

@@ -1,0 +1,67 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer
+
+from neurons.corpus.prepare import Options, prepare
+from neurons.corpus.prepared import Prepared
+from neurons.errors import UserError
+from tests.corpus.corpora import contents, rows
+
+GOLDEN = Path(__file__).parents[1] / "golden/v1/prepared"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(GOLDEN / "finished", tmp_path / "data")
+
+
+def test_the_golden_folder_opens():
+    prepared = Prepared.open(GOLDEN / "finished")
+    index, (train, held) = prepared.index, rows(GOLDEN / "finished")
+    assert (index.vocabulary, index.end_of_text, index.sequence_length) == (257, 0, 16)
+    assert set(prepared.shards) == {spec.digest for spec in (*index.shards, index.held_out)}
+    assert "A miner trains a" in Tokenizer.from_str(prepared.tokenizer.decode()).decode_batch(train + held)
+
+
+def test_the_golden_unfinished_folder_resumes(tmp_path):
+    out = shutil.copytree(GOLDEN / "unfinished", tmp_path / "data")
+    with pytest.raises(UserError, match="unfinished; run the same"):
+        Prepared.open(out)
+    options = Options(vocabulary=257, sequence_length=16, held_out=2, shard_sequences=4)
+    assert prepare([GOLDEN / "corpus.jsonl"], out, options).earlier_shards == 1
+    assert contents(GOLDEN / "finished").items() <= contents(out).items()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("data.json", lambda data: data[:-1], "not valid JSON.*restore it"),
+        (
+            "data.json",
+            lambda data: data.replace(b'"version":1', b'"version":2'),
+            "format 2.*upgrade Gauntlet",
+        ),
+        ("tokenizer.json", lambda data: data + b" ", "not the tokenizer"),
+        ("shards/*", lambda data: data[:-1] + b"\xff", "damaged"),
+        ("shards/*", lambda data: data + b"\0", "too long"),
+        ("shards/*", lambda data: b"", "not the shard"),
+    ],
+)
+def test_damage_is_named(folder, name, change, message):
+    path = next(folder.glob(name))
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(UserError, match=f"{path.name}.*{message}"):
+        dict(Prepared.open(folder).shards)
+
+
+def test_what_is_missing_is_named_on_opening(folder):
+    next(folder.glob("shards/*")).unlink()
+    for place, message in [
+        (".", "shard: it is missing"),
+        ("shards", "has no data"),
+        ("no", "does not exist"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            Prepared.open(folder / place)
