@@ -8,6 +8,7 @@ import boto3
 import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
+from botocore.loaders import Loader
 from botocore.parsers import ResponseParserError
 
 from neurons.storage import Result, StoreError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 CALL_S = 20.0
 CONNECTIONS = 32
+LOADER = Loader()  # shared, since parsing the description of S3 is most of what a client costs
 UNREACHABLE = "Check GAUNTLET_BUCKET_ENDPOINT and the network"
 WRONG_REGION = "the bucket is in another region. Set GAUNTLET_BUCKET_REGION to its own"
 UNKNOWN_KEY = "the key is not known there. Check GAUNTLET_BUCKET_KEY_ID and GAUNTLET_BUCKET_ENDPOINT"
@@ -108,7 +110,9 @@ def _session() -> boto3.Session:
     defaults = botocore.session.Session.SESSION_VARIABLES
     variables = {name: (None, None, default, kind) for name, (_, _, default, kind) in defaults.items()}
     variables |= dict.fromkeys(("config_file", "credentials_file"), (None, None, os.devnull, None))
-    return boto3.Session(botocore_session=botocore.session.Session(variables))
+    session = botocore.session.Session(variables)
+    session.register_component("data_loader", LOADER)
+    return boto3.Session(botocore_session=session)
 
 
 def _config(*, signed: bool) -> Config:

@@ -1,0 +1,58 @@
+import contextlib
+import uuid
+from dataclasses import replace
+
+import pytest
+
+from neurons.local.minio import Minio
+from neurons.storage import deadline
+from neurons.storage.reader import Reader
+from neurons.storage.s3 import S3Store
+from tests import servers
+from tests.storage.hosts import Host
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    servers.minio_binary()
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def public(minio):
+    return minio.bucket("public")
+
+
+@pytest.fixture(scope="session")
+def private(minio):
+    return minio.bucket("private", public=False)
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(deadline, "FIRST_PAUSE_S", 0.001)
+
+
+@pytest.fixture
+def closing():
+    with contextlib.ExitStack() as stack:
+        yield lambda thing: stack.enter_context(contextlib.closing(thing))
+
+
+@pytest.fixture
+def connect(closing):
+    """A store under a prefix of its own."""
+    return lambda settings, **changes: closing(
+        S3Store(replace(settings, **{"prefix": uuid.uuid4().hex[:8], **changes}), local=True)
+    )
+
+
+@pytest.fixture
+def host(closing):
+    return lambda script, **options: closing(Host(script, **options))
+
+
+@pytest.fixture
+def reader(closing):
+    return closing(Reader(local=True))
