@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Awaitable, Callable, Mapping
-from functools import cached_property
 from typing import Self, TypeVar
 
 from bittensor.sp_core import Keypair
@@ -45,6 +44,7 @@ class SdkChain:
         self._pacer = Pacer(requests_per_s, self._clock)
         self._link = Link(endpoint, self._pacer, self._clock, timeout_s, tries)
         self._blocks = Blocks()
+        self._block_time_s: float | None = None
         self._polled: dict[str, tuple[float, int]] = {}
         # By hash, so that a block which a fork replaces is never served for its successor.
         self._graphs: Recent[str, Metagraph] = Recent(CACHED_STATES)
@@ -64,12 +64,10 @@ class SdkChain:
         """How many have been sent to the endpoint."""
         return self._pacer.requests
 
-    @cached_property
-    def _block_time_s(self) -> float:
-        return self._link.call("reach the chain", Substrate.block_time)
-
     @property
     def block_time_s(self) -> float:
+        if self._block_time_s is None:
+            self._block_time_s = self._link.call("reach the chain", Substrate.block_time)
         return self._block_time_s
 
     def head(self) -> int:
@@ -136,5 +134,9 @@ class SdkChain:
     def _write(self, what: str, write: writes.Write) -> None:
         try:
             self._link.call(what, write.attempt, extra_s=INCLUSION_BLOCKS * self.block_time_s)
+        except ChainError as error:
+            if write.unanswered is None:
+                raise
+            raise ChainError(f"{error}; the write was sent, and may have landed") from None
         finally:
             self._polled.clear()  # a caller that asks for the head next expects the write's block, or later

@@ -56,9 +56,11 @@ class Blocks:
     async def _final_hash_of(self, substrate: Substrate, block: int) -> str:
         if substrate.connection.final < block:
             await self.finalized(substrate)
-        if substrate.connection.final < block:  # its own block of that number may be on a lost fork
+        found = await substrate.connection.get_block_hash(block)
+        # Checked last, because the SDK may have dialled again. A node that lags may be on a lost fork.
+        if substrate.connection.final < block:
             raise ConnectionError(f"it lags, and does not yet hold block {block} final")
-        return await substrate.connection.get_block_hash(block)
+        return found
 
 
 async def _number(substrate: Substrate, block_hash: str | None) -> int:

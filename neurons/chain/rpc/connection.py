@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from typing import Any
 
 from bittensor import RpcSubstrate
 from bittensor._transport import SubstrateConnection
@@ -91,6 +92,18 @@ class Substrate(RpcSubstrate):
     def __init__(self, endpoint: Endpoint, pacer: Pacer) -> None:
         super().__init__(endpoint.url)
         self.connection = Connection(endpoint, pacer)
+        self._turn = asyncio.Lock()
+
+    async def query(
+        self,
+        module: str,
+        storage_function: str,
+        params: list[Any] | None = None,
+        block_hash: str | None = None,
+    ) -> Any:
+        """In turn: SetWeights makes seven at once, and each would look up the block's runtime for itself."""
+        async with self._turn:
+            return await super().query(module, storage_function, params, block_hash)
 
     def _interface(self, endpoint: str, fallbacks: list[str]) -> SubstrateConnection:
         return self.connection

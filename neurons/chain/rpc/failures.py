@@ -20,7 +20,7 @@ _NAMES = {
 
 def unwrap(error: BaseException) -> BaseException:
     """The SDK raises one type for its own checks and for the transport's failures. The cause tells which."""
-    return error.__cause__ or error if isinstance(error, bt.BittensorError) else error
+    return (error.__cause__ or error) if isinstance(error, bt.BittensorError) else error
 
 
 def refusal(error: BaseException) -> ChainError | None:
@@ -51,7 +51,8 @@ def describe(error: BaseException) -> str:
     if is_rate_limit(error):
         return f"it limits our requests ({plain(error)})"
     if isinstance(error, SubstrateRequestException | OSError):
-        return plain(error).removeprefix("could not connect to any endpoint: ")
+        text = plain(error).replace("could not connect to any endpoint", "no connection")
+        return text.replace("RPC request failed after exhausting endpoint retries", "the connection dropped")
     return f"its answer could not be read ({type(error).__name__}: {plain(error)})"
 
 

@@ -9,7 +9,7 @@ from loguru import logger
 
 from neurons.chain import ChainError
 from neurons.chain.rpc import failures
-from neurons.chain.rpc.connection import Substrate
+from neurons.chain.rpc.connection import Substrate, checked_hash
 from neurons.chain.rpc.endpoints import Endpoint
 from neurons.chain.rpc.pacing import Clock, Pacer
 from neurons.chain.rpc.worker import Worker, stop
@@ -66,13 +66,16 @@ class Link:
         try:
             if self._substrate is None:
                 self._substrate = Substrate(self._endpoint, self._pacer)
-                # The tries share one timeout for the first answer, so a dead endpoint is reported soon.
-                await self._within(self._timeout_s / self._tries, self._substrate.connection.genesis_hash())
-                await self._within(self._timeout_s, self._substrate.connect())
+                await self._connect(self._substrate)
             return await self._within(allowed_s, call(self._substrate))
         except asyncio.CancelledError:
             await self._disconnect()
             raise
+
+    async def _connect(self, substrate: Substrate) -> None:
+        # The tries share one timeout for the first answer, so a dead endpoint is reported soon.
+        checked_hash(await self._within(self._timeout_s / self._tries, substrate.connection.genesis_hash()))
+        await self._within(self._timeout_s, substrate.connect())
 
     async def _within(self, allowed_s: float, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.create_task(work)

@@ -66,3 +66,5 @@ class Worker:
     async def _shut_down(self) -> None:
         await asyncio.gather(*map(stop, asyncio.all_tasks() - {asyncio.current_task()}))
         await self._on_close()
+        if closing := asyncio.all_tasks() - {asyncio.current_task()}:  # begun by the calls just stopped
+            await asyncio.wait(closing, timeout=CLOSE_S / 2)

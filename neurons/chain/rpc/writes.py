@@ -41,13 +41,17 @@ class Write(ABC):
     def __init__(self, author: Author) -> None:
         self.author, self.hotkey = author, author.key.ss58_address
         self.unanswered: int | None = None  # the nonce of a copy that was sent, and may yet land
+        self._began = 0  # the head before the first such copy was sent
 
     @abstractmethod
-    async def prepare(self, substrate: Substrate) -> tuple[Any, eras.Era]:
-        """The encoded call, and the blocks in which it may land."""
+    def expires(self, head: int) -> int: ...
 
     @abstractmethod
-    async def has_landed(self, substrate: Substrate, at: str) -> bool: ...
+    async def encode(self, substrate: Substrate) -> Any: ...
+
+    @abstractmethod
+    async def landed_in(self, substrate: Substrate, at: str) -> int:
+        """The block of the last such write, in the state at that hash; 0 if there is none."""
 
     async def attempt(self, substrate: Substrate) -> None:
         rejection = None
@@ -65,7 +69,7 @@ class Write(ABC):
         """None if the unanswered copy has landed; otherwise a nonce with which at most one copy can."""
         while True:
             at = await substrate.block_hash()
-            if await self.has_landed(substrate, at):
+            if await self.landed_in(substrate, at) > self._began:
                 return None
             used = (await substrate.query("System", "Account", [self.hotkey], at))["nonce"]
             nonce = await self._next_nonce(substrate)
@@ -75,7 +79,10 @@ class Write(ABC):
 
     async def _submit(self, substrate: Substrate, nonce: int | None) -> str | None:
         """Returns the name of a rejection that signing again may cure."""
-        call, era = await self.prepare(substrate)
+        final, head = await self.author.blocks.finalized(substrate), await self.author.blocks.head(substrate)
+        if self.unanswered is None:
+            self._began = head
+        era, call = eras.choose(final, head, self.expires(head)), await self.encode(substrate)
         nonce = await self._next_nonce(substrate) if nonce is None else nonce
         signed = await substrate.connection.create_signed_extrinsic(
             call, self.author.key, era={"period": era.period, "current": era.birth}, nonce=nonce
@@ -103,7 +110,7 @@ def _rejection(error: SubstrateRequestException) -> str | None:
     """The name under which the pool turned the write away, or None if the write may still be there."""
     name = chain_error_from_substrate_request(error).name
     is_invalid = (error.payload or {}).get("error", {}).get("code") == INVALID_TRANSACTION
-    return name or "InvalidTransaction" if is_invalid or name in SIGN_AGAIN else None
+    return (name or "InvalidTransaction") if is_invalid or name in SIGN_AGAIN else None
 
 
 def _require_success(report: InclusionReport) -> None:
@@ -118,30 +125,28 @@ class Commit(Write):
     def __init__(self, author: Author, data: bytes, expires: int) -> None:
         super().__init__(author)
         self._data, self._expires = data, expires
-        self._began: int | None = None
 
-    async def prepare(self, substrate: Substrate) -> tuple[Any, eras.Era]:
-        final, head = await self.author.blocks.finalized(substrate), await self.author.blocks.head(substrate)
-        if self._began is None:
-            self._began = head
+    def expires(self, head: int) -> int:
+        return self._expires
+
+    async def encode(self, substrate: Substrate) -> Any:
         call = bt.calls.Commitments.set_commitment(self.author.netuid, {"fields": fields.split(self._data)})
-        return await substrate.compose(call), eras.choose(final, head, self._expires)
+        return await substrate.connection.compose_call(*call)
 
-    async def has_landed(self, substrate: Substrate, at: str) -> bool:
+    async def landed_in(self, substrate: Substrate, at: str) -> int:
         slot = await reads.slot(substrate, self.author.netuid, self.hotkey, at)
-        return slot is not None and slot.data == self._data and slot.block > (self._began or 0)
+        return slot.block if slot is not None and slot.data == self._data else 0
 
 
 class SetWeights(Write):
     def __init__(self, author: Author, weights: Mapping[int, float], version_key: int) -> None:
         super().__init__(author)
         self._weights, self._version_key = dict(sorted(weights.items())), version_key
-        self._began: int | None = None
 
-    async def prepare(self, substrate: Substrate) -> tuple[Any, eras.Era]:
-        final, head = await self.author.blocks.finalized(substrate), await self.author.blocks.head(substrate)
-        if self._began is None:
-            self._began = head
+    def expires(self, head: int) -> int:
+        return head + WEIGHTS_LIFE_BLOCKS
+
+    async def encode(self, substrate: Substrate) -> Any:
         graph = await reads.metagraph(substrate, self.author.netuid, None)
         if graph.commit_reveal:
             self._require_revealable(graph)
@@ -152,12 +157,11 @@ class SetWeights(Write):
             version_key=self._version_key,
         )
         built = await intent.build(substrate, self.author.key)
-        call = built.call if isinstance(built, BuiltCall) else built
-        return call, eras.choose(final, head, head + WEIGHTS_LIFE_BLOCKS)
+        return built.call if isinstance(built, BuiltCall) else built
 
-    async def has_landed(self, substrate: Substrate, at: str) -> bool:
+    async def landed_in(self, substrate: Substrate, at: str) -> int:
         me = (await reads.metagraph(substrate, self.author.netuid, at)).neurons.get(self.hotkey)
-        return me is not None and me.weights_set_at > max(self._began or 0, me.registered_at)
+        return me.weights_set_at if me is not None and me.weights_set_at > me.registered_at else 0
 
     def _require_revealable(self, graph: Metagraph) -> None:
         """The chain cannot see into encrypted weights. It would take these, and drop them an epoch later."""

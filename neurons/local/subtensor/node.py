@@ -33,8 +33,7 @@ class LoopbackNode:
         self.chain, self.netuid, self.faults = chain, netuid, Faults()
         self._ledger = Ledger(chain, Runtime(metadata, chain.limits.block_time_s), netuid, self.faults)
         self._lock = threading.Condition()
-        self._server = Server(self._ledger, self.faults, self._lock)
-        self._server.instant = instant
+        self._server = Server(self._ledger, self.faults, self._lock, instant)
         self.url = self._server.url
         self._bound: float = 0
         self._closed = False

@@ -9,6 +9,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+from loguru import logger
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
@@ -24,9 +25,9 @@ HOST = "127.0.0.1"
 
 
 class Server:
-    def __init__(self, ledger: Ledger, faults: Faults, lock: threading.Condition) -> None:
+    def __init__(self, ledger: Ledger, faults: Faults, lock: threading.Condition, instant: bool) -> None:
         self.requests: Counter[str] = Counter()
-        self.instant = False
+        self._instant = instant
         self._ledger, self._storage, self._faults, self._lock = ledger, Storage(ledger), faults, lock
         self._socket = socket.create_server((HOST, 0))
         self.url = f"ws://{HOST}:{self._socket.getsockname()[1]}"
@@ -85,7 +86,8 @@ class Server:
             asyncio.create_task(_send(client, outbox)),
         )
         try:
-            with suppress(ConnectionClosed):
+            # websockets would tell only its silenced logger of a bug here.
+            with logger.catch(reraise=True), suppress(ConnectionClosed):
                 async for frame in client:
                     with self._lock:
                         if reply := self._reply(client, session, frame):
@@ -126,7 +128,7 @@ class Server:
             result = session.call(request["method"], request.get("params", []))
         except RpcError as error:
             return _error(request.get("id"), error)
-        if self.instant and request["method"] in SUBMISSIONS:
+        if self._instant and request["method"] in SUBMISSIONS:
             self._ledger.make_block()
         return {"jsonrpc": "2.0", "id": request.get("id"), "result": result}
 
