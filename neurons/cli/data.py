@@ -26,7 +26,7 @@ def _data() -> None:
 def _prepare(
     inputs: Annotated[
         list[Path],
-        typer.Argument(metavar="INPUT...", help="Text, JSON Lines or Parquet files, or folders of them."),
+        typer.Argument(metavar="INPUT", help="Text, JSON Lines or Parquet files, or folders of them."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or one to resume.")],
     tokenizer: Annotated[
