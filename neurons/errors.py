@@ -7,3 +7,14 @@ class UserError(Exception):
 
 class Outage(Exception):
     """The chain, a bucket or the run's history cannot be had just now. A node tries again next window."""
+
+
+def outdated(cause: object) -> UserError:
+    return UserError(
+        f"the subnet uses a newer protocol than this release ({cause}); update Gauntlet and start again: "
+        "in a clone, git pull && make setup"
+    )
+
+
+def exit_code(error: UserError | Outage) -> int:
+    return 2 if isinstance(error, UserError) else 1

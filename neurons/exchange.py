@@ -13,6 +13,7 @@ from neurons.storage import Store
 from neurons.storage.fetch import Place, fetch
 
 CANARY = b"gauntlet canary\n"
+LEAST_TIMEOUT_S = 1.0  # for chains with fast blocks
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,17 @@ class Exchange:
     """Each method tries its places in turn, and raises NotFound if none has the right bytes."""
 
     def __init__(self, run: Run, store: Store, layout: sparseloco.Layout, block_time_s: float) -> None:
-        self.run, self.store, self.layout = run, store, layout
+        self.run, self.store, self.layout, self.block_time_s = run, store, layout, block_time_s
         self.max_payload_bytes = sparseloco.max_payload_bytes(layout, run.manifest.outer.k)
         self.max_values = int(layout.capacity(run.manifest.outer.k).sum())
         # Shares of the phase, not of the time that is left: a slow validator must not shorten a miner's.
         # A header and a payload, each tried twice, fit into the phase with time to spare.
         phase_s = run.manifest.timing.propose_blocks * block_time_s
-        self.short_timeout_s, self.payload_timeout_s = phase_s / 16, phase_s / 4
+        self.short_timeout_s, self.payload_timeout_s = max(phase_s / 16, LEAST_TIMEOUT_S), phase_s / 4
+
+    def under(self, run: Run) -> "Exchange":
+        """For another revision, whose k and phases may differ."""
+        return self if run is self.run else Exchange(run, self.store, self.layout, self.block_time_s)
 
     def header(self, places: Iterable[Place], digest: str) -> Signed[Header]:
         return fetch(

@@ -1,5 +1,6 @@
 """The miner: train on the assigned data, seal the update on chain, and only then reveal it."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -10,6 +11,8 @@ import sparseloco
 from gauntlet import gather
 from neurons.chain import Chain
 from neurons.errors import Outage, UserError
+from neurons.events import note
+from neurons.feedback import Feedback
 from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import Signer, sha256, sign
@@ -19,6 +22,7 @@ from neurons.run import Run
 from neurons.storage import Store
 from neurons.storage.fetch import NotFound
 from neurons.training import model
+from neurons.training.devices import CPU, Compute
 from neurons.training.inner import Trainer
 
 
@@ -26,28 +30,55 @@ class Miner(Node):
     """A stronger one takes more `slices` of data, and trains on them in larger batches."""
 
     def __init__(
-        self, run: Run, key: Signer, chain: Chain, store: Store, *, slices: int = 1, micro_batch: int = 16
+        self,
+        run: Run,
+        key: Signer,
+        chain: Chain,
+        store: Store,
+        *,
+        slices: int = 1,
+        micro_batch: int = 16,
+        compute: Compute = CPU,
     ) -> None:
         if not 1 <= slices <= run.manifest.data.max_slices:
             raise UserError(f"slices is {slices}; this run allows 1 to {run.manifest.data.max_slices}")
         self.slices = slices
-        self.trainer = Trainer(model.build(run.manifest.model), run.manifest, micro_batch)
-        master = {name: param.clone() for name, param in self.trainer.params.items()}
+        network = model.build(run.manifest.model, compute.device)
+        self.trainer = Trainer(network, run.manifest, micro_batch, compute)
+        master = {name: param.to("cpu", copy=True) for name, param in self.trainer.params.items()}
         super().__init__(run, key, chain, store, master, serves=False)
+        self.unsent: Upload | None = None  # made but not yet revealed; it outlives a restart
+        self.sequence_s: float | None = None  # how long one took in the last window, all told
+        self._unheard: int | None = None  # the window whose verdict is awaited
 
     def run_window(self, window: Window) -> Waits:
-        if payload := self.train(window):
-            upload = self.wrap(window, payload)
+        resumed = self.unsent is not None and self.unsent.header.doc.window == window.number
+        if not resumed:
+            payload = self.train(window)
+            self.unsent = self.wrap(window, payload) if payload else None
+        if upload := self.unsent:
             with surviving("seal"):  # a write whose answer was lost may still land, so reveal all the same
-                self.seal(window, upload)
+                if not (resumed and self.sealed(upload)):
+                    self.seal(window, upload)
             # Until the seal is final, anyone who saw the update could still seal a blend of it.
             yield window.seal
             self.store.write(self.run.keys.upload(window.number), upload.encode())
+            self.unsent = None
         yield window.reveal
         self.prefetch(window)
+        self.hear_verdict(window)
+        self._unheard = window.number
+
+    def rest(self, window: Window) -> Waits:
+        yield window.reveal
+        self.hear_verdict(window)
+
+    def adopt(self, run: Run) -> None:
+        super().adopt(run)
+        self.trainer.adopt(self.manifest)
 
     def train(self, window: Window) -> bytes | None:
-        start = self.replica.params
+        start, began = self.replica.params, time.monotonic()
         losses = self.trainer.train(start, self.replica.head.applied, self.batches(window))
         if not losses:
             return None
@@ -57,8 +88,18 @@ class Miner(Node):
             logger.warning("Training diverged in window {}, so nothing is sent: {}", window.number, error)
             self.trainer.reset()
             return None
-        logger.info(
-            "Window {}: {} steps, loss {:.3f}, {} bytes", window.number, len(losses), losses[-1], len(payload)
+        seconds, sequences = time.monotonic() - began, len(losses) * self.manifest.inner.batch * self.slices
+        self.sequence_s = seconds / sequences
+        note(
+            "trained",
+            f"Trained {len(losses)} steps with slices={self.slices} in {seconds:.1f} s: "
+            f"loss {losses[-1]:.3f}, {len(payload):,} bytes",
+            inner_steps=len(losses),
+            slices=self.slices,
+            train_loss=losses[-1],
+            train_seconds=seconds,
+            tokens_per_second=self.manifest.data.sequence_length / self.sequence_s,
+            payload_bytes=len(payload),
         )
         return payload
 
@@ -69,11 +110,12 @@ class Miner(Node):
             raise Outage(f"{self.hotkey} was not registered when the window opened")
         sequences = self.run.assignment(self.chain, window).sequences(neuron.uid, self.slices)
         steps, size = self.manifest.inner.steps, self.manifest.inner.batch * self.slices
+        batches = self.data.batches(sequences[step * size : (step + 1) * size] for step in range(steps))
         for step in range(steps):
             if self.chain.head() >= window.seal - self.manifest.timing.margin_blocks:
                 logger.warning("Out of time in window {} after {} of {} steps", window.number, step, steps)
                 return
-            yield self.data.batch(sequences[step * size : (step + 1) * size])
+            yield next(batches)
 
     def wrap(self, window: Window, payload: bytes) -> Upload:
         header = Header(
@@ -92,6 +134,10 @@ class Miner(Node):
         seal = self.run.commitment(Kind.SEAL, window, upload.header.digest, self.store.address)
         self.chain.commit(seal, expires=window.seal)
 
+    def sealed(self, upload: Upload) -> bool:
+        post = self.run.board(self.chain, self.chain.finalized()).posts.get(self.hotkey)
+        return post is not None and post.digest == upload.header.digest
+
     def prefetch(self, window: Window) -> None:
         """Fetch the likely gather set while the validators decide. The rest comes from their mirrors."""
         neurons = self.chain.metagraph(window.open).neurons
@@ -105,3 +151,34 @@ class Miner(Node):
                 self.replica.held[seal.digest] = self.exchange.update([place], seal.digest)
 
         self.store.map(hold, [seals[hotkey] for hotkey in line[: self.manifest.outer.gathered]])
+
+    def hear_verdict(self, window: Window) -> None:
+        """On our last window. A validator scores that while we train the next."""
+        number, self._unheard = self._unheard, None
+        if number is None:
+            return
+        validators = self.run.ballot(self.chain, window.open).addresses
+        record = Feedback(self.store, self.run.id, validators).record(number)
+        entry = record.entry(self.hotkey) if record else None
+        if record is None or entry is None:
+            note("no_verdict", f"No validator has published a verdict on us for window {number}", "WARNING")
+            return
+        verdict, pay = entry.verdict, record.weights.get(self.hotkey, 0.0)
+        gathered = any(part.hotkey == self.hotkey for part in record.proposed.updates)
+        note(
+            "verdict",
+            f"Verdict on window {number}: {verdict.code}{f' ({verdict.reason})' * bool(verdict.reason)}; "
+            f"{'gathered' if gathered else 'not gathered'}, {pay:.1%} of the pay, by {record.validator[:8]}",
+            "INFO" if verdict.ok else "WARNING",
+            verdict=verdict.code.value,
+            verdict_window=number,
+            verdict_ok=int(verdict.ok),
+            gathered=int(gathered),
+            pay_share=pay,
+        )
+
+
+if __name__ == "__main__":
+    from neurons.cli import main
+
+    main("miner")

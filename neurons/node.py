@@ -5,7 +5,7 @@ does the waiting. So one loop runs in real time on a real chain, and in virtual 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from loguru import logger
@@ -14,7 +14,9 @@ import sparseloco
 from gauntlet.scoring import MeasurementError
 from neurons.chain import Chain
 from neurons.errors import Outage
+from neurons.events import note
 from neurons.exchange import Exchange
+from neurons.protocol.amendments import NOTICE_WINDOWS
 from neurons.protocol.documents import Signer
 from neurons.protocol.windows import Window
 from neurons.replica import Replica
@@ -26,12 +28,12 @@ Waits = Iterator[int]
 
 
 @contextmanager
-def surviving(what: str) -> Iterator[None]:
+def surviving(what: str | Callable[[], str]) -> Iterator[None]:
     """Our own failures cost us that piece of work, and nobody else anything. Bugs still raise."""
     try:
         yield
     except (Outage, MeasurementError) as error:
-        logger.warning("Could not {}: {!a}", what, str(error))
+        note("outage", f"Could not {what() if callable(what) else what}: {str(error)!a}", "WARNING")
 
 
 class Node(ABC):
@@ -43,37 +45,78 @@ class Node(ABC):
         self.data = run.dataset(store)
         self.exchange = Exchange(run, store, sparseloco.Layout.of(params), chain.block_time_s)
         self.replica = Replica(self.exchange, params, serves)
+        self.window = run.terms.window(0)  # the one that it is in, or waits for
+        self.stop: int | None = None  # it may be set while the node lives
+        self._terms_known_before = 0  # a window
 
     def live(self, stop: int | None = None) -> Waits:
         """Take part in every window before number `stop`, and end on the step that the last one chose."""
-        window = self.manifest.timing.window(0)
+        self.stop, self.window = stop, self.run.terms.window(0)
         while True:
-            yield window.open
-            with surviving(f"finish window {window.number}"):
-                # A node that starts late or has fallen behind goes to the window that is open now.
-                final = self.chain.finalized()
-                window = max(window, self.manifest.timing.at(final), key=lambda w: w.number)
-                yield from self._catch_up(window, final)
-                if stop is None or window.number < stop:
-                    yield from self.run_window(window)
-            if stop is not None and window.number >= stop:
+            yield self.window.open
+            with surviving(lambda: f"finish window {self.window.number}"):
+                yield from self._catch_up()
+                if not self._past_stop():
+                    yield from self.rest(self.window) if self.finished else self.run_window(self.window)
+            if self._past_stop():
                 return
-            window = self.manifest.timing.window(window.number + 1)
+            self.window = self.run.terms.window(self.window.number + 1)
 
-    def _catch_up(self, window: Window, final: int) -> Waits:
-        """Try at every block while there is time to train, so that a short outage costs no window."""
-        for block in range(final + 1, window.seal):
-            try:
-                self.follow(window)
-                return
-            except Outage as error:
-                logger.debug("Not at the head yet: {!a}", str(error))
-            yield block
-        self.follow(window)
+    @property
+    def finished(self) -> bool:
+        """Whether the schedule has ended."""
+        return self.replica.head.applied >= self.manifest.outer.steps
 
     def follow(self, window: Window) -> None:
         """Hold the parameters from which this window is trained."""
         self.replica.follow(self.run.ballot(self.chain, window.open), window.number)
 
+    def adopt(self, run: Run) -> None:
+        """Work by another revision of the manifest. The model and all that was learned carry over."""
+        if run.revision != self.run.revision:
+            logger.info("Amendment {} holds in window {}", run.revision, self.window.number)
+        self.run, self.manifest = run, run.manifest
+        self.exchange = self.replica.exchange = self.exchange.under(run)
+
     @abstractmethod
     def run_window(self, window: Window) -> Waits: ...
+
+    def rest(self, window: Window) -> Waits:
+        """A window after the end of the schedule."""
+        yield window.reveal
+
+    def _past_stop(self) -> bool:
+        return self.stop is not None and self.window.number >= self.stop
+
+    def _catch_up(self) -> Waits:
+        """Try at every block while there is time to train, so that a short outage costs no window."""
+        block = self.chain.finalized()
+        while True:
+            try:
+                self._enter(block)
+                self.follow(self.window)
+                break
+            except Outage as error:
+                if (block := block + 1) >= self.window.seal:
+                    raise
+                logger.debug("Not at the head yet: {!a}", str(error))
+            yield block
+        number, head = self.window.number, self.replica.head
+        ended = "; the schedule has ended" * self.finished
+        progress = f"step {head.applied} of {self.manifest.outer.steps}, model {head.model[:8]}{ended}"
+        note("window", f"Window {number}: {progress}", window=number, step=head.applied, model=head.model)
+
+    def _enter(self, block: int) -> None:
+        """A node that starts late or has fallen behind goes to the window that is open now."""
+        run, failure = self.run, None
+        try:
+            run = run.refreshed(self.store)
+            self._terms_known_before = run.terms.at(block).number + NOTICE_WINDOWS
+        except Outage as error:
+            failure = error
+        self.window = run.terms.window(max(self.window.number, run.terms.at(block).number))
+        if (current := run.at(self.window.number)) != self.run:
+            self.adopt(current)
+        # Under terms that are out of date, a validator would blame the miners who keep the new ones.
+        if failure and self.window.number >= self._terms_known_before:
+            raise failure

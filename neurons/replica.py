@@ -14,6 +14,7 @@ from gauntlet import draws
 from neurons.errors import Outage
 from neurons.exchange import Exchange, Update
 from neurons.protocol.steps import Ballot, Contribution, Step
+from neurons.run import Run
 from neurons.storage.fetch import NotFound
 from neurons.training import checkpoints
 from neurons.training.model import Params, overwrite
@@ -30,10 +31,14 @@ class Replica:
     """`params` is the fp32 master copy. With `serves`, the steps that it applies go into its own bucket."""
 
     def __init__(self, exchange: Exchange, params: Params, serves: bool = False) -> None:
-        self.exchange, self.run, self.params, self.serves = exchange, exchange.run, params, serves
+        self.exchange, self.params, self.serves = exchange, params, serves
         self.held: dict[str, Update] = {}  # already fetched for the next step, by header digest
         self._head: Head | None = None
         self._goal = -1, self.run.id
+
+    @property
+    def run(self) -> Run:
+        return self.exchange.run
 
     @property
     def head(self) -> Head:
@@ -150,8 +155,8 @@ class Replica:
             raise Outage(
                 f"step {digest[:8]} starts from model {step.model[:8]}, which its history does not give"
             )
-        store, outer = self.exchange.store, self.run.manifest.outer
-        updates = store.map(lambda part: self._update(step, part, sources), step.updates)
+        exchange, outer = self.exchange.under(self.run.under(step.revision)), self.run.manifest.outer
+        updates = exchange.store.map(lambda part: self._update(exchange, step, part, sources), step.updates)
         payloads = [update.payload for update in updates]
         sparseloco.apply(self.params, payloads, outer.lr, clip=outer.clip, mean=outer.mean)
         applied, model = step.applied + bool(updates), sparseloco.model_hash(self.params)
@@ -162,12 +167,12 @@ class Replica:
         if self.serves:
             self._serve(digest, step, {p.header: u for p, u in zip(step.updates, updates, strict=True)})
 
-    def _update(self, step: Step, part: Contribution, sources: Sequence[str]) -> Update:
+    def _update(self, exchange: Exchange, step: Step, part: Contribution, sources: Sequence[str]) -> Update:
         if part.header in self.held:
             return self.held[part.header]
         key = self.run.keys.mirror(step.window, part.hotkey)
         try:
-            return self.exchange.update([(address, key) for address in sources], part.header)
+            return exchange.update([(address, key) for address in sources], part.header)
         except sparseloco.PayloadError as error:
             raise Outage(f"the step of window {step.window} holds a bad update: {error}") from error
 

@@ -1,24 +1,31 @@
 """A run: its signed manifest, and the owner's bucket that holds its data and first model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-
-from torch import Tensor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from neurons.chain import Chain
+from neurons.errors import Outage, outdated
+from neurons.protocol.amendments import Amendments, Terms
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Board, Commitment, Kind
-from neurons.protocol.documents import FormatError, Signed, read_signed
+from neurons.protocol.documents import FormatError, NewerFormat, Signed, read_signed
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.steps import Ballot
 from neurons.protocol.windows import Window
 from neurons.storage import Store
 from neurons.storage.fetch import fetch
-from neurons.training import checkpoints
-from neurons.training.shards import Dataset
+
+# torch takes seconds to load, and a run can be found and looked at without it.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from neurons.training.shards import Dataset
 
 MANIFEST_TIMEOUT_S = 60.0
+AMENDMENTS_TIMEOUT_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -28,17 +35,21 @@ class Draft:
     manifest: Signed[Manifest]
     tokenizer: bytes
     shards: Mapping[str, bytes]  # by digest
-    params: Mapping[str, Tensor]
+    params: Mapping[str, "Tensor"]
 
 
 @dataclass(frozen=True)
 class Run:
     signed: Signed[Manifest]
     address: str
+    amendments: Signed[Amendments] | None = None
+    revision: int = 0  # which one `manifest` gives
 
     @classmethod
     def publish(cls, store: Store, draft: Draft) -> "Run":
         """The manifest goes last, so whoever can read it can read the rest."""
+        from neurons.training import checkpoints
+
         run = cls(draft.manifest, store.address)
         store.write(run.keys.tokenizer, draft.tokenizer)
         for digest, shard in draft.shards.items():
@@ -49,11 +60,14 @@ class Run:
 
     @classmethod
     def open(cls, store: Store, address: str, run_id: str, owner: str) -> "Run":
-        """`owner` is the subnet's owner hotkey, as the chain gives it."""
+        """`owner` is the subnet's owner hotkey, as the chain gives it. An id's first 16 digits will do."""
 
         def parse(data: bytes) -> Signed[Manifest]:
-            manifest = read_signed(Manifest, data)
-            if manifest.digest != run_id:
+            try:
+                manifest = read_signed(Manifest, data)
+            except NewerFormat as error:
+                raise outdated(error) from error
+            if not manifest.digest.startswith(run_id):
                 raise FormatError(f"the manifest is that of run {manifest.digest}")
             if manifest.doc.owner != owner:
                 raise FormatError(
@@ -72,27 +86,57 @@ class Run:
 
     @property
     def manifest(self) -> Manifest:
-        return self.signed.doc
+        return self.terms.revisions[self.revision]
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms(self.signed, self.amendments)
+
+    def at(self, window: int) -> "Run":
+        """Under the revision that holds in this window."""
+        return self.under(self.terms.revision(window))
+
+    def under(self, revision: int) -> "Run":
+        if revision >= len(self.terms.revisions):
+            raise Outage(f"amendment {revision} is not in the owner's bucket")
+        return self if revision == self.revision else replace(self, revision=revision)
+
+    def refreshed(self, store: Store) -> "Run":
+        """With the amendments that the owner has published by now."""
+        limit = Amendments.MAX_BYTES + 1
+        data = store.read(self.address, self.keys.amendments, limit=limit, timeout_s=AMENDMENTS_TIMEOUT_S)
+        if data is None or (self.amendments and data == self.amendments.data):
+            return self
+        try:
+            fresh = replace(self, amendments=read_signed(Amendments, data))
+            old, new = self.terms.changes, fresh.terms.changes
+        except NewerFormat as error:
+            raise outdated(error) from error
+        except FormatError as error:
+            raise Outage(f"the owner's amendments cannot be used: {error}") from error
+        if old[: len(new)] != new[: len(old)]:
+            raise Outage("the owner has rewritten an earlier amendment; restart the node to accept that")
+        return fresh if len(new) >= len(old) else self  # a shorter list is an old copy
 
     @property
     def keys(self) -> Keys:
         return Keys(self.id[:16])
 
-    def dataset(self, store: Store) -> Dataset:
+    def dataset(self, store: Store) -> "Dataset":
+        from neurons.training.shards import Dataset
+
         return Dataset(self.manifest.data, store, self.address, self.keys)
 
     def assignment(self, chain: Chain, window: Window) -> Assignment:
         if window.number == 0:
             return Assignment(self.manifest, self.id)
-        return Assignment(
-            self.manifest, chain.block_hash(self.manifest.timing.window(window.number - 1).seal)
-        )
+        return Assignment(self.manifest, chain.block_hash(self.terms.window(window.number - 1).seal))
 
     def board(self, chain: Chain, block: int) -> Board:
         return Board.read(chain.commitments(block), self.keys.run)
 
     def ballot(self, chain: Chain, block: int) -> Ballot:
-        return Ballot.read(self.manifest, self.board(chain, block), chain.metagraph(block))
+        return Ballot.read(self.manifest, self.board(chain, block), chain.metagraph(block), self.terms)
 
     def commitment(self, kind: Kind, window: Window, digest: str, address: str) -> bytes:
         return Commitment(

@@ -4,32 +4,45 @@ from gauntlet import scoring
 from gauntlet.evidence import Evidence, Probe
 from neurons.chain import Chain
 from neurons.errors import Outage
+from neurons.events import note
 from neurons.exchange import CANARY
 from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import Signer
+from neurons.protocol.pointers import Saved
 from neurons.protocol.steps import Ballot, Step
 from neurons.protocol.windows import Window
 from neurons.run import Run
 from neurons.storage import Store
-from neurons.training import checkpoints, model
+from neurons.training import model
+from neurons.training.devices import CPU, Compute
 from neurons.training.judge import Judge
 from neurons.validation.intake import Intake
 from neurons.validation.journal import Journal
 from neurons.validation.payroll import Payroll
+from neurons.validation.shelf import Shelf
 from neurons.validation.voting import Voting
 
 
 class Validator(Node):
-    def __init__(self, run: Run, key: Signer, chain: Chain, store: Store, *, micro_batch: int = 16) -> None:
-        network = model.build(run.manifest.model)  # one model: it is probed in place, and stepped in place
+    def __init__(
+        self,
+        run: Run,
+        key: Signer,
+        chain: Chain,
+        store: Store,
+        *,
+        micro_batch: int = 16,
+        compute: Compute = CPU,
+    ) -> None:
+        network = model.build(run.manifest.model, compute.device)  # one model: probed and stepped in place
         super().__init__(run, key, chain, store, model.parameters(network), serves=True)
         self.policy = self.manifest.policy
-        self.judge = Judge(network, self.data, self.manifest.outer.lr, micro_batch)
+        self.judge = Judge(network, self.data, self.manifest.outer.lr, micro_batch, compute)
         self.payroll = Payroll(chain, self.hotkey, self.manifest.timing.window_blocks)
         self.journal = Journal(run, key, store, on_record=self.payroll.note)
+        self.shelf = Shelf(run, key, store)
         self._history: dict[str, dict[str, tuple[float, ...]]] = {}  # sync values, by step and hotkey
-        self._checkpointed = self.manifest.first_model
 
     def run_window(self, window: Window) -> Waits:
         self.prepare(window)
@@ -62,19 +75,33 @@ class Validator(Node):
 
     def follow(self, window: Window) -> None:
         self.journal.recover(window.number)
-        with surviving("set weights"):
-            self.payroll.send()
         if last := self.journal.ledger.last:
             self.replica.aim(last.window, last.winner or last.proposed.parent)
-        super().follow(window)
-        if self.replica.head.applied % self.manifest.agreement.checkpoint_steps == 0:
+        try:
+            super().follow(window)
+        except Outage:
+            self.pay()  # work that is on record is paid, even while the model cannot be followed
+            raise
+        self.pay(idle=window.number - (last.window + 1 if last else 0) if self.finished else 0)
+        if self.finished or self.replica.head.applied % self.manifest.agreement.checkpoint_steps == 0:
             with surviving("publish a checkpoint"):
                 self.checkpoint()
 
+    def pay(self, idle: int = 0) -> None:
+        with surviving("set weights"):
+            self.payroll.send(idle)
+
+    def adopt(self, run: Run) -> None:
+        super().adopt(run)
+        self.policy, self.payroll.window_blocks = self.manifest.policy, self.manifest.timing.window_blocks
+        self.journal.adopt(run)
+
     def checkpoint(self) -> None:
-        if self._checkpointed != self.replica.head.model:
-            checkpoints.save(self.store, self.run.keys, self.replica.params)
-            self._checkpointed = self.replica.head.model
+        head = self.replica.head
+        saved = Saved(model=head.model, applied=head.applied, window=self.window.number)
+        if self.shelf.add(self.replica.params, saved):
+            which = "the final checkpoint" if self.finished else "checkpoint"
+            note("checkpoint", f"Published {which} {head.model}", checkpoint_step=head.applied)
 
     def prepare(self, window: Window) -> None:
         self.store.write(self.run.keys.canary, CANARY)
@@ -107,7 +134,7 @@ class Validator(Node):
 
         samples = scoring.Samples(intake.control_sample, {h: intake.assigned_sample(h) for h in updates})
         gathered = [intake.updates[part.hotkey].payload for part in choice.updates]
-        deadline = timing.window(window.number + 1).seal
+        deadline = self.run.terms.window(window.number + 1).seal
         return scoring.measure(
             self.judge,
             drawn,
@@ -117,3 +144,9 @@ class Validator(Node):
             gathered,
             lambda: self.chain.head() < deadline,
         )
+
+
+if __name__ == "__main__":
+    from neurons.cli import main
+
+    main("validator")

@@ -3,6 +3,7 @@
 from gauntlet import gather
 from gauntlet.evidence import Evidence
 from gauntlet.payout import Payout, settle
+from neurons.protocol.amendments import Terms
 from neurons.protocol.documents import FormatError, Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Link, Record, Tip
@@ -19,15 +20,17 @@ class Mismatch(Exception):
 class Ledger:
     def __init__(self, manifest: Signed[Manifest], validator: str, first_window: int = 0) -> None:
         self.run, self.manifest, self.validator = manifest.digest, manifest.doc, validator
+        self.terms = Terms(manifest)  # replace it as amendments appear; `manifest` is the last record's
         self.first_window = first_window  # in which the validator began
         self.count = 0
         self.last: Record | None = None
         self.link: Link | None = None  # to the last record
         self.payout = Payout(standings={}, merits={}, weights={}, burned=0.0)  # of the last record
 
-    def settle(self, evidence: Evidence) -> Payout:
-        """What the next window pays, given its evidence."""
-        return settle(self.manifest.policy, self.payout.standings, evidence, self.manifest.burn)
+    def settle(self, evidence: Evidence, revision: int | None = None) -> Payout:
+        """What the next window pays, given its evidence. By default, under the last record's revision."""
+        manifest = self.manifest if revision is None else self.terms.revisions[revision]
+        return settle(manifest.policy, self.payout.standings, evidence, manifest.burn)
 
     def missed_before(self, window: int) -> tuple[int, ...]:
         return tuple(range(self.link.window + 1, window)) if self.link else ()
@@ -40,16 +43,17 @@ class Ledger:
             raise Mismatch(window, f"its record was changed or damaged: {error}") from error
         record = signed.doc
         self._require_next(window, record)
-        payout = self.settle(record.evidence)
+        manifest = self._terms_of(record)
+        payout = self.settle(record.evidence, record.proposed.revision)
         if (record.weights, record.burned) != (payout.weights, payout.burned):
             raise Mismatch(window, "the recorded weights are not those that its measurements give")
-        policy, places = self.manifest.policy, self.manifest.outer.gathered
+        policy, places = manifest.policy, manifest.outer.gathered
         gathered = gather.from_entries(record.evidence.entries, record.reveal_hash, places, policy.screen)
         if gathered != [part.hotkey for part in record.proposed.updates]:
             raise Mismatch(
                 window, "the proposed gather set is not the one that its incentives and slopes give"
             )
-        self.count, self.last, self.payout = self.count + 1, record, payout
+        self.count, self.last, self.payout, self.manifest = self.count + 1, record, payout, manifest
         self.link = Link(window=window, digest=signed.digest)
         return record
 
@@ -79,8 +83,17 @@ class Ledger:
             len(record.missed) != window - self.link.window - 1 or record.missed != self.missed_before(window)
         ):
             raise Mismatch(window, "its record does not name the windows that were missed before it")
-        if record.policy != self.manifest.policy:
-            raise Mismatch(window, "its record was made under another policy than the manifest's")
+
+    def _terms_of(self, record: Record) -> Manifest:
+        revision, due = record.proposed.revision, self.terms.revision(record.window)
+        if revision >= len(self.terms.revisions):
+            raise Mismatch(record.window, f"its record was made under amendment {revision}, which is missing")
+        # Earlier is allowed: a validator must be able to read its records after an amendment that came late.
+        if revision > due:
+            raise Mismatch(record.window, f"its record uses amendment {revision} before that began")
+        if record.policy != self.terms.revisions[revision].policy:
+            raise Mismatch(record.window, "its record was made under another policy than the manifest's")
+        return self.terms.revisions[revision]
 
     def _gap(self, last: int, records: int) -> Mismatch:
         """There should be this many records, the last of them for window `last`."""

@@ -9,6 +9,7 @@ from neurons.audit.accounts import Accounts
 from neurons.audit.ledger import Ledger, Mismatch
 from neurons.errors import UserError
 from neurons.protocol import keys
+from neurons.protocol.amendments import Amendments, Terms
 from neurons.protocol.documents import FormatError, Signable, Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record, Tip
@@ -24,6 +25,7 @@ class Replay:
     accounts: Accounts = field(default_factory=Accounts)
     ledger: Ledger | None = None
     mismatch: Mismatch | None = None
+    outdated: list[int] = field(default_factory=list)  # windows in which it ignored an amendment
 
 
 def find(root: Path) -> list[Path]:
@@ -50,18 +52,28 @@ def replay(folder: Path) -> Replay:
         if tip.run != manifest.digest:
             raise Mismatch(None, f"{keys.MANIFEST} is not the manifest of the run that {keys.TIP} names")
         result.ledger = ledger = Ledger(manifest, tip.validator, tip.first_window)
+        ledger.terms = _terms(manifest, folder / keys.AMENDMENTS)
         files, strays = _record_files(folder / keys.RECORDS)
         for window, path in sorted(files.items()):
             if not path.is_file():
                 raise Mismatch(window, "its record is missing: what has its name is not a file")
             record = ledger.enter(window, _read(path, Record.MAX_BYTES))
             result.accounts.add(record, ledger.payout)
+            if record.proposed.revision < ledger.terms.revision(window):
+                result.outdated.append(window)
         ledger.require_reaches(tip)
         if strays:
             raise Mismatch(None, f"{strays[0].name!a} is among the records, but is named for no window")
     except Mismatch as mismatch:
         result.mismatch = mismatch
     return result
+
+
+def _terms(manifest: Signed[Manifest], path: Path) -> Terms:
+    try:
+        return Terms(manifest, _signed(Amendments, path) if path.exists() else None)
+    except FormatError as error:
+        raise Mismatch(None, f"{path.name} does not fit the manifest: {error}") from error
 
 
 def _record_files(folder: Path) -> tuple[dict[int, Path], list[Path]]:

@@ -7,7 +7,11 @@ from typing import Annotated
 
 import typer
 
-from neurons.errors import Outage, UserError
+from neurons.cli import data as corpus
+from neurons.cli import operate, own
+from neurons.cli.options import Json
+from neurons.errors import Outage, UserError, exit_code
+from neurons.text import plain
 
 DEFAULT_FIELD = "honest=4,noise=1,copier=1,late=1,stale=1,lazy=1"
 
@@ -18,8 +22,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and all else on standard error.")]
 
 
 def _version(asked: bool) -> None:
@@ -37,6 +39,18 @@ def _root(
     """Strangers train one language model together, and are paid for the work that they prove."""
 
 
+Windows = Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="How many windows to run.")]
+Text = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="A text file, or a folder of them.  [default: Python's own library]"),
+]
+Field = Annotated[
+    str,
+    typer.Option(metavar="NAME=COUNT,...", help="The field, from: honest, noise, copier, late, stale, lazy."),
+]
+PolicyName = Annotated[str, typer.Option(metavar="P", help="The pay rule: hardened or paper.")]
+
+
 @app.command("demo")
 def _demo(
     out: Annotated[
@@ -45,29 +59,47 @@ def _demo(
             metavar="DIR", help="A new or empty folder for the run.  [default: the next runs/demo-N]"
         ),
     ] = None,
-    windows: Annotated[
-        int, typer.Option(metavar="N", min=1, max=100_000, help="How many windows to run.")
-    ] = 30,
+    windows: Windows = 30,
     seed: Annotated[int, typer.Option(metavar="S", help="The same seed gives the same losses and pay.")] = 0,
-    data: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="PATH", help="A text file, or a folder of them.  [default: Python's own library]"
-        ),
-    ] = None,
-    miners: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME=COUNT,...", help="The field, from: honest, noise, copier, late, stale, lazy."
-        ),
-    ] = DEFAULT_FIELD,
-    policy: Annotated[str, typer.Option(metavar="P", help="The pay rule: hardened or paper.")] = "hardened",
+    data: Text = None,
+    miners: Field = DEFAULT_FIELD,
+    policy: PolicyName = "hardened",
     as_json: Json = False,
 ) -> None:
     """Run a whole subnet here: train a model and pay its miners."""
     from neurons.cli import demo
 
     raise typer.Exit(demo.command(out, windows, seed, data, miners, policy, as_json))
+
+
+@app.command("localnet")
+def _localnet(
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="A new or empty folder for it.  [default: the next runs/localnet-N]"
+        ),
+    ] = None,
+    windows: Windows = 12,
+    seed: Annotated[int, typer.Option(metavar="S", help="Gives the wallets and the first model.")] = 0,
+    data: Text = None,
+    miners: Field = "honest=3",
+    validators: Annotated[int, typer.Option(metavar="N", min=1, max=16, help="The first is the owner.")] = 1,
+    policy: PolicyName = "hardened",
+    block_time: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", min=0.25, max=12, help="[default: by the count of nodes and cores]"),
+    ] = None,
+    install: Annotated[
+        bool, typer.Option("--install", help="First download MinIO and the chain's metadata, if missing.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a subnet of real processes here, on the real SDK and a real S3 server."""
+    from neurons.cli import localnet
+
+    plan = localnet.Request(windows, seed, data, miners, validators, policy, block_time)
+    raise typer.Exit(localnet.command(plan, out, install, as_json))
 
 
 @app.command("replay")
@@ -84,11 +116,17 @@ def _replay(
     raise typer.Exit(replay.command(folder, as_json))
 
 
-def main() -> None:
-    try:
-        app(prog_name="gauntlet")
-    except (UserError, Outage) as error:
-        from neurons.cli.terminal import plain
+app.add_typer(operate.app)
+app.add_typer(own.app, name="run")
+app.add_typer(corpus.app, name="data")
 
-        print(f"Error: {plain(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+
+def main(*command: str) -> None:
+    """`command` goes before the process's own arguments."""
+    try:
+        app([*command, *sys.argv[1:]], prog_name="gauntlet")
+    except (UserError, Outage) as error:
+        from neurons.service.logs import redact
+
+        print(f"Error: {plain(redact(str(error)))}", file=sys.stderr)
+        sys.exit(exit_code(error))

@@ -2,19 +2,13 @@
 
 import json
 import re
-import shlex
-import shutil
-import sys
-from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loguru import logger
 from rich.console import Console
 
 from gauntlet.policies import LATEST
-from neurons.cli import demo_view, terminal
+from neurons.cli import demo_view, folders, terminal
 from neurons.errors import Outage, UserError
 from neurons.training.text import Corpus, read_corpus
 
@@ -25,7 +19,7 @@ STRATEGY_NAMES = ("honest", "noise", "copier", "late", "stale", "lazy")
 MAX_MINERS = 254  # a subnet's 256 uids, less the owner and the validator
 MAX_CHARACTERS = 8_000_000  # more than the demo can train on
 MAX_THREADS = 4  # its model is too small for more
-RUNS = Path("runs")
+RUNS = folders.RUNS
 LOG = "demo.log"
 
 
@@ -33,10 +27,9 @@ def command(
     out: Path | None, windows: int, seed: int, data: Path | None, miners: str, policy: str, as_json: bool
 ) -> int:
     strategies = parse_field(miners)
-    if policy not in LATEST:
-        raise UserError(f"--policy is {policy!r}; choose {' or '.join(LATEST)}")
+    require_policy(policy)
     if out is not None:
-        _require_free(out)
+        folders.require_free(out)
     corpus = read_corpus(data, MAX_CHARACTERS)
 
     console = terminal.console(as_json)
@@ -48,20 +41,22 @@ def command(
         torch.set_num_threads(min(torch.get_num_threads(), MAX_THREADS))
         drafted = draft(corpus, len(strategies), windows, seed, LATEST[policy])
 
-    out = _claim(out)
-    logger.configure(handlers=[], extra={"node": "demo"})
-    # A file object, because loguru would read braces in a path as a template.
-    with (out / LOG).open("a", encoding="utf-8", buffering=1) as log:
-        sink = logger.add(log, level="INFO", format="{time:HH:mm:ss} {level: <7} {extra[node]}: {message}")
+    out = folders.claim(out, "demo")
+    with folders.logging_to(out, "demo"):
         try:
             return _play(console, Demo(out, drafted, strategies, seed), corpus, out, as_json)
         except Outage as error:
             raise Outage(f"{error}; {out / LOG} has the cause") from error
         except KeyboardInterrupt:
-            console.print(f"Stopped. To see the pay so far: {_replay_command(out)}", soft_wrap=True)
+            console.print(
+                f"Stopped. To see the pay so far: {terminal.pasteable('replay', out)}", soft_wrap=True
+            )
             return 130
-        finally:
-            logger.remove(sink)
+
+
+def require_policy(policy: str) -> None:
+    if policy not in LATEST:
+        raise UserError(f"--policy is {policy!r}; choose {' or '.join(LATEST)}")
 
 
 def parse_field(text: str) -> list[str]:
@@ -83,71 +78,13 @@ def parse_field(text: str) -> list[str]:
     return strategies
 
 
-def _require_free(out: Path) -> None:
-    try:
-        nearest = next(path for path in (out, *out.parents) if path.exists())
-        if not nearest.is_dir():
-            raise UserError(f"{nearest} is a file; for --out, choose a new or empty folder")
-        if out.exists() and any(out.iterdir()):
-            raise UserError(
-                f"--out {out} already exists and is not empty; choose another folder, or remove it"
-            )
-    except OSError as error:
-        raise UserError(f"cannot use --out {out}: {error.strerror}") from error
-
-
-def _claim(out: Path | None) -> Path:
-    """Make the folder ours, in a way that two demos started together cannot both do."""
-    try:
-        numbers = count(1)
-        while out is None:
-            RUNS.mkdir(exist_ok=True)
-            with suppress(FileExistsError):
-                (fresh := RUNS / f"demo-{next(numbers)}").mkdir()
-                out = fresh
-        out.mkdir(parents=True, exist_ok=True)
-        (out / LOG).touch(exist_ok=False)
-    except OSError as error:
-        raise UserError(f"cannot create {error.filename}: {error.strerror}; choose another --out") from error
-    return out
-
-
 def _play(console: Console, demo: "Demo", corpus: Corpus, out: Path, as_json: bool) -> int:
     demo_view.introduce(console, demo, corpus)
     losses = [*demo_view.watch(console, demo), demo.validator.judge.held_out_loss()]
     hashes = demo.honest_hashes()
-    in_sync = len(set(hashes)) == 1
     demo_view.conclude(console, demo, losses, hashes)
-    console.print(
-        f"\nNext, check every payout from the signed records:\n  {_replay_command(out)}", soft_wrap=True
-    )
+    demo_view.point_to_replay(console, out)
+    summary = demo_view.summary(demo, losses, hashes, out)
     if as_json:
-        accounts = demo.accounts
-        miners = [
-            {**accounts.summary(accounts[hotkey]), "strategy": strategy}
-            for hotkey, strategy in demo.strategies.items()
-        ]
-        summary = {
-            "loss_start": losses[0],
-            "loss_end": losses[-1],
-            "in_sync": in_sync,
-            "model_hash": hashes[0],
-            "windows": accounts.windows,
-            "burned_share": accounts.share(accounts.burned),
-            "out": str(out),
-            "miners": miners,
-        }
         print(json.dumps(summary))
-    return 0 if in_sync else 1
-
-
-def _replay_command(out: Path) -> str:
-    """As the user can paste it: `make demo` does not put the environment on their PATH."""
-    script = Path(sys.argv[0])
-    if script.name != "gauntlet":
-        program = [sys.executable, "-m", "neurons"]
-    elif (found := shutil.which("gauntlet")) and Path(found).samefile(script):
-        program = ["gauntlet"]
-    else:
-        program = [str(script)]
-    return terminal.plain(shlex.join([*program, "replay", str(out)]))
+    return 0 if summary["in_sync"] else 1

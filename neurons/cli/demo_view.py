@@ -1,29 +1,46 @@
-"""What the demo shows: a few lines at the start, live progress, and the closing table."""
+"""What the demo and the local network show: a few first lines, live progress, and the closing table."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
 
 from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from neurons.audit.accounts import Accounts
 from neurons.cli import terminal
 from neurons.protocol.records import Record
+from neurons.run import Run
 from neurons.training.text import Corpus
 
-if TYPE_CHECKING:
-    from neurons.local.demo import Demo
-
 BAR_WIDTH = 24
+WAITING = "Training the first window. The first run also compiles the kernels."
 
 
-def introduce(console: Console, demo: "Demo", corpus: Corpus) -> None:
+class Show(Protocol):
+    accounts: Accounts
+    windows: int
+    tempo_blocks: int
+
+    @property
+    def run(self) -> Run: ...
+    @property
+    def parameters(self) -> int: ...
+    @property
+    def strategies(self) -> Mapping[str, str]:
+        """By the miners' hotkeys."""
+
+    def play(self) -> Iterator[Record]: ...
+
+
+def introduce(console: Console, demo: Show, corpus: Corpus) -> None:
     manifest = demo.run.manifest
     tokens = manifest.data.sequences * manifest.data.sequence_length
     lines = [
         f"Model   a Llama of {demo.parameters:,} parameters",
         f"Data    {tokens:,} tokens from {'the start of ' * corpus.cut}{terminal.plain(corpus.name)}",
-        f"Subnet  miners: {len(demo.miners)}, places in the gather set: {manifest.outer.gathered}, "
+        f"Subnet  miners: {len(demo.strategies)}, places in the gather set: {manifest.outer.gathered}, "
         f"policy: {manifest.policy.name}",
     ]
     if corpus.skipped:
@@ -32,11 +49,10 @@ def introduce(console: Console, demo: "Demo", corpus: Corpus) -> None:
     console.print("\n".join(lines), end="\n\n", soft_wrap=True)
 
 
-def watch(console: Console, demo: "Demo") -> list[float]:
+def watch(console: Console, demo: Show, waiting: str = WAITING) -> list[float]:
     """Play the demo. Returns the held-out loss at the start of each window."""
     losses = []
-    waiting = Text("Training the first window. The first run also compiles the kernels.")
-    with Live(waiting, console=console, auto_refresh=False, transient=True) as live:
+    with Live(Text(waiting), console=console, auto_refresh=False, transient=True) as live:
         for record in demo.play():
             losses.append(record.loss)
             if console.is_interactive:
@@ -52,7 +68,7 @@ def watch(console: Console, demo: "Demo") -> list[float]:
     return losses
 
 
-def conclude(console: Console, demo: "Demo", losses: Sequence[float], hashes: Sequence[str]) -> None:
+def conclude(console: Console, demo: Show, losses: Sequence[float], hashes: Sequence[str]) -> None:
     accounts = demo.accounts
     console.print(terminal.pay_table(accounts, demo.strategies))
     console.print(f"\nHeld-out loss  {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end")
@@ -70,13 +86,35 @@ def conclude(console: Console, demo: "Demo", losses: Sequence[float], hashes: Se
         )
 
 
-def _progress(demo: "Demo", record: Record) -> str:
-    close = demo.run.manifest.timing.window(record.window).close
-    epoch = close // demo.subnet.chain.limits.tempo_blocks
+def point_to_replay(console: Console, out: Path) -> None:
+    command = terminal.pasteable("replay", out)
+    console.print(f"\nNext, check every payout from the signed records:\n  {command}", soft_wrap=True)
+
+
+def summary(demo: Show, losses: Sequence[float], hashes: Sequence[str], out: Path) -> dict[str, object]:
+    accounts = demo.accounts
+    return {
+        "loss_start": losses[0],
+        "loss_end": losses[-1],
+        "in_sync": len(set(hashes)) == 1,
+        "model_hash": hashes[0],
+        "windows": accounts.windows,
+        "burned_share": accounts.share(accounts.burned),
+        "out": str(out),
+        "miners": [
+            {**accounts.summary(accounts[hotkey]), "strategy": strategy}
+            for hotkey, strategy in demo.strategies.items()
+        ],
+    }
+
+
+def _progress(demo: Show, record: Record) -> str:
+    terms = demo.run.terms
+    epoch = terms.window(record.window).close // demo.tempo_blocks - terms.window(0).open // demo.tempo_blocks
     return f"window {record.window + 1:>{len(str(demo.windows))}}/{demo.windows}  epoch {epoch + 1}"
 
 
-def _board(demo: "Demo", record: Record, first_loss: float) -> Group:
+def _board(demo: Show, record: Record, first_loss: float) -> Group:
     gathered = {part.hotkey for part in record.proposed.updates}
     columns = "uid", "strategy", "verdict", "gathered", "incentive", "pay now", "so far", ""
     board = terminal.table(*columns, numbers=("uid", "incentive", "pay now", "so far"))

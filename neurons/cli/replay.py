@@ -25,9 +25,18 @@ def command(root: Path, as_json: bool) -> int:
 def _show(console: Console, result: Replay) -> None:
     console.print(f"Records in {terminal.plain(str(result.folder))}", soft_wrap=True)
     if ledger := result.ledger:
-        policy = ledger.manifest.policy
+        policy = ledger.terms.revisions[0].policy
         console.print(
             f"Signed by {ledger.validator}, under policy {policy.name} v{policy.version}", soft_wrap=True
+        )
+        for change in ledger.terms.changes:
+            name = f"{change.policy.name} v{change.policy.version}"
+            console.print(f"Amended from window {change.window}: policy {name}, burn {change.burn:.0%}")
+    if result.outdated:
+        console.print(
+            f"It kept to older terms than the owner's in {len(result.outdated)} windows, "
+            f"from window {result.outdated[0]}",
+            style="yellow",
         )
     if result.mismatch:
         message = f"Mismatch: {terminal.plain(str(result.mismatch))}"
@@ -49,6 +58,7 @@ def _summary(result: Replay) -> dict[str, object]:
         "folder": str(result.folder),
         "run": result.ledger and result.ledger.run,
         "validator": result.ledger and result.ledger.validator,
+        "outdated_windows": result.outdated,
         "burned_share": accounts.share(accounts.burned),
         "miners": [accounts.summary(miner) for miner in accounts.miners()],
     }

@@ -1,15 +1,20 @@
 """What the commands' output has in common."""
 
 import io
+import shlex
+import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from neurons.audit.accounts import Accounts
+from neurons.protocol.windows import Phases
+from neurons.text import plain as plain
 
 
 class _Console(Console):
@@ -29,9 +34,30 @@ def console(as_json: bool) -> Console:
     return _Console(stderr=as_json, width=width, markup=False, emoji=False, highlight=False)
 
 
-def plain(text: str) -> str:
-    """Others' text, such as a file's name, with nothing left that a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def pasteable(*arguments: object) -> str:
+    """One of our commands as the user can paste it: `make` does not put the environment on their PATH."""
+    script = Path(sys.argv[0])
+    if script.name != "gauntlet":
+        program = [sys.executable, "-m", "neurons"]
+    elif (found := shutil.which("gauntlet")) and Path(found).samefile(script):
+        program = ["gauntlet"]
+    else:
+        program = [str(script)]
+    return plain(shlex.join([*program, *map(str, arguments)]))
+
+
+def phases(lengths: Phases) -> str:
+    return (
+        f"{lengths.window_blocks} blocks (train {lengths.train_blocks}, upload {lengths.upload_blocks}, "
+        f"propose {lengths.propose_blocks}, vote {lengths.vote_blocks})"
+    )
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next(
+        (u for u in (("days", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * u[1]), ("s", 1)
+    )
+    return f"{seconds / scale:,.0f} {unit}"
 
 
 def table(*columns: str, numbers: tuple[str, ...]) -> Table:

@@ -37,7 +37,7 @@ class Demo:
     def __init__(self, out: Path, draft: Draft, strategies: Sequence[str], seed: int) -> None:
         self.subnet = Subnet(out / "buckets", draft, seed, LIMITS)
         self.run = self.subnet.run
-        self.windows = self.run.manifest.outer.steps
+        self.windows, self.tempo_blocks = self.run.manifest.outer.steps, LIMITS.tempo_blocks
         self.validator = self._join("validator", Validator, STAKE_RAO)
         self.miners = [self._join(f"miner-{uid}", STRATEGIES[name]) for uid, name in enumerate(strategies, 2)]
         self.strategies = {miner.hotkey: name for miner, name in zip(self.miners, strategies, strict=True)}

@@ -3,11 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-import numpy as np
-import torch
-
 import sparseloco
-from gauntlet import draws
 from gauntlet.policies import DEFAULT, LATEST, Policy
 from neurons.errors import UserError
 from neurons.protocol.documents import Signer, sha256, sign
@@ -23,7 +19,7 @@ from neurons.protocol.windows import Timing
 from neurons.run import Draft
 from neurons.training import model, shards, text
 
-SHARD_SEQUENCES = 16_384
+SHARD_SEQUENCES = shards.SPLIT_SEQUENCES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +63,7 @@ class Recipe:
                 f"{tokens:,}, or up to about {per_token * tokens:,} characters; "
                 "give more text, or fewer miners"
             )
-        held = draws.sample(range(len(rows)), self.held_out, str(seed), "held out")
-        train = np.delete(rows, held, axis=0)
-        training = [
-            shards.encode(train[i : i + SHARD_SEQUENCES]) for i in range(0, len(train), SHARD_SEQUENCES)
-        ]
-        held_out = shards.encode(rows[held])
+        training, held_out, files = shards.split(rows, self.held_out, seed)
 
         end = tokenizer.token_to_id(text.END_OF_TEXT)
         spec = model.describe(
@@ -83,9 +74,7 @@ class Recipe:
             eos_token_id=end,
             **self.sizes,
         )
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(draws.number(str(seed), "first model"))
-            params = model.parameters(model.build(spec))
+        params = model.seeded(spec, seed)
 
         tokenizer_json = tokenizer.to_str().encode()
         manifest = Manifest(
@@ -96,8 +85,8 @@ class Recipe:
             data=DataSpec(
                 tokenizer=sha256(tokenizer_json),
                 sequence_length=self.sequence_length,
-                shards=tuple(shard for shard, _ in training),
-                held_out=held_out[0],
+                shards=training,
+                held_out=held_out,
                 uids=self.uids,
                 max_slices=self.max_slices,
             ),
@@ -108,5 +97,4 @@ class Recipe:
             policy=self.policy,
             burn=self.burn,
         )
-        files = {shard.digest: data for shard, data in [*training, held_out]}
         return Draft(sign(manifest, owner), tokenizer_json, files, params)

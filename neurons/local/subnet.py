@@ -15,10 +15,9 @@ from neurons.storage.folder import FolderStore
 OWNER = "owner"
 
 
-def throwaway_key(seed: int, name: str) -> Signer:
+def throwaway_key(seed: int, name: str) -> Keypair:
     """Anyone can derive it, so it is for local networks alone."""
-    key: Signer = Keypair.create_from_seed(hashlib.sha256(f"local/{seed}/{name}".encode()).digest())
-    return key
+    return Keypair.create_from_seed(hashlib.sha256(f"local/{seed}/{name}".encode()).digest())
 
 
 class Subnet:
@@ -32,7 +31,8 @@ class Subnet:
         self.run = Run.publish(self.store(OWNER), draft)
 
     def key(self, name: str) -> Signer:
-        return throwaway_key(self.seed, name)
+        key: Signer = throwaway_key(self.seed, name)
+        return key
 
     def store(self, name: str) -> FolderStore:
         return FolderStore(self.buckets, name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from neurons.chain import MAX_COMMITMENT_BYTES, Slot
-from neurons.protocol.documents import FormatError
+from neurons.protocol.documents import FormatError, NewerFormat
 
 MAGIC = b"G"
 VERSION = 1
@@ -40,7 +40,8 @@ class Commitment:
             raise FormatError("it is not a Gauntlet commitment")
         _, version, kind, run, window, digest = FIXED.unpack_from(data)
         if version != VERSION:
-            raise FormatError(f"commitment format {version} is unknown; this release reads {VERSION}")
+            fault = NewerFormat if version > VERSION else FormatError
+            raise fault(f"commitment format {version} is unknown; this release reads {VERSION}")
         if kind not in list(Kind):
             raise FormatError(f"commitment kind {kind} is unknown")
         address = data[FIXED.size :].decode("latin-1")

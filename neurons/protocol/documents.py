@@ -16,6 +16,10 @@ class FormatError(ValueError):
     """Bytes that are not the document that they should be."""
 
 
+class NewerFormat(FormatError):
+    """A later release wrote it."""
+
+
 class Signer(Protocol):
     """A hotkey: the SDK's Keypair."""
 
@@ -55,9 +59,8 @@ class Document(Frozen):
         if fields.pop("kind", None) != cls.KIND:
             raise FormatError(f"it is not a {cls.KIND}")
         if (version := fields.pop("version", None)) != cls.VERSION:
-            raise FormatError(
-                f"{cls.KIND} format {version!a:.20} is unknown; this release reads {cls.VERSION}"
-            )
+            fault = NewerFormat if isinstance(version, int) and version > cls.VERSION else FormatError
+            raise fault(f"{cls.KIND} format {version!a:.20} is unknown; this release reads {cls.VERSION}")
         try:
             return cls.model_validate_json(json.dumps(fields))
         except ValidationError as error:

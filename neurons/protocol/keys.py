@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 
 MANIFEST = "manifest.json"
+AMENDMENTS = "amendments.json"
 TIP = "tip.json"
 RECORDS = "records"
+
+
+def pointer(genesis: str, netuid: int) -> str:
+    return f"subnets/{genesis[:8]}-{netuid}.json"
 
 
 def record_name(window: int) -> str:
@@ -15,6 +20,9 @@ def record_name(window: int) -> str:
 class Keys:
     run: str  # the first 16 hex digits of its id
 
+    def folder(self, name: str) -> str:
+        return self._key(name, "")
+
     def _key(self, *parts: str) -> str:
         return "/".join(("runs", self.run, *parts))
 
@@ -23,6 +31,15 @@ class Keys:
     @property
     def manifest(self) -> str:
         return self._key(MANIFEST)
+
+    @property
+    def amendments(self) -> str:
+        return self._key(AMENDMENTS)
+
+    @property
+    def replaced(self) -> str:
+        """Holds the next run's id. Votes for a replaced run are gone, so it could not go on where it was."""
+        return self._key("replaced")
 
     @property
     def tokenizer(self) -> str:
@@ -42,7 +59,11 @@ class Keys:
     def upload(self, window: int) -> str:
         return self._key("uploads", f"{window:08d}.bin")
 
-    # A validator's, which also holds the manifest and checkpoints
+    # A validator's, which also holds the manifest, its amendments and checkpoints
+
+    @property
+    def catalog(self) -> str:
+        return self._key("catalog.json")
 
     @property
     def canary(self) -> str:

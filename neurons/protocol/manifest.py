@@ -13,6 +13,8 @@ from neurons.protocol.windows import Timing
 
 Whole = Annotated[int, Field(ge=1, lt=2**63)]
 Rate = Annotated[float, Field(gt=0)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
+Kept = Annotated[int, Field(ge=1, le=4096)]  # values of each tile
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -61,7 +63,7 @@ class InnerSpec(Frozen):
 
 class OuterSpec(Frozen):
     steps: Whole  # the length of the schedule
-    k: Annotated[int, Field(ge=1, le=4096)] = 64
+    k: Kept = 64
     beta: Share = 0.95
     lr: Rate = 1.0  # α
     clip: bool = True
@@ -80,7 +82,7 @@ class Manifest(Signable):
     KIND = "manifest"
     MAX_BYTES = 16 * 2**20
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
+    name: Name
     owner: Hotkey
     model: ModelSpec
     first_model: Digest  # a checkpoint's hash, since a seeded initialisation differs between machines

@@ -1,6 +1,6 @@
 """A validator's signed account of each window, from which anyone can work out the pay again."""
 
-from gauntlet.evidence import Count, Digest, Evidence, Frozen, Hotkey
+from gauntlet.evidence import Count, Digest, Entry, Evidence, Frozen, Hotkey
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
 from neurons.protocol.documents import Signable
@@ -38,6 +38,9 @@ class Record(Signable):
     @property
     def signer(self) -> str:
         return self.validator
+
+    def entry(self, hotkey: str) -> Entry | None:
+        return next((entry for entry in self.evidence.entries if entry.hotkey == hotkey), None)
 
 
 class Tip(Signable):

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from neurons.chain import Metagraph
+from neurons.protocol.amendments import Terms
 from neurons.protocol.commitments import Board, Kind
 from neurons.protocol.documents import Document, sha256
 from neurons.protocol.manifest import Manifest
@@ -51,16 +52,16 @@ class Ballot:
     manifest: Manifest
     board: Board
     stakes: Mapping[str, int]  # of all who may vote, largest first
+    terms: Terms | None = None  # once a run is amended, only these tell when an earlier window closed
 
     @classmethod
-    def read(cls, manifest: Manifest, board: Board, graph: Metagraph) -> "Ballot":
+    def read(cls, manifest: Manifest, board: Board, graph: Metagraph, terms: Terms | None = None) -> "Ballot":
         named = manifest.agreement.validators
         voters = [
             n for n in graph.neurons.values() if n.permit and n.stake and (named is None or n.hotkey in named)
         ]
-        return cls(
-            manifest, board, {n.hotkey: n.stake for n in sorted(voters, key=lambda n: (-n.stake, n.uid))}
-        )
+        stakes = {n.hotkey: n.stake for n in sorted(voters, key=lambda n: (-n.stake, n.uid))}
+        return cls(manifest, board, stakes, terms)
 
     @property
     def addresses(self) -> dict[str, str]:
@@ -70,15 +71,19 @@ class Ballot:
 
     def votes(self, window: int) -> Counter[str]:
         """Stake by step, of the votes that were cast in time."""
-        close, votes = self.manifest.timing.window(window).close, Counter[str]()
+        close, votes = self._close(window), Counter[str]()
         for hotkey, vote in self.board.of(Kind.VOTE, window).items():
             if hotkey in self.stakes and self.board.blocks[hotkey] <= close:
                 votes[vote.digest] += self.stakes[hotkey]
         return votes
 
     def quorate(self, window: int) -> bool:
-        voted, quorum = self.votes(window).total(), Fraction(str(self.manifest.agreement.quorum))
-        return voted > 0 and voted >= quorum * sum(self.stakes.values())
+        return self.makes_quorum(self.votes(window).total())
+
+    def makes_quorum(self, stake: int) -> bool:
+        return stake > 0 and stake >= Fraction(str(self.manifest.agreement.quorum)) * sum(
+            self.stakes.values()
+        )
 
     def winner(self, window: int) -> str | None:
         return self.majority(window, self.votes(window))
@@ -88,7 +93,7 @@ class Ballot:
         if not support or not self.quorate(window):
             return None
         # A slot that was written after the close may have held a vote against.
-        close = self.manifest.timing.window(window).close
+        close = self._close(window)
         unknown = sum(self.stakes[h] for h in self.addresses if self.board.blocks[h] > close)
         choice, stake = support.most_common(1)[0]
         return choice if 2 * stake > self.votes(window).total() + unknown else None
@@ -97,3 +102,6 @@ class Ballot:
         """Those for which votes still stand, latest first. A stopped validator's last vote stays."""
         posts = (self.board.posts[hotkey] for hotkey in self.addresses)
         return sorted({p.window for p in posts if p.kind is Kind.VOTE and p.window < before}, reverse=True)
+
+    def _close(self, window: int) -> int:
+        return (self.terms or self.manifest.timing).window(window).close

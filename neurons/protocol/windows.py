@@ -1,5 +1,6 @@
 """Time, which is blocks: never a wall clock or a bucket's timestamp."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,6 +9,12 @@ from pydantic import Field
 from gauntlet.evidence import Count, Frozen
 
 Phase = Annotated[int, Field(ge=4, le=10_000)]  # finality takes two or three blocks, and a write one more
+FINALITY_BLOCKS = 3
+
+
+def writes_an_epoch(tempo_blocks: int, window_blocks: int) -> int:
+    """A node commits once a window, and needs one write to spare, as for a validator's first."""
+    return math.ceil(tempo_blocks / window_blocks) + 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +28,13 @@ class Window:
     propose: int  # validators have published their proposed step
     close: int  # validators have voted
 
+    def phase(self, block: int) -> tuple[str, int]:
+        """The name of the phase that this block of the window lies in, and its deadline."""
+        ends = {"train": self.seal, "upload": self.reveal, "propose": self.propose}
+        return next(((name, end) for name, end in ends.items() if block < end), ("vote", self.close))
 
-class Timing(Frozen):
-    start_block: Count
+
+class Phases(Frozen):
     train_blocks: Phase
     upload_blocks: Phase
     propose_blocks: Phase
@@ -33,6 +44,19 @@ class Timing(Frozen):
     @property
     def window_blocks(self) -> int:
         return self.train_blocks + self.upload_blocks + self.propose_blocks + self.vote_blocks
+
+    @property
+    def training_blocks(self) -> int:
+        """From when the open is final until a miner stops to seal."""
+        return self.train_blocks - FINALITY_BLOCKS - self.margin_blocks
+
+
+class Timing(Phases):
+    start_block: Count
+
+    @property
+    def phases(self) -> Phases:
+        return Phases(**{name: getattr(self, name) for name in Phases.model_fields})
 
     def window(self, number: int) -> Window:
         open_ = self.start_block + number * self.window_blocks

@@ -74,7 +74,7 @@ def _groups(params: Mapping[str, Tensor], part_bytes: int) -> Iterator[Params]:
         if group and size + tensor.nbytes > part_bytes:
             yield group
             group, size = {}, 0
-        group[name] = tensor.contiguous()
+        group[name] = tensor.cpu().contiguous()
         size += tensor.nbytes
     yield group
 

@@ -7,14 +7,22 @@ from torch import Tensor, nn
 
 import sparseloco
 from neurons.protocol.manifest import Manifest
+from neurons.stopping import undisturbed
+from neurons.training.devices import CPU, Compute
 from neurons.training.model import backward, overwrite, parameters
+
+ERROR = "error"
+MOMENTS = ("step", "exp_avg", "exp_avg_sq")  # AdamW's own names
 
 
 class Trainer:
-    def __init__(self, model: nn.Module, manifest: Manifest, micro_batch: int) -> None:
+    def __init__(
+        self, model: nn.Module, manifest: Manifest, micro_batch: int, compute: Compute = CPU
+    ) -> None:
         self.model = model.train()
         self.manifest = manifest
         self.micro_batch = micro_batch
+        self.compute = compute
         self.params = parameters(model)
         shapes = {name: param.shape for name, param in self.params.items()}
         device = next(model.parameters()).device
@@ -37,17 +45,46 @@ class Trainer:
         for step, batch in enumerate(batches):
             for group in self.optimizer.param_groups:
                 group["lr"] = self.manifest.learning_rate(applied, step)
-            losses.append(backward(self.model, batch, self.micro_batch))
+            losses.append(backward(self.model, batch, self.micro_batch, self.compute))
             nn.utils.clip_grad_norm_(self.model.parameters(), self.manifest.inner.max_grad_norm)
-            self.optimizer.step()
+            with undisturbed():
+                self.optimizer.step()
         self.model.zero_grad()
         return losses
 
     def compress(self, start: Mapping[str, Tensor]) -> bytes:
         """θ − θ_local as a payload. Raises NonFiniteError if training diverged."""
         for name, param in self.params.items():
-            torch.sub(start[name], param, out=param)  # in place: the next window overwrites it anyway
-        return self.compressor.compress(self.params)
+            # In place: the next window overwrites it anyway.
+            torch.sub(start[name].to(param.device), param, out=param)
+        with undisturbed():
+            return self.compressor.compress(self.params)
+
+    def adopt(self, manifest: Manifest) -> None:
+        """An amended one. The moments and the error feedback carry over."""
+        self.manifest, self.compressor.k = manifest, manifest.outer.k
+
+    def state(self) -> dict[str, Tensor]:
+        """Views of the error feedback and the moments, as `kind/parameter`."""
+        state = {f"{ERROR}/{name}": error for name, error in self.compressor.error.items()}
+        for name, param in self.model.named_parameters():
+            state |= {f"{kind}/{name}": value for kind, value in self.optimizer.state.get(param, {}).items()}
+        return state
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Raises ValueError, and changes nothing, unless `state` is of this model."""
+        moments = {}
+        for name, param in self.model.named_parameters():
+            held = {kind: state[key] for kind in MOMENTS if (key := f"{kind}/{name}") in state}
+            if held and [value.shape for value in held.values()] != [(), param.shape, param.shape]:
+                raise ValueError(f"the optimizer's state for {name} is not whole")
+            moments[param] = held
+        errors = {key.partition("/")[2]: value for key, value in state.items() if key.startswith(f"{ERROR}/")}
+        self.compressor.load_state_dict(errors)
+        for param, held in moments.items():
+            self.optimizer.state[param] = {
+                k: v.to(param.device, torch.float32, copy=True) for k, v in held.items()
+            }
 
     def reset(self) -> None:
         self.optimizer.state.clear()

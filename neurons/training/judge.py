@@ -9,17 +9,21 @@ from torch import Tensor, nn
 
 from gauntlet.evidence import mean
 from gauntlet.scoring import MeasurementError, Sample
+from neurons.training.devices import CPU, Compute
 from neurons.training.model import backward, parameters, sequence_losses
 from neurons.training.shards import Dataset
 from sparseloco import Payload
 
 
 class Judge:
-    def __init__(self, model: nn.Module, data: Dataset, outer_lr: float, micro_batch: int) -> None:
+    def __init__(
+        self, model: nn.Module, data: Dataset, outer_lr: float, micro_batch: int, compute: Compute = CPU
+    ) -> None:
         self.model = model.eval()
         self.data = data
         self.outer_lr = outer_lr
         self.micro_batch = micro_batch
+        self.compute = compute
 
     def losses(self, sample: Sample) -> list[float]:
         return self._losses(self.data.batch(sample))
@@ -46,7 +50,7 @@ class Judge:
                 flat[index] = original
 
     def gradient(self, sample: Sample) -> Callable[[Payload], float]:
-        backward(self.model, self.data.batch(sample), self.micro_batch)
+        backward(self.model, self.data.batch(sample), self.micro_batch, self.compute)
         grads = {name: p.grad.reshape(-1) for name, p in self.model.named_parameters() if p.grad is not None}
         self.model.zero_grad()
 
@@ -59,5 +63,5 @@ class Judge:
     @torch.no_grad()
     def _losses(self, tokens: Tensor) -> list[float]:
         return torch.cat(
-            [sequence_losses(self.model, part) for part in tokens.split(self.micro_batch)]
+            [sequence_losses(self.model, part, self.compute) for part in tokens.split(self.micro_batch)]
         ).tolist()

@@ -1,15 +1,19 @@
 """The `transformers` model that a manifest describes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from gauntlet import draws
 from neurons.errors import UserError
 from neurons.protocol.manifest import ModelSpec
+from neurons.training.devices import CPU, Compute
 
 Params = dict[str, Tensor]
 
@@ -19,27 +23,43 @@ CODE_SETTINGS = ("_", "auto_map", "attn_implementation", "experts_implementation
 
 def describe(architecture: str = "llama", **settings: Any) -> ModelSpec:
     """A spec with the defaults written out, so that a later `transformers` builds the same model."""
-    config = AutoConfig.for_model(architecture, **settings).to_diff_dict()
+    _refuse_code(settings)
+    with _buildable(architecture):
+        config = AutoConfig.for_model(architecture, **settings).to_diff_dict()
     pinned = {
         key: value for key, value in config.items() if key not in ("model_type", "transformers_version")
     }
     return ModelSpec(architecture=architecture, config=pinned)
 
 
-def build(spec: ModelSpec) -> nn.Module:
+def build(spec: ModelSpec, device: str = "cpu") -> nn.Module:
     """In fp32, with random parameters."""
     _refuse_code(spec.config)
-    try:
+    with _buildable(spec.architecture):
         config = AutoConfig.for_model(spec.architecture, **spec.config)
-        model: nn.Module = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=False
-        )
-    except ValueError as error:
-        cause = str(error).splitlines()[0][:120]
-        raise UserError(
-            f"transformers cannot build the run's {spec.architecture!r} model: {cause}"
-        ) from error
+        with torch.device(device):
+            model: nn.Module = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
     return model
+
+
+@contextmanager
+def _buildable(architecture: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, TypeError, ArithmeticError, LookupError, RuntimeError, StrictDataclassError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"transformers cannot build the run's {architecture!r} model: {cause}") from error
+
+
+def seeded(spec: ModelSpec, seed: int) -> Params:
+    """A first model. The same seed gives the same one on one kind of machine."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(draws.number(str(seed), "first model"))
+        return parameters(build(spec))
 
 
 def _refuse_code(settings: Mapping[str, object]) -> None:
@@ -57,25 +77,30 @@ def parameters(model: nn.Module) -> Params:
     return {name: param.detach() for name, param in model.named_parameters()}
 
 
+def shapes(params: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(param.shape) for name, param in params.items()}
+
+
 def overwrite(params: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
     for name, param in params.items():
         param.copy_(source[name])
 
 
-def sequence_losses(model: nn.Module, tokens_BT: Tensor) -> Tensor:
+def sequence_losses(model: nn.Module, tokens_BT: Tensor, compute: Compute = CPU) -> Tensor:
     """The mean next-token loss, in nats, of each of B sequences of T tokens."""
     tokens_BT = tokens_BT.to(next(model.parameters()).device)
-    logits_BTV = model(input_ids=tokens_BT[:, :-1], use_cache=False).logits
+    with compute.autocast():
+        logits_BTV = model(input_ids=tokens_BT[:, :-1], use_cache=False).logits
     losses = F.cross_entropy(logits_BTV.flatten(0, 1).float(), tokens_BT[:, 1:].flatten(), reduction="none")
     return losses.view(len(tokens_BT), -1).mean(dim=1)
 
 
-def backward(model: nn.Module, tokens_BT: Tensor, micro_batch: int) -> float:
+def backward(model: nn.Module, tokens_BT: Tensor, micro_batch: int, compute: Compute = CPU) -> float:
     """Leave the gradient of the batch's mean loss in the model, and return that loss."""
     model.zero_grad()
     total = 0.0
     for part in tokens_BT.split(micro_batch):
-        loss = sequence_losses(model, part).sum() / len(tokens_BT)
+        loss = sequence_losses(model, part, compute).sum() / len(tokens_BT)
         loss.backward()
         total += loss.item()
     return total

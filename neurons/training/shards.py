@@ -7,7 +7,8 @@ checks each against the signed manifest.
 import hashlib
 import struct
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -18,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gauntlet import draws
 from neurons.protocol.documents import FormatError, sha256
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, ShardSpec
@@ -28,8 +30,9 @@ MAGIC = b"GSHD"
 VERSION = 1
 HEADER = struct.Struct("<4sHHII")  # magic, version, bytes a token, tokens a sequence, sequences
 HASH_BYTES = 16
+SPLIT_SEQUENCES = 16_384
 READ_TIMEOUT_S = 60.0
-CACHED_TABLES = 256
+CACHED_TABLE_BYTES = 2**30
 CACHED_SEQUENCES = 4096
 
 Tokens = NDArray[np.integer]
@@ -45,6 +48,21 @@ def encode(tokens_NT: Tokens) -> tuple[ShardSpec, bytes]:
     rows = [row.tobytes() for row in tokens_NT.astype(f"<u{width}")]
     front = HEADER.pack(MAGIC, VERSION, width, tokens_NT.shape[1], len(rows)) + b"".join(map(_hash, rows))
     return ShardSpec(digest=sha256(front), sequences=len(rows)), front + b"".join(rows)
+
+
+def split(
+    tokens_NT: Tokens, held_out: int, seed: int
+) -> tuple[tuple[ShardSpec, ...], ShardSpec, dict[str, bytes]]:
+    """A corpus that fits in memory: its training shards, its held-out one, and all their bytes by digest."""
+    held = draws.sample(range(len(tokens_NT)), held_out, str(seed), "held out")
+    train = np.delete(tokens_NT, held, axis=0)
+    parts = [
+        *(train[i : i + SPLIT_SEQUENCES] for i in range(0, len(train), SPLIT_SEQUENCES)),
+        tokens_NT[held],
+    ]
+    encoded = [encode(part) for part in parts]
+    *training, last = (spec for spec, _ in encoded)
+    return tuple(training), last, {spec.digest: data for spec, data in encoded}
 
 
 @dataclass(frozen=True)
@@ -77,7 +95,8 @@ class Dataset:
     def __init__(self, spec: DataSpec, store: Store, address: str, keys: Keys) -> None:
         self.spec, self.store, self.address, self.keys = spec, store, address, keys
         self._firsts = [0, *accumulate(shard.sequences for shard in spec.shards)]
-        self._table = lru_cache(CACHED_TABLES)(self._read_table)
+        largest = HASH_BYTES * max(shard.sequences for shard in spec.shards)
+        self._table = lru_cache(max(CACHED_TABLE_BYTES // largest, 1))(self._read_table)
         self._row = lru_cache(CACHED_SEQUENCES)(self._read_row)
 
     def batch(self, sequences: Sequence[int]) -> Tensor:
@@ -85,6 +104,20 @@ class Dataset:
         return self._stack(
             [(self.spec.shards[i], s - self._firsts[i]) for i, s in zip(shards, sequences, strict=True)]
         )
+
+    def batches(self, groups: Iterable[Sequence[int]]) -> Iterator[Tensor]:
+        """Each is read while the one before it is in use."""
+        reader = ThreadPoolExecutor(1)
+        try:
+            ahead = None
+            for group in groups:
+                ready, ahead = ahead, reader.submit(self.batch, group)
+                if ready:
+                    yield ready.result()
+            if ahead:
+                yield ahead.result()
+        finally:
+            reader.shutdown(wait=False, cancel_futures=True)
 
     def held_out(self) -> Tensor:
         return self._stack([(self.spec.held_out, row) for row in range(self.spec.held_out.sequences)])

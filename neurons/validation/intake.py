@@ -24,7 +24,7 @@ class Intake:
         self.assignment = self.run.assignment(chain, window)
         self.seal_hash, self.reveal_hash = chain.block_hash(window.seal), chain.block_hash(window.reveal)
         self.control_sample = self.assignment.control_sample(self.seal_hash)
-        self.norm_bounds = self.run.manifest.norm_bounds(applied, exchange.max_values)
+        self.norm_bounds = self.run.terms.norm_bounds(self.run.revision, applied, exchange.max_values)
         self.headers: dict[str, Header] = {}  # of those that passed stage 1
         self.updates: dict[str, Update] = {}  # downloaded, checked and mirrored
 

@@ -82,6 +82,7 @@ class Voting:
         return Step(
             parent=self.head.step,
             window=self.window.number,
+            revision=self.run.revision,
             model=self.head.model,
             applied=self.head.applied,
             updates=tuple(Contribution(hotkey=h, header=self.intake.seals[h].digest) for h in hotkeys),

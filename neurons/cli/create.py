@@ -1,0 +1,102 @@
+"""`gauntlet run create`"""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loguru import logger
+from rich.console import Console
+from rich.progress import track
+
+from neurons.cli import terminal
+from neurons.errors import UserError
+from neurons.owner import config
+from neurons.service import checks
+from neurons.service.settings import Settings
+from neurons.service.station import Station
+
+if TYPE_CHECKING:
+    from neurons.owner.plan import Plan
+
+DEFAULT_FILE = Path("run.toml")
+
+
+def command(
+    settings: Settings,
+    file: Path | None,
+    preset: str | None,
+    data: Path | None,
+    name: str | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    if file is None and preset is None and not (file := DEFAULT_FILE).exists():
+        raise UserError("there is no run.toml here; name a file, or start with --preset tiny")
+    overrides: dict[str, Any] = {} if data is None else {"data": {"path": str(data)}}
+    wanted = config.load(file, preset, overrides | ({} if name is None else {"name": name}))
+    console = terminal.console(as_json)
+    logger.remove()
+    with Station(settings) as station:
+        online = not dry_run or bool(settings.network or settings.chain_endpoint)
+        if not dry_run:
+            checks.require_owner(station)
+        with console.status("Checking the run"):
+            from neurons.owner import plan, sizing
+
+            room = (
+                sizing.Room.on(station.chain, station.chain.commitment_budget_bytes())
+                if online
+                else sizing.Room()
+            )
+            planned = plan.plan(wanted, room, station.finder if online else None)
+        summary = _describe(console, planned, room.block_time_s)
+        if dry_run:
+            console.print("\nAll checks pass. Nothing was published.")
+        else:
+            summary |= _publish(console, station, planned)
+    if as_json:
+        print(json.dumps({"run": None, "published": False} | summary))
+
+
+def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, object]:
+    from neurons.training.footprint import size
+
+    wanted, phases, footprint = plan.config, plan.phases, plan.footprint
+    tokens, window_s = plan.data.sequences * plan.data.sequence_length, phases.window_blocks * block_time_s
+    lines = [
+        f"Run     {wanted.name}, policy {wanted.policy.name}, burn {wanted.burn:.0%}",
+        f"Model   {plan.model.architecture} of {footprint.parameters:,} parameters, from {plan.start}",
+        f"Data    {tokens:,} tokens, for {plan.data.uids} uids with max_slices={plan.data.max_slices}",
+        f"Update  H={wanted.inner.steps}, k={wanted.outer.k}: up to {size(footprint.payload_bytes)}",
+        f"Window  {terminal.phases(phases)}, {terminal.duration(window_s)}",
+        f"Length  {wanted.outer.steps:,} steps, at least {terminal.duration(wanted.outer.steps * window_s)}",
+    ]
+    console.print("\n".join(map(terminal.plain, lines)), soft_wrap=True)
+    return {
+        "name": wanted.name,
+        "parameters": footprint.parameters,
+        "tokens": tokens,
+        "payload_bytes": footprint.payload_bytes,
+        "phases": phases.model_dump(),
+    }
+
+
+def _publish(console: Console, station: Station, plan: "Plan") -> dict[str, object]:
+    from neurons.owner.publish import Publisher
+
+    def progress(digests: list[str]) -> Iterable[str]:
+        return track(
+            digests, "Uploading data", console=console, transient=True, disable=not console.is_terminal
+        )
+
+    published = Publisher(station.finder, station.bucket, station.key, progress).publish(plan)
+    run, start = published.run, published.run.terms.window(0).open
+    if published.was_current:
+        console.print(
+            f"\nRun {run.id} is current already. To start afresh, give another --name.", soft_wrap=True
+        )
+    else:
+        console.print(f"\nPublished run {run.id}. Window 0 opens at block {start:,}.", soft_wrap=True)
+        console.print(f"Next: {terminal.pasteable('validator')}, with the same settings", soft_wrap=True)
+    return {"run": run.id, "published": not published.was_current, "start_block": start}

@@ -1,0 +1,30 @@
+"""The .env file."""
+
+import io
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+
+from neurons.errors import UserError
+from neurons.typed import read_small, unknown
+
+DEFAULT = Path(".env")
+
+
+def load(named: Path | None, variables: Collection[str]) -> None:
+    """A file that is named overrides the environment. The default one only fills gaps in it."""
+    if named is None and not DEFAULT.is_file():
+        return
+    path, values = named or DEFAULT, {}
+    for line in parse_stream(io.StringIO(read_small(path))):
+        # The line is not quoted, since it may hold a secret. Nor is anything expanded: a secret may hold $.
+        if line.error or (line.key and (line.value is None or "\0" in line.key + line.value)):
+            blanks = line.original.string.removesuffix(line.original.string.lstrip()).count("\n")
+            raise UserError(f"{path}, line {line.original.line + blanks}: write NAME=value")
+        if line.key and line.value is not None:
+            if line.key.upper().startswith("GAUNTLET") and line.key not in variables:
+                raise unknown(str(path), line.key, sorted(variables))
+            values[line.key] = line.value
+    os.environ.update({key: value for key, value in values.items() if named or not os.environ.get(key)})

@@ -1,0 +1,83 @@
+"""`gauntlet status`"""
+
+import json
+from contextlib import suppress
+
+from rich.console import Console
+from rich.text import Text
+
+from neurons.cli import terminal
+from neurons.errors import UserError
+from neurons.service.settings import Settings
+from neurons.service.station import Station
+from neurons.service.status import Json, look
+
+
+def command(settings: Settings, as_json: bool) -> None:
+    with Station(settings) as station:
+        status = look(station.run, station.chain, station.finder.store)
+        own = None
+        with suppress(UserError, OSError):
+            own = None if station.wallet.hotkey_file.is_encrypted() else station.hotkey
+    show(terminal.console(as_json), status, own)
+    if as_json:
+        print(json.dumps(status))
+
+
+def show(console: Console, status: Json, own: str | None) -> None:
+    def blocks(count: int) -> str:
+        return f"{count:,} blocks ({terminal.duration(count * status['block_time_s'])})"
+
+    phase, left, age, quorum = (
+        status[k] for k in ("phase", "phase_ends_in_blocks", "weights_age_blocks", "quorum")
+    )
+    if phase == "finished":
+        when = "the schedule has ended"
+    else:
+        when = f"opens in {blocks(left)}" if phase == "waiting" else f"{phase} phase for {blocks(left)} more"
+    loss = "" if status["loss"] is None else f", held-out loss {status['loss']:.3f}"
+    saved, recorded = status["checkpoint"], status["recorded_window"]
+    lines = {
+        "Run": f"{status['name']} ({status['run'][:16]}), policy {status['policy']}",
+        "Amended": ", ".join(f"from window {change['window']}" for change in status["amendments"]),
+        "Window": f"{status['window']}, {when}, at block {status['block']:,}",
+        "Model": f"step {status['step']:,} of {status['steps']:,}{loss}",
+        "Checkpoint": saved and f"step {saved['applied']:,}, {saved['model']}",
+        "Quorum": phase != "finished"
+        and f"{'met' if quorum['met'] else 'NOT met'}: {quorum['share']:.0%} of the stake is voting, "
+        f"and {quorum['needed']:.0%} is needed",
+        "Weights": "none accepted yet" if age is None else f"last accepted {blocks(age)} ago",
+        "Verdicts": "none yet"
+        if recorded is None
+        else f"of window {recorded}, by {status['recorded_by'][:8]}",
+    }
+    for label, text in lines.items():
+        if text:
+            console.print(f"{label:<11}{text}", soft_wrap=True)
+
+    def name(row: Json) -> str:
+        return f"{row['hotkey'][:8]}{' (you)' * (row['hotkey'] == own)}"
+
+    validators = terminal.table(
+        "uid", "validator", "stake", "voting", "last weights", numbers=("uid", "stake")
+    )
+    for row in status["validators"]:
+        weights = "never" if row["weights_age_blocks"] is None else f"{blocks(row['weights_age_blocks'])} ago"
+        voting = "yes" if row["voting"] else "no"
+        validators.add_row(str(row["uid"]), name(row), f"{row['stake_share']:.0%}", voting, weights)
+    columns = "uid", "miner", "pay", "incentive", "immune for", "verdict"
+    miners = terminal.table(*columns, numbers=("uid", "pay", "incentive", "immune for"))
+    for row in status["miners"]:
+        verdict = ": ".join(filter(None, (row["verdict"], row["reason"]))) or "none yet"
+        miners.add_row(
+            str(row["uid"]),
+            name(row),
+            f"{row['pay_share']:.1%}",
+            f"{row['incentive']:.1%}",
+            terminal.duration(row["immune_blocks"] * status["block_time_s"]) if row["immune_blocks"] else "-",
+            Text(terminal.plain(verdict), {"ok": "green", None: ""}.get(row["verdict"], "red")),
+        )
+    for table in validators, miners:
+        if table.row_count:
+            console.print()
+            console.print(table)

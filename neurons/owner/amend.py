@@ -1,0 +1,76 @@
+"""Amending a run. It writes only to the owner's bucket, so the same hotkey can go on validating."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gauntlet.policies import LATEST
+from neurons.errors import UserError
+from neurons.owner import sizing
+from neurons.owner.config import TimingTable, parse
+from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments
+from neurons.protocol.documents import FormatError, Signer, sign
+from neurons.protocol.manifest import Manifest
+from neurons.protocol.windows import Phases
+from neurons.run import Run
+from neurons.training.footprint import Footprint
+
+ANY_LINK_MBPS = 1e9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What is left out stays as the last amendment has it."""
+
+    window: int | None = None  # by default, the earliest that is allowed
+    policy: str | None = None  # the latest version of it, with its own defaults
+    parameters: dict[str, Any] = field(default_factory=dict)  # of the policy
+    terms: dict[str, Any] = field(default_factory=dict)  # burn, inner_steps and k
+    phases: dict[str, int] = field(default_factory=dict)
+    link_mbps: float | None = None  # if given, the phases that are left out are sized for it
+
+
+def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Room) -> Run:
+    """The run with one more amendment, which is checked and signed but not yet published."""
+    latest, pending = run.terms.revisions[-1], run.terms.changes[-1:]
+    earliest = max([run.terms.at(head).number + NOTICE_WINDOWS, *(change.window for change in pending)])
+    window = earliest if request.window is None else request.window
+    if window < earliest:
+        raise UserError(
+            f"--window is {window}, but the earliest is {earliest}: nodes need {NOTICE_WINDOWS} windows of "
+            "notice, and amendments start in the order in which they were made"
+        )
+    if request.policy not in (None, *LATEST):
+        raise UserError(f"--policy is {request.policy!r}; choose {' or '.join(LATEST)}")
+
+    before = Amendment.restating(latest, window)
+    policy = LATEST[request.policy] if request.policy else latest.policy
+    table = before.model_dump(mode="json") | request.terms
+    table["policy"] = policy.model_dump(mode="json") | request.parameters
+    table["phases"] |= request.phases
+    change = parse(Amendment, table, "the amendment")
+    change = change.model_copy(update={"phases": _phases(latest, change, request, room)})
+    if change == before:
+        raise UserError("that changes nothing; `gauntlet run amend --help` lists what can be amended")
+    inner = latest.inner.model_copy(update={"steps": change.inner_steps})
+    sizing.check_data(latest.data, inner, change.policy.sample, replace(room, registered=0))
+
+    table = {"run": run.id, "owner": key.ss58_address}
+    table["changes"] = [each.model_dump(mode="json") for each in (*run.terms.changes, change)]
+    result = replace(run, amendments=sign(parse(Amendments, table, "the amendment"), key))
+    try:
+        return result.at(window)
+    except FormatError as error:
+        raise UserError(str(error)) from error
+
+
+def _phases(latest: Manifest, change: Amendment, request: Request, room: sizing.Room) -> Phases:
+    """A manifest holds no link speed, so the phases are sized anew only if the request gives one."""
+    if (change.k, change.phases, request.link_mbps) == (latest.outer.k, latest.timing.phases, None):
+        return change.phases
+    footprint, phases = Footprint.of(latest.model, change.k, latest.outer.gathered), dict(change.phases)
+    if request.link_mbps is not None:
+        phases = {name: phases[name] for name in ("train_blocks", "margin_blocks")} | request.phases
+    link_mbps = ANY_LINK_MBPS if request.link_mbps is None else request.link_mbps
+    return sizing.phases(
+        parse(TimingTable, phases | {"link_mbps": link_mbps}, "the amendment"), footprint, room
+    )

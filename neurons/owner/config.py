@@ -1,0 +1,138 @@
+"""run.toml: what an owner writes, over a preset if it names one."""
+
+import json
+import os
+import tomllib
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar, get_args
+
+from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
+
+from gauntlet.evidence import Count, Digest, Frozen
+from gauntlet.policies import DEFAULT, LATEST, Policy
+from gauntlet.policies.base import Share
+from neurons.errors import UserError
+from neurons.protocol.manifest import AgreementSpec, InnerSpec, Name, OuterSpec, Rate, Whole
+from neurons.protocol.windows import Phase
+from neurons.typed import read_small, unknown
+
+PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
+
+Table = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class ModelTable(Frozen):
+    architecture: Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")] = "llama"
+    config: dict[str, JsonValue] | None = None  # a new model of these sizes
+    pretrained: str | None = None  # or a Hugging Face name or folder
+    from_run: str | None = None  # or a run's id, ID@ADDRESS, or a folder of its buckets
+    checkpoint: Digest | None = None  # of that run; by default its latest
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if [self.config, self.pretrained, self.from_run].count(None) != 2:
+            raise ValueError("give just one of config, pretrained and from_run")
+        if self.checkpoint and not self.from_run:
+            raise ValueError("checkpoint needs from_run")
+        return self
+
+
+class DataTable(Frozen):
+    path: str | None = None  # the --out of `gauntlet data prepare`
+    builtin: bool = False  # without a path, use the source of Python's standard library
+    sequence_length: Annotated[int, Field(ge=2, le=2**24)] = 2048  # prepared data has its own
+    uids: Whole | None = None  # by default, as many as the subnet has room for
+    max_slices: Whole = 1
+
+
+class TimingTable(Frozen):
+    train_blocks: Phase
+    upload_blocks: Phase | None = None  # these three are by default what the payload and the link need
+    propose_blocks: Phase | None = None
+    vote_blocks: Phase | None = None
+    margin_blocks: Annotated[int, Field(ge=1)] = 3
+    link_mbps: Rate = 100.0  # that every node is expected to have
+    start_in_blocks: Count = 10
+
+
+class RunConfig(Frozen):
+    name: Name
+    seed: int = 0
+    burn: Share = 0.0
+    model: ModelTable
+    data: DataTable = DataTable()
+    inner: InnerSpec
+    outer: OuterSpec
+    timing: TimingTable
+    agreement: AgreementSpec = AgreementSpec()
+    policy: Policy
+
+
+def preset_text(name: str) -> str:
+    if name.lower() not in PRESETS:
+        raise UserError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
+    return (resources.files(__package__) / "presets" / f"{name.lower()}.toml").read_text("utf-8")
+
+
+def load(path: Path | None, preset: str | None = None, overrides: Table | None = None) -> RunConfig:
+    """A preset, the file over it, and `overrides` over both. Paths in the file are relative to it."""
+    table = _read(path) if path else {}
+    named = table.pop("preset", None)
+    if (preset := preset or named) is not None:
+        base = tomllib.loads(preset_text(str(preset)))
+        if isinstance(own := table.get("model"), dict) and (
+            own.get("architecture", "llama") != "llama" or own.keys() & {"pretrained", "from_run"}
+        ):
+            del base["model"]  # its sizes are those of a new Llama
+        table = _merged(base, table)
+    table = _merged(table, overrides or {})
+    if isinstance(policy := table.setdefault("policy", {}), dict):
+        policy.setdefault("name", DEFAULT)
+    return parse(RunConfig, table, str(path or "the preset"))
+
+
+def parse(kind: type[Model], table: Table, source: str) -> Model:
+    """Raises a UserError that names the first wrong key."""
+    try:
+        return kind.model_validate_json(json.dumps(table, default=str))
+    except ValidationError as error:
+        # A misspelled key also shows as a missing one, which says less.
+        fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+        key = ".".join(str(part) for part in fault["loc"] if part not in LATEST)
+        if fault["type"] == "extra_forbidden":
+            raise unknown(source, key, _keys(kind, fault["loc"][:-1])) from error
+        if fault["type"] == "missing":
+            raise UserError(f"{source}: {key} is missing; set it, or start from a preset") from error
+        cause = fault["msg"].removeprefix("Value error, ")
+        given = "" if isinstance(fault["input"], dict) else f" is {fault['input']!r:.60}"
+        raise UserError(f"{source}: {key}{given}: {cause[0].lower()}{cause[1:]}") from error
+
+
+def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:
+    for part in map(str, place):
+        kind = type(LATEST[part]) if get_args(kind) else kind.model_fields[part].annotation
+    return sorted([*kind.model_fields, *["preset"] * (kind is RunConfig)])
+
+
+def _read(path: Path) -> Table:
+    try:
+        table = tomllib.loads(read_small(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
+    for section, key in ("data", "path"), ("model", "pretrained"), ("model", "from_run"):
+        if isinstance(part := table.get(section), dict) and isinstance(value := part.get(key), str):
+            # Unlike pathlib's, these two take any text without raising.
+            nearby = path.parent / os.path.expanduser(value)  # noqa: PTH111
+            part[key] = str(nearby) if key == "path" or os.path.isdir(nearby) else value  # noqa: PTH112
+    return table
+
+
+def _merged(base: Table, over: Table) -> Table:
+    both = {
+        key
+        for key in base.keys() & over.keys()
+        if isinstance(base[key], dict) and isinstance(over[key], dict)
+    }
+    return base | over | {key: _merged(base[key], over[key]) for key in both}

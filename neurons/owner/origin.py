@@ -1,0 +1,148 @@
+"""Where a run's first model comes from: a seed, a pretrained model, or another run's checkpoint."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+import transformers
+from tokenizers import Tokenizer
+
+from neurons.corpus import tokenizer as tokenizers
+from neurons.discovery import Finder
+from neurons.errors import Outage, UserError
+from neurons.feedback import Feedback
+from neurons.owner.config import ModelTable
+from neurons.protocol import keys
+from neurons.protocol.commitments import Kind
+from neurons.protocol.documents import FormatError, read_signed, sha256
+from neurons.protocol.manifest import Manifest, ModelSpec
+from neurons.protocol.pointers import Catalog
+from neurons.run import Run
+from neurons.storage import Store
+from neurons.storage.fetch import NotFound, fetch
+from neurons.storage.folder import SCHEME, FolderStore
+from neurons.training import checkpoints, model
+from neurons.training.model import Params
+
+TOKENIZER_BYTES = 256 * 2**20
+TOKENIZER_TIMEOUT_S = 300.0
+NOT_PINNED = ("architectures", "dtype", "model_type", "auto_map")  # they describe the files, not the model
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A model that exists already. Its parameters are loaded only once all else has been checked."""
+
+    name: str
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    load: Callable[[], Params]
+
+
+def find(table: ModelTable, finder: Finder | None) -> Origin | None:
+    if table.pretrained is not None:
+        return _pretrained(table.pretrained)
+    if table.from_run is None:
+        return None
+    if Path(table.from_run).is_dir():
+        return _in_folder(Path(table.from_run), table.checkpoint)
+    if finder is None:
+        raise UserError("model.from_run is no folder, and a run's id needs --network and --netuid")
+    return _on_chain(finder, table.from_run, table.checkpoint)
+
+
+def _pretrained(name: str) -> Origin:
+    def attempt(loader: Any, **options: object) -> Any:
+        try:
+            return loader.from_pretrained(name, trust_remote_code=False, **options)
+        except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+            raise UserError(
+                f"cannot load model.pretrained {name!r}: {' '.join(str(error).split())[:300]} "
+                "It must be a causal language model that transformers knows, with safetensors weights"
+            ) from error
+
+    def load() -> Params:
+        loaded, report = attempt(
+            transformers.AutoModelForCausalLM,
+            dtype=torch.float32,
+            use_safetensors=True,  # the other format is a pickle
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"{name} lacks {missing[0]}, so it is not a whole causal language model")
+        params, built = model.parameters(loaded), model.build(spec)
+        if model.shapes(params) != model.shapes(model.parameters(built)):
+            raise UserError(f"nodes would build {name} with other tensors than its files hold")
+        # Nodes share parameters alone, and work out the buffers for themselves.
+        buffers = dict(built.named_buffers())
+        for key, buffer in loaded.named_buffers():
+            if key not in buffers or not torch.allclose(buffer.float(), buffers[key].float()):
+                raise UserError(f"{name} keeps learned values in the buffer {key}, which a run cannot carry")
+        return params
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = attempt(transformers.AutoConfig)
+    settings = {k: v for k, v in config.to_diff_dict().items() if k not in NOT_PINNED and k[0] != "_"}
+    spec = model.describe(config.model_type, **settings)
+    return Origin(name, spec, tokenizers.load(name), load)
+
+
+def _on_chain(finder: Finder, named: str, checkpoint: str | None) -> Origin:
+    run, block = finder.run(named), finder.chain.finalized()
+    neurons, allowed = finder.chain.metagraph(block).neurons, run.manifest.agreement.validators
+    # They may have moved on to a later run, but their buckets are the same.
+    validators = {
+        hotkey: post.address
+        for hotkey, post in finder.posts(block).items()
+        if neurons[hotkey].permit and post.kind is not Kind.SEAL and (allowed is None or hotkey in allowed)
+    }
+    catalog = next(Feedback(finder.store, run.id, validators).catalogs(), None)
+    return _checkpoint(finder.store, run, [*validators.values(), run.address], catalog, checkpoint)
+
+
+def _in_folder(folder: Path, checkpoint: str | None) -> Origin:
+    """Buckets as folders, as the demo leaves them."""
+    found = sorted(folder.rglob("runs/*/tokenizer.json"))
+    if len(found) != 1:
+        raise UserError(f"model.from_run: {folder} holds {len(found)} runs; give the --out of one demo")
+    home, owner = found[0].parent, found[0].parents[2]
+    store, catalogs = FolderStore(owner.parent, owner.name), []
+    try:
+        run = Run(read_signed(Manifest, (home / keys.MANIFEST).read_bytes()), store.address)
+        for path in store.root.glob(f"*/{run.keys.catalog}"):
+            catalogs.append(read_signed(Catalog, path.read_bytes()).doc)
+    except (OSError, FormatError) as error:
+        raise UserError(f"model.from_run: the run in {folder} is damaged: {error}") from error
+    catalog = max(catalogs, key=lambda c: c.checkpoints[-1].applied, default=None)
+    addresses = [SCHEME + path.name for path in sorted(store.root.iterdir())]
+    return _checkpoint(store, run, addresses, catalog, checkpoint)
+
+
+def _checkpoint(
+    store: Store, run: Run, addresses: Sequence[str], catalog: Catalog | None, named: str | None
+) -> Origin:
+    if not (wanted := named or (catalog and catalog.checkpoints[-1].model)):
+        raise UserError(
+            f"no validator lists a checkpoint of run {run.keys.run}; name one as model.checkpoint"
+        )
+
+    def parse(data: bytes) -> Tokenizer:
+        if sha256(data) != run.manifest.data.tokenizer:
+            raise FormatError("the tokenizer is not the one that the manifest names")
+        return Tokenizer.from_str(data.decode())
+
+    def load() -> Params:
+        like = model.parameters(model.build(run.manifest.model, "meta"))
+        for address in addresses:
+            with suppress(NotFound):
+                return checkpoints.load(store, address, run.keys, wanted, like)
+        raise Outage(f"no bucket has a whole checkpoint {wanted[:8]} of run {run.keys.run}")
+
+    place = run.address, run.keys.tokenizer
+    tokenizer = fetch(store, [place], parse, limit=TOKENIZER_BYTES, timeout_s=TOKENIZER_TIMEOUT_S)
+    return Origin(f"checkpoint {wanted[:8]} of run {run.keys.run}", run.manifest.model, tokenizer, load)

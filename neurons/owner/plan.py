@@ -1,0 +1,162 @@
+"""From run.toml to all that a manifest says, with every check made before anything is published."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from neurons.corpus.prepared import Index, Prepared
+from neurons.discovery import Finder
+from neurons.errors import UserError
+from neurons.owner import origin, sizing
+from neurons.owner.config import RunConfig
+from neurons.protocol.documents import sha256
+from neurons.protocol.manifest import DataSpec, Manifest, ModelSpec
+from neurons.protocol.windows import Phases, Timing
+from neurons.training import model, shards, text
+from neurons.training.footprint import Footprint
+from neurons.training.model import Params
+from neurons.typed import unknown
+
+BUILTIN_CHARACTERS = 12_000_000
+BUILTIN_HELD_OUT = 128
+BUILTIN_VOCABULARY = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    config: RunConfig
+    start: str  # in words, where the first model comes from
+    model: ModelSpec
+    first_model: Callable[[], Params]
+    data: DataSpec
+    tokenizer: bytes
+    shards: Mapping[str, bytes]
+    footprint: Footprint
+    phases: Phases
+
+    def manifest(self, owner: str, first_model: str, start_block: int) -> Manifest:
+        return Manifest(
+            name=self.config.name,
+            owner=owner,
+            model=self.model,
+            first_model=first_model,
+            data=self.data,
+            inner=self.config.inner,
+            outer=self.config.outer,
+            timing=Timing(start_block=start_block, **dict(self.phases)),
+            agreement=self.config.agreement,
+            policy=self.config.policy,
+            burn=self.config.burn,
+        )
+
+
+def plan(
+    config: RunConfig, room: sizing.Room, finder: Finder | None = None, corpus: text.Corpus | None = None
+) -> Plan:
+    """Raises UserError for whatever could not make a working run. `corpus` replaces the built-in text."""
+    source = origin.find(config.model, finder)
+    prepared = _data(config, source, corpus)
+    index = prepared.index
+    data = DataSpec(
+        tokenizer=index.tokenizer,
+        sequence_length=index.sequence_length,
+        shards=index.shards,
+        held_out=index.held_out,
+        uids=config.data.uids or room.max_uids,
+        max_slices=config.data.max_slices,
+    )
+    spec = source.spec if source else _new_model(config, index)
+    _require_fit(spec, index)
+    footprint = Footprint.of(spec, config.outer.k, config.outer.gathered)
+    phases = sizing.phases(config.timing, footprint, room)
+    sizing.check_data(data, config.inner, config.policy.sample, room)
+    if len(data.model_dump_json()) > Manifest.MAX_BYTES - 2**16:
+        raise UserError(
+            f"{len(data.shards):,} shards are too many for a manifest; "
+            "prepare the data with a larger --shard-sequences"
+        )
+    return Plan(
+        config=config,
+        start=source.name if source else f"seed {config.seed}",
+        model=spec,
+        first_model=source.load if source else partial(model.seeded, spec, config.seed),
+        data=data,
+        tokenizer=prepared.tokenizer,
+        shards=prepared.shards,
+        footprint=footprint,
+        phases=phases,
+    )
+
+
+def _data(config: RunConfig, source: origin.Origin | None, corpus: text.Corpus | None) -> Prepared:
+    if config.data.path is None:
+        if not config.data.builtin:
+            raise UserError("the run has no data: run `gauntlet data prepare`, and give its --out as --data")
+        return _builtin(config, source, corpus or text.read_corpus(None, BUILTIN_CHARACTERS))
+    prepared = Prepared.open(Path(config.data.path))
+    if source and Tokenizer.from_str(prepared.tokenizer.decode()).get_vocab() != source.tokenizer.get_vocab():
+        raise UserError(
+            f"{config.data.path} was prepared with another tokenizer than that of {source.name}; "
+            "prepare it again, with that one as --tokenizer"
+        )
+    return prepared
+
+
+def _builtin(config: RunConfig, source: origin.Origin | None, corpus: text.Corpus) -> Prepared:
+    texts, length = corpus.texts, config.data.sequence_length
+    wanted = (config.model.config or {}).get("vocab_size")
+    vocabulary = min(wanted, 2**16) if isinstance(wanted, int) and wanted > 0 else BUILTIN_VOCABULARY
+    tokenizer = source.tokenizer if source else text.train_tokenizer(texts, vocabulary)
+    rows = text.sequences(texts, tokenizer, length)
+    if len(rows) <= BUILTIN_HELD_OUT:
+        raise UserError(f"{corpus.name} is too small: it makes only {len(rows)} sequences of {length} tokens")
+    training, held_out, files = shards.split(rows, BUILTIN_HELD_OUT, config.seed)
+    saved = tokenizer.to_str().encode()
+    index = Index(
+        tokenizer=sha256(saved),
+        vocabulary=max(tokenizer.get_vocab().values()) + 1,
+        end_of_text=tokenizer.token_to_id(text.END_OF_TEXT) or 0,
+        sequence_length=length,
+        shards=training,
+        held_out=held_out,
+    )
+    return Prepared(index, saved, files)
+
+
+def _new_model(config: RunConfig, index: Index) -> ModelSpec:
+    """The data gives the vocabulary, unless the file asks for a larger one."""
+    architecture, sizes = config.model.architecture, dict(config.model.config or {})
+    if architecture not in CONFIG_MAPPING:
+        raise UserError(f"model.architecture is {architecture!r}, which transformers does not know")
+    defaults = AutoConfig.for_model(architecture)
+    known = sorted({*defaults.to_dict(), *defaults.attribute_map, "rope_theta"})
+    for key in sizes.keys() - known:  # transformers would keep it, and never read it
+        raise unknown("run.toml", f"model.config.{key}", known)
+    wanted = sizes.get("vocab_size", 0)
+    settings: dict[str, Any] = {"bos_token_id": index.end_of_text, "eos_token_id": index.end_of_text}
+    if defaults.attribute_map.get("max_position_embeddings") not in sizes:
+        settings["max_position_embeddings"] = index.sequence_length
+    vocabulary = max(wanted, index.vocabulary) if isinstance(wanted, int) else wanted
+    return model.describe(architecture, **settings | sizes | {"vocab_size": vocabulary})
+
+
+def _require_fit(spec: ModelSpec, index: Index) -> None:
+    network: Any = model.build(spec, "meta")
+    config = network.config.get_text_config()
+    if config.vocab_size < index.vocabulary:
+        raise UserError(f"the data has {index.vocabulary:,} tokens in its vocabulary, and the model fewer")
+    if (
+        positions := getattr(config, "max_position_embeddings", None)
+    ) and positions < index.sequence_length - 1:
+        raise UserError(
+            f"the data's sequences have {index.sequence_length} tokens, and the model takes {positions}; "
+            "prepare the data with a shorter --sequence-length"
+        )
+    heads, groups = getattr(config, "num_attention_heads", 1), getattr(config, "num_key_value_heads", None)
+    if groups and heads % groups:  # it builds, and fails at the first step
+        raise UserError(f"num_attention_heads is {heads}, which num_key_value_heads ({groups}) must divide")

@@ -1,0 +1,101 @@
+"""Whether a window fits the chain and the links, and a corpus the miners."""
+
+import math
+from dataclasses import dataclass
+
+from neurons.chain import Chain
+from neurons.errors import UserError
+from neurons.owner.config import TimingTable
+from neurons.protocol.manifest import DataSpec, InnerSpec, least_sequences
+from neurons.protocol.windows import FINALITY_BLOCKS, Phases, writes_an_epoch
+from neurons.training.footprint import Footprint, size
+
+KEPT_BLOCKS = 256  # of state, on a node that is not an archive
+LONGEST_WINDOW_BLOCKS = KEPT_BLOCKS - 16  # a window reads the state at its open until its close is final
+COMMITMENT_BYTES = 256  # with room for an address that holds an R2 endpoint and a read-only key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    """What the subnet allows. The defaults are those of a new one."""
+
+    block_time_s: float = 12.0
+    tempo_blocks: int = 360
+    budget_bytes: int = 3100
+    max_uids: int = 256
+    registered: int = 0
+
+    @classmethod
+    def on(cls, chain: Chain, budget_bytes: int) -> "Room":
+        graph = chain.metagraph(chain.finalized())
+        return cls(
+            block_time_s=chain.block_time_s,
+            tempo_blocks=graph.tempo_blocks,
+            budget_bytes=budget_bytes,
+            max_uids=graph.max_uids,
+            registered=len(graph.neurons),
+        )
+
+
+def least_phases(footprint: Footprint, link_mbps: float, block_time_s: float) -> dict[str, int]:
+    """Each phase begins with the wait for finality."""
+    one = footprint.payload_bytes * 8 / (link_mbps * 1e6) / block_time_s
+    return {
+        "upload_blocks": FINALITY_BLOCKS + math.ceil(2 * one),
+        # The gather set is downloaded side by side, and a download may take a quarter of the phase.
+        "propose_blocks": FINALITY_BLOCKS + 2 + math.ceil(4 * footprint.gathered * one),
+        # A validator may still have to fetch another's choice. Then its vote must get into a block.
+        "vote_blocks": FINALITY_BLOCKS + 2 + math.ceil(footprint.gathered * one),
+    }
+
+
+def phases(timing: TimingTable, footprint: Footprint, room: Room) -> Phases:
+    chosen = {}
+    for name, least in least_phases(footprint, timing.link_mbps, room.block_time_s).items():
+        chosen[name] = getattr(timing, name) or least
+        if chosen[name] < least or least > LONGEST_WINDOW_BLOCKS:
+            raise UserError(
+                f"{name} is {min(chosen[name], LONGEST_WINDOW_BLOCKS)}, but {footprint.gathered} payloads of "
+                f"{size(footprint.payload_bytes)} need {least} at {timing.link_mbps:g} Mbps; "
+                "lengthen the phase, lower k, or expect a faster link"
+            )
+    result = Phases(train_blocks=timing.train_blocks, margin_blocks=timing.margin_blocks, **chosen)
+    if result.training_blocks < 1:
+        raise UserError(
+            f"train_blocks is {timing.train_blocks}, which leaves no time to train: finality takes "
+            f"{FINALITY_BLOCKS} blocks, and margin_blocks is {timing.margin_blocks}"
+        )
+    _check_length(result.window_blocks, room)
+    return result
+
+
+def check_data(data: DataSpec, inner: InnerSpec, sample: int, room: Room) -> None:
+    if data.uids < room.registered:
+        raise UserError(
+            f"data.uids is {data.uids}, but {room.registered} hotkeys are registered, and each needs data of "
+            "its own; raise it, or leave it out"
+        )
+    needed = least_sequences(data.uids * data.max_slices, inner, sample)
+    if data.sequences < needed:
+        raise UserError(
+            f"there is too little data for the miners: {data.sequences:,} sequences, where a window needs "
+            f"{needed:,} ({data.uids} uids x {data.max_slices} slices x {inner.steps} steps x batch "
+            f"{inner.batch}, and a control sample); add data, or lower one of those"
+        )
+
+
+def _check_length(blocks: int, room: Room) -> None:
+    if blocks > LONGEST_WINDOW_BLOCKS:
+        raise UserError(
+            f"a window of {blocks} blocks is too long: chain nodes prune state after {KEPT_BLOCKS} blocks, "
+            f"so keep it to {LONGEST_WINDOW_BLOCKS}"
+        )
+    allowed = room.budget_bytes // COMMITMENT_BYTES
+    if writes_an_epoch(room.tempo_blocks, blocks) > allowed:
+        least = math.ceil(room.tempo_blocks / max(allowed - 1, 1))
+        remedy = f"lengthen it to {least}" if least <= LONGEST_WINDOW_BLOCKS else "shorten the subnet's tempo"
+        raise UserError(
+            f"a window of {blocks} blocks is too short for the chain's budget: a hotkey may commit "
+            f"{room.budget_bytes:,} bytes in an epoch of {room.tempo_blocks} blocks, which is {allowed} "
+            f"writes with one to spare; {remedy}"
+        )

@@ -1,0 +1,170 @@
+"""The quick checks, which need no torch. `gauntlet doctor` lists them all; a node stops at the first to fail.
+
+Each returns what it found, or raises with the remedy.
+"""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from neurons.errors import Outage, UserError
+from neurons.protocol.commitments import FIXED
+from neurons.protocol.windows import writes_an_epoch
+from neurons.service.station import Station
+from neurons.service.status import Quorum
+from neurons.storage import StoreError
+
+READ_TIMEOUT_S = 15.0
+LEAST_COST_BYTES = 100  # of one commitment
+
+
+class Caution(Exception):
+    """The node can run, but probably not as its operator wants."""
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    test: Callable[[Station, str], str]  # given the role
+    needs: tuple[str, ...] = ()
+
+
+def wallet(station: Station, role: str) -> str:
+    return f"hotkey {station.hotkey}"
+
+
+def chain(station: Station, role: str) -> str:
+    return f"subnet {station.netuid} on {station.chain.endpoint}, at block {station.chain.finalized():,}"
+
+
+def registration(station: Station, role: str) -> str:
+    neuron = station.graph.neurons.get(station.hotkey)
+    if neuron is None:
+        raise UserError(
+            f"hotkey {station.hotkey} is not registered on subnet {station.netuid}; register it, which "
+            f"costs a fee from the coldkey: {station.btcli('subnets register')}"
+        )
+    return f"uid {neuron.uid}"
+
+
+def permit(station: Station, role: str) -> str:
+    graph = station.graph
+    if role != "validator":
+        return "a miner needs none"
+    if not graph.neurons[station.hotkey].permit:
+        raise UserError(
+            "this hotkey has no validator permit, so its votes and weights would not count; add stake, and "
+            f"wait for the next epoch: {station.btcli('stake add')}"
+        )
+    if not graph.neurons[station.hotkey].stake:
+        raise Caution(f"this hotkey has no stake, so its votes have no weight: {station.btcli('stake add')}")
+    if graph.min_weights > 1:
+        raise Caution(
+            f"the subnet refuses weights on fewer than {graph.min_weights} uids, so pay cannot always be "
+            "set; its owner should set min_allowed_weights to 1"
+        )
+    return "held"
+
+
+def coldkey(station: Station, role: str) -> str:
+    graph = station.graph
+    owners = (
+        station.hotkey == graph.owner_hotkey or graph.neurons[station.hotkey].coldkey == graph.owner_coldkey
+    )
+    if role == "miner" and owners:
+        raise Caution(
+            "this miner is under the subnet owner's coldkey, so the chain burns what it earns; "
+            "register a hotkey of another coldkey"
+        )
+    return "not needed on this machine"
+
+
+def bucket(station: Station, role: str) -> str:
+    """Write, and then read as the others would."""
+    store, key = station.bucket, f"probe-{uuid.uuid4().hex}"
+    store.write(key, key.encode())
+    try:
+        found = store.read(store.address, key, limit=len(key), timeout_s=READ_TIMEOUT_S)
+        fault = None if found == key.encode() else "it is not there"
+    except StoreError as error:
+        fault = str(error)
+    finally:
+        store.delete([key])
+    if fault:
+        remedy = (
+            "make the bucket public, and check that GAUNTLET_BUCKET_PUBLIC_URL is its root"
+            if store.settings.public_url
+            else "check GAUNTLET_BUCKET_READ_KEY_ID and GAUNTLET_BUCKET_READ_SECRET"
+        )
+        raise Outage(f"we wrote to the bucket, but other nodes could not read that ({fault}); {remedy}")
+    return f"{store.settings.name}: written, and read back as others would"
+
+
+def published_key(station: Station, role: str) -> str:
+    if station.bucket.published_key_can_write():
+        raise UserError(
+            "the address that would go on chain lets anyone write to the bucket; "
+            "allow the public, and the read key, only to get and list objects"
+        )
+    return "it cannot write"
+
+
+def manifest(station: Station, role: str) -> str:
+    run = station.run
+    named = run.manifest.agreement.validators
+    if role == "validator" and named is not None and station.hotkey not in named:
+        raise Caution(
+            "the run names its validators, and not this hotkey; its weights count, its votes do not"
+        )
+    return f"run {run.manifest.name} ({run.keys.run}), signed by the owner"
+
+
+def address(station: Station, role: str) -> str:
+    """Our address goes into every commitment, and the owner's is how nodes find the run."""
+    graph, store = station.graph, station.bucket
+    if station.hotkey == graph.owner_hotkey and not store.sizes(station.run.keys.manifest):
+        raise UserError(
+            "this is the owner's hotkey, and nodes look for the run in whatever bucket it names on chain; "
+            "give the bucket that `gauntlet run create` used"
+        )
+    cost = max(FIXED.size + len(store.address), LEAST_COST_BYTES)
+    writes = writes_an_epoch(graph.tempo_blocks, station.run.manifest.timing.window_blocks)
+    if cost * writes > (budget := station.chain.commitment_budget_bytes()):
+        raise UserError(
+            f"an epoch takes {writes} commitments of {cost} bytes, and the chain allows {budget:,} in all; "
+            "use a shorter address, such as a GAUNTLET_BUCKET_PUBLIC_URL"
+        )
+    return f"{writes} commitments of {cost} bytes fit an epoch's {budget:,}"
+
+
+def quorum(station: Station, role: str) -> str:
+    found = Quorum.read(station.run, station.chain, joining=station.hotkey if role == "validator" else None)
+    if not found.met:
+        raise Caution(f"{found}, so no step can win yet; start a validator with more stake")
+    return str(found)
+
+
+def require_owner(station: Station) -> None:
+    """Before the owner publishes anything."""
+    station.require_subnet()
+    if station.hotkey != (owner := station.graph.owner_hotkey):
+        raise UserError(
+            f"hotkey {station.hotkey} does not own subnet {station.netuid}; "
+            f"give the --wallet and --wallet-hotkey of {owner}"
+        )
+    for test in registration, bucket, published_key:
+        test(station, "owner")
+
+
+QUICK = (
+    Check("wallet", wallet),
+    Check("chain", chain),
+    Check("registration", registration, ("wallet", "chain")),
+    Check("permit", permit, ("registration",)),
+    Check("coldkey", coldkey, ("registration",)),
+    Check("bucket", bucket, ("wallet",)),
+    Check("published key", published_key, ("bucket",)),
+    Check("manifest", manifest, ("chain",)),
+    Check("address", address, ("bucket", "manifest")),
+    Check("quorum", quorum, ("manifest",)),
+)

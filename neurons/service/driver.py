@@ -1,0 +1,149 @@
+"""A node's loop in real time: waiting for blocks, and watching the subnet meanwhile."""
+
+import gc
+import time
+from collections.abc import Callable
+
+from loguru import logger
+
+from neurons import stopping
+from neurons.audit.ledger import Mismatch
+from neurons.chain import ChainError
+from neurons.discovery import Finder, NoRun
+from neurons.errors import UserError
+from neurons.events import note
+from neurons.node import surviving
+from neurons.run import Run
+from neurons.service.roles import Role
+
+POLLS_A_BLOCK = 4  # once the awaited block is near
+TIDY_BLOCKS = 2  # the least wait that leaves time for it
+STALLED_BLOCKS = 25
+
+
+class Driver:
+    """With `pinned`, it stays on the run that --run named. Otherwise it follows the owner's pointer."""
+
+    def __init__(
+        self,
+        finder: Finder,
+        build: Callable[[Run], Role],
+        pinned: str | None = None,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self.finder, self.chain, self.build, self.pinned, self.sleep = (
+            finder,
+            finder.chain,
+            build,
+            pinned,
+            sleep,
+        )
+        self._next: Run | None = None
+        self._pointer_block = 0
+        self._watched_at: int | None = None
+
+    def serve(self, run: Run) -> None:
+        """Until a signal, an eviction or a newer protocol, each of which raises."""
+        while True:
+            run = self._serve(run)
+            gc.collect()  # the last model, before the next is built
+
+    def _serve(self, run: Run) -> Run:
+        role, self._next, self._watched_at = self.build(run), None, None
+        start = run.terms.window(0).open
+        note("ready", f"Joined run {run.manifest.name} ({run.keys.run}), which starts at block {start:,}")
+        try:
+            for block in role.node.live():
+                if not self._wait(role, block):
+                    break
+        except Mismatch as error:
+            raise UserError(
+                f"our own records do not hold up ({error}); restore runs/{run.keys.run}/ in the bucket from "
+                "the copy in --state-dir, or delete its tip.json and records to start the standings afresh"
+            ) from error
+        except BaseException:
+            role.close()
+            raise
+        assert self._next  # nothing else ends the loop
+        if self._next.id == run.id:
+            role.close()
+        else:
+            with surviving("put the last run away"):
+                role.leave()
+        return self._next
+
+    def _wait(self, role: Role, block: int) -> bool:
+        """Until that block is final. False if the node is to be left before its run has begun."""
+        block_time_s, last, stalled = None, None, 0.0
+        while True:
+            stopping.check()
+            try:
+                final, block_time_s = self.chain.finalized(), self.chain.block_time_s
+            except ChainError as error:
+                note("outage", f"Could not reach the chain, and will try again: {str(error)!a}", "WARNING")
+                self.sleep(block_time_s or 5.0)
+                continue
+            if final >= block:
+                return True
+            if block - final >= TIDY_BLOCKS and self._watch(role, final):
+                if self._next and final < role.node.run.terms.window(0).open:
+                    return False
+                continue
+            # Finality can jump a few blocks at once, so never sleep the whole way.
+            pause = min(max((block - final - 1) / 2, 1 / POLLS_A_BLOCK), 4)
+            last, stalled = final, stalled + pause if final == last else 0.0
+            if stalled > STALLED_BLOCKS:
+                logger.warning("The chain has finalized nothing since block {:,}", final)
+                stalled = -4.0 * STALLED_BLOCKS
+            self.sleep(pause * block_time_s)
+
+    def _watch(self, role: Role, final: int) -> bool:
+        """The chores, if half a window has passed since they were last done."""
+        node = role.node
+        if (
+            self._watched_at is not None
+            and 2 * (final - self._watched_at) < node.manifest.timing.window_blocks
+        ):
+            return False
+        self._watched_at = final
+        with surviving("look at the subnet"):
+            self._require_registered(node.hotkey, final)
+            if self._next is None and (moved := self._moved(node.run, final)):
+                logger.info(
+                    "The owner has published run {} anew; this window is our last here", moved.keys.run
+                )
+                self._next, node.stop = moved, node.window.number + (final >= node.window.open)
+        with surviving("tidy up"):
+            role.tidy()
+        return True
+
+    def _require_registered(self, hotkey: str, final: int) -> None:
+        graph = self.chain.metagraph(final)
+        if (me := graph.neurons.get(hotkey)) is None:
+            raise UserError(
+                f"hotkey {hotkey} was evicted from subnet {self.finder.netuid}: a new registration has taken "
+                "its uid. To go on, register again with `btcli subnets register`, and start the node again"
+            )
+        note(
+            "chain",
+            f"Block {final:,}: uid {me.uid}, incentive {me.incentive:.2%}",
+            "DEBUG",
+            block=final,
+            incentive=me.incentive,
+            weights_age_blocks=final - me.weights_set_at,
+            immune_blocks=max(me.registered_at + graph.immunity_blocks - final, 0),
+        )
+
+    def _moved(self, run: Run, final: int) -> Run | None:
+        """The run to change to: a new one, or this one at a new address."""
+        if self.pinned:
+            return None
+        try:
+            address, pointer = self.finder.current(final)
+        except NoRun as error:  # no reason to leave the one that we are on
+            logger.warning("{}", error)
+            return None
+        if pointer.block < self._pointer_block:
+            return None
+        self._pointer_block = pointer.block
+        return None if (pointer.run, address) == (run.id, run.address) else self.finder.run(pointer.run)

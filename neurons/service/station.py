@@ -1,0 +1,176 @@
+"""From settings to the things that they name. Each is opened when it is first used."""
+
+import os
+import shlex
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import bittensor
+from bittensor.keyfiles import KeyfileError, WrongPasswordError
+from bittensor.sp_core import Keypair
+
+from neurons.chain import ChainError, Metagraph, NoSubnet
+from neurons.chain.sdk import SdkChain
+from neurons.discovery import Finder
+from neurons.errors import Outage, UserError
+from neurons.run import Run
+from neurons.service.settings import KEY_VARIABLES, Settings
+from neurons.storage.reader import Reader
+from neurons.storage.s3 import BucketSettings, S3Store
+
+if TYPE_CHECKING:
+    from neurons.training.devices import Compute
+
+NAME_CHARACTERS = 8  # of a hotkey, to name its folder in a bucket and on disk
+
+
+class Station:
+    """`keys` holds the bucket's keys, by the names of their variables."""
+
+    def __init__(self, settings: Settings, keys: dict[str, str] | None = None) -> None:
+        self.settings = settings
+        self.keys = keys if keys is not None else {v: os.environ.get(v, "") for v in KEY_VARIABLES.values()}
+        self._opened = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    @property
+    def network(self) -> str:
+        if not (network := self.settings.chain_endpoint or self.settings.network):
+            raise UserError(
+                "no network is named, and there is no default; give --network test, finney or a wss:// URL, "
+                "or set BT_NETWORK"
+            )
+        return network
+
+    @property
+    def netuid(self) -> int:
+        if self.settings.netuid is None:
+            raise UserError("no subnet is named; give --netuid, or set GAUNTLET_NETUID")
+        return self.settings.netuid
+
+    def require_subnet(self) -> tuple[str, int]:
+        """So that a missing network is told before a missing wallet."""
+        return self.network, self.netuid
+
+    @cached_property
+    def wallet(self) -> bittensor.Wallet:
+        settings = self.settings
+        try:
+            return bittensor.Wallet(settings.wallet, settings.wallet_hotkey, str(settings.wallet_path))
+        except ValueError as error:
+            raise UserError(f"--wallet: {error}") from error
+
+    @cached_property
+    def key(self) -> Keypair:
+        """The hotkey. The coldkey is never opened."""
+        file = self.wallet.hotkey_file
+        try:
+            return self.wallet.hotkey
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise UserError(
+                f"there is no hotkey at {file.path}; check --wallet, --wallet-hotkey and --wallet-path, "
+                f"or make one: {self.btcli('wallet new-hotkey', chain=False)}"
+            ) from error
+        except OSError as error:
+            raise UserError(f"cannot read the hotkey at {file.path}; check its permissions") from error
+        except (KeyfileError, WrongPasswordError, ValueError, EOFError) as error:
+            # Not the error's text, which might quote the file.
+            remedy = (
+                f"give its password in {file.env_var_name()}"
+                if file.is_encrypted()
+                else f"restore it: {self.btcli('wallet regen-hotkey', chain=False)}"
+            )
+            raise UserError(f"cannot open the hotkey at {file.path}; {remedy}") from error
+
+    @property
+    def hotkey(self) -> str:
+        return str(self.key.ss58_address)
+
+    @cached_property
+    def chain(self) -> SdkChain:
+        """It signs with the hotkey if that was opened first, and otherwise only reads."""
+        key, rate = self.__dict__.get("key"), self.settings.rpc_rate or None
+        chain = self._opened.enter_context(SdkChain(self.network, self.netuid, key, requests_per_s=rate))
+        try:
+            chain.metagraph(chain.finalized())
+        except NoSubnet as error:
+            raise UserError(
+                f"there is no subnet {self.netuid} on {chain.endpoint}; check --netuid and --network"
+            ) from error
+        except ChainError as error:
+            raise Outage(f"{error}; check --network, and that this machine can reach it") from error
+        return chain
+
+    @property
+    def graph(self) -> Metagraph:
+        return self.chain.metagraph(self.chain.finalized())
+
+    @cached_property
+    def bucket(self) -> S3Store:
+        """Under a folder of this hotkey's own, so that several can share one bucket."""
+        settings = self.settings
+        if not settings.bucket:
+            raise UserError("no bucket is named; set GAUNTLET_BUCKET and its keys, as docs/buckets.md shows")
+        keys = {field: self.keys.get(variable, "").strip() for field, variable in KEY_VARIABLES.items()}
+        described = BucketSettings(
+            name=settings.bucket,
+            endpoint=settings.bucket_endpoint,
+            region=settings.bucket_region,
+            public_url=settings.bucket_public_url,
+            prefix=self.hotkey[:NAME_CHARACTERS],
+            key_id=keys["key_id"],
+            secret=keys["secret"],
+            read_key_id=keys["read_key_id"] or None,
+            read_secret=keys["read_secret"] or None,
+        )
+        store = S3Store(described, local=settings.local_buckets)
+        self._opened.callback(store.close)
+        return store
+
+    @cached_property
+    def finder(self) -> Finder:
+        reader = Reader(local=self.settings.local_buckets)
+        self._opened.callback(reader.close)
+        return Finder(self.chain, reader, self.netuid)
+
+    @cached_property
+    def run(self) -> Run:
+        return self.finder.run(self.settings.run)
+
+    @property
+    def folder(self) -> Path:
+        return self.settings.state_dir.expanduser() / self.hotkey[:NAME_CHARACTERS]
+
+    def compute(self, trains: bool) -> "Compute":
+        from neurons.training.devices import Compute
+
+        return Compute.choose(self.settings.device, self.settings.precision, trains=trains)
+
+    def micro_batch(self, run: Run) -> int:
+        from neurons.training.footprint import default_micro_batch
+
+        return self.settings.micro_batch or default_micro_batch(run.manifest.data.sequence_length)
+
+    def btcli(self, command: str, chain: bool = True) -> str:
+        """A command for the operator to paste. A private endpoint may hold a token, so none is quoted."""
+        words = [
+            "btcli",
+            *command.split(),
+            "--wallet",
+            self.wallet.name,
+            "--wallet-hotkey",
+            self.wallet.hotkey_str,
+        ]
+        if self.settings.wallet_path != Settings.wallet_path:
+            words += ["--wallet-path", str(self.settings.wallet_path)]
+        if chain:
+            network = self.chain.endpoint if "://" in self.network else self.network
+            words += ["--netuid", str(self.netuid), "--network", network]
+        return shlex.join(words)

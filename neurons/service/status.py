@@ -1,0 +1,115 @@
+"""A run as anyone can see it, from the chain and the validators' buckets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from neurons.chain import Chain, Metagraph, Neuron
+from neurons.feedback import Feedback
+from neurons.protocol.records import Record
+from neurons.protocol.steps import Ballot
+from neurons.run import Run
+from neurons.storage import Store
+
+ACTIVE_WINDOWS = 2  # a validator whose last word is older than this has stopped
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Quorum:
+    active: tuple[str, ...]  # hotkeys
+    share: float  # theirs, of the stake that may vote
+    needed: float
+    met: bool
+
+    @classmethod
+    def read(cls, run: Run, chain: Chain, joining: str | None = None) -> "Quorum":
+        block = chain.finalized()
+        ballot, since = run.ballot(chain, block), run.terms.at(block).number - ACTIVE_WINDOWS
+        heard = {hotkey for hotkey in ballot.addresses if ballot.board.posts[hotkey].window >= since}
+        active = tuple(hotkey for hotkey in ballot.stakes if hotkey in heard or hotkey == joining)
+        stake = sum(ballot.stakes[hotkey] for hotkey in active)
+        share = stake / sum(ballot.stakes.values()) if stake else 0.0
+        return cls(active, share, run.manifest.agreement.quorum, ballot.makes_quorum(stake))
+
+    def __str__(self) -> str:
+        if not self.active:
+            return "no validator with stake is voting"
+        return (
+            f"validators with {self.share:.0%} of the stake are voting, and the quorum is {self.needed:.0%}"
+        )
+
+
+def look(run: Run, chain: Chain, store: Store) -> Json:
+    """What `gauntlet status --json` prints."""
+    block = chain.finalized()
+    graph, ballot, window = chain.metagraph(block), run.ballot(chain, block), run.terms.at(block)
+    feedback, quorum = Feedback(store, run.id, ballot.addresses), Quorum.read(run, chain)
+    record, catalog = feedback.latest_record(), next(feedback.catalogs(), None)
+    saved = catalog.checkpoints[-1] if catalog else None
+    step = max(_step_after(record), saved.applied if saved else 0)
+    phase, deadline = window.phase(block) if block >= window.open else ("waiting", window.open)
+    finished = step >= run.manifest.outer.steps
+    validators = [_validator(graph.neurons[h], ballot, quorum, block) for h in ballot.addresses]
+    ages = [v["weights_age_blocks"] for v in validators if v["weights_age_blocks"] is not None]
+    sealers = ballot.board.posts.keys() - ballot.addresses.keys()
+    return {
+        "run": run.id,
+        "name": run.manifest.name,
+        "policy": run.manifest.policy.name,
+        "revision": run.revision,
+        "amendments": [change.model_dump(mode="json") for change in run.terms.changes],
+        "block": block,
+        "block_time_s": chain.block_time_s,
+        "window": window.number,
+        "phase": "finished" if finished else phase,
+        "phase_ends_in_blocks": None if finished else deadline - block,
+        "step": step,
+        "steps": run.manifest.outer.steps,
+        "loss": record.loss if record else None,
+        "checkpoint": saved.model_dump() if saved else None,
+        "recorded_window": record.window if record else None,
+        "recorded_by": record.validator if record else None,
+        "burned_share": record.burned if record else None,
+        "quorum": {"met": quorum.met, "share": quorum.share, "needed": quorum.needed},
+        "weights_age_blocks": min(ages, default=None),
+        "validators": validators,
+        "miners": [
+            _miner(neuron, graph, record, block)
+            for hotkey, neuron in graph.neurons.items()
+            if hotkey not in ballot.addresses and (hotkey != graph.owner_hotkey or hotkey in sealers)
+        ],
+    }
+
+
+def _step_after(record: Record | None) -> int:
+    if record is None:
+        return 0
+    proposed = record.proposed
+    return proposed.applied + (record.winner == proposed.digest and bool(proposed.updates))
+
+
+def _validator(neuron: Neuron, ballot: Ballot, quorum: Quorum, block: int) -> Json:
+    has_set = neuron.weights_set_at > neuron.registered_at
+    return {
+        "uid": neuron.uid,
+        "hotkey": neuron.hotkey,
+        "stake_share": neuron.stake / sum(ballot.stakes.values()),
+        "voting": neuron.hotkey in quorum.active,
+        "weights_age_blocks": block - neuron.weights_set_at if has_set else None,
+    }
+
+
+def _miner(neuron: Neuron, graph: Metagraph, record: Record | None, block: int) -> Json:
+    entry = record.entry(neuron.hotkey) if record else None
+    if entry and entry.registered_at != neuron.registered_at:
+        entry = None
+    return {
+        "uid": neuron.uid,
+        "hotkey": neuron.hotkey,
+        "verdict": entry.verdict.code.value if entry else None,
+        "reason": entry.verdict.reason if entry else None,
+        "pay_share": record.weights.get(neuron.hotkey, 0.0) if record and entry else 0.0,
+        "incentive": neuron.incentive,
+        "immune_blocks": max(neuron.registered_at + graph.immunity_blocks - block, 0),
+    }

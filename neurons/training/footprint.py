@@ -1,0 +1,69 @@
+"""What a run asks of a machine, worked out from its shapes alone. These are estimates, not measurements."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sparseloco
+from neurons.protocol.manifest import ModelSpec
+from neurons.training import model
+
+FP32 = 4
+RUNTIME_BYTES = 2**30  # Python, torch and our caches
+MICRO_BATCH_TOKENS = 4096
+# Kept for the backward pass, for each token and layer, as multiples of the width and the MLP's width.
+ACTIVATIONS = 12, 4
+
+
+def default_micro_batch(sequence_length: int) -> int:
+    return min(max(MICRO_BATCH_TOKENS // sequence_length, 1), 16)
+
+
+def size(count: float) -> str:
+    unit, scale = next((u for u in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= u[1]), ("kB", 1e3))
+    return f"{count / scale:,.1f} {unit}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    parameters: int
+    payload_bytes: int  # at most
+    token_bytes: int  # of activations in fp32
+    gathered: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec, k: int, gathered: int) -> "Footprint":
+        network: Any = model.build(spec, "meta")
+        layout, config = sparseloco.Layout.of(model.parameters(network)), network.config.get_text_config()
+        width = getattr(config, "hidden_size", 0)
+        layer = ACTIVATIONS[0] * width + ACTIVATIONS[1] * (
+            getattr(config, "intermediate_size", 0) or 4 * width
+        )
+        return cls(
+            parameters=int(layout.sizes.sum()),
+            payload_bytes=sparseloco.max_payload_bytes(layout, k),
+            # The logits, their softmax and its gradient.
+            token_bytes=FP32 * (getattr(config, "num_hidden_layers", 1) * layer + 3 * config.vocab_size),
+            gathered=gathered,
+        )
+
+    @property
+    def model_bytes(self) -> int:
+        return FP32 * self.parameters
+
+    def device_bytes(self, trains: bool, micro_batch_tokens: int, bf16: bool = False) -> int:
+        """Parameters and gradients; for a miner also two moments and the error feedback."""
+        state, activations = (5 if trains else 2) * self.model_bytes, self.token_bytes * micro_batch_tokens
+        return state + (self.model_bytes + activations) // 2 if bf16 else state + activations
+
+    def host_bytes(self, trains: bool, scored: int, gpu: bool) -> int:
+        """Besides the device's share: a checkpoint as it loads, payloads, and a miner's master copy.
+
+        A miner on a GPU also brings its three tensors of state to the host to save them.
+        """
+        copies = (4 if gpu else 2) if trains else 1
+        payloads = self.gathered + (1 if trains else scored)
+        return RUNTIME_BYTES + copies * self.model_bytes + 2 * payloads * self.payload_bytes
+
+    def disk_bytes(self, trains: bool) -> int:
+        """A miner's saved state, old and new at once. A validator keeps only its records."""
+        return RUNTIME_BYTES // 4 + (2 * (3 * self.model_bytes + self.payload_bytes) if trains else 0)

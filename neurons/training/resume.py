@@ -1,0 +1,60 @@
+"""What a miner keeps across a restart: its optimizer, its error feedback, and an upload not yet revealed.
+
+It is one safetensors file. The model is not in it, since that comes from the validators' checkpoints.
+"""
+
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+
+from gauntlet.evidence import Digest, Hotkey
+from neurons.files import replacing
+from neurons.protocol.documents import Document, FormatError
+from neurons.protocol.uploads import Upload
+from neurons.training.inner import Trainer
+
+LABEL = "gauntlet"
+UPLOAD = "upload"
+
+
+class Label(Document):
+    KIND = "miner"
+    MAX_BYTES = 4096
+
+    run: Digest
+    hotkey: Hotkey
+    sealed: Digest | None  # the header of the upload that the file holds
+
+
+def save(path: Path, run: str, hotkey: str, trainer: Trainer, unsent: Upload | None) -> None:
+    """Raises OSError, and then leaves the last file as it was."""
+    tensors = {name: tensor.cpu() for name, tensor in trainer.state().items()}
+    if unsent:
+        tensors[UPLOAD] = torch.frombuffer(bytearray(unsent.encode()), dtype=torch.uint8)
+    label = Label(run=run, hotkey=hotkey, sealed=unsent.header.digest if unsent else None)
+    try:
+        with replacing(path) as draft:
+            safetensors.torch.save_file(tensors, draft, {LABEL: label.encode().decode()})
+    except safetensors.SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from error
+
+
+def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> Upload | None:
+    """Returns the upload, if there is one. Raises FormatError, and then changes nothing."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            label = Label.decode((file.metadata() or {}).get(LABEL, "").encode())
+            if (label.run, label.hotkey) != (run, hotkey):
+                raise FormatError(f"it is of {label.hotkey} in run {label.run[:16]}")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+    except (safetensors.SafetensorError, OSError) as error:
+        raise FormatError(f"it cannot be read: {error}") from error
+    data = tensors.pop(UPLOAD, torch.empty(0, dtype=torch.uint8)).numpy().tobytes()
+    unsent = Upload.decode(data, label.sealed) if label.sealed else None
+    try:
+        trainer.restore(tensors)
+    except ValueError as error:
+        raise FormatError(str(error)) from error
+    return unsent
