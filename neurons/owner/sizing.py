@@ -12,6 +12,7 @@ from neurons.training.footprint import Footprint, size
 
 KEPT_BLOCKS = 256  # of state, on a node that is not an archive
 LONGEST_WINDOW_BLOCKS = KEPT_BLOCKS - 16  # a window reads the state at its open until its close is final
+SLACK_BLOCKS = 3  # for reading the chain at a public endpoint's rate, and for finality that is late
 COMMITMENT_BYTES = 256  # with room for an address that holds an R2 endpoint and a read-only key
 
 
@@ -43,9 +44,9 @@ def least_phases(footprint: Footprint, link_mbps: float, block_time_s: float) ->
     return {
         "upload_blocks": FINALITY_BLOCKS + math.ceil(2 * one),
         # The gather set is downloaded side by side, and a download may take a quarter of the phase.
-        "propose_blocks": FINALITY_BLOCKS + 2 + math.ceil(4 * footprint.gathered * one),
+        "propose_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(4 * footprint.gathered * one),
         # A validator may still have to fetch another's choice. Then its vote must get into a block.
-        "vote_blocks": FINALITY_BLOCKS + 2 + math.ceil(footprint.gathered * one),
+        "vote_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(footprint.gathered * one),
     }
 
 

@@ -54,10 +54,12 @@ def permit(station: Station, role: str) -> str:
     if not graph.neurons[station.hotkey].permit:
         raise UserError(
             "this hotkey has no validator permit, so its votes and weights would not count; add stake, and "
-            f"wait for the next epoch: {station.btcli('stake add')}"
+            f"wait for the next epoch: {station.btcli('stake add --amount 1')}"
         )
     if not graph.neurons[station.hotkey].stake:
-        raise Caution(f"this hotkey has no stake, so its votes have no weight: {station.btcli('stake add')}")
+        raise Caution(
+            f"this hotkey has no stake, so its votes have no weight: {station.btcli('stake add --amount 1')}"
+        )
     if graph.min_weights > 1:
         raise Caution(
             f"the subnet refuses weights on fewer than {graph.min_weights} uids, so pay cannot always be "
