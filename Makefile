@@ -1,15 +1,20 @@
 BIN := .venv/bin
 READY := .venv/.ready
+WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo test bench lint format setup pins
+.PHONY: demo localnet test bench lint format setup cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
 
-test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+localnet: $(READY)  ## The same with real processes, the real SDK and MinIO. Options: ARGS="--windows 6"
+	@$(BIN)/gauntlet localnet --install $(ARGS)
+
+test: $(READY)  ## The tests that need MinIO or the chain's metadata skip if those cannot be installed
+	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
 bench: $(READY)  ## Time the kernels against plain torch
 	@$(BIN)/python scripts/bench.py --baseline $(BASELINE) $(ARGS)
@@ -25,6 +30,9 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 setup: $(READY)
+
+cuda: $(READY)  ## Replace the CPU build of torch. With ===, a build named +cpu does not count
+	$(BIN)/python -m pip install "$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
 
 pins:  ## Write constraints.txt from the versions that .venv holds now
 	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu//'; } > .venv/pins

@@ -1,6 +1,8 @@
 """A subnet of real processes: `gauntlet miner` and `gauntlet validator`, on the SDK and on MinIO."""
 
 import os
+import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -22,11 +24,13 @@ from neurons.local.members import NETUID, Member, sdk_caches
 from neurons.local.minio import Minio
 from neurons.local.processes import Processes
 from neurons.local.subtensor import LoopbackNode
+from neurons.node import surviving
 from neurons.owner import config, plan, sizing
 from neurons.owner.publish import Publisher
 from neurons.protocol.records import Record
 from neurons.replica import Replica
 from neurons.run import Run
+from neurons.storage.folder import FolderStore
 from neurons.storage.s3 import S3Store
 from neurons.training import model
 from neurons.training.judge import Judge
@@ -38,6 +42,7 @@ TEMPO_BLOCKS = 120  # a third of a real epoch, so that incentive comes back soon
 TIMING = {"train_blocks": 14, "propose_blocks": 8, "link_mbps": 10_000.0, "start_in_blocks": 100}
 START_S = 600.0
 POLL_S = 0.2
+COPY_TIMEOUT_S = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +104,7 @@ class Localnet:
         with ExitStack() as stack:
             self._start_servers(stack)
             self._publish()
+            stack.callback(self._keep_buckets)
             processes = stack.enter_context(Processes())
             for member in *self.validators, *self.miners:
                 member.start(processes)
@@ -156,7 +162,12 @@ class Localnet:
     def _start_servers(self, stack: ExitStack) -> None:
         os.environ.update(sdk_caches(self.out))
         owner = self.validators[0]
-        self.minio = stack.enter_context(Minio(self.out / "minio"))
+        # Not under --out, where `gauntlet replay` would take MinIO's own files for damaged records.
+        scratch, servers = Path(tempfile.mkdtemp(prefix="gauntlet-minio-")), stack.enter_context(ExitStack())
+        self.minio = stack.enter_context(Minio(scratch))
+        servers.callback(
+            shutil.rmtree, scratch, ignore_errors=True
+        )  # only now: a failed start leaves its log
         chain = EmbeddedChain(owner.hotkey, self.shape.limits, self.shape.seed)
         self.node = stack.enter_context(LoopbackNode(chain, tools.metadata_file(), netuid=NETUID))
         for number, member in enumerate([*self._nodes, self.guest]):
@@ -173,6 +184,17 @@ class Localnet:
         self.run = Publisher(self.finder, self.bucket, self.validators[0].key).publish(self.planned).run
         self.node.run_until(self.node.head)
         self.node.advance(self.shape.limits.finality_blocks)
+
+    def _keep_buckets(self) -> None:
+        """As folders, the way that the demo leaves them."""
+        with surviving("keep the buckets"):
+            for member in *self._nodes, self.guest:
+                copy = FolderStore(self.out / "buckets", member.name)
+                with closing(S3Store(member.bucket, local=True)) as bucket:
+                    for key, size in bucket.sizes("runs/").items():
+                        data = bucket.read(bucket.address, key, limit=size, timeout_s=COPY_TIMEOUT_S)
+                        if data is not None:
+                            copy.write(key, data)
 
     def _until(self, done: Callable[[], bool], before: int | None = None) -> None:
         """Or until the reveal of window `before`, by when a node has done it or never will."""

@@ -31,7 +31,7 @@ def device(station: Station, role: str) -> str:
     if torch.version.cuda is None and _has_gpu():
         raise Caution(
             "this machine has an NVIDIA GPU, but torch is built for CPUs alone; "
-            "install the CUDA build: make setup TORCH=cuda"
+            "install the CUDA build: make cuda"
         )
     return str(compute)
 

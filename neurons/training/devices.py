@@ -49,7 +49,7 @@ def _require_gpu(device: str, index: int) -> None:
     if torch.version.cuda is None:
         raise UserError(
             f"--device is {device}, but this torch is built for CPUs alone; "
-            "install the CUDA build (docs/mining.md), or use --device cpu"
+            "install the CUDA build with `make cuda`, or use --device cpu"
         )
     if index >= (count := torch.cuda.device_count()):
         raise UserError(
