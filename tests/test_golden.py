@@ -14,10 +14,12 @@ from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import read_signed
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
+from neurons.protocol.pointers import Catalog, Pointer
 from neurons.protocol.steps import Step
 from neurons.protocol.uploads import Upload
 from neurons.storage.folder import FolderStore
-from neurons.training import checkpoints, shards
+from neurons.training import checkpoints, resume, shards
+from neurons.training.inner import Trainer
 
 V1 = Path(__file__).parent / "golden" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -95,4 +97,29 @@ def test_draws():
         "control": assignment.control_sample("seal")[:4],
         "gather": gather.line_up(dict.fromkeys("abcde", 0.0), "seed"),
         "order": scoring.order({"a": 0, "b": 0, "c": 9, "d": 0, "e": 0}, 5, "seed"),
+    }
+
+
+def test_amendments_a_pointer_and_a_catalog():
+    folder = V1 / "amended"
+    result = replay(folder)
+    assert (result.mismatch, result.accounts.windows, result.outdated) == (None, 4, [])
+    terms = result.ledger.terms
+    last = terms.revisions[-1]
+    assert (last.policy.name, last.burn, last.inner.steps, last.outer.k) == ("paper", 0.5, 3, 512)
+    assert [terms.window(number).open for number in (1, 2, 3)] == [31, 61, 106]
+    pointer = read_signed(Pointer, (folder / "pointer.json").read_bytes()).doc
+    assert (pointer.run, pointer.netuid, pointer.block, pointer.protocol) == (result.ledger.run, 7, 12, 1)
+    (saved,) = read_signed(Catalog, (folder / "catalog.json").read_bytes()).doc.checkpoints
+    assert (saved.model, saved.applied, saved.window) == (result.ledger.last.proposed.model, 3, 3)
+
+
+def test_a_miners_state():
+    manifest = read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc
+    trainer = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1)
+    unsent = resume.load(V1 / "miner.safetensors", "ab" * 32, "miner", trainer)
+    assert unsent.encode() == (V1 / "upload.bin").read_bytes()
+    values = {"error": 0.5, "step": 7.0, "exp_avg": 0.25, "exp_avg_sq": 0.125}
+    assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
+        f"{kind}/{name}": value for kind, value in values.items() for name in ("weight", "bias")
     }

@@ -54,8 +54,10 @@ def _serve(station: Station, role: str, slices: int | None, strategy: str) -> No
         torch.set_num_threads(settings.threads)
     cautions += _require(machine.QUICK, station, role)
 
+    first = station.run
+
     def build(run: Run) -> "Role":
-        if run != station.run:
+        if run is not first:
             station.run = run
             _require([c for c in (*checks.QUICK, *machine.QUICK) if "manifest" in c.needs], station, role)
         return _build(station, role, slices, strategy)
@@ -68,7 +70,7 @@ def _serve(station: Station, role: str, slices: int | None, strategy: str) -> No
         for caution in cautions:
             logger.warning("{}", caution[0].upper() + caution[1:])
         try:
-            Driver(station.finder, build, settings.run).serve(station.run)
+            Driver(station.finder, build, settings.run).serve(first)
         except torch.OutOfMemoryError as error:
             raise UserError(f"{compute.device} ran out of memory; lower --micro-batch") from error
 

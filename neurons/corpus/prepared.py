@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from gauntlet.evidence import Count, Digest
 from neurons.errors import UserError
-from neurons.protocol.documents import Document, FormatError, sha256
+from neurons.protocol.documents import Document, FormatError, NewerFormat, sha256
 from neurons.protocol.manifest import ShardSpec, Whole
 from neurons.training.shards import HASH_BYTES, HEADER, Table
 
@@ -111,7 +111,7 @@ def read_file(path: Path, parse: Callable[[bytes], Result]) -> Result:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except FormatError as error:
-        raise _unusable(path, str(error)) from error
+        raise _unusable(path, str(error), newer=isinstance(error, NewerFormat)) from error
 
 
 def _require_index(folder: Path) -> None:
@@ -135,6 +135,6 @@ def _checked(data: bytes, spec: ShardSpec, sequence_length: int) -> bytes:
     return data
 
 
-def _unusable(path: Path, reason: str) -> UserError:
-    remedy = "upgrade Gauntlet" if "this release reads" in reason else "restore it from a copy"
+def _unusable(path: Path, reason: str, newer: bool = False) -> UserError:
+    remedy = "upgrade Gauntlet" if newer else "restore it from a copy"
     return UserError(f"cannot use {path}: {reason}; {remedy}, or prepare the data again in a new folder")

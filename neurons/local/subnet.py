@@ -23,11 +23,13 @@ def throwaway_key(seed: int, name: str) -> Keypair:
 class Subnet:
     """Members go by name. A name gives its bucket, and with the seed its hotkey."""
 
-    def __init__(self, buckets: Path, draft: Draft, seed: int = 0, limits: Limits | None = None) -> None:
+    def __init__(
+        self, buckets: Path, draft: Draft, seed: int = 0, limits: Limits | None = None, owner_stake: int = 0
+    ) -> None:
         self.buckets, self.seed = buckets, seed
         self.chain = EmbeddedChain(self.key(OWNER).ss58_address, limits, seed)
         self._waiting: dict[str, tuple[Waits, int]] = {}
-        self.register(OWNER)
+        self.register(OWNER, owner_stake)
         self.run = Run.publish(self.store(OWNER), draft)
 
     def key(self, name: str) -> Signer:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from neurons.errors import Outage, UserError
+from neurons.feedback import Feedback
 from neurons.protocol.commitments import FIXED
 from neurons.protocol.windows import writes_an_epoch
 from neurons.service.station import Station
@@ -141,9 +142,17 @@ def address(station: Station, role: str) -> str:
 
 def quorum(station: Station, role: str) -> str:
     found = Quorum.read(station.run, station.chain, joining=station.hotkey if role == "validator" else None)
-    if not found.met:
-        raise Caution(f"{found}, so no step can win yet; start a validator with more stake")
-    return str(found)
+    if found.met:
+        return str(found)
+    run = station.run
+    validators = run.ballot(station.chain, station.chain.finalized()).addresses
+    catalog = next(Feedback(station.finder.store, run.id, validators).catalogs(), None)
+    if catalog and catalog.checkpoints[-1].applied >= run.manifest.outer.steps:
+        raise Caution("the run's schedule has ended, so nothing is earned until the owner publishes another")
+    raise Caution(
+        f"the run has no quorum: {found}. Until it has, the model stands still; "
+        "start a validator, or add stake to one"
+    )
 
 
 def require_owner(station: Station) -> None:

@@ -19,6 +19,7 @@ from neurons.service.roles import Role
 POLLS_A_BLOCK = 4  # once the awaited block is near
 TIDY_BLOCKS = 2  # the least wait that leaves time for it
 STALLED_BLOCKS = 25
+RETRY_S = 3.0
 
 
 class Driver:
@@ -44,12 +45,20 @@ class Driver:
 
     def serve(self, run: Run) -> None:
         """Until a signal, an eviction or a newer protocol, each of which raises."""
+        run = self._serve(run, self.build(run))
         while True:
-            run = self._serve(run)
             gc.collect()  # the last model, before the next is built
+            run = self._serve(run, self._rebuild(run))
 
-    def _serve(self, run: Run) -> Run:
-        role, self._next, self._watched_at = self.build(run), None, None
+    def _rebuild(self, run: Run) -> Role:
+        """Unlike at the start, nobody is watching, so an outage must not end the node."""
+        while True:
+            with surviving(f"join run {run.keys.run}"):
+                return self.build(run)
+            self.sleep(RETRY_S)
+
+    def _serve(self, run: Run, role: Role) -> Run:
+        self._next, self._watched_at = None, None
         start = run.terms.window(0).open
         note("ready", f"Joined run {run.manifest.name} ({run.keys.run}), which starts at block {start:,}")
         try:
@@ -74,14 +83,14 @@ class Driver:
 
     def _wait(self, role: Role, block: int) -> bool:
         """Until that block is final. False if the node is to be left before its run has begun."""
-        block_time_s, last, stalled = None, None, 0.0
+        last, stalled = None, 0.0
         while True:
             stopping.check()
             try:
                 final, block_time_s = self.chain.finalized(), self.chain.block_time_s
             except ChainError as error:
                 note("outage", f"Could not reach the chain, and will try again: {str(error)!a}", "WARNING")
-                self.sleep(block_time_s or 5.0)
+                self.sleep(RETRY_S)
                 continue
             if final >= block:
                 return True
@@ -109,9 +118,8 @@ class Driver:
         with surviving("look at the subnet"):
             self._require_registered(node.hotkey, final)
             if self._next is None and (moved := self._moved(node.run, final)):
-                logger.info(
-                    "The owner has published run {} anew; this window is our last here", moved.keys.run
-                )
+                what = "its bucket's address" if moved.id == node.run.id else f"to run {moved.keys.run}"
+                logger.info("The owner has changed {}; we follow after this window", what)
                 self._next, node.stop = moved, node.window.number + (final >= node.window.open)
         with surviving("tidy up"):
             role.tidy()

@@ -5,12 +5,13 @@ from typing import Any
 
 from neurons.chain import Chain, Metagraph, Neuron
 from neurons.feedback import Feedback
+from neurons.protocol.commitments import Kind
 from neurons.protocol.records import Record
 from neurons.protocol.steps import Ballot
 from neurons.run import Run
 from neurons.storage import Store
 
-ACTIVE_WINDOWS = 2  # a validator whose last word is older than this has stopped
+ACTIVE_WINDOWS = 2  # a validator whose last vote is older than this has stopped
 
 Json = dict[str, Any]
 
@@ -26,7 +27,10 @@ class Quorum:
     def read(cls, run: Run, chain: Chain, joining: str | None = None) -> "Quorum":
         block = chain.finalized()
         ballot, since = run.ballot(chain, block), run.terms.at(block).number - ACTIVE_WINDOWS
-        heard = {hotkey for hotkey in ballot.addresses if ballot.board.posts[hotkey].window >= since}
+        # Votes alone: an owner who never validates has named a bucket too.
+        heard = {
+            h for h, post in ballot.board.posts.items() if post.kind is Kind.VOTE and post.window >= since
+        }
         active = tuple(hotkey for hotkey in ballot.stakes if hotkey in heard or hotkey == joining)
         stake = sum(ballot.stakes[hotkey] for hotkey in active)
         share = stake / sum(ballot.stakes.values()) if stake else 0.0
@@ -34,7 +38,7 @@ class Quorum:
 
     def __str__(self) -> str:
         if not self.active:
-            return "no validator with stake is voting"
+            return "no validator with stake has voted lately"
         return (
             f"validators with {self.share:.0%} of the stake are voting, and the quorum is {self.needed:.0%}"
         )

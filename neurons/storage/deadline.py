@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 
 from neurons.storage import Result, StoreError, threads
 
@@ -39,16 +39,8 @@ class Deadline:
 
     def run(self, call: Callable[[], Result]) -> Result:
         """For a call that takes no time limit. If it is late, it is left to end by itself."""
-        outcome = Future[Result]()
-
-        def attempt() -> None:
-            try:
-                outcome.set_result(call())
-            except BaseException as error:  # noqa: BLE001 (raised in the caller)
-                outcome.set_exception(error)
-
         self.left_s()
-        threads.start(attempt)
+        outcome = threads.in_background(call)
         while not outcome.done():
             wait([outcome], min(self.left_s(), threads.WAKE_S))
         return outcome.result()

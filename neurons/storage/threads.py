@@ -4,6 +4,7 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 from neurons.storage import Item, Result
 
@@ -16,6 +17,19 @@ def start(work: Callable[[], None]) -> threading.Thread:
     thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
     thread.start()
     return thread
+
+
+def in_background(call: Callable[[], Result]) -> Future[Result]:
+    outcome = Future[Result]()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(call())
+        except BaseException as error:  # noqa: BLE001 (raised in the caller)
+            outcome.set_exception(error)
+
+    start(attempt)
+    return outcome
 
 
 def side_by_side(work: Callable[[Item], Result], items: Sequence[Item], width: int = WIDTH) -> list[Result]:

@@ -8,9 +8,8 @@ import hashlib
 import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import TypeVar
 
@@ -20,10 +19,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gauntlet import draws
-from neurons.protocol.documents import FormatError, sha256
+from neurons.protocol.documents import FormatError, NewerFormat, sha256
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, ShardSpec
-from neurons.storage import Store
+from neurons.storage import Store, threads
 from neurons.storage.fetch import fetch
 
 MAGIC = b"GSHD"
@@ -77,7 +76,8 @@ class Table:
             raise FormatError("the shard is not the one that the manifest names")
         magic, version, width, length, count = HEADER.unpack_from(front)
         if magic != MAGIC or version != VERSION:
-            raise FormatError(f"it is not a shard of format {VERSION}, which this release reads")
+            fault = NewerFormat if magic == MAGIC and version > VERSION else FormatError
+            raise fault(f"it is not a shard of format {VERSION}, which this release reads")
         if width not in (2, 4) or (length, count) != (sequence_length, spec.sequences):
             raise FormatError("the shard's sizes are not those in the manifest")
         return cls(front, width, width * length)
@@ -107,17 +107,14 @@ class Dataset:
 
     def batches(self, groups: Iterable[Sequence[int]]) -> Iterator[Tensor]:
         """Each is read while the one before it is in use."""
-        reader = ThreadPoolExecutor(1)
-        try:
-            ahead = None
-            for group in groups:
-                ready, ahead = ahead, reader.submit(self.batch, group)
-                if ready:
-                    yield ready.result()
-            if ahead:
-                yield ahead.result()
-        finally:
-            reader.shutdown(wait=False, cancel_futures=True)
+        ahead = None
+        for group in groups:
+            ready = ahead.result() if ahead else None
+            ahead = threads.in_background(partial(self.batch, group))
+            if ready is not None:
+                yield ready
+        if ahead:
+            yield ahead.result()
 
     def held_out(self) -> Tensor:
         return self._stack([(self.spec.held_out, row) for row in range(self.spec.held_out.sequences)])

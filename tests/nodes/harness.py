@@ -10,9 +10,12 @@ from neurons.chain.embedded import Limits
 from neurons.local.recipe import Recipe
 from neurons.local.subnet import OWNER, Subnet, throwaway_key
 from neurons.miner import Miner
+from neurons.owner.amend import Request, amended
+from neurons.owner.sizing import Room
 from neurons.protocol.documents import read_signed
 from neurons.protocol.manifest import AgreementSpec, InnerSpec, OuterSpec
 from neurons.protocol.records import Record
+from neurons.run import Run
 from neurons.storage import StoreError
 from neurons.training.text import read_corpus
 from neurons.validator import Validator
@@ -76,8 +79,8 @@ class Failing:
 
 
 class Net(Subnet):
-    def __init__(self, folder, miners="abc", validator=True, limits=LIMITS, **changes):
-        super().__init__(folder, draft(**changes), limits=limits)
+    def __init__(self, folder, miners="abc", validator=True, limits=LIMITS, owner_stake=0, **changes):
+        super().__init__(folder, draft(**changes), limits=limits, owner_stake=owner_stake)
         self.nodes = {}
         if validator:
             self.add("v", Validator, stake=100)
@@ -91,19 +94,29 @@ class Net(Subnet):
     def boot(self, name, kind=Miner, chain=None, store=None, **options):
         """Start a node, or restart it with nothing but its bucket. `chain` and `store` are hooks."""
         connection = Through(self.chain.connect(self.hotkey(name)), **chain or {})
-        node = kind(self.run, self.key(name), connection, Through(self.store(name), **store or {}), **options)
+        run = Run(self.run.signed, self.run.address)  # it must find any amendments by itself
+        node = kind(run, self.key(name), connection, Through(self.store(name), **store or {}), **options)
         self.nodes[name] = node
         self.start(name, node.live())
         return node
+
+    def amend(self, **request):
+        """As `gauntlet run amend` does it."""
+        store, room = self.store(OWNER), Room(tempo_blocks=self.chain.limits.tempo_blocks)
+        self.run = amended(
+            self.run.refreshed(store), Request(**request), self.key(OWNER), self.chain.head, room
+        )
+        store.write(self.run.keys.amendments, self.run.amendments.data)
+        return self
 
     def hotkey(self, name):
         return self.key(name).ss58_address
 
     def window(self, number):
-        return self.run.manifest.timing.window(number)
+        return self.run.terms.window(number)
 
     def now(self):
-        return self.run.manifest.timing.at(self.chain.head).number
+        return self.run.terms.at(self.chain.head).number
 
     def finish(self, window):
         self.run_until(self.window(window).close)

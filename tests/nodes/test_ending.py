@@ -1,0 +1,44 @@
+"""What nodes do once the schedule has ended."""
+
+import pytest
+
+from neurons.feedback import Feedback
+from neurons.protocol.manifest import OuterSpec
+from neurons.training import checkpoints
+from neurons.validator import Validator
+from tests.nodes.harness import LEARNER, Net
+
+SHORT = OuterSpec(steps=4, k=256, gathered=2)
+
+
+@pytest.fixture
+def ended(tmp_path):
+    return Net(tmp_path, "ab", outer=SHORT, **LEARNER).finish(3)
+
+
+def test_the_final_checkpoint_is_published_and_nobody_trains_on(ended):
+    ended.finish(5).add("late")
+    ended.finish(6)
+    (catalog,) = Feedback(ended.store("a"), ended.run.id, {ended.hotkey("v"): "folder:v"}).catalogs()
+    last = catalog.checkpoints[-1]
+    assert (last.applied, ended.hashes()) == (4, {last.model})
+    assert checkpoints.load(
+        ended.store("a"), "folder:v", ended.run.keys, last.model, ended.nodes["a"].replica.params
+    )
+    assert not ended.path("a", ended.run.keys.upload(4)).exists()
+    assert ended.replay().accounts.windows == 4
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_the_last_work_is_paid_and_then_weights_go_on_as_burn(ended, restart):
+    sent = []
+    chain = ended.nodes["v"].chain
+    hooks = {"set_weights": lambda real, weights, key: (real(weights, key), sent.append(weights))}
+    chain.hooks |= hooks
+    for window in range(4, 9):
+        if restart:
+            ended.boot("v", Validator, chain=hooks)
+        ended.finish(window)
+    assert len(sent) == 5
+    assert sent[0].keys() >= {2, 3} and sent[0][0] >= 0.5  # an epoch is two windows, and one was idle
+    assert sent[1:] == [{0: 1.0}] * 4

@@ -1,0 +1,108 @@
+"""A miner that is stopped goes on as if it had not been."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from neurons import stopping
+from neurons.protocol.documents import FormatError
+from neurons.service.roles import Means, Mining
+from neurons.training import resume
+from neurons.training.devices import Compute
+from tests.nodes.harness import Net, Through
+from tests.optimizer.inputs import bits
+
+
+def mining(net, folder, name="a", slices=1, **hooks):
+    chain = Through(net.chain.connect(net.hotkey(name)), **hooks)
+    role = Mining(
+        net.run, Means(key=net.key(name), chain=chain, bucket=net.store(name), folder=folder), slices
+    )
+    net.nodes[name] = role.node
+    net.start(name, role.node.live())
+    return role
+
+
+@pytest.mark.parametrize("moment", ["sealed", "uploaded"])
+def test_a_restart_changes_no_later_payload_and_seals_nothing_twice(tmp_path, moment):
+    calm, net, commits = Net(tmp_path / "calm", "a").finish(3), Net(tmp_path / "net", "a"), []
+    role = mining(net, tmp_path)
+    net.run_until(net.window(1).open + 5 if moment == "sealed" else net.window(1).propose)
+    assert (role.node.unsent is not None) == (moment == "sealed")
+    role.close()
+    mining(net, tmp_path, commit=lambda real, *args, **kw: (commits.append(net.now()), real(*args, **kw)))
+    assert net.finish(3).record(3) == calm.record(3)
+    assert commits == [2, 3, 4]
+
+
+def test_without_its_state_it_would_not(tmp_path):
+    calm, net = Net(tmp_path / "calm", "a").finish(2), Net(tmp_path / "net", "a")
+    net.run_until(net.window(1).propose)
+    net.boot("a")
+    assert net.finish(2).entry(2, "a").sealed != calm.entry(2, "a").sealed
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"\x80\x04pickle", lambda data: b""])
+def test_a_damaged_state_is_a_warning_and_a_fresh_start(tmp_path, log, damage):
+    net = Net(tmp_path / "net", "a")
+    role = mining(net, tmp_path)
+    net.finish(0)
+    role.close()
+    role.path.write_bytes(damage(role.path.read_bytes()))
+    assert not mining(net, tmp_path).node.trainer.optimizer.state
+    assert "fresh optimizer" in log[-1]
+
+
+def test_a_state_that_does_not_fit_changes_nothing(tmp_path):
+    net = Net(tmp_path / "net", "ab").finish(0)
+    ours, theirs, path = net.nodes["a"].trainer, net.nodes["b"].trainer, tmp_path / "state"
+    before = bits(ours.state())
+    resume.save(path, net.run.id, net.hotkey("b"), theirs, None)
+    with pytest.raises(FormatError, match="it is of"):
+        resume.load(path, net.run.id, net.hotkey("a"), ours)
+    state = theirs.state()
+    with pytest.raises(ValueError, match="not whole"):
+        ours.restore({key: value for key, value in state.items() if key != "exp_avg/lm_head.weight"})
+    with pytest.raises(ValueError, match="not finite"):
+        ours.restore(state | {"error/lm_head.weight": state["error/lm_head.weight"] * torch.inf})
+    assert bits(ours.state()) == before
+
+
+def test_a_state_that_cannot_be_written_is_an_error_in_the_log(tmp_path, log):
+    (tmp_path / "file").touch()
+    mining(Net(tmp_path / "net", "a"), tmp_path / "file").close()
+    assert "Could not save the optimizer" in log[-1]
+
+
+def test_a_signal_waits_for_the_optimizers_step_and_a_second_for_the_cleaning_up(tmp_path):
+    net, seen = Net(tmp_path, "a"), []
+    optimizer = net.nodes["a"].trainer.optimizer
+    optimizer.register_step_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    with stopping.on_signals():
+        with pytest.raises(stopping.Stopped, match="SIGTERM"):
+            net.finish(0)
+        os.kill(os.getpid(), signal.SIGINT)
+        seen.append({int(state["step"]) for state in optimizer.state.values()})
+    assert seen == [{1}]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_miner_measures_itself_and_adapts(tmp_path):
+    net = Net(tmp_path / "net", "a")
+    role = mining(net, tmp_path, slices=None)
+    assert net.finish(0).entry(0, "a").slices == 2  # the run's limit
+    role.node.sequence_s = 3.0  # 20 sequences a slice, and 120 s to train
+    role.tidy()
+    assert net.finish(2).entry(2, "a").slices == 1
+
+
+def test_a_miner_under_bf16_autocast_stays_in_sync(tmp_path):
+    net, kinds = Net(tmp_path, "ab"), set()
+    miner = net.boot("a", compute=Compute("cpu", bf16=True), micro_batch=1)
+    miner.trainer.model.lm_head.register_forward_hook(lambda _, __, output: kinds.add(output.dtype))
+    net.finish(1)
+    assert kinds == {torch.bfloat16}
+    assert net.entry(1, "a").verdict.ok and "a" in net.gathered(1)
+    assert len(net.hashes()) == 1

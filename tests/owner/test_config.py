@@ -1,0 +1,118 @@
+"""run.toml, the presets, and the checks before anything is published."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from neurons.errors import UserError
+from neurons.owner import config, plan, sizing
+from neurons.owner.needs import Needs
+from tests.nodes.harness import corpus
+from tests.owner.world import planned
+
+ROOT = Path(__file__).parents[2]
+
+
+def load(tmp_path, text, encoding="utf-8"):
+    (path := tmp_path / "run.toml").write_bytes(text.encode(encoding))
+    return config.load(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_goes_over_its_preset_however_it_was_saved(tmp_path, encoding):
+    text = 'preset = "512M"  # café\r\nburn = 1\r\n[outer]\r\nk = 32\r\n[data]\r\npath = "shards"\r\n'
+    run = load(tmp_path, text, encoding)
+    assert (run.outer.k, run.outer.gathered, run.burn, run.policy.name) == (32, 20, 1.0, "hardened")
+    assert run.data.path == str(tmp_path / "shards")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("brun = 0.1", "brun is not a setting; did you mean burn"),
+        ("[inner]\nstep = 3", "inner.step is not a setting; did you mean steps"),
+        ("[policy]\nname = 'paper'\ndoubt = 1", "policy.doubt is not a setting"),
+        ("[policy]\nname = 'fair'", "policy: .*'hardened', 'paper'"),
+        ("[outer]\nk = 0", "outer.k is 0"),
+        ("[outer]\nk = '64'", "outer.k is '64'"),
+        ("burn = nan", "burn is nan"),
+        ("name = 2026-01-01T00:00:00", "name is"),
+        ("inner = 3", "inner is 3"),
+        ("policy = 'paper'", "policy is 'paper'"),
+        ("[model]\npretrained = 'a'\nfrom_run = 'b'", "just one of"),
+        ("[outer", "not valid TOML"),
+    ],
+)
+def test_a_wrong_file_gets_one_message_that_names_the_key(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, f'preset = "tiny"\n{text}')
+
+
+def test_an_empty_file_and_an_unknown_preset(tmp_path):
+    with pytest.raises(UserError, match="name is missing; set it, or start from a preset"):
+        load(tmp_path, "")
+    with pytest.raises(UserError, match="choose from tiny, 150m"):
+        load(tmp_path, 'preset = "huge"')
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"timing": {"train_blocks": 223}}, "241 blocks is too long"),
+        ({"timing": {"train_blocks": 6}}, "no time to train"),
+        ({"timing": {"link_mbps": 0.01, "propose_blocks": 8}}, "propose_blocks is 8, but 8 payloads"),
+        ({"data": {"sequence_length": 24}}, "too little data for the miners.*256 uids"),
+        ({"data": {"builtin": False}}, "no data"),
+        ({"data": {"path": "nowhere"}}, "nowhere does not exist"),
+        ({"model": {"config": {"hiden_size": 8}}}, "did you mean hidden_size"),
+        ({"model": {"config": {"hidden_size": 30}}}, "cannot build"),
+        ({"model": {"config": {"hidden_size": "wide"}}}, "cannot build"),
+        ({"model": {"config": {"num_key_value_heads": 3}}}, "must divide|cannot build"),
+        ({"model": {"config": {"max_position_embeddings": 8}}}, "the model takes 8"),
+        ({"model": {"architecture": "lama"}}, "transformers does not know"),
+    ],
+)
+def test_a_run_that_could_not_work_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        planned(**overrides)
+
+
+def test_the_shortest_window_is_the_one_that_the_budget_allows():
+    def phases(train_blocks):
+        timing = config.TimingTable(train_blocks=train_blocks)
+        return sizing.phases(timing, planned().footprint, sizing.Room())
+
+    assert phases(15).window_blocks == 33
+    with pytest.raises(UserError, match=r"32 blocks is too short for the chain's budget.*lengthen it to 33"):
+        phases(14)
+
+
+def test_every_registered_hotkey_needs_data_of_its_own():
+    wanted = config.load(None, "tiny", {"data": {"uids": 4}})
+    with pytest.raises(UserError, match="5 hotkeys are registered"):
+        plan.plan(wanted, sizing.Room(registered=5), corpus=corpus())
+
+
+def test_the_tiny_preset_serves_a_full_subnet_with_no_corpus():
+    assert plan.plan(config.load(None, "tiny"), sizing.Room()).data.uids == 256
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("150m", 150e6), ("512m", 512e6), ("1.2b", 1.2e9), ("8b", 8e9), ("70b", 70e9)]
+)
+def test_a_preset_has_its_size_fits_the_chain_and_is_documented(name, parameters):
+    needs = Needs.of(name)
+    assert needs.parameters == (512_398_848 if name == "512m" else pytest.approx(parameters, rel=0.02))
+    assert f"| {' | '.join(needs.row())} |" in (ROOT / "docs/owning.md").read_text("utf-8")
+
+
+def test_the_documented_file_loads_and_every_key_is_documented(tmp_path):
+    page = (ROOT / "docs/owning.md").read_text("utf-8")
+    run = load(tmp_path, re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    assert (run.name, run.policy.scored) == ("my-run", 12)
+    for table, keys in run.model_dump(exclude={"policy"}).items():
+        for key in [f"{table}.{key}" for key in keys] if isinstance(keys, dict) else [table]:
+            assert f"`{key}`" in page
+    assert all(tomllib.loads(config.preset_text(name))["name"] == name for name in config.PRESETS)

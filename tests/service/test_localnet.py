@@ -1,0 +1,45 @@
+"""`gauntlet localnet` leaves nothing running. `.ci/run` plays a whole one."""
+
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import servers
+from tests.commands.cli import GAUNTLET
+from tests.nodes.harness import corpus
+
+
+@pytest.mark.parametrize(
+    ("victim", "code", "words"), [("itself", 130, "Stopped"), ("miner", 1, "miner-1 exited")]
+)
+def test_it_stops_all_that_it_started(victim, code, words):
+    servers.minio_binary(), servers.metadata_file()
+    Path("book.txt").write_text("\n".join(corpus().texts), "utf-8")
+    argv = [GAUNTLET, "localnet", "--miners", "honest", "--data", "book.txt", "--out", "a {b} c"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            assert any("miner --env-file 'a {b} c/guest.env'" in line for line in process.stdout)
+            while "Joined" not in Path("a {b} c/logs/miner-1.jsonl").read_text():
+                assert process.poll() is None
+                time.sleep(0.1)
+            children = psutil.Process(process.pid).children(recursive=True)
+            roles = {word: child for child in children for word in child.cmdline()}
+            assert roles.keys() >= {"miner", "validator", "server"}
+            process.send_signal(signal.SIGINT) if victim == "itself" else roles[victim].kill()
+            output = process.stdout.read()
+            assert process.wait() == code
+        finally:
+            process.kill()
+    assert words in output and "Traceback" not in output
+    assert not any(child.is_running() for child in children)
+    assert list(Path("a {b} c/buckets").glob("validator-0/runs/*/manifest.json"))
+
+
+def test_without_its_tools_it_says_how_to_get_them(gauntlet, monkeypatch):
+    monkeypatch.setenv("GAUNTLET_MINIO", "nowhere")
+    done = gauntlet("localnet")
+    assert done.code == 2 and "make localnet" in done.err and not Path("runs").exists()
