@@ -73,6 +73,7 @@ class Entry(Frozen):
     incentive: Annotated[float, Field(ge=0, le=1)]
     verdict: Verdict
     sealed: Digest | None = None  # what it committed to in time
+    sealed_at: Count | None = None  # the block of its seal, in time or not
     slices: Count = 0  # of data, as claimed
     size: Count = 0  # of its update, in bytes
     slope: float | None = None  # on the control sample, if it was screened
@@ -80,6 +81,35 @@ class Entry(Frozen):
     @property
     def identity(self) -> Identity:
         return self.hotkey, self.registered_at
+
+
+class Earlier(Frozen):
+    """Losses on some of the data that the miner had in an earlier window."""
+
+    window: Count
+    data_seed: Digest
+    slices: Count
+    before: Float32s
+    after: Float32s
+
+
+class Trace(Frozen):
+    """Where an update shows its work: in second halves, in each part of the model, and on earlier data."""
+
+    control_after: Float32s  # these three are on the second half of each sequence
+    assigned_before: Float32s
+    assigned_after: Float32s
+    parts: Float32s  # how much steeper the update is on assigned data than on control data
+    earlier: Earlier | None
+
+
+class Tracing(Frozen):
+    """How a probe's traces were taken."""
+
+    parts: Count
+    memory_windows: Count
+    sample: Count
+    control_before: Float32s  # on the second half of each sequence
 
 
 class Score(Frozen):
@@ -90,6 +120,7 @@ class Score(Frozen):
     control_after: Float32s
     assigned_before: Float32s
     assigned_after: Float32s
+    trace: Trace | None = None
 
 
 class Probe(Frozen):
@@ -100,6 +131,7 @@ class Probe(Frozen):
     control_before: Float32s
     scores: tuple[Score, ...]
     forfeits: tuple[Hotkey, ...]  # drawn, but no valid update was served
+    tracing: Tracing | None = None
 
     @model_validator(mode="after")
     def _samples_are_whole(self) -> Self:
@@ -108,7 +140,20 @@ class Probe(Frozen):
                 raise ValueError(f"the control sample of {score.hotkey} is empty or uneven")
             if not 0 < len(score.assigned_after) == len(score.assigned_before):
                 raise ValueError(f"the assigned sample of {score.hotkey} is empty or uneven")
+            if not self._trace_is_whole(score):
+                raise ValueError(f"the trace of {score.hotkey} is missing or uneven")
         return self
+
+    def _trace_is_whole(self, score: Score) -> bool:
+        trace, tracing = score.trace, self.tracing
+        if trace is None or tracing is None:
+            return trace is None and tracing is None
+        return (
+            len(trace.control_after) == len(tracing.control_before) == len(self.control_before)
+            and len(trace.assigned_before) == len(trace.assigned_after) == len(score.assigned_after)
+            and len(trace.parts) == tracing.parts
+            and (trace.earlier is None or 0 < len(trace.earlier.before) == len(trace.earlier.after))
+        )
 
     def gains(self, score: Score) -> tuple[list[float], list[float]]:
         """How far each assigned and each control sequence's loss fell."""
@@ -121,15 +166,17 @@ class Probe(Frozen):
 class Evidence(Frozen):
     entries: tuple[Entry, ...]
     probe: Probe
+    others: tuple[Probe, ...] = ()  # the same draw, measured for another policy
 
     @model_validator(mode="after")
     def _hotkeys_add_up(self) -> Self:
         known = {entry.hotkey for entry in self.entries}
-        drawn = [*(score.hotkey for score in self.probe.scores), *self.probe.forfeits]
-        if len(known) < len(self.entries) or len(set(drawn)) < len(drawn):
-            raise ValueError("a hotkey appears twice")
-        if not known.issuperset(drawn):
-            raise ValueError("a hotkey was drawn that has no entry")
+        for probe in self.probe, *self.others:
+            drawn = [*(score.hotkey for score in probe.scores), *probe.forfeits]
+            if len(known) < len(self.entries) or len(set(drawn)) < len(drawn):
+                raise ValueError("a hotkey appears twice")
+            if not known.issuperset(drawn):
+                raise ValueError("a hotkey was drawn that has no entry")
         return self
 
 

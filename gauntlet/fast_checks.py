@@ -1,7 +1,8 @@
 """Stage 1: the checks that every miner gets in every window."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Protocol
 
 from gauntlet.evidence import PASSED, Code, Verdict
@@ -76,3 +77,14 @@ def check_norm(norm: float, least: float, most: float) -> Verdict:
     if least <= norm <= most:
         return PASSED
     return Verdict.against(Code.OUT_OF_SCALE, f"its norm is {norm:.3g}, outside {least:.3g} to {most:.3g}")
+
+
+def check_shape(magnitudes: Mapping[str, float], ratio: float) -> Verdict:
+    """AdamW moves every tensor's values by about as much, so an update is its own yardstick."""
+    if not magnitudes:
+        return PASSED
+    name, usual = max(magnitudes, key=magnitudes.__getitem__), median_low(magnitudes.values())
+    if magnitudes[name] <= ratio * usual:
+        return PASSED
+    times = magnitudes[name] / usual
+    return Verdict.against(Code.OUT_OF_SCALE, f"{name} is {times:.3g} times as large as its median tensor")

@@ -87,11 +87,7 @@ def measure(
     in_time: Callable[[], bool] = lambda: True,
 ) -> Probe:
     """Score the drawn miners in order, while there is time. One that has no update forfeits."""
-    # Every update is probed at one norm, so that scaling it up buys nothing. The gathered ones set it
-    # if they can: a crowd of new hotkeys could fill the draw, and pick a norm at which nobody proves work.
-    fields = (gathered, [updates[hotkey] for hotkey in drawn if hotkey in updates])
-    trusted, everyone = ([update.norm for update in field if update.norm] for field in fields)
-    norm = median_low(trusted or everyone or [0.0])
+    norm = common_norm(gathered, [updates[hotkey] for hotkey in drawn if hotkey in updates])
     control_before = _before(model, samples.control)
     scores, forfeits = [], []
     for hotkey in drawn:
@@ -104,8 +100,8 @@ def measure(
         assigned_before = _before(model, assigned)
         with model.moved(update, step * norm / update.norm if update.norm else 0.0):
             control_after, assigned_after = (
-                _capped(model.losses(samples.control)),
-                _capped(model.losses(assigned)),
+                capped(model.losses(samples.control)),
+                capped(model.losses(assigned)),
             )
         scores.append(
             Score(
@@ -121,16 +117,27 @@ def measure(
     )
 
 
+def common_norm(gathered: Sequence[Update], drawn: Sequence[Update]) -> float:
+    """Every update is probed at one norm, so that scaling it up buys nothing. The gathered ones set it
+    if they can: a crowd of new hotkeys could fill the draw, and pick a norm at which nobody proves work.
+    """
+    trusted, everyone = ([update.norm for update in field if update.norm] for field in (gathered, drawn))
+    return median_low(trusted or everyone or [0.0])
+
+
 def _before(model: Model[U], sample: Sample) -> tuple[float, ...]:
     if not sample:
         raise MeasurementError("a scoring sample is empty")
-    losses = model.losses(sample)
+    return baseline(model.losses(sample))
+
+
+def baseline(losses: ArrayLike) -> tuple[float, ...]:
     if not np.isfinite(losses).all():
         raise MeasurementError("the model's own loss is not finite")
-    return _capped(losses)
+    return capped(losses)
 
 
-def _capped(losses: ArrayLike) -> tuple[float, ...]:
+def capped(losses: ArrayLike) -> tuple[float, ...]:
     """Rounded to float32, as a record stores them, so that replay folds the very same numbers."""
     values = np.asarray(losses, np.float64)
     return tuple(

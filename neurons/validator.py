@@ -2,6 +2,7 @@
 
 from gauntlet import scoring
 from gauntlet.evidence import Evidence, Probe
+from gauntlet.policies import Policy
 from neurons.chain import Chain
 from neurons.errors import Outage
 from neurons.events import note
@@ -10,6 +11,7 @@ from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import Signer
 from neurons.protocol.pointers import Saved
+from neurons.protocol.records import Record
 from neurons.protocol.steps import Ballot, Step
 from neurons.protocol.windows import Window
 from neurons.run import Run
@@ -17,6 +19,7 @@ from neurons.storage import Store
 from neurons.training import model
 from neurons.training.devices import CPU, Compute
 from neurons.training.judge import Judge
+from neurons.validation import probing
 from neurons.validation.intake import Intake
 from neurons.validation.journal import Journal
 from neurons.validation.payroll import Payroll
@@ -34,14 +37,18 @@ class Validator(Node):
         *,
         micro_batch: int = 16,
         compute: Compute = CPU,
+        also: Policy | None = None,
     ) -> None:
+        """It also records what the policy `also` would need, for a replay under that."""
         network = model.build(run.manifest.model, compute.device)  # one model: probed and stepped in place
         super().__init__(run, key, chain, store, model.parameters(network), serves=True)
         self.policy = self.manifest.policy
         self.judge = Judge(network, self.data, self.manifest.outer.lr, micro_batch, compute)
         self.payroll = Payroll(chain, self.hotkey, self.manifest.timing.window_blocks)
-        self.journal = Journal(run, key, store, on_record=self.payroll.note)
+        self.also, self.past = also, probing.Past()
+        self.journal = Journal(run, key, store, on_record=self._note)
         self.shelf = Shelf(run, key, store)
+        self._others: tuple[Probe, ...] = ()  # this window's, for `also`
         self._history: dict[str, dict[str, tuple[float, ...]]] = {}  # sync values, by step and hotkey
 
     def run_window(self, window: Window) -> Waits:
@@ -54,7 +61,7 @@ class Validator(Node):
             raise Outage("the chain has moved past the fast checks, so we give no verdicts")
         gradient = self.judge.gradient(intake.control_sample)
         voting = Voting(self.hotkey, self.chain, self.replica.head, intake, gradient)
-        slopes = voting.screen()
+        slopes = voting.screen(self.suspended(intake))
         proposal = voting.propose(slopes)
 
         yield window.propose
@@ -66,9 +73,10 @@ class Validator(Node):
         # Score before stepping: these updates were trained from the parameters that we still hold.
         yield window.close
         ballot = self.run.ballot(self.chain, window.close)
+        self._others = ()
         probe = self.score(intake, ballot, choice)
         self.replica.held = {update.upload.header.digest: update for update in intake.updates.values()}
-        evidence = Evidence(entries=intake.entries(slopes), probe=probe)
+        evidence = Evidence(entries=intake.entries(slopes), probe=probe, others=self._others)
         self.journal.write(
             intake, evidence, self.judge.held_out_loss(), proposal, ballot.winner(window.number)
         )
@@ -115,6 +123,12 @@ class Validator(Node):
         self._history[self.replica.head.step] = {h: self.replica.sync_values(h) for h in hotkeys}
         self._history = dict(list(self._history.items())[-1 - self.policy.max_lag :])
 
+    def suspended(self, intake: Intake) -> set[str]:
+        """Incentive lags by hours, and our own records do not."""
+        standings = self.journal.ledger.payout.standings
+        known = {h: standings.get((h, n.registered_at)) for h, n in intake.neurons.items()}
+        return {hotkey for hotkey, standing in known.items() if standing and self.policy.suspends(standing)}
+
     def score(self, intake: Intake, ballot: Ballot, choice: Step) -> Probe:
         """Stage 2, for as long as it does not hold up the next window's fast checks."""
         window, timing = intake.window, self.manifest.timing
@@ -132,18 +146,27 @@ class Validator(Node):
         )
         updates = intake.download((hotkey for hotkey in drawn if intake.verdicts[hotkey].ok), mirrors)
 
-        samples = scoring.Samples(intake.control_sample, {h: intake.assigned_sample(h) for h in updates})
+        subjects = {
+            h: self.past.subject(intake.neurons[h], intake.headers[h].slices, u) for h, u in updates.items()
+        }
         gathered = [intake.updates[part.hotkey].payload for part in choice.updates]
         deadline = self.run.terms.window(window.number + 1).seal
-        return scoring.measure(
-            self.judge,
-            drawn,
-            updates,
-            samples,
-            self.policy.step,
-            gathered,
-            lambda: self.chain.head() < deadline,
+        bench = probing.Bench(
+            self.judge, self.run.terms, window.number, intake.assignment.seed, intake.seal_hash
         )
+
+        def measure(policy: Policy, hotkeys: list[str]) -> Probe:
+            return bench.measure(policy, hotkeys, subjects, gathered, lambda: self.chain.head() < deadline)
+
+        probe = measure(self.policy, drawn)
+        if self.also and self.also.lacks(probe):  # second, so that it never costs the first any time
+            with surviving("measure for the second policy"):
+                self._others = (measure(self.also, drawn),)
+        return probe
+
+    def _note(self, record: Record) -> None:
+        self.payroll.note(record)
+        self.past.note(record)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,12 @@ class Payload:
         return {name: math.sqrt(math.fsum(squares[span])) for name, span in self.layout.spans.items()}
 
     @property
+    def magnitudes(self) -> dict[str, float]:
+        """The root mean square of the values that were sent, for each tensor that has any."""
+        counts = {name: int(self.frame.counts[span].sum()) for name, span in self.layout.spans.items()}
+        return {name: self.norms[name] / math.sqrt(count) for name, count in counts.items() if count}
+
+    @property
     def norm(self) -> float:
         return math.sqrt(math.fsum(norm * norm for norm in self.norms.values()))
 

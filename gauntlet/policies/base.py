@@ -27,6 +27,20 @@ class Lifts:
     variance: float = 0.0  # of `total`, for a miner that does no work
 
 
+Tally = tuple[float, float]  # decayed sums: of a miner's lifts, and of the field's level in the same windows
+
+
+@dataclass(frozen=True)
+class Traces:
+    """What a miner's updates have shown of its work."""
+
+    spans: tuple[Tally, ...] = ()  # whole sequences, their first halves, and their second
+    parts: tuple[Tally, ...] = ()  # of the model
+    memory: Tally = 0.0, 0.0
+    excess: float = 1.0  # its last update's norm, over the field's
+    lapses: int = 0  # windows without proof that it has not made good
+
+
 @dataclass(frozen=True)
 class Standing:
     """All that is remembered about one miner."""
@@ -34,6 +48,7 @@ class Standing:
     rating: Rating = field(default_factory=Rating)
     own_work: float = 0.0  # `paper`: its μ
     lifts: Lifts = field(default_factory=Lifts)  # `hardened`
+    traces: Traces = Traces()  # `hardened` from v2
 
 
 Standings = Mapping[Identity, Standing]
@@ -45,6 +60,17 @@ class Merit:
 
     points: float
     factors: dict[str, float]
+
+
+class NotRecorded(Exception):
+    """A policy needs a measurement that was not made."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceMethod:
+    parts: int
+    memory_windows: int
+    sample: int
 
 
 class Rules(Frozen):
@@ -70,6 +96,46 @@ class Rules(Frozen):
     @abstractmethod
     def merits(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Merit]:
         """Everyone's claim on this window's pay."""
+
+    @property
+    def trace_method(self) -> TraceMethod | None:
+        return None
+
+    @property
+    def tensor_ratio(self) -> float | None:
+        """How far one tensor's values may exceed the median tensor's, in one update."""
+        return None
+
+    def suspends(self, standing: Standing) -> bool:
+        """Whether a miner's record keeps it out of the gather set, whatever its incentive."""
+        return False
+
+    def lacks(self, probe: Probe) -> str | None:
+        """What this policy needs that the probe does not hold."""
+        if probe.step != self.step:
+            return f"losses at step={self.step:g} (they were measured at {probe.step:g})"
+        if len(probe.control_before) != self.sample:
+            return f"losses on sample={self.sample} sequences (there are {len(probe.control_before)})"
+        if (wanted := self.trace_method) is None:
+            return None
+        if (held := probe.tracing) is None:
+            return "traces: losses on half sequences and earlier data, and slopes by part of the model"
+        if TraceMethod(parts=held.parts, memory_windows=held.memory_windows, sample=held.sample) != wanted:
+            return (
+                f"traces with parts={wanted.parts}, memory_windows={wanted.memory_windows} and "
+                f"trace_sample={wanted.sample} "
+                f"(they have {held.parts}, {held.memory_windows} and {held.sample})"
+            )
+        return None
+
+    def evidence_for(self, evidence: Evidence) -> Evidence:
+        """Another policy's evidence, with the probe that suits this one. Raises NotRecorded."""
+        if (missing := self.lacks(evidence.probe)) is None:
+            return evidence
+        for probe in evidence.others:
+            if self.lacks(probe) is None:
+                return evidence.model_copy(update={"probe": probe})
+        raise NotRecorded(missing)
 
     def match(self, standings: Mapping[str, Standing], gains: Mapping[str, float]) -> dict[str, Standing]:
         before = {hotkey: standings[hotkey].rating for hotkey in gains}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gauntlet.evidence import Code
 from gauntlet.payout import Payout
+from neurons.audit import reasons
 from neurons.protocol.records import Record
 
 FAULTS = {
@@ -43,13 +44,7 @@ class Account:
     def _work(self) -> str:
         if not self.scored:
             return "not scored yet"
-        if "coverage" not in self.factors:
-            return f"own-work score {self.factors['own_work']:.2f}, rating {self.factors['rating']:.1f}"
-        coverage, standing = self.factors["coverage"], self.factors["standing"]
-        if coverage < 0.05:
-            return "no proof of work on its assigned data"
-        losing = f", and its updates rank low (standing {standing:.2f})" if standing < 0.9 else ""
-        return f"proved {'only ' if coverage < 0.8 else ''}{coverage:.0%} of its work{losing}"
+        return reasons.why(self.factors)
 
 
 class Accounts:

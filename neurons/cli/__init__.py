@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from neurons.cli import auditing, operate, own, reporting
 from neurons.cli import data as corpus
-from neurons.cli import operate, own
 from neurons.cli.options import Json
 from neurons.errors import Outage, UserError, exit_code
 from neurons.text import plain
@@ -102,20 +102,8 @@ def _localnet(
     raise typer.Exit(localnet.command(plan, out, install, as_json))
 
 
-@app.command("replay")
-def _replay(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A demo's --out, or a validator's folder.")],
-    as_json: Json = False,
-) -> None:
-    """Check a validator's records and work out the pay again.
-
-    Exits 1, and names the window, if a record is changed, missing or out of order.
-    """
-    from neurons.cli import replay
-
-    raise typer.Exit(replay.command(folder, as_json))
-
-
+app.add_typer(auditing.app)
+app.add_typer(reporting.app)
 app.add_typer(operate.app)
 app.add_typer(own.app, name="run")
 app.add_typer(corpus.app, name="data")

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self, TypeVar, get_args
 from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
 
 from gauntlet.evidence import Count, Digest, Frozen
-from gauntlet.policies import DEFAULT, LATEST, Policy
+from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Share
 from neurons.errors import UserError
 from neurons.protocol.manifest import AgreementSpec, InnerSpec, Name, OuterSpec, Rate, Whole
@@ -89,7 +89,9 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
         table = _merged(base, table)
     table = _merged(table, overrides or {})
     if isinstance(policy := table.setdefault("policy", {}), dict):
-        policy.setdefault("name", DEFAULT)
+        if (name := policy.setdefault("name", DEFAULT)) not in list(LATEST):
+            raise UserError(f"{path}: policy.name is {name!r:.60}; choose {' or '.join(LATEST)}")
+        policy.setdefault("version", LATEST[name].version)
     return parse(RunConfig, table, str(path or "the preset"))
 
 
@@ -100,7 +102,7 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
     except ValidationError as error:
         # A misspelled key also shows as a missing one, which says less.
         fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
-        key = ".".join(str(part) for part in fault["loc"] if part not in LATEST)
+        key = ".".join(str(part) for part in fault["loc"] if part not in VERSIONS)
         if fault["type"] == "extra_forbidden":
             raise unknown(source, key, _keys(kind, fault["loc"][:-1])) from error
         if fault["type"] == "missing":
@@ -112,7 +114,7 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
 
 def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:
     for part in map(str, place):
-        kind = type(LATEST[part]) if get_args(kind) else kind.model_fields[part].annotation
+        kind = type(VERSIONS[part]) if get_args(kind) else kind.model_fields[part].annotation
     return sorted([*kind.model_fields, *["preset"] * (kind is RunConfig)])
 
 

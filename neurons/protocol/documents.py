@@ -40,7 +40,7 @@ class Document(Frozen):
     """Its JSON also holds `kind` and `version`, so that no document can pass for another."""
 
     KIND: ClassVar[str]
-    VERSION: ClassVar[int] = 1
+    VERSION: ClassVar[int] = 1  # that is written; every earlier one is read
     MAX_BYTES: ClassVar[int]
 
     def body(self) -> dict[str, Any]:
@@ -58,7 +58,7 @@ class Document(Frozen):
         fields = dict(body)
         if fields.pop("kind", None) != cls.KIND:
             raise FormatError(f"it is not a {cls.KIND}")
-        if (version := fields.pop("version", None)) != cls.VERSION:
+        if (version := fields.pop("version", None)) not in range(1, cls.VERSION + 1):
             fault = NewerFormat if isinstance(version, int) and version > cls.VERSION else FormatError
             raise fault(f"{cls.KIND} format {version!a:.20} is unknown; this release reads {cls.VERSION}")
         try:

@@ -14,6 +14,7 @@ class Link(Frozen):
 
 class Record(Signable):
     KIND = "record"
+    VERSION = 2  # it adds fields to the evidence, whose defaults are what version 1 meant
     MAX_BYTES = 16 * 2**20
 
     run: Digest

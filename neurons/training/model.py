@@ -88,11 +88,15 @@ def overwrite(params: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> Non
 
 def sequence_losses(model: nn.Module, tokens_BT: Tensor, compute: Compute = CPU) -> Tensor:
     """The mean next-token loss, in nats, of each of B sequences of T tokens."""
+    return token_losses(model, tokens_BT, compute).mean(dim=1)
+
+
+def token_losses(model: nn.Module, tokens_BT: Tensor, compute: Compute = CPU) -> Tensor:
     tokens_BT = tokens_BT.to(next(model.parameters()).device)
     with compute.autocast():
         logits_BTV = model(input_ids=tokens_BT[:, :-1], use_cache=False).logits
     losses = F.cross_entropy(logits_BTV.flatten(0, 1).float(), tokens_BT[:, 1:].flatten(), reduction="none")
-    return losses.view(len(tokens_BT), -1).mean(dim=1)
+    return losses.view(len(tokens_BT), -1)
 
 
 def backward(model: nn.Module, tokens_BT: Tensor, micro_batch: int, compute: Compute = CPU) -> float:

@@ -31,7 +31,9 @@ class Intake:
         at_seal, at_reveal = self.run.board(chain, window.seal), self.run.board(chain, window.reveal)
         in_time, late = at_seal.of(Kind.SEAL, window.number), at_reveal.of(Kind.SEAL, window.number)
         self.seals = {hotkey: in_time[hotkey] for hotkey in self.neurons if hotkey in in_time}
-        sealed_at = {h: at_reveal.blocks[h] for h in late} | {h: at_seal.blocks[h] for h in in_time}
+        self.sealed_at = sealed_at = {h: at_reveal.blocks[h] for h in late} | {
+            h: at_seal.blocks[h] for h in in_time
+        }
         self.verdicts: dict[str, Verdict] = {}
         for hotkey in self.neurons:
             self.verdicts[hotkey] = fast_checks.check_seal(sealed_at.get(hotkey), window.seal)
@@ -96,6 +98,7 @@ class Intake:
                 incentive=neuron.incentive,
                 verdict=self.verdicts[hotkey],
                 sealed=self.seals[hotkey].digest if hotkey in self.seals else None,
+                sealed_at=self.sealed_at.get(hotkey),
                 slices=self.headers[hotkey].slices if hotkey in self.headers else 0,
                 size=self.headers[hotkey].size if hotkey in self.headers else 0,
                 slope=slopes.get(hotkey),
@@ -145,6 +148,8 @@ class Intake:
         except sparseloco.PayloadError as error:
             return Verdict.against(Code.MALFORMED, f"bad payload: {error}")
         verdict = fast_checks.check_norm(update.payload.norm, *self.norm_bounds)
+        if verdict.ok and (ratio := self.run.manifest.policy.tensor_ratio):
+            verdict = fast_checks.check_shape(update.payload.magnitudes, ratio)
         if verdict.ok:
             self.exchange.mirror(update)  # outside the `try`: a failure to write is ours
             self.updates[hotkey] = update

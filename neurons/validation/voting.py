@@ -1,6 +1,6 @@
 """A validator's part in choosing one window's step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from loguru import logger
@@ -27,13 +27,17 @@ class Voting:
         self.run, self.window, self.store = self.intake.run, self.intake.window, self.intake.exchange.store
         self.places, self.bar = self.run.manifest.outer.gathered, self.run.manifest.policy.screen
 
-    def screen(self) -> dict[str, float]:
+    def screen(self, suspended: Collection[str] = ()) -> dict[str, float]:
         """Download updates in the order of on-chain incentive until enough point downhill. Their slopes."""
 
         def while_in_time(hotkeys: Sequence[str]) -> dict[str, float]:
             return self._slopes(hotkeys) if self.chain.head() < self.window.propose - 1 else {}
 
-        incentives = {hotkey: self.intake.neurons[hotkey].incentive for hotkey in self.intake.passed()}
+        # If all are suspended, the fault is more likely in the proof than in them, and the run must go on.
+        passed = [
+            hotkey for hotkey in self.intake.passed() if hotkey not in suspended
+        ] or self.intake.passed()
+        incentives = {hotkey: self.intake.neurons[hotkey].incentive for hotkey in passed}
         line = gather.line_up(incentives, self.intake.reveal_hash)
         return gather.examine(line, self.places, self.bar, while_in_time)
 

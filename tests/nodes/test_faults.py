@@ -184,7 +184,9 @@ def test_a_short_outage_of_the_validators_bucket_costs_no_miner_the_window(tmp_p
     blip = Failing(lambda address, key: address == "folder:v" and net.chain.head in during)
     for name in "abc":
         net.boot(name, store={"read": blip})
-    assert net.finish(4).record(4) == calm.record(4)
+    # Only the blocks of window 2's seals differ, and with them the links.
+    assert net.finish(4).record(4).evidence == calm.record(4).evidence
+    assert [net.record(w).weights for w in range(5)] == [calm.record(w).weights for w in range(5)]
     assert blip.fired
 
 

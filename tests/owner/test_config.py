@@ -34,7 +34,7 @@ def test_a_file_goes_over_its_preset_however_it_was_saved(tmp_path, encoding):
         ("brun = 0.1", "brun is not a setting; did you mean burn"),
         ("[inner]\nstep = 3", "inner.step is not a setting; did you mean steps"),
         ("[policy]\nname = 'paper'\ndoubt = 1", "policy.doubt is not a setting"),
-        ("[policy]\nname = 'fair'", "policy: .*'hardened', 'paper'"),
+        ("[policy]\nname = 'fair'", "choose hardened or paper"),
         ("[outer]\nk = 0", "outer.k is 0"),
         ("[outer]\nk = '64'", "outer.k is '64'"),
         ("burn = nan", "burn is nan"),

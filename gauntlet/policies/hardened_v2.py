@@ -1,0 +1,262 @@
+"""The default rule: slices × worth × breadth × memory × size × standing × clear.
+
+Honest work gets 1 in every factor but the first, and nothing gets more. docs/incentives.md has the formulas.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from statistics import median
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from gauntlet import ratings
+from gauntlet.evidence import Entry, Evidence, mean
+from gauntlet.policies import lifts
+from gauntlet.policies.base import (
+    Lag,
+    Lifts,
+    Merit,
+    NormRange,
+    ProbeStep,
+    RatingBeta,
+    Rules,
+    Share,
+    Standing,
+    Tally,
+    TraceMethod,
+    Traces,
+    loss_scores,
+)
+from gauntlet.policies.hardened import Positive, chance_variance
+from gauntlet.policies.lifts import Reading
+
+MAX_MEMORY_WINDOWS = 16
+MAX_LAPSES = 3
+LEAST_FIELD = 3  # with fewer, one miner could set a yardstick against another
+SPANS = 3
+
+
+class HardenedV2(Rules):
+    name: Literal["hardened"] = "hardened"
+    version: Literal[2] = 2
+    full_pay_points: ClassVar[float] = 1.0  # one slice of fully proved work
+
+    step: ProbeStep = 0.2  # the paper's, so that one probe serves both policies
+    max_lag: Lag = 0
+    screen: Share | None = 0.1
+    norm_range: NormRange | None = (0.02, 10.0)
+    rating_beta: RatingBeta = 4.0
+    max_tensor: Annotated[float, Field(ge=1)] | None = 16.0
+    parts: Annotated[int, Field(ge=1, le=64)] = 4
+    memory_windows: Annotated[int, Field(ge=1, le=MAX_MEMORY_WINDOWS)] = 5
+    trace_sample: Annotated[int, Field(ge=1, le=4096)] = 16
+
+    decay: Share = 0.93  # of old readings, each time that a miner is drawn
+    claim_power: Share = 0.3  # more data leaves less trace on each sequence
+    proof_floor: Positive = 0.3  # a field's level is never taken as less
+    doubt: Annotated[float, Field(ge=0, le=10)] = 2.0  # standard errors by which lifts must beat luck
+
+    best: Share = 0.2  # the share of the working field that may exceed a yardstick
+    best_share: Positive = 0.94  # of the yardstick, which counts as full coverage
+    half_share: Positive = 0.85  # the same, on each half of the sequences
+    part_share: Positive = 0.5
+    memory_share: Positive = 0.6
+    worthless: Annotated[float, Field(ge=0, le=0.9)] = 0.35  # coverage up to this earns nothing
+    power: Annotated[float, Field(ge=1, le=8)] = 1.0
+    size_slack: Annotated[float, Field(ge=1)] = 1.5
+    least_factor: Share = 0.5  # of memory and size, whose yardsticks a majority could bend
+
+    lapse_share: Share = 0.3  # of the field's level, below which one window's lift is a lapse
+    uphill: Annotated[float, Field(gt=0)] = 1.0  # as is a loss that rises by this many spreads
+
+    losing_chance: Annotated[float, Field(ge=0, le=0.2)] = 0.05  # standing is 0 at this chance of winning
+    sound_chance: Annotated[float, Field(gt=0.2, le=0.5)] = 0.25  # and 1 from this one on
+
+    @property
+    def trace_method(self) -> TraceMethod:
+        return TraceMethod(parts=self.parts, memory_windows=self.memory_windows, sample=self.trace_sample)
+
+    @property
+    def tensor_ratio(self) -> float | None:
+        return self.max_tensor
+
+    def suspends(self, standing: Standing) -> bool:
+        return standing.traces.lapses > 0
+
+    def update(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Standing]:
+        probe, after = evidence.probe, dict(standings)
+        slices = {entry.hotkey: entry.slices for entry in evidence.entries}
+        gains = loss_scores(probe)
+        # One match for each size, since more data makes a better update without any more skill.
+        sizes = {hotkey: max(slices[hotkey], 1) for hotkey in gains}
+        for size in set(sizes.values()):
+            after |= self.match(standings, {h: gain for h, gain in gains.items() if sizes[h] == size})
+
+        readings = lifts.read(probe, slices, self.claim_power)
+        field = self._field(list(readings.values()))
+        for hotkey, reading in readings.items():
+            after[hotkey] = self._scored(after[hotkey], reading, field)
+        for hotkey in probe.forfeits:
+            after[hotkey] = self._forfeited(after[hotkey], field)
+        for hotkey in self._screened_uphill(evidence.entries) - gains.keys():
+            after[hotkey] = _lapsed(after[hotkey])
+        return after
+
+    def merits(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Merit]:
+        passed = [entry for entry in evidence.entries if entry.verdict.ok]
+        proved = {hotkey for hotkey, standing in standings.items() if self._beats_luck(standing.lifts)}
+        # Only those that work set a yardstick, so a crowd of idle hotkeys cannot lower it.
+        workers = [e for e in passed if e.hotkey in proved and not standings[e.hotkey].traces.lapses]
+        remembered = [standings[e.hotkey].traces.memory for e in workers]
+        full_memory = self.memory_share * lifts.near_best([_ratio(t) for t in remembered if t[1]], self.best)
+        memory = {hotkey: self._memory(s.traces.memory, full_memory) for hotkey, s in standings.items()}
+        # Without error feedback an update shows more of its last window, and must not raise the bar by that.
+        sound = [e for e in workers if memory[e.hotkey] == 1] or workers
+        traces = [standings[entry.hotkey].traces for entry in sound]
+        spans, parts = (
+            self._yardsticks([t.spans for t in traces]),
+            self._yardsticks([t.parts for t in traces]),
+        )
+        shares = self.best_share, self.half_share, self.half_share
+        # A field that is under its own level, or the floor, must not make its best the measure of full work.
+        full_spans = [share * max(best, 1.0) for share, best in zip_longest(shares, spans, fillvalue=0.0)]
+        rival_mu = {
+            size: _low_quartile([standings[e.hotkey].rating.mu for e in sound if e.slices == size])
+            for size in {entry.slices for entry in sound}
+        }
+
+        merits = {}
+        for entry in evidence.entries:
+            standing = standings[entry.hotkey]
+            own, rating = standing.traces, standing.rating
+            covered = (_ratio(tally) / full for tally, full in zip(own.spans, full_spans, strict=False))
+            coverage = _unit(min(covered, default=0.0)) if entry.hotkey in proved else 0.0
+            chance = ratings.win_chance(rating, rival_mu.get(entry.slices, rating.mu), self.rating_beta)
+            factors = {
+                "slices": entry.slices if entry.verdict.ok else 0,
+                "worth": _unit((coverage - self.worthless) / (1 - self.worthless)) ** self.power,
+                "breadth": self._breadth(own.parts, parts),
+                "memory": memory[entry.hotkey],
+                "size": max(min(self.size_slack / own.excess, 1.0), self.least_factor),
+                "standing": _unit((chance - self.losing_chance) / (self.sound_chance - self.losing_chance)),
+                "clear": float(not own.lapses),
+            }
+            merits[entry.hotkey] = Merit(
+                math.prod(factors.values()), {**factors, "coverage": coverage, "rating": rating.ordinal}
+            )
+        return merits
+
+    def _field(self, readings: Sequence[Reading]) -> Reading:
+        """What good work read in this window."""
+        a, b, c = (max(lifts.level([r.spans[i] for r in readings]), self.proof_floor) for i in range(SPANS))
+        working = [reading for reading in readings if reading.spans[0] >= self.lapse_share * a]
+        norms = [reading.norm for reading in working]
+        return Reading(
+            spans=(a, b, c),
+            variance=0.0,
+            parts=tuple(
+                max(lifts.level(each), 0.0) for each in zip(*(r.parts for r in working), strict=True)
+            ),
+            memory=max(
+                lifts.level([r.memory for r in working if r.memory is not None]), self.proof_floor / 2
+            ),
+            gain=median([reading.gain for reading in working] or [0.0]),
+            spread=median([reading.spread for reading in working] or [0.0]),
+            norm=lifts.near_best(norms, self.best / 2) if len(norms) >= LEAST_FIELD else 0.0,
+        )
+
+    def _scored(self, standing: Standing, reading: Reading, field: Reading) -> Standing:
+        old = self._carried_over(standing, field)
+        harms = reading.gain < min(field.gain, 0.0) - self.uphill * field.spread
+        lapsed = harms or reading.spans[0] < self.lapse_share * field.spans[0]
+        memory = old.memory
+        if reading.memory is not None and field.memory:
+            (memory,) = self._add([memory], [reading.memory], [field.memory])
+        traces = Traces(
+            spans=self._add(old.spans, reading.spans, field.spans),
+            parts=self._add(old.parts, reading.parts, field.parts) if field.parts else old.parts,
+            memory=memory,
+            excess=max(reading.norm / field.norm, 1.0) if field.norm else 1.0,
+            lapses=min(old.lapses + 1, MAX_LAPSES) if lapsed else max(old.lapses - 1, 0),
+        )
+        return replace(
+            standing, traces=traces, lifts=self._lifts(standing, reading.spans[0], reading.variance)
+        )
+
+    def _forfeited(self, standing: Standing, field: Reading) -> Standing:
+        """No better than nothing, and no better than its record: hiding never mends a bad one."""
+        old, seen = self._carried_over(standing, field), standing.lifts
+        worst = [min(_ratio(tally), 0.0) for tally in old.spans] or [0.0] * SPANS
+        spans = self._add(
+            old.spans, [w * level for w, level in zip(worst, field.spans, strict=True)], field.spans
+        )
+        nothing = min(0.0, seen.total / seen.count) if seen.count else 0.0
+        whole = self._lifts(standing, nothing, chance_variance(self.sample, self.sample))
+        return _lapsed(replace(standing, traces=replace(old, spans=spans), lifts=whole))
+
+    def _screened_uphill(self, entries: Sequence[Entry]) -> set[str]:
+        """The screen sees the best-paid miners in every window, drawn or not."""
+        slopes = {entry.hotkey: entry.slope for entry in entries if entry.slope is not None}
+        downhill = [slope for slope in slopes.values() if slope > 0]
+        if 2 * len(downhill) <= len(slopes):  # then it is the model that is at a turn
+            return set()
+        return {hotkey for hotkey, slope in slopes.items() if slope < -median(downhill) / 2}
+
+    def _carried_over(self, standing: Standing, field: Reading) -> Traces:
+        """After an amendment from v1, a miner's lifts stand in for the traces that it lacks."""
+        if standing.traces.spans or not standing.lifts.count:
+            return standing.traces
+        tally = standing.lifts.total, standing.lifts.count * field.spans[0]
+        return replace(standing.traces, spans=(tally,) * SPANS)
+
+    def _add(
+        self, old: Sequence[Tally], values: Sequence[float], levels: Sequence[float]
+    ) -> tuple[Tally, ...]:
+        old = old if len(old) == len(values) else [(0.0, 0.0)] * len(values)
+        return tuple(
+            (self.decay * total + value, self.decay * weight + level)
+            for (total, weight), value, level in zip(old, values, levels, strict=True)
+        )
+
+    def _lifts(self, standing: Standing, lift: float, variance: float) -> Lifts:
+        old, keep = standing.lifts, self.decay
+        return Lifts(keep * old.total + lift, keep * old.count + 1, keep * keep * old.variance + variance)
+
+    def _beats_luck(self, seen: Lifts) -> bool:
+        return seen.total > self.doubt * math.sqrt(seen.variance)
+
+    def _yardsticks(self, tallies: Sequence[Sequence[Tally]]) -> list[float]:
+        columns = zip_longest(*tallies, fillvalue=(0.0, 0.0))
+        return [lifts.near_best([_ratio(tally) for tally in column], self.best) for column in columns]
+
+    def _memory(self, tally: Tally, full: float) -> float:
+        """Until the field has shown any, nobody is asked to."""
+        shown = _unit(_ratio(tally) / full) if full > 0 else 1.0
+        return self.least_factor + (1 - self.least_factor) * shown
+
+    def _breadth(self, tallies: Sequence[Tally], best: Sequence[float]) -> float:
+        pairs = zip(tallies, best, strict=False)
+        shown = [_unit(_ratio(tally) / (self.part_share * full)) for tally, full in pairs if full > 0]
+        share = mean(shown) if shown else 1.0
+        return share * share
+
+
+def _lapsed(standing: Standing) -> Standing:
+    return replace(
+        standing, traces=replace(standing.traces, lapses=min(standing.traces.lapses + 1, MAX_LAPSES))
+    )
+
+
+def _ratio(tally: Tally) -> float:
+    return tally[0] / tally[1] if tally[1] > 0 else 0.0
+
+
+def _unit(value: float) -> float:
+    return min(max(value, 0.0), 1.0)
+
+
+def _low_quartile(values: Sequence[float]) -> float:
+    return sorted(values)[len(values) // 4]

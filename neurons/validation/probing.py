@@ -1,0 +1,101 @@
+"""From a window's draw to its probe. A validator and `replay --recompute` both measure through this."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from gauntlet import scoring, tracing
+from gauntlet.evidence import Identity, Probe
+from gauntlet.policies import Policy
+from gauntlet.policies.hardened_v2 import MAX_MEMORY_WINDOWS
+from neurons.protocol.amendments import Terms
+from neurons.protocol.assignment import Assignment
+from neurons.protocol.records import Record
+from neurons.training.judge import Judge
+from sparseloco import Payload
+
+
+class Turn(NamedTuple):
+    """A window in which a miner passed the fast checks."""
+
+    window: int
+    data_seed: str
+    slices: int
+
+
+@dataclass(frozen=True)
+class Subject:
+    uid: int
+    slices: int
+    update: Payload
+    turns: Sequence[Turn]  # its recent ones, latest first
+
+
+class Registered(Protocol):
+    @property
+    def hotkey(self) -> str: ...
+    @property
+    def uid(self) -> int: ...
+    @property
+    def registered_at(self) -> int: ...
+
+
+class Past:
+    """Who had which data lately. It is fed every record in order, so a restart loses nothing."""
+
+    def __init__(self) -> None:
+        self._windows: deque[dict[Identity, Turn]] = deque(maxlen=2 * MAX_MEMORY_WINDOWS)
+
+    def note(self, record: Record) -> None:
+        passed = (entry for entry in record.evidence.entries if entry.verdict.ok)
+        self._windows.appendleft(
+            {e.identity: Turn(record.window, record.data_seed, e.slices) for e in passed}
+        )
+
+    def subject(self, miner: Registered, slices: int, update: Payload) -> Subject:
+        identity = miner.hotkey, miner.registered_at
+        return Subject(
+            miner.uid, slices, update, [turns[identity] for turns in self._windows if identity in turns]
+        )
+
+
+@dataclass(frozen=True)
+class Bench:
+    """`judge` holds the parameters from which the window was trained."""
+
+    judge: Judge
+    terms: Terms
+    window: int
+    data_seed: str
+    seal_hash: str
+
+    def measure(
+        self,
+        policy: Policy,
+        drawn: Sequence[str],
+        subjects: Mapping[str, Subject],
+        gathered: Sequence[Payload],
+        in_time: Callable[[], bool] = lambda: True,
+    ) -> Probe:
+        """`subjects` are those of the drawn who served a valid update. The rest forfeit."""
+        now, seal = self._assignment(self.window, self.data_seed, policy), self.seal_hash
+        assigned = {hotkey: now.assigned_sample(s.uid, s.slices, seal) for hotkey, s in subjects.items()}
+        samples = scoring.Samples(now.control_sample(seal), assigned)
+        updates = {hotkey: subject.update for hotkey, subject in subjects.items()}
+        if (method := policy.trace_method) is None:
+            return scoring.measure(self.judge, drawn, updates, samples, policy.step, gathered, in_time)
+        recalled = {}
+        for hotkey, subject in subjects.items():
+            # Counted in the miner's own turns, since its error feedback does not age while it sits out.
+            for turn in subject.turns[method.memory_windows - 1 : method.memory_windows]:
+                then = self._assignment(turn.window, turn.data_seed, policy)
+                sample = then.assigned_sample(subject.uid, turn.slices, seal)[: method.sample]
+                recalled[hotkey] = tracing.Recalled(**turn._asdict(), sample=sample)
+        return tracing.measure(
+            self.judge, drawn, updates, samples, recalled, policy.step, method, gathered, in_time
+        )
+
+    def _assignment(self, window: int, seed: str, policy: Policy) -> Assignment:
+        manifest = self.terms.revisions[self.terms.revision(window)]
+        return Assignment(manifest.model_copy(update={"policy": policy}), seed)
