@@ -1,0 +1,187 @@
+"""Finding validators' records, in a folder or a bucket, and walking through them in flat memory."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from gauntlet.payout import Payout
+from neurons.audit.ledger import Ledger, Mismatch
+from neurons.audit.places import Bucket, Folder, is_address, run_id
+from neurons.audit.places import Source as Source
+from neurons.errors import UserError
+from neurons.protocol import keys
+from neurons.protocol.amendments import Amendments, Terms
+from neurons.protocol.documents import FormatError, Signable, Signed, read_signed
+from neurons.protocol.manifest import Manifest
+from neurons.protocol.records import Record, Tip
+
+D = TypeVar("D", bound=Signable)
+Stored = tuple[int, bytes]  # a window and its record
+
+BATCH = 16  # records that are read from a bucket side by side, and so held at once
+LONGEST_SEARCH = 256  # windows in a row that are asked for in vain
+ADVICE = "give a demo's --out, a validator's folder, or its bucket's address"
+
+
+def find(target: str, *, run: str | None = None, local_buckets: bool = False) -> list[Source]:
+    """Each validator's records of each run: one at least. Raises UserError, or an Outage for a bucket."""
+    run = None if run is None else run_id(run)
+    if is_address(target):
+        bucket = Bucket.at(target, run, local_buckets)
+        if bucket.read(keys.TIP, 1) is None:
+            raise UserError(
+                f"there are no records at {bucket.name}; check the run's id, "
+                "and that this is a validator's address"
+            )
+        return [bucket]
+    found = [Folder(folder) for folder in folders(Path(target))]
+    if not (wanted := [source for source in found if run is None or _is_of(source, run)]):
+        raise UserError(f"there are no records of run {run} under {target}")
+    return [*wanted]
+
+
+def folders(root: Path) -> list[Path]:
+    """The folders under `root` that hold a validator's records of a run."""
+    try:
+        if not root.is_dir():
+            raise UserError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}; {ADVICE}")
+        if root.resolve().name == keys.RECORDS and _listing(root)[0]:
+            root = root.resolve().parent
+        found = {path.parent for path in root.rglob(keys.TIP)}
+        found |= {path.parent for path in root.rglob(keys.RECORDS) if _listing(path)[0]}
+    except OSError as error:
+        raise UserError(f"cannot read {root}: {error.strerror}") from error
+    if not found:
+        raise UserError(f"there are no records under {root}; {ADVICE}")
+    return sorted(found)
+
+
+class Walk:
+    """The checked fold over one source. Making one reads the manifest and the tip, and may raise Mismatch."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.manifest = _signed(Manifest, source, keys.MANIFEST)
+        if isinstance(source, Bucket) and not self.manifest.digest.startswith(source.run):
+            raise Mismatch(None, f"{keys.MANIFEST} is not the manifest of run {source.run}")
+        self.tip = self._read_tip()
+        self.ledger = Ledger(self.manifest, self.tip.validator, self.tip.first_window)
+        with suppress(Mismatch):  # `advance` raises it
+            self._read_terms()
+
+    def advance(self) -> Iterator[tuple[Record, Payout]]:
+        """Check and fold the records not yet seen. Call it again after an Outage, or to follow a live run."""
+        # In the reverse of the order in which a validator writes them, so that a live run is consistent.
+        self.tip = tip = self._read_tip()
+        first = self.ledger.link.window + 1 if self.ledger.link else 0
+        strays: list[str] = []
+        if isinstance(self.source, Folder):
+            windows, strays = _listing(self.source.folder / keys.RECORDS)
+            records = _from_folder(self.source, [window for window in windows if window >= first])
+        else:
+            records = _from_bucket(self.source, max(first, tip.first_window), tip)
+        self._read_terms()
+        for window, data in records:
+            yield self.ledger.enter(window, data), self.ledger.payout
+        self.ledger.require_reaches(tip)
+        if strays:
+            raise Mismatch(None, f"{strays[0]!a} is among the records, but is named for no window")
+
+    def _read_tip(self) -> Tip:
+        tip = _signed(Tip, self.source, keys.TIP).doc
+        if tip.run != self.manifest.digest:
+            raise Mismatch(None, f"{keys.MANIFEST} is not the manifest of the run that {keys.TIP} names")
+        return tip
+
+    def _read_terms(self) -> None:
+        if (data := self.source.read(keys.AMENDMENTS, Amendments.MAX_BYTES + 1)) is None:
+            return
+        try:
+            terms = Terms(self.manifest, _parsed(Amendments, data, keys.AMENDMENTS))
+        except FormatError as error:
+            raise Mismatch(None, f"{keys.AMENDMENTS} does not fit the manifest: {error}") from error
+        old, new = self.ledger.terms.changes, terms.changes
+        if old[: len(new)] != new[: len(old)]:
+            raise Mismatch(None, f"an earlier amendment in {keys.AMENDMENTS} was rewritten")
+        if len(new) > len(old):  # a shorter list is an old copy
+            self.ledger.terms = terms
+
+
+def _from_folder(source: Folder, windows: Sequence[int]) -> Iterator[Stored]:
+    for window in windows:
+        if (data := _record(source, window)) is None:
+            raise Mismatch(window, "its record is missing: what has its name is not a file")
+        yield window, data
+
+
+def _from_bucket(source: Bucket, first: int, tip: Tip) -> Iterator[Stored]:
+    """Strangers cannot list a bucket, so every window up to the tip's is asked for."""
+    if tip.last is None:
+        return
+    last, found = tip.last.window, first
+    for start in range(first, last + 1, BATCH):
+        if start - found > LONGEST_SEARCH:  # a long absence, or a tip that names a far window
+            linked = _linked(source, start, last)
+            for at in range(0, len(linked), BATCH):
+                yield from _batch(source, linked[at : at + BATCH])
+            return
+        for found, data in _batch(source, range(start, min(start + BATCH, last + 1))):
+            yield found, data
+
+
+def _batch(source: Bucket, windows: Sequence[int]) -> list[Stored]:
+    read = source.map(lambda window: _record(source, window), windows)
+    return [(window, data) for window, data in zip(windows, read, strict=True) if data is not None]
+
+
+def _linked(source: Bucket, first: int, window: int) -> list[int]:
+    """The windows from `first` on that the links lead to, back from this one. The ledger judges them."""
+    windows = []
+    while window >= first and (data := _record(source, window)) is not None:
+        windows.append(window)
+        try:
+            previous = read_signed(Record, data).doc.previous
+        except FormatError:
+            break
+        if previous is None or previous.window >= window:
+            break
+        window = previous.window
+    return windows[::-1]
+
+
+def _record(source: Source, window: int) -> bytes | None:
+    return source.read(f"{keys.RECORDS}/{keys.record_name(window)}", Record.MAX_BYTES + 1)
+
+
+def _listing(folder: Path) -> tuple[list[int], list[str]]:
+    """The windows that have a file here, and the names that are no window's."""
+    windows, strays = [], []
+    for path in folder.glob("[!.]*.json"):  # not the hidden twins that macOS and editors leave
+        if re.fullmatch("[0-9]{8,10}", path.stem) and path.name == keys.record_name(int(path.stem)):
+            windows.append(int(path.stem))
+        else:
+            strays.append(path.name)
+    return sorted(windows), sorted(strays)
+
+
+def _is_of(source: Folder, run: str) -> bool:
+    """By its name too, so that a damaged manifest is reported and not passed over."""
+    with suppress(Mismatch):
+        if _signed(Manifest, source, keys.MANIFEST).digest.startswith(run):
+            return True
+    return source.folder.name == run[:16]
+
+
+def _signed(kind: type[D], source: Source, name: str) -> Signed[D]:
+    if (data := source.read(name, kind.MAX_BYTES + 1)) is None:
+        raise Mismatch(None, f"{name} is missing beside the records, and they cannot be checked without it")
+    return _parsed(kind, data, name)
+
+
+def _parsed(kind: type[D], data: bytes, name: str) -> Signed[D]:
+    try:
+        return read_signed(kind, data)
+    except FormatError as error:
+        raise Mismatch(None, f"{name} was changed or damaged: {error}") from error
