@@ -1,0 +1,285 @@
+"""Time `gauntlet replay` on signed records of an imaginary field. `write` makes them for other uses too."""
+
+import argparse
+import math
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+from bittensor.sp_core import Keypair
+
+from gauntlet import gather
+from gauntlet.evidence import PASSED, Code, Earlier, Entry, Evidence, Probe, Score, Trace, Tracing, Verdict
+from gauntlet.payout import settle
+from gauntlet.policies import LATEST, Policy
+from gauntlet.policies.base import Standings
+from neurons.protocol import keys
+from neurons.protocol.documents import Signed, Signer, sha256, sign
+from neurons.protocol.manifest import DataSpec, InnerSpec, Manifest, ModelSpec, OuterSpec, ShardSpec
+from neurons.protocol.records import Link, Record, Tip
+from neurons.protocol.steps import Contribution, Step
+from neurons.protocol.windows import Timing, Window
+
+# The share of its work that a miner does, how often it fails the fast checks, and how.
+KINDS = (
+    *[(1.0, 0.01, Code.MISSED)] * 8,
+    (0.5, 0.02, Code.UNSERVED),
+    (0.0, 0.02, Code.MALFORMED),
+    (1.0, 0.3, Code.LATE),
+    (1.0, 0.5, Code.MISSED),
+    (0.2, 0.1, Code.OUT_OF_SCALE),
+    (1.0, 0.2, Code.STALE),
+    (0.0, 0.9, Code.COPIED),
+    (1.0, 0.1, Code.OUT_OF_SYNC),
+)
+EPOCH_WINDOWS = 4
+GATHERED = 20
+TIMING = Timing(start_block=1, train_blocks=60, upload_blocks=10, propose_blocks=10, vote_blocks=10)
+
+
+@dataclass(frozen=True)
+class Member:
+    hotkey: str
+    uid: int
+    slices: int
+    work: float
+    fault_chance: float
+    fault: Code
+
+
+class Field:
+    """Makes up each window's evidence."""
+
+    def __init__(self, miners: int, policy: Policy, seed: int) -> None:
+        self.policy, self.rng = policy, np.random.default_rng(seed)
+        self.members = [
+            Member(_key(seed, f"miner-{i}").ss58_address, 2 + i, 1 + (i % 7 == 3), *KINDS[i * 5 % len(KINDS)])
+            for i in range(miners)
+        ]
+        self.incentives: dict[str, float] = {}
+
+    def evidence(self, window: Window, loss: float) -> Evidence:
+        faults = self.rng.random(len(self.members)) < [member.fault_chance for member in self.members]
+        passed = {m.hotkey: m for m, failed in zip(self.members, faults, strict=True) if not failed}
+        line = gather.line_up({h: self.incentives.get(h, 0.0) for h in passed}, _digest(window.reveal))
+        slopes = gather.examine(
+            line,
+            GATHERED,
+            self.policy.screen,
+            lambda hotkeys: {h: self.rng.normal(passed[h].work, 0.05) for h in hotkeys},
+        )
+        entries = tuple(
+            self._entry(m, m.hotkey in passed, window, slopes.get(m.hotkey)) for m in self.members
+        )
+        drawn = [passed[line[i]] for i in self.rng.permutation(len(line))[: self.policy.scored]]
+        forfeits = tuple(entry.hotkey for entry in entries if entry.verdict.code is Code.UNSERVED)[:1]
+        return Evidence(entries=entries, probe=self._probe(drawn, forfeits, window.number, loss))
+
+    def _entry(self, member: Member, passed: bool, window: Window, slope: float | None) -> Entry:
+        code = Code.OK if passed else member.fault
+        return Entry(
+            hotkey=member.hotkey,
+            uid=member.uid,
+            registered_at=0,
+            incentive=self.incentives.get(member.hotkey, 0.0),
+            verdict=PASSED if passed else Verdict.against(code, f"a made-up fault: {code}"),
+            sealed=None if code in (Code.MISSED, Code.LATE) else _digest(window.number, member.hotkey),
+            sealed_at=None if code is Code.MISSED else window.seal + (1 if code is Code.LATE else -2),
+            slices=member.slices * passed,
+            size=int(self.rng.integers(4_000_000, 4_010_000)) * passed,
+            slope=slope,
+        )
+
+    def _probe(self, drawn: Sequence[Member], forfeits: tuple[str, ...], window: int, loss: float) -> Probe:
+        control, tails, method = self._losses(loss), self._losses(loss), self.policy.trace_method
+        return Probe(
+            step=self.policy.step,
+            norm=1.0,
+            control_before=control,
+            scores=tuple(self._score(member, control, tails, window, loss) for member in drawn),
+            forfeits=forfeits,
+            tracing=Tracing(**vars(method), control_before=tails) if method else None,
+        )
+
+    def _score(
+        self, member: Member, control: Sequence[float], tails: Sequence[float], window: int, loss: float
+    ) -> Score:
+        before = self._losses(loss)
+        return Score(
+            hotkey=member.hotkey,
+            norm=self.rng.uniform(0.9, 1.1),
+            control_after=self._lowered(control, member.work),
+            assigned_before=before,
+            assigned_after=self._lowered(before, 3 * member.work),
+            trace=self._trace(member, tails, window, loss),
+        )
+
+    def _trace(self, member: Member, tails: Sequence[float], window: int, loss: float) -> Trace | None:
+        if (method := self.policy.trace_method) is None:
+            return None
+        before, old, earlier = self._losses(loss), self._losses(loss)[: method.sample], None
+        if (then := window - method.memory_windows) >= 0:
+            after = self._lowered(old, 2 * member.work)
+            earlier = Earlier(
+                window=then, data_seed=_digest("data", then), slices=member.slices, before=old, after=after
+            )
+        return Trace(
+            control_after=self._lowered(tails, member.work),
+            assigned_before=before,
+            assigned_after=self._lowered(before, 3 * member.work),
+            parts=_float32s(self.rng.normal(member.work, 0.1, method.parts)),
+            earlier=earlier,
+        )
+
+    def _losses(self, loss: float) -> tuple[float, ...]:
+        return _float32s(self.rng.normal(loss, 0.3, self.policy.sample))
+
+    def _lowered(self, losses: Sequence[float], gain: float) -> tuple[float, ...]:
+        return _float32s(np.subtract(losses, 0.01 * self.rng.normal(gain, 1.0, len(losses))))
+
+
+def write(
+    folder: Path, windows: int, miners: int, *, scored: int = 16, seed: int = 0, policy: Policy | None = None
+) -> Path:
+    """A validator's manifest, tip and records, in `folder`. Fewer windows give the start of the same run."""
+    policy = (policy or LATEST["hardened"]).model_copy(update={"scored": scored})
+    key, manifest = _key(seed, "validator"), _manifest(miners, policy, seed)
+    (folder / keys.RECORDS).mkdir(parents=True, exist_ok=True)
+    (folder / keys.MANIFEST).write_bytes(manifest.data)
+    field, epoch = Field(miners, policy, seed), Counter[str]()
+    standings: Standings = {}
+    link, parent, applied = None, manifest.digest, 0
+    for number in range(windows):
+        window, loss = TIMING.window(number), 3 + 7 / math.sqrt(1 + number / 20)
+        evidence = field.evidence(window, loss)
+        payout = settle(policy, standings, evidence)
+        step = _step(evidence, window, policy, parent, applied)
+        record = Record(
+            run=manifest.digest,
+            validator=key.ss58_address,
+            number=number,
+            window=number,
+            previous=link,
+            missed=(),
+            data_seed=_digest("data", number),
+            seal_hash=_digest(window.seal),
+            reveal_hash=_digest(window.reveal),
+            policy=policy,
+            evidence=evidence,
+            loss=loss,
+            proposed=step,
+            winner=step.digest,
+            weights=payout.weights,
+            burned=payout.burned,
+        )
+        signed = sign(record, key)
+        (folder / keys.RECORDS / keys.record_name(number)).write_bytes(signed.data)
+        link, standings = Link(window=number, digest=signed.digest), payout.standings
+        parent, applied = step.digest, applied + bool(step.updates)
+        epoch.update(payout.weights)
+        if number % EPOCH_WINDOWS == EPOCH_WINDOWS - 1:
+            field.incentives, epoch = {h: min(w / EPOCH_WINDOWS, 1.0) for h, w in epoch.items()}, Counter()
+    tip = Tip(run=manifest.digest, validator=key.ss58_address, first_window=0, records=windows, last=link)
+    (folder / keys.TIP).write_bytes(sign(tip, key).data)
+    return folder
+
+
+def _step(evidence: Evidence, window: Window, policy: Policy, parent: str, applied: int) -> Step:
+    gathered = gather.from_entries(evidence.entries, _digest(window.reveal), GATHERED, policy.screen)
+    return Step(
+        parent=parent,
+        window=window.number,
+        model=_digest("model", applied),
+        applied=applied,
+        updates=tuple(Contribution(hotkey=h, header=_digest(window.number, h)) for h in gathered),
+    )
+
+
+def _manifest(miners: int, policy: Policy, seed: int) -> Signed[Manifest]:
+    owner, shard = _key(seed, "owner"), ShardSpec(digest=_digest("shard"), sequences=2**30)
+    data = DataSpec(
+        tokenizer=_digest("tokenizer"),
+        sequence_length=2048,
+        shards=(shard,),
+        held_out=ShardSpec(digest=_digest("held out"), sequences=128),
+        uids=miners + 2,
+        max_slices=2,
+    )
+    manifest = Manifest(
+        name="synthetic",
+        owner=owner.ss58_address,
+        model=ModelSpec(config={}),
+        first_model=_digest("model", 0),
+        data=data,
+        inner=InnerSpec(steps=15, batch=8, lr=1e-3, warmup_steps=100),
+        outer=OuterSpec(steps=100_000, gathered=GATHERED),
+        timing=TIMING,
+        policy=policy,
+    )
+    return sign(manifest, owner)
+
+
+def _key(seed: int, name: str) -> Signer:
+    key: Signer = Keypair.create_from_seed(bytes.fromhex(_digest("synthetic", seed, name)))
+    return key
+
+
+def _digest(*labels: object) -> str:
+    return sha256("/".join(map(str, labels)).encode())
+
+
+def _float32s(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(values.astype(np.float32).tolist())
+
+
+def measure(folder: Path, options: Sequence[str]) -> tuple[float, float, int]:
+    """Seconds on the clock and on the CPU, and peak resident bytes, of the command with its children."""
+    command = [sys.executable, "-m", "neurons", "replay", str(folder), *options]
+    start, before, peak = time.perf_counter(), psutil.Process().cpu_times(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        # Sampled, because the kernel's own peak for a child starts from its parent's.
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(True)]))
+            time.sleep(0.1)
+    if process.returncode:
+        sys.exit(f"replay exited with {process.returncode}")
+    after = psutil.Process().cpu_times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return time.perf_counter() - start, cpu, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `gauntlet replay`.")
+    parser.add_argument("--windows", type=int, default=10_000)
+    parser.add_argument("--miners", type=int, default=256)
+    parser.add_argument("--scored", type=int, default=16)
+    parser.add_argument("--keep", type=Path, help="Keep the records in this folder, and use any there again.")
+    args, options = parser.parse_known_args()
+    if min(args.windows, args.miners, args.scored) < 1:
+        parser.error("--windows, --miners and --scored must be at least 1")
+    print(f"{'windows':>8} {'records':>9} {'clock':>9} {'CPU':>9} {'a window':>9} {'peak RSS':>9}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for windows in max(args.windows // 10, 1), args.windows:
+            folder = (args.keep or Path(scratch)) / f"{windows}x{args.miners}x{args.scored}"
+            if not (folder / keys.TIP).exists():
+                write(folder, windows, args.miners, scored=args.scored)
+            size = sum(path.stat().st_size for path in (folder / keys.RECORDS).iterdir())
+            clock, cpu, peak = measure(folder, options)
+            print(
+                f"{windows:8,} {size / 1e6:6,.0f} MB {clock:7.1f} s {cpu:7.1f} s "
+                f"{1000 * clock / windows:6.1f} ms {peak / 1e6:6.0f} MB",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
