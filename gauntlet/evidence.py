@@ -94,9 +94,9 @@ class Earlier(Frozen):
 
 
 class Trace(Frozen):
-    """Where an update shows its work: in second halves, in each part of the model, and on earlier data."""
+    """Where an update shows its work: at sequences' ends, in each part of the model, and on earlier data."""
 
-    control_after: Float32s  # these three are on the second half of each sequence
+    control_after: Float32s  # these three: on each sequence's first quarter, then on each one's last
     assigned_before: Float32s
     assigned_after: Float32s
     parts: Float32s  # how much steeper the update is on assigned data than on control data
@@ -109,7 +109,7 @@ class Tracing(Frozen):
     parts: Count
     memory_windows: Count
     sample: Count
-    control_before: Float32s  # on the second half of each sequence
+    control_before: Float32s  # on each sequence's first quarter, then on each one's last
 
 
 class Score(Frozen):
@@ -149,8 +149,8 @@ class Probe(Frozen):
         if trace is None or tracing is None:
             return trace is None and tracing is None
         return (
-            len(trace.control_after) == len(tracing.control_before) == len(self.control_before)
-            and len(trace.assigned_before) == len(trace.assigned_after) == len(score.assigned_after)
+            len(trace.control_after) == len(tracing.control_before) == 2 * len(self.control_before)
+            and len(trace.assigned_before) == len(trace.assigned_after) == 2 * len(score.assigned_after)
             and len(trace.parts) == tracing.parts
             and (trace.earlier is None or 0 < len(trace.earlier.before) == len(trace.earlier.after))
         )

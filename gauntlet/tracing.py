@@ -15,7 +15,7 @@ from gauntlet.scoring import MeasurementError, Model, Sample, Samples, U, baseli
 
 class TracedModel(Model[U], Protocol[U]):
     def spans(self, sample: Sample) -> tuple[ArrayLike, ArrayLike]:
-        """Each sequence's loss, and that of its second half."""
+        """Each sequence's loss; and the loss on each one's first quarter, followed by each one's last."""
 
     def part_slopes(self, sample: Sample, parts: int) -> Callable[[U], list[float]]:
         """For each part of the model, the sample's gradient dotted with that part's unit update."""
@@ -52,7 +52,7 @@ def measure(
         raise MeasurementError("a scoring sample is empty")
     served = {hotkey: updates[hotkey] for hotkey in drawn if hotkey in updates}
     norm = common_norm(gathered, list(served.values()))
-    control_before, control_tails = map(baseline, model.spans(samples.control))
+    control_before, control_ends = map(baseline, model.spans(samples.control))
     control_slopes = _slopes(model, samples.control, method.parts, served)
 
     def score(hotkey: str) -> Score:
@@ -92,7 +92,7 @@ def measure(
         control_before=control_before,
         scores=tuple(scores),
         forfeits=tuple(forfeits),
-        tracing=Tracing(**vars(method), control_before=control_tails),
+        tracing=Tracing(**vars(method), control_before=control_ends),
     )
 
 

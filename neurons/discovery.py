@@ -91,12 +91,11 @@ class Finder:
         ours = self.chain.metagraph(block).owner_hotkey, self.chain.block_hash(0), self.netuid
         return pointer if pointer and (pointer.owner, pointer.genesis, pointer.netuid) == ours else None
 
-    def posts(self, block: int) -> dict[str, Commitment]:
-        """Every registered hotkey's commitment, of whatever run, largest stake first."""
-        neurons, slots, posts = self.chain.metagraph(block).neurons, self.chain.commitments(block), {}
-        for hotkey in sorted(
-            neurons.keys() & slots.keys(), key=lambda h: (-neurons[h].stake, neurons[h].uid)
-        ):
-            with suppress(FormatError):
-                posts[hotkey] = Commitment.decode(slots[hotkey].data)
-        return posts
+
+def posts(chain: Chain, block: int) -> dict[str, Commitment]:
+    """Every registered hotkey's commitment, of whatever run, largest stake first."""
+    neurons, slots, posts = chain.metagraph(block).neurons, chain.commitments(block), {}
+    for hotkey in sorted(neurons.keys() & slots.keys(), key=lambda h: (-neurons[h].stake, neurons[h].uid)):
+        with suppress(FormatError):
+            posts[hotkey] = Commitment.decode(slots[hotkey].data)
+    return posts

@@ -17,7 +17,7 @@ from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.uploads import Header, Upload
-from neurons.protocol.windows import Window
+from neurons.protocol.windows import FINALITY_BLOCKS, Window
 from neurons.run import Run
 from neurons.storage import Store
 from neurons.storage.fetch import NotFound
@@ -54,6 +54,8 @@ class Miner(Node):
     def run_window(self, window: Window) -> Waits:
         resumed = self.unsent is not None and self.unsent.header.doc.window == window.number
         if not resumed:
+            if self.unsent:
+                logger.warning("The update of window {} was never delivered", self.unsent.header.doc.window)
             payload = self.train(window)
             self.unsent = self.wrap(window, payload) if payload else None
         if upload := self.unsent:
@@ -64,6 +66,8 @@ class Miner(Node):
             yield window.seal
             self.store.write(self.run.keys.upload(window.number), upload.encode())
             self.unsent = None
+            logger.log("INFO" if resumed else "DEBUG", "Uploaded the update of window {}", window.number)
+            self.check_own_seal(window, upload)
         yield window.reveal
         self.prefetch(window)
         self.hear_verdict(window)
@@ -78,6 +82,13 @@ class Miner(Node):
         self.trainer.adopt(self.manifest)
 
     def train(self, window: Window) -> bytes | None:
+        if (
+            self.sequence_s is None
+            and 2 * self.chain.head() > window.open + window.seal + 2 * FINALITY_BLOCKS
+        ):
+            # So little work would prove nothing, and would count against us.
+            logger.info("Window {} is too far gone; we start with the next", window.number)
+            return None
         start, began = self.replica.params, time.monotonic()
         losses = self.trainer.train(start, self.replica.head.applied, self.batches(window))
         if not losses:
@@ -92,8 +103,8 @@ class Miner(Node):
         self.sequence_s = seconds / sequences
         note(
             "trained",
-            f"Trained {len(losses)} steps with slices={self.slices} in {seconds:.1f} s: "
-            f"loss {losses[-1]:.3f}, {len(payload):,} bytes",
+            f"Trained {len(losses)} of {self.manifest.inner.steps} steps with slices={self.slices} "
+            f"in {seconds:.1f} s: loss {losses[-1]:.3f}, {len(payload):,} bytes",
             inner_steps=len(losses),
             slices=self.slices,
             train_loss=losses[-1],
@@ -137,6 +148,13 @@ class Miner(Node):
     def sealed(self, upload: Upload) -> bool:
         post = self.run.board(self.chain, self.chain.finalized()).posts.get(self.hotkey)
         return post is not None and post.digest == upload.header.digest
+
+    def check_own_seal(self, window: Window, upload: Upload) -> None:
+        seal = self.run.board(self.chain, window.seal).of(Kind.SEAL, window.number).get(self.hotkey)
+        if seal and seal.digest != upload.header.digest:
+            logger.error(
+                "Another node is mining with this hotkey, and has replaced our seal; stop one of the two"
+            )
 
     def prefetch(self, window: Window) -> None:
         """Fetch the likely gather set while the validators decide. The rest comes from their mirrors."""

@@ -162,7 +162,10 @@ class Replica:
         applied, model = step.applied + bool(updates), sparseloco.model_hash(self.params)
         self._head = Head(step=digest, applied=applied, model=model)
         logger.info(
-            "Applied the {} updates of window {}; the model is {}", len(updates), step.window, model[:8]
+            "Applied the step of window {} (updates: {}); the model is {}",
+            step.window,
+            len(updates),
+            model[:8],
         )
         if self.serves:
             self._serve(digest, step, {p.header: u for p, u in zip(step.updates, updates, strict=True)})

@@ -34,7 +34,7 @@ Tally = tuple[float, float]  # decayed sums: of a miner's lifts, and of the fiel
 class Traces:
     """What a miner's updates have shown of its work."""
 
-    spans: tuple[Tally, ...] = ()  # whole sequences, their first halves, and their second
+    spans: tuple[Tally, ...] = ()  # whole sequences, their first quarters, and their last
     parts: tuple[Tally, ...] = ()  # of the model
     memory: Tally = 0.0, 0.0
     excess: float = 1.0  # its last update's norm, over the field's
@@ -119,7 +119,7 @@ class Rules(Frozen):
         if (wanted := self.trace_method) is None:
             return None
         if (held := probe.tracing) is None:
-            return "traces: losses on half sequences and earlier data, and slopes by part of the model"
+            return "traces: losses at sequences' ends and on earlier data, and slopes by part of the model"
         if TraceMethod(parts=held.parts, memory_windows=held.memory_windows, sample=held.sample) != wanted:
             return (
                 f"traces with parts={wanted.parts}, memory_windows={wanted.memory_windows} and "

@@ -50,7 +50,7 @@ class HardenedV2(Rules):
     norm_range: NormRange | None = (0.02, 10.0)
     rating_beta: RatingBeta = 4.0
     max_tensor: Annotated[float, Field(ge=1)] | None = 16.0
-    parts: Annotated[int, Field(ge=1, le=64)] = 4
+    parts: Annotated[int, Field(ge=1, le=64)] = 12
     memory_windows: Annotated[int, Field(ge=1, le=MAX_MEMORY_WINDOWS)] = 5
     trace_sample: Annotated[int, Field(ge=1, le=4096)] = 16
 
@@ -61,7 +61,7 @@ class HardenedV2(Rules):
 
     best: Share = 0.2  # the share of the working field that may exceed a yardstick
     best_share: Positive = 0.94  # of the yardstick, which counts as full coverage
-    half_share: Positive = 0.85  # the same, on each half of the sequences
+    end_share: Positive = 0.8  # the same, on the first and the last quarter of sequences
     part_share: Positive = 0.5
     memory_share: Positive = 0.6
     worthless: Annotated[float, Field(ge=0, le=0.9)] = 0.35  # coverage up to this earns nothing
@@ -120,7 +120,7 @@ class HardenedV2(Rules):
             self._yardsticks([t.spans for t in traces]),
             self._yardsticks([t.parts for t in traces]),
         )
-        shares = self.best_share, self.half_share, self.half_share
+        shares = self.best_share, self.end_share, self.end_share
         # A field that is under its own level, or the floor, must not make its best the measure of full work.
         full_spans = [share * max(best, 1.0) for share, best in zip_longest(shares, spans, fillvalue=0.0)]
         rival_mu = {

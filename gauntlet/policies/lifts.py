@@ -14,7 +14,7 @@ from gauntlet.policies.hardened import chance_variance, lift
 class Reading:
     """Scaled for the slices claimed, so that miners of any size compare."""
 
-    spans: tuple[float, float, float]  # lifts on whole sequences, their first halves, and their second
+    spans: tuple[float, float, float]  # lifts on whole sequences, their first quarters, and their last
     variance: float  # of the first, for a miner that does no work
     parts: tuple[float, ...]
     memory: float | None  # the lift on an earlier window's data
@@ -30,19 +30,17 @@ def read(probe: Probe, slices: Mapping[str, int], claim_power: float) -> dict[st
 def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Reading:
     trace, tracing = score.trace, probe.tracing
     whole = [np.array(gains) for gains in probe.gains(score)]
-    second, parts, memory = whole, tuple[float, ...](), None
+    first, last, parts, memory = whole, whole, tuple[float, ...](), None
     if trace and tracing:  # a record that lacks them is judged on whole sequences
-        second = [
-            np.subtract(trace.assigned_before, trace.assigned_after),
-            np.subtract(tracing.control_before, trace.control_after),
-        ]
-        # These two are far from their ceilings, where a trace falls as the root of the data.
+        assigned_ends = np.subtract(trace.assigned_before, trace.assigned_after).reshape(2, -1)
+        control_ends = np.subtract(tracing.control_before, trace.control_after).reshape(2, -1)
+        first, last = ([assigned_ends[end], control_ends[end]] for end in (0, 1))
+        # Far from a ceiling, as these two are, a trace falls as the root of the data.
         parts = tuple(math.sqrt(slices) * part for part in trace.parts)
         if past := trace.earlier:
             gains = np.subtract(past.before, past.after).tolist()
             memory = math.sqrt(past.slices) * lift(gains, whole[1].tolist())
-    first, scale = [2 * both - half for both, half in zip(whole, second, strict=True)], slices**claim_power
-    pairs = whole, first, second
+    pairs, scale = (whole, first, last), slices**claim_power
     a, b, c = (scale * lift(assigned.tolist(), control.tolist()) for assigned, control in pairs)
     control = whole[1].tolist()
     gain = mean(control)
@@ -58,7 +56,7 @@ def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Rea
 
 
 def level(values: Sequence[float]) -> float:
-    """The mean of the better half. Lifts swing together from one window to the next, and this cancels that."""
+    """The mean of the better half. Lifts swing together from window to window, and this cancels that."""
     return mean(sorted(values)[len(values) // 2 :]) if values else 0.0
 
 

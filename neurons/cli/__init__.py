@@ -102,6 +102,50 @@ def _localnet(
     raise typer.Exit(localnet.command(plan, out, install, as_json))
 
 
+@app.command("arena")
+def _arena(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the records in this new or empty folder.")
+    ] = None,
+    windows: Annotated[
+        int, typer.Option(metavar="N", min=2, max=100_000, help="Pay counts over the second half of them.")
+    ] = 24,
+    seed: Annotated[int, typer.Option(metavar="S", help="The same seed gives the same game.")] = 0,
+    data: Text = None,
+    miners: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME=COUNT,...", help="The field; see --list.  [default: 5 honest, and 1 of each]"
+        ),
+    ] = None,
+    policy: PolicyName = "hardened",
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A parameter of the policy.")
+    ] = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--strategies", metavar="FILE", help="A Python file with strategies of your own. It is run."
+        ),
+    ] = None,
+    show_list: Annotated[bool, typer.Option("--list", help="Only list the strategies.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Play cheats against the real validator, and see what each earns for its compute."""
+    from neurons.cli import arena
+
+    request = arena.Request(
+        windows=windows,
+        seed=seed,
+        data=data,
+        miners=miners,
+        policy=policy,
+        settings=settings or [],
+        files=files or [],
+    )
+    raise typer.Exit(arena.command(request, out, show_list, as_json))
+
+
 app.add_typer(auditing.app)
 app.add_typer(reporting.app)
 app.add_typer(operate.app)

@@ -1,13 +1,12 @@
 """`gauntlet run amend`"""
 
 import json
-from collections.abc import Iterator, Mapping
 
 from neurons.cli import terminal
 from neurons.errors import Outage, UserError
 from neurons.owner import sizing
 from neurons.owner.amend import Request, amended
-from neurons.protocol.amendments import Amendment
+from neurons.protocol.amendments import Amendment, differences
 from neurons.service import checks
 from neurons.service.settings import Settings
 from neurons.service.station import Station
@@ -32,10 +31,10 @@ def command(settings: Settings, request: Request, dry_run: bool, as_json: bool) 
         if not dry_run:
             station.bucket.write(run.keys.amendments, result.amendments.data)
     change = result.terms.changes[-1]
-    before = dict(_flat(Amendment.restating(run.terms.revisions[-1], change.window).model_dump(mode="json")))
-    for key, value in _flat(change.model_dump(mode="json")):
-        if before.get(key, "none") != value:
-            console.print(f"{key}: {before.get(key, 'none')} -> {value}", soft_wrap=True)
+    for line in differences(Amendment.restating(run.at(change.window).manifest, change.window), change):
+        console.print(line, soft_wrap=True)
+    for withdrawn in (other for other in run.terms.effective if other.window > change.window):
+        console.print(f"This withdraws the amendment that was due in window {withdrawn.window}.")
     block, done = (
         result.terms.window(change.window).open,
         "would hold" if dry_run else "is published, and holds",
@@ -47,8 +46,3 @@ def command(settings: Settings, request: Request, dry_run: bool, as_json: bool) 
     if as_json:
         summary = {"run": run.id, "revision": result.revision, "block": block, "published": not dry_run}
         print(json.dumps(summary | change.model_dump(mode="json")))
-
-
-def _flat(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in table.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

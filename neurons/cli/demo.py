@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,13 +60,13 @@ def require_policy(policy: str) -> None:
         raise UserError(f"--policy is {policy!r}; choose {' or '.join(LATEST)}")
 
 
-def parse_field(text: str) -> list[str]:
+def parse_field(text: str, names: Sequence[str] = STRATEGY_NAMES) -> list[str]:
     """'honest=2,noise' is two honest miners and one that sends noise."""
     strategies: list[str] = []
     for part in filter(str.strip, text.split(",")):
         name, equals, number = (piece.strip() for piece in part.lower().partition("="))
-        if name not in STRATEGY_NAMES:
-            raise UserError(f"--miners names {name!r}; choose from {', '.join(STRATEGY_NAMES)}")
+        if name not in names:
+            raise UserError(f"--miners names {name!r}; choose from {', '.join(names)}")
         if equals and not re.fullmatch("[0-9]{1,6}", number):
             raise UserError(
                 f"--miners gives {name} the count {number!r}; write a whole number, as in {name}=2"

@@ -70,7 +70,7 @@ def watch(console: Console, demo: Show, waiting: str = WAITING) -> list[float]:
 
 def conclude(console: Console, demo: Show, losses: Sequence[float], hashes: Sequence[str]) -> None:
     accounts = demo.accounts
-    console.print(terminal.pay_table(accounts, demo.strategies))
+    terminal.show(console, terminal.pay_table(accounts, demo.strategies))
     console.print(f"\nHeld-out loss  {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end")
     if len(set(hashes)) == 1:
         console.print(f"Model hash     {hashes[0][:16]} on every honest node ({len(hashes)})")

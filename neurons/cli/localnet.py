@@ -1,6 +1,7 @@
 """`gauntlet localnet`"""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,7 +48,7 @@ def command(request: Request, out: Path | None, install: bool, as_json: bool) ->
     try:
         with stopping.on_signals():
             with console.status("Loading torch and tokenizing"):
-                from neurons.local.localnet import Localnet, Shape, default_block_time_s
+                from neurons.local.localnet import Localnet, Replaced, Shape, default_block_time_s
 
                 shape = Shape(
                     windows=request.windows,
@@ -61,7 +62,12 @@ def command(request: Request, out: Path | None, install: bool, as_json: bool) ->
                 planned = shape.plan(corpus)
             out = folders.claim(out, "localnet")
             with folders.logging_to(out, "localnet"), Localnet(out, shape, planned) as net:
-                return _play(console, net, corpus, out, as_json)
+                with suppress(Replaced):
+                    return _play(console, net, corpus, out, as_json)
+                console.print(
+                    "The nodes are moving to your new run. `status` shows it, and Ctrl-C stops them."
+                )
+                net.idle()
     except stopping.Stopped as stop:
         console.print("Stopped, with all that it started.")
         return 128 + stop.signal

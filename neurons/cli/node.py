@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import filelock
 from loguru import logger
 
+from gauntlet.policies import LATEST
 from neurons import stopping
 from neurons.errors import Outage, UserError, exit_code
 from neurons.run import Run
@@ -24,6 +25,8 @@ def command(settings: Settings, role: str, slices: str = "auto", strategy: str =
         raise UserError(f"--slices is {slices!r}; give auto, or a whole number from 1")
     if strategy != "honest" and not settings.local_buckets:
         raise UserError("--strategy is only for local networks")
+    if settings.also_policy not in (None, *LATEST):
+        raise UserError(f"--also-policy is {settings.also_policy!r}; choose {' or '.join(LATEST)}")
     logs.configure(settings, role)
     try:
         with stopping.on_signals(), Station(settings) as station:
@@ -96,10 +99,10 @@ def _build(station: Station, role: str, slices: int | None, strategy: str) -> "R
         folder=station.folder,
         micro_batch=station.micro_batch(station.run),
         compute=station.compute(trains=role == "miner"),
-        keep_windows=station.settings.keep_windows,
+        keep_windows=0 if station.settings.archive else station.settings.keep_windows,
     )
     if role == "validator":
-        return Validating(station.run, means)
+        return Validating(station.run, means, LATEST.get(station.settings.also_policy or ""))
     if strategy not in STRATEGIES:
         raise UserError(f"--strategy is {strategy!r}; choose from {', '.join(STRATEGIES)}")
     return Mining(station.run, means, slices, STRATEGIES[strategy])

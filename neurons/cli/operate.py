@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from neurons.cli.options import CHAIN, NODE, RUN, SERVICE, WALLET, Json, option, sharing
+from neurons.cli.options import CHAIN, NODE, RUN, SERVICE, VALIDATOR, WALLET, Json, option, sharing
 from neurons.service.settings import Settings
 
 app = typer.Typer()
@@ -27,7 +27,7 @@ def _miner(
 
 
 @app.command("validator")
-@sharing(NODE | SERVICE)
+@sharing(NODE | SERVICE | VALIDATOR)
 def _validator(settings: Settings) -> None:
     """Check and score the miners, vote on each step, and set weights."""
     from neurons.cli import node

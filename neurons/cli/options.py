@@ -18,9 +18,9 @@ VARIABLES = {*KEY_VARIABLES.values(), "GAUNTLET_MINIO", "GAUNTLET_METADATA"}  # 
 
 
 def option(flags: str, variable: str | None, metavar: str | None, text: str, **more: Any) -> Any:
-    if variable:
-        VARIABLES.add(variable)
-    return typer.Option(*flags.split(), envvar=variable, metavar=metavar, help=text, **more)
+    names = variable.split() if variable else None
+    VARIABLES.update(names or ())
+    return typer.Option(*flags.split(), envvar=names, metavar=metavar, help=text, **more)
 
 
 # The dotted flags are those of the old subnet template.
@@ -46,7 +46,7 @@ CHAIN: Group = {
     ),
 }
 WALLET: Group = {
-    "wallet": option("--wallet -w --wallet.name", "BT_WALLET", "NAME", "The wallet."),
+    "wallet": option("--wallet -w --wallet.name", "BT_WALLET BT_WALLET_NAME", "NAME", "The wallet."),
     "wallet_hotkey": option("--wallet-hotkey -H --wallet.hotkey", "BT_WALLET_HOTKEY", "NAME", "Its hotkey."),
     "wallet_path": option("--wallet-path --wallet.path", "BT_WALLET_PATH", "DIR", "Where wallets are."),
 }
@@ -92,6 +92,12 @@ SERVICE: Group = {
     "keep_windows": option(
         "--keep-windows", "GAUNTLET_KEEP_WINDOWS", "N", "Delete updates older than this; 0 keeps all.", min=0
     ),
+    "archive": option(
+        "--archive", "GAUNTLET_ARCHIVE", None, "Delete nothing, so that all can be recomputed."
+    ),
+    "axon": option(
+        "--axon.port --axon.ip --axon.external_ip --axon.external_port", None, None, "", hidden=True
+    ),
     "log_level": option("--log-level", "GAUNTLET_LOG_LEVEL", "LEVEL", "debug, info, warning or error."),
     "log_format": option("--log-format", "GAUNTLET_LOG_FORMAT", "FORMAT", "text or json."),
     "debug": option("--logging.debug --logging.trace", None, None, "The same as --log-level debug."),
@@ -101,6 +107,9 @@ SERVICE: Group = {
     ),
     "metrics_host": option("--metrics-host", "GAUNTLET_METRICS_HOST", "HOST", "On this address."),
     "wandb": option("--wandb", "GAUNTLET_WANDB", "[ENTITY/]PROJECT", "Also send the metrics to W&B."),
+}
+VALIDATOR: Group = {
+    "also_policy": option("--also-policy", "GAUNTLET_ALSO_POLICY", "P", "Record what this policy needs too.")
 }
 NODE = CHAIN | WALLET | BUCKET | RUN | MACHINE
 

@@ -26,7 +26,7 @@ def command(settings: Settings, as_json: bool) -> None:
 
 def show(console: Console, status: Json, own: str | None) -> None:
     def blocks(count: int) -> str:
-        return f"{count:,} blocks ({terminal.duration(count * status['block_time_s'])})"
+        return f"{count:,} block{'s' * (count != 1)} ({terminal.duration(count * status['block_time_s'])})"
 
     phase, left, age, quorum = (
         status[k] for k in ("phase", "phase_ends_in_blocks", "weights_age_blocks", "quorum")
@@ -39,7 +39,10 @@ def show(console: Console, status: Json, own: str | None) -> None:
     saved, recorded = status["checkpoint"], status["recorded_window"]
     lines = {
         "Run": f"{status['name']} ({status['run'][:16]}), policy {status['policy']}",
-        "Amended": ", ".join(f"from window {change['window']}" for change in status["amendments"]),
+        "Amended": f"\n{'':11}".join(
+            f"from window {change['window']}: {', '.join(change['differences']) or 'nothing'}"
+            for change in status["amendments"]
+        ),
         "Window": f"{status['window']}, {when}, at block {status['block']:,}",
         "Model": f"step {status['step']:,} of {status['steps']:,}{loss}",
         "Checkpoint": saved and f"step {saved['applied']:,}, {saved['model']}",
@@ -49,7 +52,8 @@ def show(console: Console, status: Json, own: str | None) -> None:
         "Weights": "none accepted yet" if age is None else f"last accepted {blocks(age)} ago",
         "Verdicts": "none yet"
         if recorded is None
-        else f"of window {recorded}, by {status['recorded_by'][:8]}",
+        else f"of window {recorded}, by {status['recorded_by'][:8]}; "
+        f"{status['burned_share']:.0%} of its pay was burned",
     }
     for label, text in lines.items():
         if text:
@@ -80,4 +84,4 @@ def show(console: Console, status: Json, own: str | None) -> None:
     for table in validators, miners:
         if table.row_count:
             console.print()
-            console.print(table)
+            terminal.show(console, table)

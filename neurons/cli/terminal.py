@@ -16,6 +16,8 @@ from neurons.audit.accounts import Accounts
 from neurons.protocol.windows import Phases
 from neurons.text import plain as plain
 
+LAST_COLUMN = 12  # the least width in which text can wrap
+
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
@@ -69,6 +71,17 @@ def table(*columns: str, numbers: tuple[str, ...]) -> Table:
         pad_edge=False,
         collapse_padding=True,
     )
+
+
+def show(console: Console, table: Table) -> None:
+    """Where the columns would be cut short, a line for each row, which the terminal wraps."""
+    *fixed, _ = columns = [[str(cell) for cell in (column.header, *column.cells)] for column in table.columns]
+    if sum(max(map(len, cells)) + 2 for cells in fixed) + LAST_COLUMN <= console.width:
+        console.print(table)
+        return
+    headers, *rows = zip(*columns, strict=True)
+    for row in rows:
+        console.print(", ".join(f"{h} {cell}" for h, cell in zip(headers, row, strict=True) if cell))
 
 
 def pay_table(accounts: Accounts, strategies: Mapping[str, str] | None = None) -> Table:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import sparseloco
-from gauntlet.policies import Policy
+from gauntlet.policies import LATEST, Policy
 from neurons.audit.accounts import Accounts
 from neurons.chain.embedded import Limits
 from neurons.errors import Outage
@@ -39,6 +39,7 @@ class Demo:
         self.run = self.subnet.run
         self.windows, self.tempo_blocks = self.run.manifest.outer.steps, LIMITS.tempo_blocks
         self.validator = self._join("validator", Validator, STAKE_RAO)
+        self.validator.also = next(p for name, p in LATEST.items() if name != self.run.manifest.policy.name)
         self.miners = [self._join(f"miner-{uid}", STRATEGIES[name]) for uid, name in enumerate(strategies, 2)]
         self.strategies = {miner.hotkey: name for miner, name in zip(self.miners, strategies, strict=True)}
         self.accounts = Accounts()

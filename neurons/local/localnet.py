@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 import sparseloco
 from neurons import stopping
@@ -84,6 +84,10 @@ def default_block_time_s(nodes: int) -> float:
     return round(max(0.75, 0.3 * nodes / cores), 2)
 
 
+class Replaced(Exception):
+    """The user has published another run, as its owner."""
+
+
 class Localnet:
     """The first validator has the owner's hotkey. One more hotkey is registered, for the user's own miner."""
 
@@ -126,6 +130,8 @@ class Localnet:
         for number in range(self.windows):
             path = owner.folder / self.run.keys.record(number)
             self._until(path.exists, before=number + 1)
+            if self.finder.run().id != self.run.id:
+                raise Replaced
             if path.exists():  # else it missed the window, which costs nobody
                 ledger.terms = (run := self.finder.run(self.run.id)).terms
                 record, self.run = ledger.enter(number, path.read_bytes()), run
@@ -136,6 +142,11 @@ class Localnet:
         self._until(lambda: all(self.windows in m.models for m in self._honest), before=self.windows)
         if not self.accounts.windows:
             raise Outage(f"the validator recorded no window; see {owner.log}, or raise --block-time")
+
+    def idle(self) -> NoReturn:
+        """Until a signal, or until a node stops."""
+        while True:
+            self._until(lambda: False)
 
     def finish(self) -> tuple[float, list[str]]:
         """Join from the chain alone, as a newcomer would. The held-out loss, and every honest node's hash."""

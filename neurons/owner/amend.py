@@ -19,7 +19,7 @@ ANY_LINK_MBPS = 1e9
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """What is left out stays as the last amendment has it."""
+    """What is left out stays as it would have been in that window."""
 
     window: int | None = None  # by default, the earliest that is allowed
     policy: str | None = None  # the latest version of it, with its own defaults
@@ -31,13 +31,18 @@ class Request:
 
 def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Room) -> Run:
     """The run with one more amendment, which is checked and signed but not yet published."""
-    latest, pending = run.terms.revisions[-1], run.terms.changes[-1:]
-    earliest = max([run.terms.at(head).number + NOTICE_WINDOWS, *(change.window for change in pending)])
+    earliest = run.terms.at(head).number + NOTICE_WINDOWS
     window = earliest if request.window is None else request.window
     if window < earliest:
         raise UserError(
-            f"--window is {window}, but the earliest is {earliest}: nodes need {NOTICE_WINDOWS} windows of "
-            "notice, and amendments start in the order in which they were made"
+            f"--window is {window}, but the earliest is {earliest}: "
+            f"nodes need {NOTICE_WINDOWS} windows of notice"
+        )
+    latest, later = run.at(window).manifest, [c.window for c in run.terms.effective if c.window > window]
+    if later and request.window is None:
+        raise UserError(
+            f"an amendment is due in window {later[-1]}; give --window {later[-1]} to add to it, "
+            f"or --window {earliest} to withdraw it and start then"
         )
     if request.policy not in (None, *LATEST):
         raise UserError(f"--policy is {request.policy!r}; choose {' or '.join(LATEST)}")
@@ -49,7 +54,7 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
     table["phases"] |= request.phases
     change = parse(Amendment, table, "the amendment")
     change = change.model_copy(update={"phases": _phases(latest, change, request, room)})
-    if change == before:
+    if change == before and not later:
         raise UserError("that changes nothing; `gauntlet run amend --help` lists what can be amended")
     inner = latest.inner.model_copy(update={"steps": change.inner_steps})
     sizing.check_data(latest.data, inner, change.policy.sample, replace(room, registered=0))

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
 
-from gauntlet.evidence import Count, Digest, Frozen
+from gauntlet.evidence import Count, Frozen
 from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Share
 from neurons.errors import UserError
@@ -18,6 +18,11 @@ from neurons.protocol.windows import Phase
 from neurons.typed import read_small, unknown
 
 PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
+
+FORMS = {
+    "name": "use up to 64 letters, digits, dots, dashes and underscores",
+    "model.checkpoint": "give at least the first 8 digits of its hash",
+}
 
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -28,7 +33,9 @@ class ModelTable(Frozen):
     config: dict[str, JsonValue] | None = None  # a new model of these sizes
     pretrained: str | None = None  # or a Hugging Face name or folder
     from_run: str | None = None  # or a run's id, ID@ADDRESS, or a folder of its buckets
-    checkpoint: Digest | None = None  # of that run; by default its latest
+    checkpoint: Annotated[str, Field(pattern="^[0-9a-f]{8,64}$")] | None = (
+        None  # of that run; by default its latest
+    )
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -82,12 +89,17 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
     named = table.pop("preset", None)
     if (preset := preset or named) is not None:
         base = tomllib.loads(preset_text(str(preset)))
-        if isinstance(own := table.get("model"), dict) and (
-            own.get("architecture", "llama") != "llama" or own.keys() & {"pretrained", "from_run"}
-        ):
+        own = _table(table, "model")
+        if own.get("architecture", "llama") != "llama" or own.keys() & {"pretrained", "from_run"}:
             del base["model"]  # its sizes are those of a new Llama
+        if "path" in _table(table, "data") | _table(overrides or {}, "data"):
+            del base["data"]["sequence_length"]  # prepared data has its own
         table = _merged(base, table)
     table = _merged(table, overrides or {})
+    if isinstance(table.get("policy"), str):
+        table["policy"] = {"name": table["policy"]}
+    if "architecture" in (own := _table(table, "model")) and not own.keys() & {"pretrained", "from_run"}:
+        own.setdefault("config", {})
     if isinstance(policy := table.setdefault("policy", {}), dict):
         if (name := policy.setdefault("name", DEFAULT)) not in list(LATEST):
             raise UserError(f"{path}: policy.name is {name!r:.60}; choose {' or '.join(LATEST)}")
@@ -108,6 +120,8 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
         if fault["type"] == "missing":
             raise UserError(f"{source}: {key} is missing; set it, or start from a preset") from error
         cause = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "string_pattern_mismatch":
+            cause = FORMS.get(key, cause)
         given = "" if isinstance(fault["input"], dict) else f" is {fault['input']!r:.60}"
         raise UserError(f"{source}: {key}{given}: {cause[0].lower()}{cause[1:]}") from error
 
@@ -129,6 +143,10 @@ def _read(path: Path) -> Table:
             nearby = path.parent / os.path.expanduser(value)  # noqa: PTH111
             part[key] = str(nearby) if key == "path" or os.path.isdir(nearby) else value  # noqa: PTH112
     return table
+
+
+def _table(table: Table, name: str) -> Table:
+    return part if isinstance(part := table.get(name), dict) else {}
 
 
 def _merged(base: Table, over: Table) -> Table:

@@ -1,5 +1,6 @@
 """Where a run's first model comes from: a seed, a pretrained model, or another run's checkpoint."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from neurons.corpus import tokenizer as tokenizers
-from neurons.discovery import Finder
+from neurons.discovery import Finder, posts
 from neurons.errors import Outage, UserError
 from neurons.feedback import Feedback
 from neurons.owner.config import ModelTable
@@ -48,8 +49,9 @@ def find(table: ModelTable, finder: Finder | None) -> Origin | None:
         return _pretrained(table.pretrained)
     if table.from_run is None:
         return None
-    if Path(table.from_run).is_dir():
-        return _in_folder(Path(table.from_run), table.checkpoint)
+    for run_id, folder in ("", table.from_run), table.from_run.partition("@")[::2]:
+        if os.path.isdir(folder):  # noqa: PTH112 (it takes any text without raising)
+            return _in_folder(Path(folder), run_id[:16], table.checkpoint)
     if finder is None:
         raise UserError("model.from_run is no folder, and a run's id needs --network and --netuid")
     return _on_chain(finder, table.from_run, table.checkpoint)
@@ -98,18 +100,23 @@ def _on_chain(finder: Finder, named: str, checkpoint: str | None) -> Origin:
     # They may have moved on to a later run, but their buckets are the same.
     validators = {
         hotkey: post.address
-        for hotkey, post in finder.posts(block).items()
+        for hotkey, post in posts(finder.chain, block).items()
         if neurons[hotkey].permit and post.kind is not Kind.SEAL and (allowed is None or hotkey in allowed)
     }
     catalog = next(Feedback(finder.store, run.id, validators).catalogs(), None)
     return _checkpoint(finder.store, run, [*validators.values(), run.address], catalog, checkpoint)
 
 
-def _in_folder(folder: Path, checkpoint: str | None) -> Origin:
+def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
     """Buckets as folders, as the demo leaves them."""
-    found = sorted(folder.rglob("runs/*/tokenizer.json"))
-    if len(found) != 1:
-        raise UserError(f"model.from_run: {folder} holds {len(found)} runs; give the --out of one demo")
+    found = [path for path in folder.rglob("runs/*/tokenizer.json") if path.parent.name.startswith(run_id)]
+    if not found:
+        raise UserError(
+            f"model.from_run: {folder} holds no such run; give the --out of a demo or localnet that has ended"
+        )
+    if len(found) > 1:
+        ids = ", ".join(sorted(path.parent.name for path in found))
+        raise UserError(f"model.from_run: {folder} holds the runs {ids}; choose one, as in ID@{folder}")
     home, owner = found[0].parent, found[0].parents[2]
     store, catalogs = FolderStore(owner.parent, owner.name), []
     try:
@@ -126,9 +133,13 @@ def _in_folder(folder: Path, checkpoint: str | None) -> Origin:
 def _checkpoint(
     store: Store, run: Run, addresses: Sequence[str], catalog: Catalog | None, named: str | None
 ) -> Origin:
-    if not (wanted := named or (catalog and catalog.checkpoints[-1].model)):
+    listed = (
+        [saved for saved in catalog.checkpoints if saved.model.startswith(named or "")] if catalog else []
+    )
+    wanted = listed[-1].model if listed else named or ""
+    if len(wanted) < 64:
         raise UserError(
-            f"no validator lists a checkpoint of run {run.keys.run}; name one as model.checkpoint"
+            f"no validator lists such a checkpoint of run {run.keys.run}; give a whole hash as model.checkpoint"
         )
 
     def parse(data: bytes) -> Tokenizer:
@@ -145,4 +156,5 @@ def _checkpoint(
 
     place = run.address, run.keys.tokenizer
     tokenizer = fetch(store, [place], parse, limit=TOKENIZER_BYTES, timeout_s=TOKENIZER_TIMEOUT_S)
-    return Origin(f"checkpoint {wanted[:8]} of run {run.keys.run}", run.manifest.model, tokenizer, load)
+    step = f", at step {listed[-1].applied}" if listed else ""
+    return Origin(f"checkpoint {wanted[:8]} of run {run.keys.run}{step}", run.manifest.model, tokenizer, load)

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bittensor._transport.codec import is_valid_ss58_address
 from tokenizers import Tokenizer
 from transformers import CONFIG_MAPPING, AutoConfig
 
@@ -59,6 +60,11 @@ def plan(
     config: RunConfig, room: sizing.Room, finder: Finder | None = None, corpus: text.Corpus | None = None
 ) -> Plan:
     """Raises UserError for whatever could not make a working run. `corpus` replaces the built-in text."""
+    for hotkey in config.agreement.validators or ():
+        if not is_valid_ss58_address(hotkey):
+            raise UserError(f"agreement.validators holds {hotkey!r}, which is not a hotkey's address")
+    if config.agreement.validators == ():
+        raise UserError("agreement.validators is empty, so nobody could vote; name a hotkey, or leave it out")
     source = origin.find(config.model, finder)
     prepared = _data(config, source, corpus)
     index = prepared.index
@@ -99,6 +105,12 @@ def _data(config: RunConfig, source: origin.Origin | None, corpus: text.Corpus |
             raise UserError("the run has no data: run `gauntlet data prepare`, and give its --out as --data")
         return _builtin(config, source, corpus or text.read_corpus(None, BUILTIN_CHARACTERS))
     prepared = Prepared.open(Path(config.data.path))
+    length = prepared.index.sequence_length
+    if "sequence_length" in config.data.model_fields_set and config.data.sequence_length != length:
+        raise UserError(
+            f"data.sequence_length is {config.data.sequence_length}, but {config.data.path} was "
+            f"prepared with {length}; leave the key out, or prepare the data again"
+        )
     if source and Tokenizer.from_str(prepared.tokenizer.decode()).get_vocab() != source.tokenizer.get_vocab():
         raise UserError(
             f"{config.data.path} was prepared with another tokenizer than that of {source.name}; "
@@ -136,7 +148,7 @@ def _new_model(config: RunConfig, index: Index) -> ModelSpec:
     defaults = AutoConfig.for_model(architecture)
     known = sorted({*defaults.to_dict(), *defaults.attribute_map, "rope_theta"})
     for key in sizes.keys() - known:  # transformers would keep it, and never read it
-        raise unknown("run.toml", f"model.config.{key}", known)
+        raise unknown(f"a {architecture} model", f"model.config.{key}", known)
     wanted = sizes.get("vocab_size", 0)
     settings: dict[str, Any] = {"bos_token_id": index.end_of_text, "eos_token_id": index.end_of_text}
     if defaults.attribute_map.get("max_position_embeddings") not in sizes:

@@ -7,7 +7,7 @@ from itertools import islice
 
 import sparseloco
 from neurons import protocol
-from neurons.discovery import TIMEOUT_S, Finder
+from neurons.discovery import TIMEOUT_S, Finder, posts
 from neurons.errors import Outage, UserError
 from neurons.owner.plan import Plan
 from neurons.protocol.amendments import Amendments
@@ -16,6 +16,7 @@ from neurons.protocol.documents import FormatError, Signed, Signer, read_signed,
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.pointers import Pointer
+from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.run import Draft, Run
 from neurons.storage import Bucket
 
@@ -71,7 +72,7 @@ class Publisher:
     def _named_on_chain(self, block: int) -> bool:
         """Whether the owner's commitment leads here. If not, we will write it, over no live vote."""
         hotkey = self.key.ss58_address
-        post = self.finder.posts(block).get(hotkey)
+        post = posts(self.finder.chain, block).get(hotkey)
         if post is None or post.address == self.bucket.address:
             return post is not None
         age = block - self.finder.chain.commitments(block)[hotkey].block
@@ -92,10 +93,20 @@ class Publisher:
             earlier = read_signed(Manifest, data or b"")
             if earlier.doc == plan.manifest(owner, first_model, earlier.doc.timing.start_block):
                 return earlier
-        start = self.finder.chain.head() + plan.config.timing.start_in_blocks
+        start = self._free_from() + plan.config.timing.start_in_blocks
         manifest = sign(plan.manifest(owner, first_model, start), self.key)
         self.bucket.write(key, manifest.data)
         return manifest
+
+    def _free_from(self) -> int:
+        """Nodes see a new run within half a window, and first finish the window that they are in then."""
+        head = self.finder.chain.head()
+        with suppress(Outage, UserError):
+            last = self.finder.run()
+            seen = head + last.manifest.timing.window_blocks // 2 + FINALITY_BLOCKS
+            if seen >= last.terms.window(0).open:
+                return last.terms.at(seen).close
+        return head
 
     def _upload_shards(self, run: Run, plan: Plan) -> None:
         """An object is whole or absent, and its name is its digest."""

@@ -1,10 +1,9 @@
 """Amendments: the owner's signed changes to a running run, and the terms that hold in each window."""
 
 from bisect import bisect_right
-from itertools import pairwise
 from typing import Annotated, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, ValidationError
 
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from gauntlet.policies import Policy
@@ -53,7 +52,10 @@ class Amendment(Frozen):
 
 
 class Amendments(Signable):
-    """All of a run's, in one document that only grows. The nth makes revision n."""
+    """All of a run's, in one document that only grows. The nth makes revision n.
+
+    From its window on, it replaces all before it, even those that were due later.
+    """
 
     KIND = "amendments"
     MAX_BYTES = 2**20
@@ -66,12 +68,6 @@ class Amendments(Signable):
     def signer(self) -> str:
         return self.owner
 
-    @model_validator(mode="after")
-    def _in_order(self) -> Self:
-        if any(later.window < earlier.window for earlier, later in pairwise(self.changes)):
-            raise ValueError("an amendment starts before the one that it follows")
-        return self
-
 
 class Terms:
     """A manifest in each of its revisions. A revision's timing holds only for the windows under it."""
@@ -81,15 +77,25 @@ class Terms:
         self.changes = amendments.doc.changes if amendments else ()
         if amendments and (amendments.doc.run, amendments.doc.owner) != (manifest.digest, manifest.doc.owner):
             raise FormatError("the amendments are for another run, or by another owner")
-        self.revisions = [manifest.doc]
+        self.revisions, self._firsts = [manifest.doc], list[int]()
         for change in self.changes:
             try:
-                self.revisions.append(change.applied_to(self.revisions[-1]))
+                self.revisions.append(change.applied_to(self.revisions[self.revision(change.window)]))
             except ValidationError as error:
                 cause = error.errors()[0]["msg"].removeprefix("Value error, ")
                 raise FormatError(f"amendment {len(self.revisions)} cannot hold: {cause}") from error
-        self._firsts = [change.window for change in self.changes]
+            self._firsts = [min(first, change.window) for first in (*self._firsts, change.window)]
         self._opens = [self.window(number).open for number in self._firsts]
+
+    @property
+    def effective(self) -> list[Amendment]:
+        """Without those that were replaced before they began."""
+        return [c for revision, c in enumerate(self.changes, 1) if self.revision(c.window) == revision]
+
+    def describe(self, change: Amendment) -> list[str]:
+        """What differs from the window before it."""
+        before = self.revisions[self.revision(change.window - 1)]
+        return differences(Amendment.restating(before, change.window), change)
 
     def revision(self, window: int) -> int:
         return bisect_right(self._firsts, window)
@@ -107,3 +113,16 @@ class Terms:
         least, most = manifest.norm_bounds(applied, values)
         longest = max(earlier.inner.steps for earlier in self.revisions[: revision + 1])
         return least, most * (longest / manifest.inner.steps)
+
+
+def differences(before: Amendment, after: Amendment) -> list[str]:
+    """Such as `burn: 0.0 -> 0.2`. Another policy is one line, whatever its parameters."""
+
+    def flat(change: Amendment) -> dict[str, object]:
+        policy = change.policy.model_dump(mode="json")
+        named = {"policy": f"{policy.pop('name')} v{policy.pop('version')}"}
+        terms = change.model_dump(include={"burn", "inner_steps", "k"}) | dict(change.phases)
+        return named | terms | (policy if type(before.policy) is type(after.policy) else {})
+
+    old = flat(before)
+    return [f"{key}: {old[key]} -> {value}" for key, value in flat(after).items() if old[key] != value]

@@ -14,6 +14,7 @@ from neurons.protocol.windows import writes_an_epoch
 from neurons.service.station import Station
 from neurons.service.status import Quorum
 from neurons.storage import StoreError
+from neurons.storage.client import Refused
 
 READ_TIMEOUT_S = 15.0
 LEAST_COST_BYTES = 100  # of one commitment
@@ -85,7 +86,10 @@ def coldkey(station: Station, role: str) -> str:
 def bucket(station: Station, role: str) -> str:
     """Write, and then read as the others would."""
     store, key = station.bucket, f"probe-{uuid.uuid4().hex}"
-    store.write(key, key.encode())
+    try:
+        store.write(key, key.encode())
+    except Refused as error:  # trying again would not help
+        raise UserError(str(error)) from error
     try:
         found = store.read(store.address, key, limit=len(key), timeout_s=READ_TIMEOUT_S)
         fault = None if found == key.encode() else "it is not there"

@@ -100,7 +100,7 @@ def _wandb(project: str, role: str, hotkey: str) -> Iterator[Sink]:
         import wandb
     except ImportError as error:
         raise UserError(
-            "--wandb needs its library; in a clone, run: .venv/bin/pip install '.[wandb]'"
+            "--wandb needs its library; in Gauntlet's environment, run: pip install wandb"
         ) from error
 
     entity, _, name = project.rpartition("/")

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from loguru import logger
 
+from gauntlet.policies import Policy
 from neurons.chain import Chain
 from neurons.errors import UserError
 from neurons.miner import Miner
@@ -125,11 +126,17 @@ class Mining:
 
 
 class Validating:
-    def __init__(self, run: Run, means: Means) -> None:
+    def __init__(self, run: Run, means: Means, also: Policy | None = None) -> None:
         self.means, store = means, Copying(means.bucket, means.folder)
         store.keep(run.keys.manifest, run.signed.data)
         self.node = Validator(
-            run, means.key, means.chain, store, micro_batch=means.micro_batch, compute=means.compute
+            run,
+            means.key,
+            means.chain,
+            store,
+            micro_batch=means.micro_batch,
+            compute=means.compute,
+            also=also,
         )
 
     def tidy(self) -> None:

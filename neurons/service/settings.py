@@ -36,6 +36,9 @@ class Settings:
     micro_batch: int | None = None
     threads: int | None = None
     keep_windows: int = 48
+    archive: bool = False
+    also_policy: str | None = None
+    axon: str | None = None  # ignored
 
     log_level: str = "info"
     log_format: str = "text"

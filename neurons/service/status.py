@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from neurons.chain import Chain, Metagraph, Neuron
+from neurons.discovery import posts
 from neurons.feedback import Feedback
 from neurons.protocol.commitments import Kind
 from neurons.protocol.records import Record
@@ -26,10 +27,12 @@ class Quorum:
     @classmethod
     def read(cls, run: Run, chain: Chain, joining: str | None = None) -> "Quorum":
         block = chain.finalized()
-        ballot, since = run.ballot(chain, block), run.terms.at(block).number - ACTIVE_WINDOWS
-        # Votes alone: an owner who never validates has named a bucket too.
+        ballot, slots = run.ballot(chain, block), chain.commitments(block)
+        since = block - ACTIVE_WINDOWS * run.manifest.timing.window_blocks
+        # Votes alone, since an owner who never validates has named a bucket too. Those in the last run
+        # count, since their validators are on their way to this one.
         heard = {
-            h for h, post in ballot.board.posts.items() if post.kind is Kind.VOTE and post.window >= since
+            h for h, post in posts(chain, block).items() if post.kind is Kind.VOTE and slots[h].block >= since
         }
         active = tuple(hotkey for hotkey in ballot.stakes if hotkey in heard or hotkey == joining)
         stake = sum(ballot.stakes[hotkey] for hotkey in active)
@@ -54,15 +57,21 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
     step = max(_step_after(record), saved.applied if saved else 0)
     phase, deadline = window.phase(block) if block >= window.open else ("waiting", window.open)
     finished = step >= run.manifest.outer.steps
-    validators = [_validator(graph.neurons[h], ballot, quorum, block) for h in ballot.addresses]
+    every = posts(chain, block)
+    buckets = {h: every[h].address for h in ballot.stakes if h in every and every[h].kind is not Kind.SEAL}
+    validators = [
+        _validator(graph.neurons[h], ballot, quorum, block) | {"address": buckets[h]} for h in buckets
+    ]
     ages = [v["weights_age_blocks"] for v in validators if v["weights_age_blocks"] is not None]
-    sealers = ballot.board.posts.keys() - ballot.addresses.keys()
+    sealers = every.keys() - buckets.keys()
     return {
         "run": run.id,
         "name": run.manifest.name,
         "policy": run.manifest.policy.name,
         "revision": run.revision,
-        "amendments": [change.model_dump(mode="json") for change in run.terms.changes],
+        "amendments": [
+            c.model_dump(mode="json") | {"differences": run.terms.describe(c)} for c in run.terms.effective
+        ],
         "block": block,
         "block_time_s": chain.block_time_s,
         "window": window.number,
@@ -81,7 +90,7 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
         "miners": [
             _miner(neuron, graph, record, block)
             for hotkey, neuron in graph.neurons.items()
-            if hotkey not in ballot.addresses and (hotkey != graph.owner_hotkey or hotkey in sealers)
+            if hotkey not in buckets and (hotkey != graph.owner_hotkey or hotkey in sealers)
         ],
     }
 

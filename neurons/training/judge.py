@@ -1,6 +1,7 @@
 """The validator's model, as Gauntlet's scoring sees it. No update is ever made dense."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,7 +34,9 @@ class Judge:
     def spans(self, sample: Sample) -> tuple[list[float], list[float]]:
         parts = self.data.batch(sample).split(self.micro_batch)
         losses_BT = torch.cat([token_losses(self.model, part, self.compute) for part in parts])
-        return losses_BT.mean(dim=1).tolist(), losses_BT[:, losses_BT.shape[1] // 2 :].mean(dim=1).tolist()
+        quarter = -(-losses_BT.shape[1] // 4)
+        ends = torch.cat([losses_BT[:, :quarter], losses_BT[:, -quarter:]])
+        return losses_BT.mean(dim=1).tolist(), ends.mean(dim=1).tolist()
 
     def held_out_loss(self) -> float:
         losses = self._losses(self.data.held_out())
@@ -89,9 +92,12 @@ def _dot(grads: Params, update: Payload) -> float:
 
 
 def _groups(params: Params, count: int) -> list[list[str]]:
-    """The tensors from the input to the output, cut into parts of about equal size."""
+    """The tensors by kind and then by depth, cut into parts of about equal size.
+
+    So a miner that leaves out a kind of tensor, or a stretch of layers, leaves out whole parts.
+    """
     groups, total, before = [list[str]() for _ in range(count)], sum(p.numel() for p in params.values()), 0
-    for name, param in params.items():
+    for name, param in sorted(params.items(), key=lambda item: re.sub("[0-9]+", "", item[0])):
         groups[min((2 * before + param.numel()) * count // (2 * total), count - 1)].append(name)
         before += param.numel()
     return groups

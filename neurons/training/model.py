@@ -1,5 +1,6 @@
 """The `transformers` model that a manifest describes."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -29,7 +30,9 @@ def describe(architecture: str = "llama", **settings: Any) -> ModelSpec:
     pinned = {
         key: value for key, value in config.items() if key not in ("model_type", "transformers_version")
     }
-    return ModelSpec(architecture=architecture, config=pinned)
+    return ModelSpec(
+        architecture=architecture, config=json.loads(json.dumps(pinned))
+    )  # some keys are numbers
 
 
 def build(spec: ModelSpec, device: str = "cpu") -> nn.Module:
@@ -64,7 +67,7 @@ def seeded(spec: ModelSpec, seed: int) -> Params:
 
 def _refuse_code(settings: Mapping[str, object]) -> None:
     for key, value in settings.items():
-        if key.startswith(CODE_SETTINGS) and value:
+        if str(key).startswith(CODE_SETTINGS) and value:
             raise UserError(
                 f"the run's model sets {key!a}, which could load code; a manifest may not do that"
             )

@@ -95,6 +95,18 @@ def test_replay_names_the_windows_in_which_a_validator_ignored_an_amendment(tmp_
     assert (result.mismatch, result.outdated, net.record(2).burned) == (None, [1], 1.0)
 
 
+def test_an_amendment_for_a_mistyped_window_can_be_withdrawn(tmp_path):
+    net = Net(tmp_path, "", validator=False).amend(window=9999, terms={"burn": 0.9})
+    with pytest.raises(UserError, match="due in window 9999"):
+        net.amend(terms={"inner_steps": 4})
+    terms = net.amend(window=5, terms={"inner_steps": 4}).run.terms
+    assert [(net.run.at(w).manifest.burn, net.run.at(w).manifest.inner.steps) for w in (4, 9999)] == [
+        (0, 5),
+        (0, 4),
+    ]
+    assert [terms.describe(change) for change in terms.effective] == [["inner_steps: 5 -> 4"]]
+
+
 def test_an_old_copy_of_the_amendments_undoes_nothing(tmp_path):
     net = Net(tmp_path, "", validator=False)
     first = net.amend(terms={"burn": 0.1}).run.amendments.data
@@ -137,7 +149,7 @@ def test_windows_tile_the_blocks_whatever_is_amended(manifest, changes):
         phases = Phases(**dict(manifest.doc.timing.phases) | {"train_blocks": train})
         return Amendment.restating(manifest.doc, window).model_copy(update={"phases": phases})
 
-    amended = terms(manifest, (change(*each) for each in sorted(changes)))
+    amended = terms(manifest, (change(*each) for each in changes))
     assert amended.at(0) == amended.window(0) and amended.window(0).open == manifest.doc.timing.start_block
     for number in range(15):
         window = amended.window(number)

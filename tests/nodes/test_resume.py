@@ -106,3 +106,21 @@ def test_a_miner_under_bf16_autocast_stays_in_sync(tmp_path):
     assert kinds == {torch.bfloat16}
     assert net.entry(1, "a").verdict.ok and "a" in net.gathered(1)
     assert len(net.hashes()) == 1
+
+
+def test_a_miner_that_starts_late_waits_for_the_next_window(tmp_path):
+    net = Net(tmp_path, "a")
+    net.run_until(net.window(1).seal - 5)
+    net.boot("a")
+    net.nodes["a"].wrap = None  # it would raise if it were called
+    net.run_until(net.window(1).propose)
+    del net.nodes["a"].wrap
+    assert net.finish(2).entry(2, "a").verdict.ok
+
+
+def test_two_miners_with_one_hotkey_are_told_so(tmp_path, log):
+    net = Net(tmp_path, "a")
+    net.start("twin", net.nodes["a"].live())
+    net.boot("a", slices=2)
+    net.finish(0)
+    assert "Another node is mining with this hotkey" in "".join(log)

@@ -40,7 +40,8 @@ def test_a_file_goes_over_its_preset_however_it_was_saved(tmp_path, encoding):
         ("burn = nan", "burn is nan"),
         ("name = 2026-01-01T00:00:00", "name is"),
         ("inner = 3", "inner is 3"),
-        ("policy = 'paper'", "policy is 'paper'"),
+        ("policy = 3", "policy is 3"),
+        ("name = 'café run'", "use up to 64 letters"),
         ("[model]\npretrained = 'a'\nfrom_run = 'b'", "just one of"),
         ("[outer", "not valid TOML"),
     ],
@@ -71,6 +72,8 @@ def test_an_empty_file_and_an_unknown_preset(tmp_path):
         ({"model": {"config": {"hidden_size": "wide"}}}, "cannot build"),
         ({"model": {"config": {"num_key_value_heads": 3}}}, "must divide|cannot build"),
         ({"model": {"config": {"max_position_embeddings": 8}}}, "the model takes 8"),
+        ({"agreement": {"validators": ["abc"]}}, "not a hotkey's address"),
+        ({"agreement": {"validators": []}}, "nobody could vote"),
         ({"model": {"architecture": "lama"}}, "transformers does not know"),
     ],
 )

@@ -118,7 +118,14 @@ def pretrained(tmp_path_factory):
     """Another architecture, with tied embeddings, saved in half precision."""
     folder = tmp_path_factory.mktemp("pretrained")
     sizes = GPT2Config(
-        vocab_size=320, n_positions=32, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+        vocab_size=320,
+        n_positions=32,
+        n_embd=32,
+        n_layer=1,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+        num_labels=1,
     )
     AutoModelForCausalLM.from_config(sizes, dtype=torch.bfloat16).save_pretrained(folder)
     text.train_tokenizer(corpus().texts, 320).save(str(folder / "tokenizer.json"))
@@ -158,6 +165,8 @@ def test_prepared_data_is_published_if_its_tokenizer_is_the_models(world, tmp_pa
 
     with pytest.raises(UserError, match="another tokenizer"):
         planned(**existing(pretrained=str(pretrained)), **data("other"))
+    with pytest.raises(UserError, match="was prepared with 24"):
+        planned(data=data("other")["data"] | {"sequence_length": 16})
     assert planned(**data("other")).model.config["vocab_size"] == 310
     run = world.publish(**existing(pretrained=str(pretrained)), **data("same")).run
     last = run.dataset(world.store("a")).batch([run.manifest.data.sequences - 1])[0]
@@ -173,7 +182,8 @@ def test_a_run_starts_from_another_runs_checkpoint(tmp_path):
     for table, wanted in [
         ({"from_run": str(tmp_path / "old")}, latest),
         ({"from_run": f"{net.run.id}@folder:owner"}, latest),
-        ({"from_run": str(tmp_path / "old"), "checkpoint": older}, older),
+        ({"from_run": f"{net.run.id}@{tmp_path / 'old'}"}, latest),
+        ({"from_run": str(tmp_path / "old"), "checkpoint": older[:8]}, older),
     ]:
         plan = planned(finder, **existing(**table))
         assert sparseloco.model_hash(plan.first_model()) == wanted

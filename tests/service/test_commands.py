@@ -66,7 +66,7 @@ def test_each_common_fault_is_one_message_with_the_remedy(subnet, gauntlet, role
     one_message(gauntlet(role, subnet("owner"), "--netuid", 9), 2, "no subnet 9")
     one_message(gauntlet(role, subnet("owner"), "-H", "other"), 2, "btcli wallet new-hotkey")
     one_message(gauntlet(role, subnet("stranger")), 2, "not registered", "btcli subnets register")
-    one_message(gauntlet(role, subnet("owner", GAUNTLET_BUCKET_SECRET="not-it")), 1, "GAUNTLET_BUCKET_SECRET")
+    one_message(gauntlet(role, subnet("owner", GAUNTLET_BUCKET_SECRET="not-it")), 2, "GAUNTLET_BUCKET_SECRET")
     one_message(gauntlet(role, subnet("owner", GAUNTLET_BUCKET_READ_SECRET="not-it")), 1, "_READ_SECRET")
     one_message(gauntlet(role, subnet("owner")), 2, "no run is published", "gauntlet run create")
     subnet.chain.limits = replace(subnet.chain.limits, weights_version=2)
@@ -156,7 +156,7 @@ def test_create_amend_and_status(published, gauntlet):
         None,
         30,
     )
-    one_message(gauntlet("run", "amend", published("owner"), "--burn", 0, "--window", 3), 2, "earliest is 4")
+    one_message(gauntlet("run", "amend", published("owner"), "--burn", 0), 2, "due in window 4")
     assert published.node.requests["author_submitAndWatchExtrinsic"] == writes
 
     where = [

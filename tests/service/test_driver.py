@@ -99,6 +99,11 @@ def test_nodes_follow_the_owner_to_a_new_run_after_finishing_their_window(stage)
         stage.start(name)
     stage.until(stage.run.terms.window(1).open + 1)
     old, new = stage.roles[OWNER].node, stage.publish(settle=False, name="next").run
+    stage.until(stage.chain.head + 1)
+    status = look(new, stage.finder().chain, stage.store("a"))
+    assert status["quorum"]["met"] and status["weights_age_blocks"] is not None
+    stage.until(new.terms.window(0).close)
+    assert stage.roles[OWNER].node.journal.ledger.last.entry(stage.hotkey("a")).verdict.ok
     stage.until(new.terms.window(2).close)
     assert (old.journal.ledger.last.window, old.shelf.saved[-1].applied) == (1, 2)
     assert [role.node.run.id for role in stage.roles.values()] == [new.id] * 2

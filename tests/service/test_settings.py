@@ -171,8 +171,14 @@ def test_every_documented_command_parses_and_every_setting_is_documented():
     for words in documented("gauntlet"):
         parse(typer.main.get_command(app), words)
     pages = "".join(PAGES.values())
-    miner = typer.main.get_command(app).commands["miner"]
-    flags = [flag for parameter in miner.params if not parameter.hidden for flag in parameter.opts]
+    commands = typer.main.get_command(app).commands
+    flags = [
+        flag
+        for name in ("miner", "validator")
+        for parameter in commands[name].params
+        if not parameter.hidden
+        for flag in parameter.opts
+    ]
     assert [name for name in (*options.VARIABLES, *flags) if f"`{name}`" not in pages] == []
 
 

@@ -1,0 +1,44 @@
+"""Many hotkeys."""
+
+import torch
+
+from neurons.arena.player import Player
+from neurons.arena.strategies.skimping import Half
+from neurons.protocol.windows import Window
+from neurons.training.model import Params
+
+
+class Ring(Player, name="ring"):
+    """Two hotkeys train one update on both their data, and each sends half of its values."""
+
+    hotkeys = 2
+    pooled: Params
+
+    def rows(self, window: Window) -> list[torch.Tensor]:
+        return [torch.cat(step) for step in zip(*(mate.batches(window) for mate in self.team), strict=True)]
+
+    def mine(self, value: torch.Tensor) -> torch.Tensor:
+        return value * (torch.arange(value.shape[-1]) % self.hotkeys == self.team.index(self))
+
+    def train(self, window: Window) -> bytes:
+        if self is self.team[0]:
+            self.pooled = self.delta(self.rows(window))
+        leader = self.team[0]
+        assert isinstance(leader, Ring)
+        return self.trainer.compressor.compress({name: self.mine(v) for name, v in leader.pooled.items()})
+
+
+class Spread(Ring, name="spread"):
+    """Two hotkeys share one miner's work, on half of the data of each, and both send the result."""
+
+    def rows(self, window: Window) -> list[torch.Tensor]:
+        return [batch[::2] for batch in super().rows(window)]
+
+    def mine(self, value: torch.Tensor) -> torch.Tensor:
+        return value
+
+
+class Phoenix(Half, name="phoenix"):
+    """Does half the work, and registers again every four windows to shed its record."""
+
+    lifetime = 4
