@@ -1,0 +1,105 @@
+// Choosing the view, drawing it again without losing the reader's place, and following a live run.
+
+const POLL_MS = 2000;
+const page = document.getElementById("page"), live = document.documentElement.dataset.live === "true";
+const title = (text) => el("h1", { id: "title", tabindex: -1 }, text);
+const askedFor = () => /^#miner=(.+)$/.exec(location.hash)?.[1].replace("%40", "@");
+
+function banners() {
+  const { alert, status, run } = report;
+  const shown = run ? "Only the windows before that are shown." : "Nothing could be checked.";
+  return [
+    alert && el("p.banner.alarm", { id: "alert" }, el("strong", null, "The records do not hold up. "),
+      `${sentence(alert)}. ${shown}`),
+    status && el("p.banner", { id: "status" }, status),
+    state.offline && el("p.banner.alarm", { id: "offline" }, "The server does not answer, so this page may be behind."),
+  ];
+}
+
+function view() {
+  if (!report.run) {
+    return [el("header", null, el("p.brand", null, "Gauntlet report"), title("No windows to show")), banners()];
+  }
+  if (!askedFor()) return overview();
+  const miner = findMiner(askedFor());
+  return miner ? minerView(miner) : unknownView();
+}
+
+function footer() {
+  const idle = report.run?.idle;
+  return el("footer", null, live && "This page follows the run. ",
+    "It shows one validator's records, whose signatures and weights were checked. The losses are as it measured them.",
+    idle > 0 && ` Not shown: ${counted(idle, "hotkey")} that never sealed, such as the validators'.`);
+}
+
+function render() {
+  Plot.shown = [];
+  page.replaceChildren(...present([view(), footer()]));
+  document.title = `${document.getElementById("title").textContent} · Gauntlet`;
+  drawPlots();
+}
+
+const drawPlots = () => Plot.shown.forEach((plot) => plot.draw());
+
+// What is at the top of the screen, by id, since what lies above it may grow.
+function anchor() {
+  const node = [...page.querySelectorAll("section[id], tr[id]")].find((each) => {
+    const { top, bottom } = each.getBoundingClientRect();
+    return top >= 0 || (bottom > 0 && !each.querySelector("tr[id]"));
+  });
+  return scrollY > 0 && node ? { id: node.id, top: node.getBoundingClientRect().top } : null;
+}
+
+function change(choices) {
+  const focused = document.activeElement, at = anchor(), y = scrollY;
+  const { selectionStart, selectionEnd } = focused;
+  const sideways = [...page.querySelectorAll(".scroll")].map((node) => [node.id, node.scrollLeft]);
+  Object.assign(state, choices);
+  render();
+  for (const [id, left] of sideways) document.getElementById(id)?.scrollTo(left, 0);
+  const again = focused.id ? document.getElementById(focused.id) : null;
+  again?.focus({ preventScroll: true });
+  if (selectionStart != null) again?.setSelectionRange(selectionStart, selectionEnd);
+  const landmark = at && document.getElementById(at.id);
+  scrollTo(0, landmark ? scrollY + landmark.getBoundingClientRect().top - at.top : y);
+}
+
+let overviewPlace = null;
+
+function navigate(event) {
+  if (!event.oldURL.includes("#miner=")) overviewPlace = { y: scrollY, id: document.activeElement.id };
+  const place = askedFor() ? null : overviewPlace;
+  render();
+  document.getElementById(place?.id || "title")?.focus({ preventScroll: true });
+  scrollTo(0, place?.y ?? 0);
+}
+
+async function poll(tag) {
+  let text = report.text, offline = false;
+  try {
+    const answer = await fetch("content.json", { headers: tag ? { "If-None-Match": tag } : {} });
+    if (answer.ok) [text, tag] = [await answer.text(), answer.headers.get("ETag")];
+    else offline = answer.status !== 304;
+  } catch {
+    offline = true;
+  }
+  setTimeout(poll, POLL_MS, tag);
+  // As page.py wrote it into the page, so that the first answer is not taken for news.
+  text = text.replaceAll("<", "\\u003c");
+  if (text === report.text && offline === state.offline) return;
+  load(text);
+  change({ offline });
+}
+
+let drawnWidth = page.clientWidth;
+
+history.scrollRestoration = "manual";
+load(document.getElementById("content").textContent);
+render();
+addEventListener("hashchange", navigate);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => change({}));
+new ResizeObserver(() => {
+  if (page.clientWidth !== drawnWidth) drawPlots();
+  drawnWidth = page.clientWidth;
+}).observe(page);
+if (live) setTimeout(poll, POLL_MS);

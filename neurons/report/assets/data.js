@@ -1,0 +1,81 @@
+// The content, unpacked. packing.py and content.py are the other half of this format.
+
+const LETTERS = {
+  missed: "M", late: "L", unserved: "U", malformed: "F", copied: "C", stale: "S", out_of_scale: "N",
+  out_of_sync: "Y",
+};
+
+// All that the reader has chosen. It outlives the elements, which are made anew whenever the content changes.
+const state = { strip: 0, sort: "pay", filter: "", listed: 25, cursors: {}, offline: false };
+let report;
+
+function load(text) {
+  report = { ...JSON.parse(text), text };
+  report.miners?.forEach((miner, seat) => {
+    miner.seat = seat;
+    miner.label = `${miner.uid} ${miner.name ?? miner.hotkey.slice(0, 6)}`;
+    miner.href = `#miner=${miner.hotkey}@${miner.registered_at}`;
+    miner.windows = sum(Object.values(miner.verdicts));
+    miner.rows = miner.rows.map(unpackRow);
+  });
+  for (const each of report.strips ?? []) {
+    each.length = each.records.length;
+    each.tracks = each.tracks.map((track) => track && unpackTrack(track, each.countBytes));
+  }
+}
+
+function unpackRow([window, code, reason, gathered, slope, gain, lift, rating, pay, layout, ...values]) {
+  const factors = new Map(report.layouts[layout].map((name, i) => [name, values[i]]));
+  return { window, code: report.codes[code], reason, gathered, slope, gain, lift, rating, pay, factors };
+}
+
+function unpackTrack([start, counts, means], countBytes) {
+  const Counts = countBytes === 1 ? Uint8Array : Uint32Array;
+  return { start, counts: new Counts(buffer(counts)), means: new Uint16Array(buffer(means)) };
+}
+
+function buffer(base64) {
+  const text = atob(base64), raw = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) raw[i] = text.charCodeAt(i);
+  return raw.buffer;
+}
+
+// An IEEE half, with null for NaN.
+function half(bits) {
+  const sign = bits >> 15 ? -1 : 1, exponent = (bits >> 10) & 31, fraction = (bits & 1023) / 1024;
+  if (exponent === 31) return null;
+  return sign * (exponent ? (1 + fraction) * 2 ** (exponent - 15) : fraction * 2 ** -14);
+}
+
+const strip = () => report.strips[state.strip] ?? report.strips[0];
+
+// A miner in one bin of the strip on show, or null if it has no record there.
+function cell(miner, bin) {
+  const track = strip().tracks[miner.seat], at = bin - track?.start;
+  if (!track?.counts[4 * at]) return null;
+  const { counts, means } = track;
+  return {
+    windows: counts[4 * at], passed: counts[4 * at + 1], fault: report.codes[counts[4 * at + 2]],
+    gathered: counts[4 * at + 3],
+    pay: half(means[3 * at]), rating: half(means[3 * at + 1]), margin: half(means[3 * at + 2]),
+  };
+}
+
+const bins = () => strip().records.map((_, bin) => bin);
+const along = (miner, figure) => bins().map((bin) => cell(miner, bin)?.[figure] ?? null);
+const onShow = () => report.miners.filter((miner) => strip().tracks[miner.seat]);
+const firstOf = (bin) => strip().first + bin * strip().width;
+const binOf = (window) => clamp(Math.floor((window - strip().first) / strip().width), 0, strip().length - 1);
+
+function binName(bin) {
+  const first = firstOf(bin), last = Math.min(first + strip().width - 1, strip().last);
+  return first === last ? `Window ${whole(first)}` : `Windows ${whole(first)} to ${whole(last)}`;
+}
+
+const minerLink = (miner, place) => el("a.name", { href: miner.href, id: `${place}-${miner.seat}` }, miner.label);
+const codeName = (code) => code.replaceAll("_", " ");
+
+function swatch(code) {
+  const style = { background: tone(code), color: inkOn(tone(code)) };
+  return el("span.swatch", { style, "aria-hidden": "true" }, LETTERS[code]);
+}

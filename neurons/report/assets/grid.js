@@ -1,0 +1,73 @@
+// Miners by windows. A row is a uid, so there are never more rows than the subnet has places.
+
+const GRID_HEIGHT = 520, LABELLED_ROW = 13;
+
+// `colours(cell)` lists [colour, opacity] from the bottom up. `letter(cell)` is drawn where it fits.
+function grid({ id, label, miners, colours, letter, read, left }) {
+  const rows = byUid(miners), tall = clamp(Math.floor(GRID_HEIGHT / rows.length), 2, 22);
+  const holder = (bin, row) => rows[row]?.findLast((miner) => cell(miner, bin));
+  const plot = new Plot({
+    id, label, height: tall * rows.length, uids: rows.map(([miner]) => miner.uid),
+    left: left ?? (tall < LABELLED_ROW ? 52 : 84),
+    read: (bin, row) => read(bin, holder(bin, row)),
+    open: (bin, row) => holder(bin, row) && location.assign(holder(bin, row).href),
+    paint(context, box) {
+      const tones = new Map(), toneOf = (name) => tones.get(name) ?? tones.set(name, tone(name)).get(name);
+      rows.forEach((holders, row) => {
+        const lane = { ...box, top: row * tall, tall, toneOf };
+        for (const miner of holders) paintCells(context, lane, miner, colours, letter);
+        for (const miner of holders.slice(1)) paintHandover(context, lane, miner);
+      });
+      if (rows.length > 1 || left == null) labelRows(context, box, rows, tall);
+    },
+  });
+  return [plot.node, plot.readout];
+}
+
+function byUid(miners) {
+  const rows = new Map();
+  for (const miner of miners) rows.set(miner.uid, [...(rows.get(miner.uid) ?? []), miner]);
+  return [...rows.values()];
+}
+
+// To whole device pixels, or thin cells would blur into stripes.
+const snap = (x) => Math.round(x * devicePixelRatio) / devicePixelRatio;
+
+function paintCells(context, lane, miner, colours, letter) {
+  const gapX = lane.step >= 7 ? 1 : 0, gapY = lane.tall >= 7 ? 1 : 0;
+  const { start, counts } = strip().tracks[miner.seat];
+  context.textAlign = "center";
+  for (let bin = start; bin < start + counts.length / 4; bin++) {
+    const here = cell(miner, bin);
+    if (!here) continue;
+    const x = snap(lane.left + bin * lane.step), wide = snap(lane.left + (bin + 1) * lane.step) - x - gapX;
+    const layers = colours(here);
+    for (const [colour, opacity] of layers) {
+      context.fillStyle = lane.toneOf(colour);
+      context.globalAlpha = opacity;
+      context.fillRect(x, snap(lane.top), wide, snap(lane.top + lane.tall) - snap(lane.top) - gapY);
+    }
+    context.globalAlpha = 1;
+    if (lane.step >= 8 && lane.tall >= LABELLED_ROW && letter?.(here)) {
+      context.fillStyle = inkOn(lane.toneOf(layers.at(-1)[0]));
+      context.fillText(letter(here), x + wide / 2, lane.top + lane.tall / 2);
+    }
+  }
+}
+
+function paintHandover(context, lane, miner) {
+  context.fillStyle = lane.toneOf("ink");
+  context.fillRect(snap(lane.left + strip().tracks[miner.seat].start * lane.step) - 1, lane.top, 2, lane.tall);
+}
+
+function labelRows(context, box, rows, tall) {
+  const every = tall < LABELLED_ROW ? Math.ceil(32 / tall) : 1;
+  context.fillStyle = tone("muted");
+  context.textAlign = "left";
+  rows.forEach((holders, row) => {
+    if (row % every) return;
+    const { uid, label } = holders.at(-1), text = every > 1 ? `uid ${uid}` : label;
+    const y = clamp((row + 0.5) * tall, 6, box.height - 6);
+    context.fillText(text.length > 14 ? `${text.slice(0, 13)}…` : text, 0, y, box.left - 6);
+  });
+}

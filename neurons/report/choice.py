@@ -1,0 +1,88 @@
+"""Which records to read, when a folder has several validators' or runs', or none was named."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from neurons.audit.ledger import Mismatch
+from neurons.audit.places import Folder
+from neurons.audit.sources import ADVICE, Source, Walk, find, folders
+from neurons.errors import UserError
+from neurons.protocol import keys
+
+RUNS = Path("runs")
+LISTED = 5
+
+
+@dataclass(frozen=True, repr=False)  # a bucket's address may hold a key
+class Wanted:
+    target: str
+    run: str | None = None
+    validator: str | None = None  # its hotkey, or the start of that
+    local_buckets: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    walk: Walk
+    others: int  # sets of records that were passed over
+
+    def describe(self) -> list[str]:
+        ledger = self.walk.ledger
+        lines = [
+            f"Records    {self.walk.source.name}",
+            f"Run        {ledger.manifest.name} ({ledger.run[:16]})",
+            f"Validator  {ledger.validator}",
+        ]
+        if self.others:
+            lines.append(
+                f"           Sets of records not read: {self.others}. Choose with --validator or --run."
+            )
+        return lines
+
+
+def default_target(state_dir: Path) -> tuple[str, str]:
+    """A folder, and why it is that one."""
+    if dated := [(max(times), folder) for folder in RUNS.glob("*") if (times := _times_under(folder))]:
+        return str(max(dated)[1]), f"the newest folder with records in {RUNS}/"
+    if _times_under(state := state_dir.expanduser()):
+        return str(state), "the state folder"
+    raise UserError(f"there are no records in {RUNS}/ or {state_dir}; as DIR, {ADVICE}")
+
+
+def choose(wanted: Wanted) -> Choice:
+    """Of the run that was last written to, the longest. Raises Mismatch if none can be opened."""
+    sources = find(wanted.target, run=wanted.run, local_buckets=wanted.local_buckets)
+    walks, faults = [], []
+    for source in sources:
+        try:
+            walks.append(Walk(source))
+        except Mismatch as mismatch:
+            faults.append(mismatch)
+    signed = [walk for walk in walks if walk.ledger.validator.startswith(wanted.validator or "")]
+    if faults and not signed:
+        raise faults[0]
+    if wanted.validator and len(_validators(signed)) != 1:
+        cause = "several validators' hotkeys start" if signed else "no validator's hotkey here starts"
+        known = ", ".join(_validators(signed or walks)[:LISTED])
+        raise UserError(f"{cause} with {wanted.validator}; for --validator, choose from {known}")
+    run = max(signed, key=lambda walk: (walk.tip.records > 0, _written(walk.source))).ledger.run
+    longest = max((walk for walk in signed if walk.ledger.run == run), key=lambda walk: walk.tip.records)
+    return Choice(longest, len(sources) - 1)
+
+
+def _validators(walks: list[Walk]) -> list[str]:
+    return sorted({walk.ledger.validator for walk in walks})
+
+
+def _times_under(root: Path) -> list[float]:
+    with suppress(UserError):
+        return [_written(Folder(folder)) for folder in folders(root) if (folder / keys.RECORDS).is_dir()]
+    return []
+
+
+def _written(source: Source) -> float:
+    with suppress(OSError):
+        if isinstance(source, Folder):
+            return (source.folder / keys.RECORDS).stat().st_mtime
+    return 0.0

@@ -1,0 +1,42 @@
+"""Reading a run into a chronicle, at once or as it grows."""
+
+from collections.abc import Iterator, Mapping
+
+from neurons.audit.ledger import Ledger, Mismatch
+from neurons.report.choice import Choice, Wanted, choose
+from neurons.report.chronicle import Chronicle
+from neurons.report.content import content
+from neurons.report.frames import frame
+
+
+class Follower:
+    def __init__(self, wanted: Wanted, names: Mapping[str, str] | None = None) -> None:
+        self.wanted, self.names = wanted, names
+        self.chronicle = Chronicle()
+        self.choice: Choice | None = None
+        self.mismatch: Mismatch | None = None  # of the last reading; the chronicle stops before it
+
+    @property
+    def ledger(self) -> Ledger | None:
+        return self.choice.walk.ledger if self.choice else None
+
+    def read(self) -> Iterator[int]:
+        """Take in the windows not yet seen, and yield each one's number. Raises UserError or an Outage."""
+        try:
+            self.choice = self.choice or choose(self.wanted)
+            walk = self.choice.walk
+            for record, payout in walk.advance():
+                self.mismatch = None
+                self.chronicle.add(frame(record, payout, walk.ledger.terms), walk.ledger.manifest)
+                yield record.window
+            self.mismatch = None
+        except Mismatch as mismatch:
+            self.mismatch = mismatch
+
+    def read_all(self) -> None:
+        for _ in self.read():
+            pass
+
+    def content(self, status: str | None = None) -> str:
+        alert = str(self.mismatch) if self.mismatch else None
+        return content(self.chronicle, self.ledger, self.names, alert, status)

@@ -1,0 +1,52 @@
+"""Keeping a page current: read what is new, and publish only what changed."""
+
+import time
+from collections.abc import Callable
+
+from neurons.errors import Outage, UserError
+from neurons.report.follower import Follower
+from neurons.service.logs import redact
+
+PROGRESS_S = 5.0
+READING = "Still checking the records. Later windows will follow."
+
+
+class Live:
+    def __init__(
+        self, follower: Follower, publish: Callable[[str], None], say: Callable[[str], None]
+    ) -> None:
+        self.follower, self._publish, self._say = follower, publish, say
+        self._shown: object = None
+        self._trouble: str | None = None
+
+    def refresh(self) -> None:
+        """A failure is shown and not raised, since the next try may work."""
+        status = None
+        try:
+            self._read()
+        except (UserError, Outage) as error:
+            status = f"Waiting for records: {redact(str(error))}"
+        mismatch = self.follower.mismatch
+        if (trouble := status or (f"Mismatch: {mismatch}" if mismatch else None)) != self._trouble:
+            self._say(trouble or "Following the records.")
+        self._trouble = trouble
+        self._show(status)
+
+    def _read(self) -> None:
+        due = time.monotonic() + PROGRESS_S
+        for _ in self.follower.read():
+            if time.monotonic() >= due:
+                self._show(READING)
+                due = time.monotonic() + PROGRESS_S
+
+    def _show(self, status: str | None) -> None:
+        follower, ledger = self.follower, self.follower.ledger
+        state = (
+            follower.chronicle.windows,
+            ledger and len(ledger.terms.changes),
+            str(follower.mismatch),
+            status,
+        )
+        if state != self._shown:
+            self._publish(follower.content(status))
+            self._shown = state
