@@ -40,6 +40,7 @@ KINDS = (
     (0.0, 0.9, Code.COPIED),
     (1.0, 0.1, Code.OUT_OF_SYNC),
 )
+ENDS = 2  # of each sequence
 EPOCH_WINDOWS = 4
 GATHERED = 20
 TIMING = Timing(start_block=1, train_blocks=60, upload_blocks=10, propose_blocks=10, vote_blocks=10)
@@ -99,18 +100,18 @@ class Field:
         )
 
     def _probe(self, drawn: Sequence[Member], forfeits: tuple[str, ...], window: int, loss: float) -> Probe:
-        control, tails, method = self._losses(loss), self._losses(loss), self.policy.trace_method
+        control, ends, method = self._losses(loss), self._losses(loss, ENDS), self.policy.trace_method
         return Probe(
             step=self.policy.step,
             norm=1.0,
             control_before=control,
-            scores=tuple(self._score(member, control, tails, window, loss) for member in drawn),
+            scores=tuple(self._score(member, control, ends, window, loss) for member in drawn),
             forfeits=forfeits,
-            tracing=Tracing(**vars(method), control_before=tails) if method else None,
+            tracing=Tracing(**vars(method), control_before=ends) if method else None,
         )
 
     def _score(
-        self, member: Member, control: Sequence[float], tails: Sequence[float], window: int, loss: float
+        self, member: Member, control: Sequence[float], ends: Sequence[float], window: int, loss: float
     ) -> Score:
         before = self._losses(loss)
         return Score(
@@ -119,28 +120,28 @@ class Field:
             control_after=self._lowered(control, member.work),
             assigned_before=before,
             assigned_after=self._lowered(before, 3 * member.work),
-            trace=self._trace(member, tails, window, loss),
+            trace=self._trace(member, ends, window, loss),
         )
 
-    def _trace(self, member: Member, tails: Sequence[float], window: int, loss: float) -> Trace | None:
+    def _trace(self, member: Member, ends: Sequence[float], window: int, loss: float) -> Trace | None:
         if (method := self.policy.trace_method) is None:
             return None
-        before, old, earlier = self._losses(loss), self._losses(loss)[: method.sample], None
+        before, old, earlier = self._losses(loss, ENDS), self._losses(loss)[: method.sample], None
         if (then := window - method.memory_windows) >= 0:
             after = self._lowered(old, 2 * member.work)
             earlier = Earlier(
                 window=then, data_seed=_digest("data", then), slices=member.slices, before=old, after=after
             )
         return Trace(
-            control_after=self._lowered(tails, member.work),
+            control_after=self._lowered(ends, member.work),
             assigned_before=before,
             assigned_after=self._lowered(before, 3 * member.work),
             parts=_float32s(self.rng.normal(member.work, 0.1, method.parts)),
             earlier=earlier,
         )
 
-    def _losses(self, loss: float) -> tuple[float, ...]:
-        return _float32s(self.rng.normal(loss, 0.3, self.policy.sample))
+    def _losses(self, loss: float, spans: int = 1) -> tuple[float, ...]:
+        return _float32s(self.rng.normal(loss, 0.3, spans * self.policy.sample))
 
     def _lowered(self, losses: Sequence[float], gain: float) -> tuple[float, ...]:
         return _float32s(np.subtract(losses, 0.01 * self.rng.normal(gain, 1.0, len(losses))))

@@ -29,6 +29,7 @@ class Account:
     gathered: int = 0
     codes: Counter[Code] = field(default_factory=Counter)
     factors: dict[str, float] = field(default_factory=dict)  # behind its pay, when it last passed stage 1
+    scored_earlier: bool = False  # before the windows that are summed
 
     def why(self) -> str:
         windows = self.codes.total()
@@ -42,7 +43,7 @@ class Account:
         return "; ".join([self._work(), *faults[:1]])
 
     def _work(self) -> str:
-        if not self.scored:
+        if not (self.scored or self.scored_earlier):
             return "not scored yet"
         return reasons.why(self.factors)
 
@@ -55,13 +56,20 @@ class Accounts:
         self.updates = 0  # that passed stage 1
         self.update_bytes = 0
         self._all: dict[str, Account] = {}
+        self._scored_earlier: set[str] = set()
+
+    def pass_over(self, record: Record) -> None:
+        """A window that is folded, but not summed."""
+        self._scored_earlier.update(score.hotkey for score in record.evidence.probe.scores)
 
     def add(self, record: Record, payout: Payout) -> None:
         self.windows += 1
         self.burned += payout.burned
         self.total += payout.burned
         for entry in record.evidence.entries:
-            account = self._all.setdefault(entry.hotkey, Account(entry.hotkey, entry.uid))
+            if (account := self._all.get(entry.hotkey)) is None:
+                account = self._all[entry.hotkey] = Account(entry.hotkey, entry.uid)
+                account.scored_earlier = entry.hotkey in self._scored_earlier
             account.uid = entry.uid
             account.codes[entry.verdict.code] += 1
             weight = payout.weights.get(entry.hotkey, 0.0)

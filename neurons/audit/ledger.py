@@ -1,5 +1,8 @@
 """The fold over one validator's records. Restarting, auditing and writing the next record all use it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from gauntlet import gather
 from gauntlet.evidence import Evidence
 from gauntlet.payout import Payout, settle
@@ -12,9 +15,17 @@ from neurons.protocol.records import Link, Record, Tip
 class Mismatch(Exception):
     """The records do not hold up. `window` is the first that does not, if the fault lies in one."""
 
-    def __init__(self, window: int | None, reason: str) -> None:
+    def __init__(self, window: int | None, reason: str, miner: str | None = None) -> None:
         super().__init__(reason if window is None else f"window {window}: {reason}")
-        self.window = window
+        self.window, self.miner = window, miner
+
+
+@contextmanager
+def parsing(window: int) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise Mismatch(window, f"its record was changed or damaged: {error}") from error
 
 
 class Ledger:
@@ -37,10 +48,11 @@ class Ledger:
 
     def enter(self, window: int, data: bytes) -> Record:
         """Check that `data` is the next record, for this window, and fold it in. Raises Mismatch."""
-        try:
+        with parsing(window):
             signed = read_signed(Record, data)
-        except FormatError as error:
-            raise Mismatch(window, f"its record was changed or damaged: {error}") from error
+        return self.enter_signed(window, signed)
+
+    def enter_signed(self, window: int, signed: Signed[Record]) -> Record:
         record = signed.doc
         self._require_next(window, record)
         manifest = self._terms_of(record)

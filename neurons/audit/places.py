@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from neurons.errors import UserError
@@ -49,7 +50,7 @@ class Folder:
 class Bucket:
     address: str = field(repr=False)  # it may hold a key
     run: str  # its id, or the first 16 or more digits of that
-    reader: Reader = field(repr=False, compare=False)
+    local: bool = False
 
     @classmethod
     def at(cls, target: str, run: str | None, local: bool) -> "Bucket":
@@ -65,7 +66,11 @@ class Bucket:
                 "a bucket cannot be searched for runs; add --run ID, or end the address in /runs/ID. "
                 "`gauntlet status` shows the id"
             )
-        return cls(address, run, Reader(local=local))
+        return cls(address, run, local)
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(local=self.local)
 
     @property
     def name(self) -> str:

@@ -4,10 +4,10 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import count
 
-from neurons.audit.ledger import Mismatch, read_record
+from neurons.audit.ledger import Mismatch, parsing
 from neurons.audit.places import Bucket, Folder, Source
 from neurons.protocol import keys
-from neurons.protocol.documents import Signed
+from neurons.protocol.documents import Envelope, read_envelope, read_signed
 from neurons.protocol.records import Record
 
 Stored = tuple[int, bytes]  # a window and its record
@@ -16,11 +16,13 @@ BATCH = 16  # records that are read from a bucket side by side, and so held at o
 LONGEST_SEARCH = 256  # windows in a row that are asked for in vain
 
 
-def records(source: Source, windows: Sequence[int]) -> Iterator[tuple[int, Signed[Record]]]:
-    """Parsed, with their signatures checked. In a bucket, a window may have none."""
+def envelopes(source: Source, windows: Sequence[int]) -> Iterator[tuple[int, Envelope]]:
+    """In a bucket, a window may have none."""
     stored = _from_folder(source, windows) if isinstance(source, Folder) else _from_bucket(source, windows)
     for window, data in stored:
-        yield window, read_record(window, data)
+        with parsing(window):
+            envelope = read_envelope(Record, data)
+        yield window, envelope
 
 
 def after(windows: Sequence[int], window: int) -> Sequence[int]:
@@ -65,7 +67,8 @@ def _linked(source: Bucket, first: int, window: int) -> list[int]:
     windows = []
     while window >= first and (data := _read(source, window)) is not None:
         windows.append(window)
-        previous = read_record(window, data).doc.previous
+        with parsing(window):
+            previous = read_signed(Record, data).doc.previous
         if previous is None or previous.window >= window:
             break
         window = previous.window

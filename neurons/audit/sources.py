@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from gauntlet.payout import Payout
-from neurons.audit.ledger import Ledger, Mismatch
+from neurons.audit import ahead
+from neurons.audit.ledger import Ledger, Mismatch, parsing
 from neurons.audit.places import Bucket, Folder, is_address, run_id
 from neurons.audit.places import Source as Source
 from neurons.errors import UserError
@@ -18,10 +19,7 @@ from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record, Tip
 
 D = TypeVar("D", bound=Signable)
-Stored = tuple[int, bytes]  # a window and its record
 
-BATCH = 16  # records that are read from a bucket side by side, and so held at once
-LONGEST_SEARCH = 256  # windows in a row that are asked for in vain
 ADVICE = "give a demo's --out, a validator's folder, or its bucket's address"
 
 
@@ -76,18 +74,22 @@ class Walk:
         # In the reverse of the order in which a validator writes them, so that a live run is consistent.
         self.tip = tip = self._read_tip()
         first = self.ledger.link.window + 1 if self.ledger.link else 0
-        strays: list[str] = []
-        if isinstance(self.source, Folder):
-            windows, strays = _listing(self.source.folder / keys.RECORDS)
-            records = _from_folder(self.source, [window for window in windows if window >= first])
-        else:
-            records = _from_bucket(self.source, max(first, tip.first_window), tip)
+        windows, strays = self._unseen(first)
         self._read_terms()
-        for window, data in records:
-            yield self.ledger.enter(window, data), self.ledger.payout
+        for window, envelope in ahead.envelopes(self.source, windows):
+            with parsing(window):
+                signed = envelope.open(Record)
+            yield self.ledger.enter_signed(window, signed), self.ledger.payout
         self.ledger.require_reaches(tip)
         if strays:
             raise Mismatch(None, f"{strays[0]!a} is among the records, but is named for no window")
+
+    def _unseen(self, first: int) -> tuple[Sequence[int], list[str]]:
+        if isinstance(self.source, Folder):
+            windows, strays = _listing(self.source.folder / keys.RECORDS)
+            return [window for window in windows if window >= first], strays
+        # Strangers cannot list a bucket, so every window up to the tip's is asked for.
+        return range(max(first, self.tip.first_window), self.tip.last.window + 1 if self.tip.last else 0), []
 
     def _read_tip(self) -> Tip:
         tip = _signed(Tip, self.source, keys.TIP).doc
@@ -107,52 +109,6 @@ class Walk:
             raise Mismatch(None, f"an earlier amendment in {keys.AMENDMENTS} was rewritten")
         if len(new) > len(old):  # a shorter list is an old copy
             self.ledger.terms = terms
-
-
-def _from_folder(source: Folder, windows: Sequence[int]) -> Iterator[Stored]:
-    for window in windows:
-        if (data := _record(source, window)) is None:
-            raise Mismatch(window, "its record is missing: what has its name is not a file")
-        yield window, data
-
-
-def _from_bucket(source: Bucket, first: int, tip: Tip) -> Iterator[Stored]:
-    """Strangers cannot list a bucket, so every window up to the tip's is asked for."""
-    if tip.last is None:
-        return
-    last, found = tip.last.window, first
-    for start in range(first, last + 1, BATCH):
-        if start - found > LONGEST_SEARCH:  # a long absence, or a tip that names a far window
-            linked = _linked(source, start, last)
-            for at in range(0, len(linked), BATCH):
-                yield from _batch(source, linked[at : at + BATCH])
-            return
-        for found, data in _batch(source, range(start, min(start + BATCH, last + 1))):
-            yield found, data
-
-
-def _batch(source: Bucket, windows: Sequence[int]) -> list[Stored]:
-    read = source.map(lambda window: _record(source, window), windows)
-    return [(window, data) for window, data in zip(windows, read, strict=True) if data is not None]
-
-
-def _linked(source: Bucket, first: int, window: int) -> list[int]:
-    """The windows from `first` on that the links lead to, back from this one. The ledger judges them."""
-    windows = []
-    while window >= first and (data := _record(source, window)) is not None:
-        windows.append(window)
-        try:
-            previous = read_signed(Record, data).doc.previous
-        except FormatError:
-            break
-        if previous is None or previous.window >= window:
-            break
-        window = previous.window
-    return windows[::-1]
-
-
-def _record(source: Source, window: int) -> bytes | None:
-    return source.read(f"{keys.RECORDS}/{keys.record_name(window)}", Record.MAX_BYTES + 1)
 
 
 def _listing(folder: Path) -> tuple[list[int], list[str]]:

@@ -1,64 +1,155 @@
 """`gauntlet replay`"""
 
+import gc
 import json
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 
-from neurons.audit.replay import Replay, find, replay
-from neurons.cli import terminal
+from gauntlet.payout import Payout
+from neurons.audit import export
+from neurons.audit.ledger import Mismatch
+from neurons.audit.places import Folder, Source
+from neurons.audit.replay import TOLERANCE, Plan, Recomputer, Replay, follow
+from neurons.audit.rules import rules
+from neurons.audit.sources import Walk, find
+from neurons.audit.spans import Span
+from neurons.cli import replay_json, replay_view, terminal
+from neurons.errors import UserError
+from neurons.protocol.records import Record
 
 
-def command(root: Path, as_json: bool) -> int:
-    console = terminal.console(as_json)
-    results = [replay(folder) for folder in find(root)]
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    policy: str | None = None
+    settings: Sequence[str] = ()
+    recompute: bool = False
+    from_window: int = 0
+    to_window: int | None = None
+    csv: Path | None = None
+    csv_windows: Path | None = None
+    run: str | None = None
+    local_buckets: bool = False
+    data_from: Sequence[str] = ()
+    device: str | None = None
+    micro_batch: int | None = None
+    tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.to_window is not None and self.to_window < self.from_window:
+            raise UserError(f"--to-window {self.to_window} is before --from-window {self.from_window}")
+        for name in "data_from", "device", "micro_batch", "tolerance":
+            if not self.recompute and getattr(self, name) not in (None, ()):
+                raise UserError(f"--{name.replace('_', '-')} is for --recompute; add that, or leave it out")
+        if self.tolerance is not None and not 0 <= self.tolerance <= 1:
+            raise UserError(f"--tolerance is {self.tolerance}; choose 0 to 1, such as {TOLERANCE}")
+        if self.csv and self.csv_windows and self.csv.absolute() == self.csv_windows.absolute():
+            raise UserError("--csv and --csv-windows name one file; give each its own")
+
+
+class _Unsound(Exception):
+    """Ends an export without writing it."""
+
+
+def command(root: Path | str, as_json: bool, request: Request | None = None) -> int:
+    request, console = request or Request(), terminal.console(as_json)
+    plan = Plan(rules(request.policy, request.settings), Span(request.from_window, request.to_window))
+    sources = find(str(root), run=request.run, local_buckets=request.local_buckets)
+    if request.recompute:
+        plan = replace(plan, recomputer=_recomputer(request))
+    gc.freeze()  # else each full collection goes through all that was imported
+    results = _exporting(sources, plan, request)
     for result in results:
-        _show(console, result)
-    failed = [result for result in results if result.mismatch]
+        replay_view.show(console, result)
     if as_json:
-        # The top level speaks for the first that fails, or else for the one with the most windows.
-        main = failed[0] if failed else max(results, key=lambda result: result.accounts.windows)
-        print(json.dumps({**_summary(main), "others": [_summary(r) for r in results if r is not main]}))
-    return 1 if failed else 0
+        print(json.dumps(replay_json.everything(results)))
+    _tell_of_exports(console, request, written=_sound(results))
+    if any(result.mismatch for result in results):
+        return 1
+    if not _sound(results):
+        raise UserError("no window could be recomputed, so no measurement was checked")
+    return 0
 
 
-def _show(console: Console, result: Replay) -> None:
-    console.print(f"Records in {terminal.plain(str(result.folder))}", soft_wrap=True)
-    if ledger := result.ledger:
-        policy = ledger.terms.revisions[0].policy
-        console.print(
-            f"Signed by {ledger.validator}, under policy {policy.name} v{policy.version}", soft_wrap=True
+def _exporting(sources: Sequence[Source], plan: Plan, request: Request) -> list[Replay]:
+    """The files are begun first, so that a wrong path shows before the work."""
+    results: list[Replay] = []
+    with suppress(_Unsound), ExitStack() as stack, replay_view.progress() as at_window:
+        totals, windows = (
+            stack.enter_context(export.sheet(path, columns(plan.rules))) if path else None
+            for path, columns in (
+                (request.csv, export.total_columns),
+                (request.csv_windows, export.window_columns),
+            )
         )
-        for change in ledger.terms.changes:
-            name = f"{change.policy.name} v{change.policy.version}"
-            console.print(f"Amended from window {change.window}: policy {name}, burn {change.burn:.0%}")
-    if result.outdated:
-        console.print(
-            f"It kept to older terms than the owner's in {len(result.outdated)} windows, "
-            f"from window {result.outdated[0]}",
-            style="yellow",
-        )
-    if result.mismatch:
-        message = f"Mismatch: {terminal.plain(str(result.mismatch))}"
-        terminal.console(as_json=True).print(message, style="bold red", soft_wrap=True)
+
+        def on_summed(record: Record, recorded: Payout, others: Sequence[Payout]) -> None:
+            at_window(record.window)
+            if windows:
+                windows.add(export.window_rows(record, recorded, others))
+
+        copies = _copies(sources)
+        for source in sources:
+            own = Plan(span=plan.span) if source in copies else replace(plan, on_summed=on_summed)
+            results.append(follow(source, own))
+            if totals and source not in copies:
+                totals.add(export.total_rows(results[-1]))
+        _require_windows(results, plan.span)
+        if not _sound(results):
+            raise _Unsound
+    return results
+
+
+def _copies(sources: Sequence[Source]) -> set[Source]:
+    """A local network keeps each validator's records twice. Both are checked, but one is worked on."""
+    if len(sources) == 1:
+        return set()
+    seen, copies = set(), set[Source]()
+    for source in sorted(
+        sources, key=lambda s: not (isinstance(s, Folder) and (s.folder / "mirror").is_dir())
+    ):
+        with suppress(Mismatch):
+            if (tip := Walk(source).tip) in seen:
+                copies.add(source)
+            seen.add(tip)
+    return copies
+
+
+def _require_windows(results: Sequence[Replay], span: Span) -> None:
+    if span == Span() or any(r.mismatch or r.summed or (r.recomputed and r.recomputed.gone) for r in results):
         return
-    console.print()
-    console.print(terminal.pay_table(result.accounts))
-    console.print(
-        f"\nWindows replayed: {result.accounts.windows}. Every weight matches exactly.", style="green"
+    asked = f"from window {span.first}" + ("" if span.last is None else f" to window {span.last}")
+    lasts = [result.ledger.link.window for result in results if result.ledger and result.ledger.link]
+    raise UserError(
+        f"there is no record {asked}" + (f"; the last is of window {max(lasts)}" if lasts else "")
     )
 
 
-def _summary(result: Replay) -> dict[str, object]:
-    accounts, mismatch = result.accounts, result.mismatch
-    return {
-        "windows": accounts.windows,
-        "matches": mismatch is None,
-        "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
-        "folder": str(result.folder),
-        "run": result.ledger and result.ledger.run,
-        "validator": result.ledger and result.ledger.validator,
-        "outdated_windows": result.outdated,
-        "burned_share": accounts.share(accounts.burned),
-        "miners": [accounts.summary(miner) for miner in accounts.miners()],
-    }
+def _sound(results: Sequence[Replay]) -> bool:
+    recomputed = [result.recomputed for result in results if result.recomputed]
+    nothing = bool(recomputed) and not any(each.done for each in recomputed)
+    return not nothing and not any(result.mismatch for result in results)
+
+
+def _tell_of_exports(console: Console, request: Request, written: bool) -> None:
+    for path in filter(None, (request.csv, request.csv_windows)):
+        console.print(
+            f"{'Wrote' if written else 'Did not write'} {terminal.plain(str(path))}", soft_wrap=True
+        )
+
+
+def _recomputer(request: Request) -> Callable[[Walk], Recomputer]:
+    from neurons.audit.recompute import recomputer
+
+    means = recomputer.Means(
+        data_from=request.data_from,
+        local_buckets=request.local_buckets,
+        device=request.device or "auto",
+        micro_batch=request.micro_batch,
+        tolerance=TOLERANCE if request.tolerance is None else request.tolerance,
+    )
+    return partial(recomputer.Recomputer, means)

@@ -8,8 +8,12 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from bittensor.sp_core import CRYPTO_ED25519, CRYPTO_SR25519, verify
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from gauntlet.evidence import Frozen
+
+LABELS = ("kind", "version")
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
 class FormatError(ValueError):
@@ -33,7 +37,7 @@ def sha256(data: bytes | memoryview) -> str:
 
 
 def canonical(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+    return _CANONICAL.encode(value).encode()
 
 
 class Document(Frozen):
@@ -55,14 +59,17 @@ class Document(Frozen):
 
     @classmethod
     def from_body(cls, body: dict[str, Any]) -> Self:
-        fields = dict(body)
-        if fields.pop("kind", None) != cls.KIND:
+        return cls._from_fields(_labels(body), _fields(body))
+
+    @classmethod
+    def _from_fields(cls, labels: dict[str, Any], fields: bytes) -> Self:
+        if labels["kind"] != cls.KIND:
             raise FormatError(f"it is not a {cls.KIND}")
-        if (version := fields.pop("version", None)) not in range(1, cls.VERSION + 1):
+        if (version := labels["version"]) not in range(1, cls.VERSION + 1):
             fault = NewerFormat if isinstance(version, int) and version > cls.VERSION else FormatError
             raise fault(f"{cls.KIND} format {version!a:.20} is unknown; this release reads {cls.VERSION}")
         try:
-            return cls.model_validate_json(json.dumps(fields))
+            return cls.model_validate_json(fields)
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
@@ -100,16 +107,62 @@ def sign(doc: D, key: Signer) -> Signed[D]:
     return Signed(doc, digest, canonical({"body": body, "signature": key.sign(_message(digest)).hex()}))
 
 
+@dataclass(frozen=True)
+class Envelope:
+    """A signed document that is well formed and digested, but not yet validated or verified."""
+
+    labels: dict[str, Any]
+    fields: bytes  # the rest of the body, as JSON
+    digest: str
+    signature: str
+    data: bytes
+
+    def open(self, kind: type[D]) -> Signed[D]:
+        doc = kind._from_fields(self.labels, self.fields)
+        if not _verified(_message(self.digest), self.signature, doc.signer):
+            raise FormatError(f"the {kind.KIND} does not carry the signature of {doc.signer}")
+        return Signed(doc, self.digest, self.data)
+
+
 def read_signed(kind: type[D], data: bytes) -> Signed[D]:
+    return read_envelope(kind, data).open(kind)
+
+
+def read_envelope(kind: type[Signable], data: bytes) -> Envelope:
+    if len(data) <= kind.MAX_BYTES and (envelope := _canonical_envelope(data)):
+        return envelope
     match _parse(data, kind):
         case {"body": dict(body), "signature": str(signature), **others} if not others:
-            doc = kind.from_body(body)
-            digest = sha256(canonical(body))
-        case _:
-            raise FormatError(f"it is not a signed {kind.KIND}")
-    if not _verified(_message(digest), signature, doc.signer):
-        raise FormatError(f"the {kind.KIND} does not carry the signature of {doc.signer}")
-    return Signed(doc, digest, data)
+            return Envelope(_labels(body), _fields(body), sha256(canonical(body)), signature, data)
+    raise FormatError(f"it is not a signed {kind.KIND}")
+
+
+def _canonical_envelope(data: bytes) -> Envelope | None:
+    """A third of the work, for bytes that are just as `sign` wrote them.
+
+    Bytes that equal their own canonical form have no repeated key and no NaN, and all parsers agree on them.
+    """
+    try:
+        match from_json(data):
+            case {"body": dict(body), "signature": str(signature)}:
+                members = {key: canonical(key) + b":" + canonical(body[key]) for key in sorted(body)}
+            case _:
+                return None
+    except (ValueError, RecursionError):
+        return None
+    text = b"{%b}" % b",".join(members.values())
+    if data != b'{"body":%b,"signature":%b}' % (text, canonical(signature)):
+        return None
+    fields = b"{%b}" % b",".join(member for key, member in members.items() if key not in LABELS)
+    return Envelope(_labels(body), fields, sha256(text), signature, data)
+
+
+def _labels(body: dict[str, Any]) -> dict[str, Any]:
+    return {key: body.get(key) for key in LABELS}
+
+
+def _fields(body: dict[str, Any]) -> bytes:
+    return json.dumps({key: value for key, value in body.items() if key not in LABELS}).encode()
 
 
 def _message(digest: str) -> bytes:

@@ -141,8 +141,8 @@ def test_a_wrong_folder_exits_2(tmp_path, name, message):
     assert message in done.stderr
 
 
-def test_replay_imports_no_torch():
-    modules = modules_after("replay", GOLDEN)
+def test_replay_imports_no_torch(tmp_path):
+    modules = modules_after("replay", GOLDEN, "--set", "burn=0,0.5", "--csv", tmp_path / "pay.csv")
     assert "openskill" in modules
     assert not modules & {"torch", "transformers", "numba"}
 

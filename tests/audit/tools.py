@@ -1,0 +1,68 @@
+import json
+
+from neurons import cli
+from neurons.audit.ledger import Ledger
+from neurons.protocol import keys
+from neurons.protocol.documents import read_signed, sign
+from neurons.protocol.records import Record, Tip
+
+LAST = 4
+
+
+class Run:
+    def __init__(self, net, buckets=None):
+        self.net, self.buckets = net, buckets or net.buckets
+        self.folder = self.of("v")
+
+    def of(self, name):
+        return self.buckets / name / "runs" / self.net.run.keys.run
+
+    def mirror(self, window, name):
+        return self.folder / "mirror" / f"{window:08d}" / f"{self.net.hotkey(name)}.bin"
+
+    def forge(self, window, lie):
+        """As a validator that lies from the start would: the weights, links and tip all fit the lie."""
+        key, ledger = self.net.key("v"), Ledger(self.net.run.signed, self.net.hotkey("v"))
+        ledger.terms = self.net.run.terms
+        for path in sorted((self.folder / keys.RECORDS).iterdir()):
+            record = read_signed(Record, path.read_bytes()).doc
+            record = lie(record) if record.window == window else record
+            payout = ledger.settle(record.evidence, record.proposed.revision)
+            record = changed(record, previous=ledger.link, weights=payout.weights, burned=payout.burned)
+            path.write_bytes(sign(record, key).data)
+            ledger.enter(record.window, path.read_bytes())
+        tip = read_signed(Tip, (self.folder / keys.TIP).read_bytes()).doc
+        (self.folder / keys.TIP).write_bytes(sign(changed(tip, last=ledger.link), key).data)
+
+
+def changed(model, /, **changes):
+    return model.model_copy(update=changes)
+
+
+class Command:
+    """`gauntlet replay` in this process, which has torch loaded already."""
+
+    def __init__(self, capsys, monkeypatch):
+        self.capsys, self.monkeypatch = capsys, monkeypatch
+
+    def __call__(self, *args, code=0):
+        """All that it prints."""
+        return "".join(self._run(args, code))
+
+    def json(self, *args, code=0):
+        return json.loads(self._run([*args, "--json"], code).out)
+
+    def _run(self, args, code):
+        self.capsys.readouterr()
+        self.monkeypatch.setattr("sys.argv", ["gauntlet", "replay", *map(str, args)])
+        try:
+            cli.main()
+        except SystemExit as exit:
+            status = exit.code
+        printed = self.capsys.readouterr()
+        assert status == code, printed
+        return printed
+
+
+def shares(result, key="pay_share"):
+    return {miner["hotkey"]: miner[key] for miner in result["miners"]}
