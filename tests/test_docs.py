@@ -18,4 +18,4 @@ def test_the_library_example_runs(capsys):
 
 @pytest.mark.parametrize("name", sorted(type(LATEST["hardened"]).model_fields.keys() - {"name", "version"}))
 def test_every_parameter_of_the_default_policy_is_documented(name):
-    assert f"`{name}`" in (ROOT / "docs/scoring.md").read_text("utf-8")
+    assert f"`{name}`" in (ROOT / "docs/incentives.md").read_text("utf-8")

@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import median
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -30,6 +32,13 @@ class Lifts:
 Tally = tuple[float, float]  # decayed sums: of a miner's lifts, and of the field's level in the same windows
 
 
+LEAST_SHARPNESS = 0.25
+
+
+def ratio(tally: Tally) -> float:
+    return tally[0] / tally[1] if tally[1] > 0 else 0.0
+
+
 @dataclass(frozen=True)
 class Traces:
     """What a miner's updates have shown of its work."""
@@ -39,6 +48,25 @@ class Traces:
     memory: Tally = 0.0, 0.0
     excess: float = 1.0  # its last update's norm, over the field's
     lapses: int = 0  # windows without proof that it has not made good
+
+    # Cached, since most miners' traces stay the same from one window to the next.
+
+    @cached_property
+    def span_ratios(self) -> tuple[float, ...]:
+        return tuple(map(ratio, self.spans))
+
+    @cached_property
+    def part_ratios(self) -> tuple[float, ...]:
+        return tuple(map(ratio, self.parts))
+
+    @cached_property
+    def retention(self) -> float:
+        """What is left of old data in its updates, against how sharply they show the new.
+
+        Error feedback that is dropped or fades lowers the first and raises the second. Less work lowers both.
+        """
+        sharpness = median([ratio(part) for part in self.parts if part[1] > 0] or [1.0])
+        return ratio(self.memory) / max(sharpness, LEAST_SHARPNESS)
 
 
 @dataclass(frozen=True)

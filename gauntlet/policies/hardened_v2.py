@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
+from operator import add, sub, truediv
 from statistics import median
 from typing import Annotated, ClassVar, Literal
 
@@ -37,6 +38,8 @@ MAX_MEMORY_WINDOWS = 16
 MAX_LAPSES = 3
 LEAST_FIELD = 3  # with fewer, one miner could set a yardstick against another
 SPANS = 3
+LONE = 0.88
+SOLID = 0.8  # of the field's level; no yardstick is set by less
 
 
 class HardenedV2(Rules):
@@ -55,17 +58,18 @@ class HardenedV2(Rules):
     trace_sample: Annotated[int, Field(ge=1, le=4096)] = 16
 
     decay: Share = 0.93  # of old readings, each time that a miner is drawn
-    claim_power: Share = 0.3  # more data leaves less trace on each sequence
+    claim_power: Share = 0.34  # more data leaves less trace on each sequence
     proof_floor: Positive = 0.3  # a field's level is never taken as less
     doubt: Annotated[float, Field(ge=0, le=10)] = 2.0  # standard errors by which lifts must beat luck
 
-    best: Share = 0.2  # the share of the working field that may exceed a yardstick
-    best_share: Positive = 0.94  # of the yardstick, which counts as full coverage
+    best: Share = 0.12  # the share of the working field that may exceed a yardstick
+    best_share: Positive = 0.96  # of the yardstick, which counts as full coverage
     end_share: Positive = 0.8  # the same, on the first and the last quarter of sequences
+    leeway: Share = 0.1  # for a miner that was drawn once; it falls as 1/n
     part_share: Positive = 0.5
-    memory_share: Positive = 0.6
+    memory_share: Positive = 0.68
     worthless: Annotated[float, Field(ge=0, le=0.9)] = 0.35  # coverage up to this earns nothing
-    power: Annotated[float, Field(ge=1, le=8)] = 1.0
+    power: Annotated[float, Field(ge=1, le=8)] = 1.5
     size_slack: Annotated[float, Field(ge=1)] = 1.5
     least_factor: Share = 0.5  # of memory and size, whose yardsticks a majority could bend
 
@@ -97,6 +101,7 @@ class HardenedV2(Rules):
 
         readings = lifts.read(probe, slices, self.claim_power)
         field = self._field(list(readings.values()))
+        after = {hotkey: self._carried_over(standing, field) for hotkey, standing in after.items()}
         for hotkey, reading in readings.items():
             after[hotkey] = self._scored(after[hotkey], reading, field)
         for hotkey in probe.forfeits:
@@ -110,19 +115,16 @@ class HardenedV2(Rules):
         proved = {hotkey for hotkey, standing in standings.items() if self._beats_luck(standing.lifts)}
         # Only those that work set a yardstick, so a crowd of idle hotkeys cannot lower it.
         workers = [e for e in passed if e.hotkey in proved and not standings[e.hotkey].traces.lapses]
-        remembered = [standings[e.hotkey].traces.memory for e in workers]
-        full_memory = self.memory_share * lifts.near_best([_ratio(t) for t in remembered if t[1]], self.best)
-        memory = {hotkey: self._memory(s.traces.memory, full_memory) for hotkey, s in standings.items()}
+        settled = [
+            t for e in workers if (t := standings[e.hotkey].traces).memory[1] and t.span_ratios[0] >= SOLID
+        ]
+        full_memory = self.memory_share * lifts.near_best([t.retention for t in settled], 2 * self.best)
+        memory = {hotkey: self._memory(s.traces, full_memory) for hotkey, s in standings.items()}
         # Without error feedback an update shows more of its last window, and must not raise the bar by that.
         sound = [e for e in workers if memory[e.hotkey] == 1] or workers
-        traces = [standings[entry.hotkey].traces for entry in sound]
-        spans, parts = (
-            self._yardsticks([t.spans for t in traces]),
-            self._yardsticks([t.parts for t in traces]),
-        )
-        shares = self.best_share, self.end_share, self.end_share
-        # A field that is under its own level, or the floor, must not make its best the measure of full work.
-        full_spans = [share * max(best, 1.0) for share, best in zip_longest(shares, spans, fillvalue=0.0)]
+        full_spans = self._full_spans([standings[entry.hotkey] for entry in sound])
+        parts = zip_longest(*(standings[entry.hotkey].traces.part_ratios for entry in sound), fillvalue=0.0)
+        full_parts = [self.part_share * lifts.near_best(column, self.best) for column in parts]
         rival_mu = {
             size: _low_quartile([standings[e.hotkey].rating.mu for e in sound if e.slices == size])
             for size in {entry.slices for entry in sound}
@@ -132,13 +134,13 @@ class HardenedV2(Rules):
         for entry in evidence.entries:
             standing = standings[entry.hotkey]
             own, rating = standing.traces, standing.rating
-            covered = (_ratio(tally) / full for tally, full in zip(own.spans, full_spans, strict=False))
+            covered = map(truediv, map(add, own.span_ratios, self._leeway(standing)), full_spans)
             coverage = _unit(min(covered, default=0.0)) if entry.hotkey in proved else 0.0
             chance = ratings.win_chance(rating, rival_mu.get(entry.slices, rating.mu), self.rating_beta)
             factors = {
                 "slices": entry.slices if entry.verdict.ok else 0,
                 "worth": _unit((coverage - self.worthless) / (1 - self.worthless)) ** self.power,
-                "breadth": self._breadth(own.parts, parts),
+                "breadth": self._breadth(own.part_ratios, full_parts),
                 "memory": memory[entry.hotkey],
                 "size": max(min(self.size_slack / own.excess, 1.0), self.least_factor),
                 "standing": _unit((chance - self.losing_chance) / (self.sound_chance - self.losing_chance)),
@@ -165,11 +167,11 @@ class HardenedV2(Rules):
             ),
             gain=median([reading.gain for reading in working] or [0.0]),
             spread=median([reading.spread for reading in working] or [0.0]),
-            norm=lifts.near_best(norms, self.best / 2) if len(norms) >= LEAST_FIELD else 0.0,
+            norm=lifts.near_best(norms, self.best) if len(norms) >= LEAST_FIELD else 0.0,
         )
 
     def _scored(self, standing: Standing, reading: Reading, field: Reading) -> Standing:
-        old = self._carried_over(standing, field)
+        old = standing.traces
         harms = reading.gain < min(field.gain, 0.0) - self.uphill * field.spread
         lapsed = harms or reading.spans[0] < self.lapse_share * field.spans[0]
         memory = old.memory
@@ -188,8 +190,8 @@ class HardenedV2(Rules):
 
     def _forfeited(self, standing: Standing, field: Reading) -> Standing:
         """No better than nothing, and no better than its record: hiding never mends a bad one."""
-        old, seen = self._carried_over(standing, field), standing.lifts
-        worst = [min(_ratio(tally), 0.0) for tally in old.spans] or [0.0] * SPANS
+        old, seen = standing.traces, standing.lifts
+        worst = [min(shown, 0.0) for shown in old.span_ratios] or [0.0] * SPANS
         spans = self._add(
             old.spans, [w * level for w, level in zip(worst, field.spans, strict=True)], field.spans
         )
@@ -205,12 +207,12 @@ class HardenedV2(Rules):
             return set()
         return {hotkey for hotkey, slope in slopes.items() if slope < -median(downhill) / 2}
 
-    def _carried_over(self, standing: Standing, field: Reading) -> Traces:
+    def _carried_over(self, standing: Standing, field: Reading) -> Standing:
         """After an amendment from v1, a miner's lifts stand in for the traces that it lacks."""
         if standing.traces.spans or not standing.lifts.count:
-            return standing.traces
+            return standing
         tally = standing.lifts.total, standing.lifts.count * field.spans[0]
-        return replace(standing.traces, spans=(tally,) * SPANS)
+        return replace(standing, traces=replace(standing.traces, spans=(tally,) * SPANS))
 
     def _add(
         self, old: Sequence[Tally], values: Sequence[float], levels: Sequence[float]
@@ -228,18 +230,29 @@ class HardenedV2(Rules):
     def _beats_luck(self, seen: Lifts) -> bool:
         return seen.total > self.doubt * math.sqrt(seen.variance)
 
-    def _yardsticks(self, tallies: Sequence[Sequence[Tally]]) -> list[float]:
-        columns = zip_longest(*tallies, fillvalue=(0.0, 0.0))
-        return [lifts.near_best([_ratio(tally) for tally in column], self.best) for column in columns]
+    def _leeway(self, standing: Standing) -> list[float]:
+        """For each span. A miner that was seldom drawn is neither held to its luck nor a yardstick by it."""
+        leeway = self.leeway / max(standing.lifts.count, 1.0)
+        return [leeway, 2 * leeway, 2 * leeway]
 
-    def _memory(self, tally: Tally, full: float) -> float:
+    def _full_spans(self, sound: Sequence[Standing]) -> list[float]:
+        sure = [list(map(sub, standing.traces.span_ratios, self._leeway(standing))) for standing in sound]
+        # Near the very best too, so that one honest miner is enough to show up a field of skimpers.
+        best = [
+            max(lifts.near_best(each, self.best), LONE * max(each))
+            for each in zip(*filter(None, sure), strict=True)
+        ]
+        shares = self.best_share, self.end_share, self.end_share
+        return [share * max(top, SOLID) for share, top in zip_longest(shares, best, fillvalue=0.0)]
+
+    def _memory(self, traces: Traces, full: float) -> float:
         """Until the field has shown any, nobody is asked to."""
-        shown = _unit(_ratio(tally) / full) if full > 0 else 1.0
+        shown = _unit(traces.retention / full) if full > 0 else 1.0
         return self.least_factor + (1 - self.least_factor) * shown
 
-    def _breadth(self, tallies: Sequence[Tally], best: Sequence[float]) -> float:
-        pairs = zip(tallies, best, strict=False)
-        shown = [_unit(_ratio(tally) / (self.part_share * full)) for tally, full in pairs if full > 0]
+    def _breadth(self, ratios: Sequence[float], full_parts: Sequence[float]) -> float:
+        pairs = zip(ratios, full_parts, strict=False)
+        shown = [1.0 if own >= full else max(own / full, 0.0) for own, full in pairs if full > 0]
         share = mean(shown) if shown else 1.0
         return share * share
 
@@ -248,10 +261,6 @@ def _lapsed(standing: Standing) -> Standing:
     return replace(
         standing, traces=replace(standing.traces, lapses=min(standing.traces.lapses + 1, MAX_LAPSES))
     )
-
-
-def _ratio(tally: Tally) -> float:
-    return tally[0] / tally[1] if tally[1] > 0 else 0.0
 
 
 def _unit(value: float) -> float:

@@ -9,6 +9,9 @@ import numpy as np
 from gauntlet.evidence import Probe, Score, mean
 from gauntlet.policies.hardened import chance_variance, lift
 
+# More data leaves less trace on each sequence. A faint trace, far from its ceiling, falls as the root.
+FAINT_POWER = 0.5
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
@@ -35,17 +38,16 @@ def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Rea
         assigned_ends = np.subtract(trace.assigned_before, trace.assigned_after).reshape(2, -1)
         control_ends = np.subtract(tracing.control_before, trace.control_after).reshape(2, -1)
         first, last = ([assigned_ends[end], control_ends[end]] for end in (0, 1))
-        # Far from a ceiling, as these two are, a trace falls as the root of the data.
-        parts = tuple(math.sqrt(slices) * part for part in trace.parts)
+        parts = tuple(slices**FAINT_POWER * part for part in trace.parts)
         if past := trace.earlier:
             gains = np.subtract(past.before, past.after).tolist()
-            memory = math.sqrt(past.slices) * lift(gains, whole[1].tolist())
-    pairs, scale = (whole, first, last), slices**claim_power
-    a, b, c = (scale * lift(assigned.tolist(), control.tolist()) for assigned, control in pairs)
+            memory = past.slices**FAINT_POWER * lift(gains, whole[1].tolist())
+    pairs, scale, faint = (whole, first, last), slices**claim_power, slices**FAINT_POWER
+    a, b, c = (lift(assigned.tolist(), control.tolist()) for assigned, control in pairs)
     control = whole[1].tolist()
     gain = mean(control)
     return Reading(
-        spans=(a, b, c),
+        spans=(scale * a, faint * b, faint * c),
         variance=scale * scale * chance_variance(len(whole[0]), len(control)),
         parts=parts,
         memory=memory,
@@ -61,6 +63,8 @@ def level(values: Sequence[float]) -> float:
 
 
 def near_best(values: Sequence[float], share: float) -> float:
-    """The value that this share of the others exceed, and at least one does, so that no one miner sets it."""
+    """The value that this share of the others exceed. Given three, one does, so no one miner sets it."""
     ranked = sorted(values, reverse=True)
-    return ranked[min(max(int(share * len(ranked)), 1), len(ranked) - 1)] if ranked else 0.0
+    if len(ranked) < 3:  # the second of two is the worst
+        return max(ranked, default=0.0)
+    return ranked[min(max(int(share * len(ranked)), 1), len(ranked) - 1)]

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -116,7 +117,15 @@ def _listed(text: str) -> tuple[str, list[object]]:
     items = OUTSIDE_BRACKETS.split(text.partition("=")[2])
     if not all(map(str.strip, items)):
         raise UserError(f"--set is {text!r:.80}, which has an empty value; write a list as {key:.80}=1,2,3")
-    return key.removeprefix("policy."), [assignments([f"{key}={item}"])[key] for item in items]
+    return key.removeprefix("policy."), [_value(item) for item in items]
+
+
+def _value(text: str) -> object:
+    """Also a number that JSON would refuse, such as .5."""
+    if isinstance(value := assignments([f"value={text}"])["value"], str):
+        with suppress(ValueError):
+            return float(value)
+    return value
 
 
 def _released(name: str, version: str) -> Policy:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from gauntlet.policies import LATEST
+from neurons import report
 from neurons.cli import demo_view, folders, terminal
 from neurons.errors import Outage, UserError
 from neurons.training.text import Corpus, read_corpus
@@ -21,6 +22,7 @@ MAX_MINERS = 254  # a subnet's 256 uids, less the owner and the validator
 MAX_CHARACTERS = 8_000_000  # more than the demo can train on
 MAX_THREADS = 4  # its model is too small for more
 RUNS = folders.RUNS
+REPORT = "report.html"
 LOG = "demo.log"
 
 
@@ -84,8 +86,10 @@ def _play(console: Console, demo: "Demo", corpus: Corpus, out: Path, as_json: bo
     losses = [*demo_view.watch(console, demo), demo.validator.judge.held_out_loss()]
     hashes = demo.honest_hashes()
     demo_view.conclude(console, demo, losses, hashes)
+    page = report.write(str(out), out / REPORT, demo.strategies)
+    console.print(f"Report         {terminal.plain(str(page))}", soft_wrap=True)
     demo_view.point_to_replay(console, out)
-    summary = demo_view.summary(demo, losses, hashes, out)
+    summary = demo_view.summary(demo, losses, hashes, out) | {"report": str(page)}
     if as_json:
         print(json.dumps(summary))
     return 0 if summary["in_sync"] else 1

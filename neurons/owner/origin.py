@@ -139,7 +139,8 @@ def _checkpoint(
     wanted = listed[-1].model if listed else named or ""
     if len(wanted) < 64:
         raise UserError(
-            f"no validator lists such a checkpoint of run {run.keys.run}; give a whole hash as model.checkpoint"
+            f"no validator lists such a checkpoint of run {run.keys.run}; "
+            "give a whole hash as model.checkpoint"
         )
 
     def parse(data: bytes) -> Tokenizer:

@@ -36,6 +36,7 @@ def test_the_same_seed_gives_the_same_losses_and_pay(tmp_path):
     options = "demo", "--windows", 3, "--miners", "honest=2,lazy", "--data", "my text.txt", "--seed"
     first, again, other = (gauntlet_json(*options, seed, cwd=tmp_path) for seed in (7, 7, 8))
     assert [run.pop("out") for run in (first, again, other)] == ["runs/demo-1", "runs/demo-2", "runs/demo-3"]
+    assert all((tmp_path / run.pop("report")).is_file() for run in (first, again, other))
     assert first == again
     assert first["loss_end"] != other["loss_end"]
 

@@ -2,22 +2,47 @@
 
 import numpy as np
 
-from gauntlet.evidence import PASSED, Code, Entry, Evidence, Probe, Score, Verdict
+from gauntlet.evidence import PASSED, Code, Earlier, Entry, Evidence, Probe, Score, Trace, Tracing, Verdict
 from gauntlet.payout import settle
 
 SAMPLE = 32
 
 
-def miner(covers=1.0, gain=0.1, **entry):
-    """`covers` of its assigned sequences gain extra, and `gain` is how good its update is."""
-    return {"covers": covers, "gain": gain, "entry": entry}
+def miner(covers=1.0, gain=0.1, ends=(1, 1), parts=1.0, memory=1.0, norm=1.0, **entry):
+    """`covers` of its assigned sequences gain extra, and `gain` is how good its update is.
+
+    It trains on these shares of sequences' `ends` and the model's `parts`, and keeps this much `memory`.
+    """
+    traits = {"ends": ends, "parts": parts, "memory": memory, "norm": norm}
+    return {"covers": covers, "gain": gain, "entry": entry, **traits}
+
+
+def undrawn(**entry):
+    return {"entry": entry}
+
+
+def trace(spec, method, rng):
+    def after(covers, count):
+        gains = spec["gain"] + 0.01 * rng.standard_normal(count) + 0.02 * (rng.random(count) < covers)
+        return tuple((5 - gains).tolist())
+
+    trained = np.arange(method.parts) < spec["parts"] * method.parts
+    before, covers = (5.0,) * method.sample, spec["covers"]
+    old = after(0.6 * covers * spec["memory"], method.sample)
+    return Trace(
+        control_after=after(0, 2 * SAMPLE),
+        assigned_before=(5.0,) * 2 * SAMPLE,
+        assigned_after=sum((after(0.8 * covers * end, SAMPLE) for end in spec["ends"]), ()),
+        parts=tuple((covers * trained + 0.3 * rng.standard_normal(method.parts)).tolist()),
+        earlier=Earlier(window=0, data_seed="0" * 64, slices=1, before=before, after=old),
+    )
 
 
 def absent(code=Code.MISSED, forfeits=False, **entry):
     return {"forfeits": forfeits, "entry": {"verdict": Verdict(code=code), "slices": 0, **entry}}
 
 
-def evidence(field, rng):
+def evidence(field, rng, method=None):
     entries, scores, forfeits = [], [], []
     for uid, (hotkey, spec) in enumerate(field.items()):
         facts = {"uid": uid, "registered_at": 0, "incentive": 0.0, "verdict": PASSED, "slices": 1}
@@ -30,14 +55,20 @@ def evidence(field, rng):
             scores.append(
                 Score(
                     hotkey=hotkey,
-                    norm=1.0,
+                    norm=spec["norm"],
+                    trace=method and trace(spec, method, rng),
                     control_after=tuple((5 - control).tolist()),
                     assigned_before=(5.0,) * SAMPLE,
                     assigned_after=tuple((5 - assigned).tolist()),
                 )
             )
     probe = Probe(
-        step=0.25, norm=1.0, control_before=(5.0,) * SAMPLE, scores=tuple(scores), forfeits=tuple(forfeits)
+        step=0.25,
+        norm=1.0,
+        control_before=(5.0,) * SAMPLE,
+        scores=tuple(scores),
+        forfeits=tuple(forfeits),
+        tracing=method and Tracing(**vars(method), control_before=(5.0,) * 2 * SAMPLE),
     )
     return Evidence(entries=tuple(entries), probe=probe)
 
@@ -46,7 +77,7 @@ def play(policy, fields, burn=0.0, seed=0):
     """The payout of each window."""
     rng, standings, payouts = np.random.default_rng(seed), {}, []
     for field in fields:
-        payouts.append(settle(policy, standings, evidence(field, rng), burn))
+        payouts.append(settle(policy, standings, evidence(field, rng, policy.trace_method), burn))
         standings = payouts[-1].standings
     return payouts
 

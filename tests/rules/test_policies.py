@@ -9,23 +9,24 @@ from pydantic import TypeAdapter, ValidationError
 from gauntlet import ratings
 from gauntlet.evidence import Code
 from gauntlet.payout import settle
-from gauntlet.policies import DEFAULT, LATEST, Policy
+from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Standing
 from gauntlet.policies.hardened import chance_variance, lift
 from gauntlet.ratings import Rating
 from tests.rules.fields import HONEST, absent, evidence, miner, play
 
-HARDENED, PAPER = LATEST["hardened"], LATEST["paper"]
-both = pytest.mark.parametrize("policy", LATEST.values(), ids=LATEST)
+HARDENED, PAPER = VERSIONS["hardened v1"], VERSIONS["paper v1"]
+every = pytest.mark.parametrize("policy", VERSIONS.values(), ids=VERSIONS)
 
 
 def test_a_policy_is_pinned_by_name_version_and_every_parameter():
     adapter = TypeAdapter(Policy)
     pinned = LATEST[DEFAULT].model_dump()
-    assert (pinned["name"], pinned["version"]) == ("hardened", 1)
-    assert pinned.keys() == type(HARDENED).model_fields.keys()
-    assert adapter.validate_python(pinned) == HARDENED
-    for change in [{"version": 2}, {"name": "generous"}, {"decay": 1.5}, {"decai": 0.5}]:
+    assert (pinned["name"], pinned["version"]) == ("hardened", 2)
+    assert pinned.keys() == type(LATEST[DEFAULT]).model_fields.keys()
+    assert all(adapter.validate_python(policy.model_dump()) == policy for policy in VERSIONS.values())
+    assert adapter.validate_python({"name": "hardened"}) == HARDENED
+    for change in [{"version": 3}, {"version": 1}, {"name": "generous"}, {"decay": 1.5}, {"decai": 0.5}]:
         with pytest.raises(ValidationError):
             adapter.validate_python(pinned | change)
 
@@ -109,7 +110,7 @@ def test_under_paper_a_penalty_never_raises_a_score_and_two_negatives_earn_nothi
     assert (payout.weights, payout.burned) == ({}, 1.0)
 
 
-@both
+@every
 def test_a_new_registration_inherits_nothing_and_those_who_left_are_forgotten(policy):
     rest = {hotkey: spec for hotkey, spec in HONEST.items() if hotkey != "honest1"}
     last = play(policy, [HONEST] * 5 + [rest | {"honest0": absent(registered_at=900)}])[-1]
@@ -123,7 +124,7 @@ specs = st.one_of(
 )
 
 
-@both
+@every
 @given(st.lists(st.dictionaries(st.sampled_from("abcde"), specs), min_size=1, max_size=6), st.floats(0, 1))
 def test_weights_are_always_valid(policy, fields, burn):
     for payout in play(policy, fields, burn):
