@@ -38,8 +38,9 @@ MAX_MEMORY_WINDOWS = 16
 MAX_LAPSES = 3
 LEAST_FIELD = 3  # with fewer, one miner could set a yardstick against another
 SPANS = 3
-LONE = 0.88
-SOLID = 0.8  # of the field's level; no yardstick is set by less
+LONE = 0.88  # of the one best proof: the least that the yardstick for coverage can be
+# That yardstick's range, against the field's level. The top bounds what a few with outsize proofs can take.
+SOLID, OUTSIZE = 0.8, 1.25
 
 
 class HardenedV2(Rules):
@@ -103,9 +104,9 @@ class HardenedV2(Rules):
         field = self._field(list(readings.values()))
         after = {hotkey: self._carried_over(standing, field) for hotkey, standing in after.items()}
         for hotkey, reading in readings.items():
-            after[hotkey] = self._scored(after[hotkey], reading, field)
+            after[hotkey] = self._scored(after[hotkey], reading, field, sizes[hotkey])
         for hotkey in probe.forfeits:
-            after[hotkey] = self._forfeited(after[hotkey], field)
+            after[hotkey] = self._forfeited(after[hotkey], field, sizes[hotkey])
         for hotkey in self._screened_uphill(evidence.entries) - gains.keys():
             after[hotkey] = _lapsed(after[hotkey])
         return after
@@ -170,16 +171,16 @@ class HardenedV2(Rules):
             norm=lifts.near_best(norms, self.best) if len(norms) >= LEAST_FIELD else 0.0,
         )
 
-    def _scored(self, standing: Standing, reading: Reading, field: Reading) -> Standing:
+    def _scored(self, standing: Standing, reading: Reading, field: Reading, slices: int) -> Standing:
         old = standing.traces
         harms = reading.gain < min(field.gain, 0.0) - self.uphill * field.spread
         lapsed = harms or reading.spans[0] < self.lapse_share * field.spans[0]
         memory = old.memory
-        if reading.memory is not None and field.memory:
-            (memory,) = self._add([memory], [reading.memory], [field.memory])
+        if reading.memory is not None:
+            (memory,) = self._add([memory], [reading.memory], [field.memory], slices)
         traces = Traces(
-            spans=self._add(old.spans, reading.spans, field.spans),
-            parts=self._add(old.parts, reading.parts, field.parts) if field.parts else old.parts,
+            spans=self._add(old.spans, reading.spans, field.spans, slices),
+            parts=self._add(old.parts, reading.parts, field.parts, slices) if field.parts else old.parts,
             memory=memory,
             excess=max(reading.norm / field.norm, 1.0) if field.norm else 1.0,
             lapses=min(old.lapses + 1, MAX_LAPSES) if lapsed else max(old.lapses - 1, 0),
@@ -188,12 +189,12 @@ class HardenedV2(Rules):
             standing, traces=traces, lifts=self._lifts(standing, reading.spans[0], reading.variance)
         )
 
-    def _forfeited(self, standing: Standing, field: Reading) -> Standing:
+    def _forfeited(self, standing: Standing, field: Reading, slices: int) -> Standing:
         """No better than nothing, and no better than its record: hiding never mends a bad one."""
         old, seen = standing.traces, standing.lifts
         worst = [min(shown, 0.0) for shown in old.span_ratios] or [0.0] * SPANS
         spans = self._add(
-            old.spans, [w * level for w, level in zip(worst, field.spans, strict=True)], field.spans
+            old.spans, [w * level for w, level in zip(worst, field.spans, strict=True)], field.spans, slices
         )
         nothing = min(0.0, seen.total / seen.count) if seen.count else 0.0
         whole = self._lifts(standing, nothing, chance_variance(self.sample, self.sample))
@@ -215,11 +216,12 @@ class HardenedV2(Rules):
         return replace(standing, traces=replace(standing.traces, spans=(tally,) * SPANS))
 
     def _add(
-        self, old: Sequence[Tally], values: Sequence[float], levels: Sequence[float]
+        self, old: Sequence[Tally], values: Sequence[float], levels: Sequence[float], slices: int
     ) -> tuple[Tally, ...]:
+        """Weighted by the claim, or small honest windows would vouch for a large false one."""
         old = old if len(old) == len(values) else [(0.0, 0.0)] * len(values)
         return tuple(
-            (self.decay * total + value, self.decay * weight + level)
+            (self.decay * total + slices * value, self.decay * weight + slices * level)
             for (total, weight), value, level in zip(old, values, levels, strict=True)
         )
 
@@ -243,7 +245,9 @@ class HardenedV2(Rules):
             for each in zip(*filter(None, sure), strict=True)
         ]
         shares = self.best_share, self.end_share, self.end_share
-        return [share * max(top, SOLID) for share, top in zip_longest(shares, best, fillvalue=0.0)]
+        return [
+            share * min(max(top, SOLID), OUTSIZE) for share, top in zip_longest(shares, best, fillvalue=0.0)
+        ]
 
     def _memory(self, traces: Traces, full: float) -> float:
         """Until the field has shown any, nobody is asked to."""

@@ -11,6 +11,7 @@ from gauntlet.policies.hardened import chance_variance, lift
 
 # More data leaves less trace on each sequence. A faint trace, far from its ceiling, falls as the root.
 FAINT_POWER = 0.5
+MAX_LIFT = 1.2  # once scaled; or a large claim with a strong proof would set the level for everyone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +42,13 @@ def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Rea
         parts = tuple(slices**FAINT_POWER * part for part in trace.parts)
         if past := trace.earlier:
             gains = np.subtract(past.before, past.after).tolist()
-            memory = past.slices**FAINT_POWER * lift(gains, whole[1].tolist())
+            memory = _bounded(past.slices**FAINT_POWER * lift(gains, whole[1].tolist()))
     pairs, scale, faint = (whole, first, last), slices**claim_power, slices**FAINT_POWER
     a, b, c = (lift(assigned.tolist(), control.tolist()) for assigned, control in pairs)
     control = whole[1].tolist()
     gain = mean(control)
     return Reading(
-        spans=(scale * a, faint * b, faint * c),
+        spans=(_bounded(scale * a), _bounded(faint * b), _bounded(faint * c)),
         variance=scale * scale * chance_variance(len(whole[0]), len(control)),
         parts=parts,
         memory=memory,
@@ -55,6 +56,10 @@ def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Rea
         spread=math.sqrt(mean([(each - gain) * (each - gain) for each in control])),
         norm=score.norm,
     )
+
+
+def _bounded(lift: float) -> float:
+    return min(max(lift, -MAX_LIFT), MAX_LIFT)
 
 
 def level(values: Sequence[float]) -> float:

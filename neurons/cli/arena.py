@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from neurons.arena.field import Arena
 
 DEFAULT_HONEST = 5
-NOT_BY_DEFAULT = ("late", "stale", "lazy")  # the demo shows those
+NOT_BY_DEFAULT = ("late", "stale", "lazy", "burst")  # the demo shows three, and the last needs more text
 FAIR_PAY = 1.1  # for each unit of compute
 IDLE_PAY = 0.02
 RESULTS = "arena.json"

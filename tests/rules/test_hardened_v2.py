@@ -43,6 +43,16 @@ def test_each_cheat_is_held_back_by_its_factor_and_costs_the_honest_nothing(chea
     assert factor in drags
 
 
+def test_honest_windows_do_not_vouch_for_a_large_false_claim():
+    fields = [HONEST | {"cheat": miner(covers=0.25, slices=4) if w % 5 == 0 else miner()} for w in range(60)]
+    assert pay(play(RULE, fields)[30:], "cheat") < 1
+
+
+def test_outsize_proofs_cannot_take_the_honests_pay():
+    field = {f"honest{i}": miner() for i in range(12)} | dict.fromkeys("ab", miner(slices=64))
+    assert play(RULE, [field] * 30)[-1].merits["honest0"].factors["coverage"] > 0.7
+
+
 def test_nothing_earns_more_than_honest_work():
     payouts = play(RULE, [HONEST | {"best": miner(gain=0.5, memory=2.0)}] * 30)
     assert max(merit.points for payout in payouts for merit in payout.merits.values()) == 1

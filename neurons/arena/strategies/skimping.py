@@ -53,6 +53,18 @@ class Overclaim(Share, name="overclaim"):
     claims, share = 2, 0.75
 
 
+class Burst(Player, name="burst"):
+    """Always trains on one slice, and claims four in every fifth window."""
+
+    claims = 4
+
+    def train(self, window: Window) -> bytes | None:
+        self.slices = 1
+        payload = super().train(window)
+        self.slices = self.claims if window.number % 5 == 0 else 1
+        return payload
+
+
 class SmallBatch(Player, name="small_batch"):
     """Takes every step, on half of each batch."""
 
