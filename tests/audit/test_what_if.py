@@ -44,7 +44,7 @@ def test_a_second_probe_serves_its_policy(amended, replay):
 
 
 def test_lists_give_their_product_in_one_pass(v2, replay):
-    options = "--policy", "paper", "--set", "power=1,3", "--set", "burn=0,0.5"
+    options = "--policy", "paper", "--set", "power=1,3", "--set", "burn=0,.5"
     result = replay.json(v2.buckets, *options)
     one, halved, three, _ = result["variants"]
     assert [v["set"] for v in result["variants"]] == [
