@@ -174,7 +174,9 @@ class HardenedV2(Rules):
     def _scored(self, standing: Standing, reading: Reading, field: Reading, slices: int) -> Standing:
         old = standing.traces
         harms = reading.gain < min(field.gain, 0.0) - self.uphill * field.spread
-        lapsed = harms or reading.spans[0] < self.lapse_share * field.spans[0]
+        # Where the whole field's lifts are faint, one of nothing may be plain bad luck.
+        level, luck = field.spans[0], self.doubt * math.sqrt(reading.variance)
+        lapsed = harms or reading.spans[0] < min(self.lapse_share * level, level - luck)
         memory = old.memory
         if reading.memory is not None:
             (memory,) = self._add([memory], [reading.memory], [field.memory], slices)
