@@ -44,9 +44,9 @@ def drags(row: Row, first_drawn: int | None) -> list[Drag]:
 
 
 def split(lost: float, among: list[Drag]) -> list[tuple[Drag, float]]:
-    """Factors multiply, so they share a loss by their logarithms. A zero explains it all by itself."""
+    """Factors multiply, so they share a loss by their logarithms. The first zero takes all of it."""
     if among and among[0].value <= 0:
-        return [(among[0], lost)]
+        return [(among[0], lost), *((drag, 0.0) for drag in among[1:])]
     whole = math.fsum(math.log(drag.value) for drag in among)
     return [(drag, lost * math.log(drag.value) / whole) for drag in among]
 

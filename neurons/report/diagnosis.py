@@ -1,8 +1,10 @@
 """In plain words, what most holds a miner's pay back. Lost windows and factors are weighed on one scale."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from gauntlet.evidence import Code, mean
 from neurons.audit.accounts import FAULTS
@@ -14,12 +16,12 @@ from neurons.report.frames import Row
 
 SETTLED = 5  # windows without a verdict, after which it counts as mended
 FEW_SCORES = 10
-LEAST_COST = 0.01
+LEAST_COST, SLIGHT_COST = 0.01, 0.05
 
 REMEDIES = {
     Code.MISSED: "Keep the miner running, on this run. `gauntlet doctor` checks that it can commit.",
     Code.LATE: "Seal earlier: lower --slices, or use a faster device or chain endpoint.",
-    Code.UNSERVED: "Upload by the reveal block, to a bucket that others can read. `gauntlet doctor` checks it.",
+    Code.UNSERVED: "Upload by the reveal block, to a bucket that others can read; see `gauntlet doctor`.",
     Code.MALFORMED: "Follow the manifest, with a current release of the miner.",
     Code.COPIED: "Send an update of its own, trained for this window and signed by its own hotkey.",
     Code.STALE: "Apply every step before training. A restart catches up from the latest checkpoint.",
@@ -55,7 +57,7 @@ def diagnose(career: Career, manifest: Manifest) -> Diagnosis:
     slices = next((row.slices for row in reversed(rows) if row.ok), 1)
     pay, full = mean([row.pay for row in rows]), mean([_full_pay(row, slices) for row in rows])
     return Diagnosis(
-        headline=_headline(causes),
+        headline=_headline(causes, rows[-1]),
         comparison=_comparison(rows, pay, full),
         causes=causes,
         notes=_notes(career, manifest, slices, causes),
@@ -71,7 +73,9 @@ def counted(number: int, noun: str) -> str:
 
 def percent(share: float) -> str:
     """Among 256 miners a fair share is 0.39%, so small ones get another digit."""
-    return f"{share:.2%}" if 0 < share < 0.1 else f"{share:.1%}" if share else "0%"
+    if share < 0.00005:
+        return "<0.01%" if share else "0%"
+    return f"{share:.2%}" if share < 0.1 else f"{share:.1%}"
 
 
 def _verdicts(rows: Sequence[Row]) -> list[Cause]:
@@ -109,14 +113,16 @@ def _factors(rows: Sequence[Row], first_drawn: int | None) -> list[Cause]:
         now = row is passed[-1]
         # A factor that comes and goes may happen to be whole in the last window.
         recurs = drag is not costs.UNSCORED and _recurs(lost[name])
-        finding = drag.finding if now else f"{drag.finding}, last in window {row.window}"
+        finding = re.sub("^proved", "it proved", drag.finding) + f" (as of window {row.window})" * (not now)
         cost = sum(lost[name]) / len(rows)
         causes.append(Cause(name=name, cost=cost, current=now or recurs, finding=finding, remedy=drag.remedy))
     return causes
 
 
 def _recurs(lost: list[float]) -> bool:
-    return any(lost[-SETTLED:]) and mean(lost[len(lost) // 2 :]) > 1 - NOTABLE
+    newer = lost[len(lost) // 2 :]
+    spells = sum(costly for costly, _ in groupby(newer, bool))
+    return spells > 1 and any(lost[-SETTLED:]) and mean(newer) > 1 - NOTABLE
 
 
 def _full_pay(row: Row, usual_slices: int) -> float:
@@ -125,10 +131,12 @@ def _full_pay(row: Row, usual_slices: int) -> float:
     return min(row.yardstick.pay * (row.slices if row.ok else usual_slices), 1.0)
 
 
-def _headline(causes: Sequence[Cause]) -> str:
-    if causes and causes[0].current:
-        return f"What most holds its pay back: {causes[0].finding}."
-    return f"Nothing holds its pay back{' now' if causes else ''}."
+def _headline(causes: Sequence[Cause], last: Row) -> str:
+    if not (current := [cause for cause in causes if cause.current]):
+        return f"Nothing holds its pay back{' now' if causes else ''}."
+    # A fault that has only just begun has cost little so far, but is no small thing.
+    slight = sum(cause.cost for cause in current) < SLIGHT_COST and costs.mark(last) > 0.5
+    return f"{'Little' if slight else 'What most'} holds its pay back: {current[0].finding}."
 
 
 def _comparison(rows: Sequence[Row], pay: float, full: float) -> str:

@@ -1,7 +1,8 @@
 // Choosing the view, drawing it again without losing the reader's place, and following a live run.
 
 const POLL_MS = 2000;
-const page = document.getElementById("page"), live = document.documentElement.dataset.live === "true";
+const page = document.getElementById("page"),
+  live = document.documentElement.dataset.live === "true";
 const title = (text) => el("h1", { id: "title", tabindex: -1 }, text);
 const askedFor = () => /^#miner=(.+)$/.exec(location.hash)?.[1].replace("%40", "@");
 
@@ -9,16 +10,25 @@ function banners() {
   const { alert, status, run } = report;
   const shown = run ? "Only the windows before that are shown." : "Nothing could be checked.";
   return [
-    alert && el("p.banner.alarm", { id: "alert" }, el("strong", null, "The records do not hold up. "),
-      `${sentence(alert)}. ${shown}`),
+    alert &&
+      el(
+        "p.banner.alarm",
+        { id: "alert" },
+        el("strong", null, "The records do not hold up. "),
+        `${sentence(alert)}. ${shown}`,
+      ),
     status && el("p.banner", { id: "status" }, status),
-    state.offline && el("p.banner.alarm", { id: "offline" }, "The server does not answer, so this page may be behind."),
+    state.offline &&
+      el("p.banner.alarm", { id: "offline" }, "The server does not answer, so this page may be behind."),
   ];
 }
 
 function view() {
   if (!report.run) {
-    return [el("header", null, el("p.brand", null, "Gauntlet report"), title("No windows to show")), banners()];
+    return [
+      el("header", null, el("p.brand", null, "Gauntlet report"), title("No windows to show")),
+      banners(),
+    ];
   }
   if (!askedFor()) return overview();
   const miner = findMiner(askedFor());
@@ -27,9 +37,13 @@ function view() {
 
 function footer() {
   const idle = report.run?.idle;
-  return el("footer", null, live && "This page follows the run. ",
-    "It shows one validator's records, whose signatures and weights were checked. The losses are as it measured them.",
-    idle > 0 && ` Not shown: ${counted(idle, "hotkey")} that never sealed, such as the validators'.`);
+  return el(
+    "footer",
+    null,
+    live && "This page follows the run. ",
+    "These are one validator's records. Signatures and weights were checked; losses are as it measured them.",
+    idle > 0 && ` Not shown: ${counted(idle, "hotkey")} that never sealed, such as the validators'.`,
+  );
 }
 
 function render() {
@@ -51,7 +65,9 @@ function anchor() {
 }
 
 function change(choices) {
-  const focused = document.activeElement, at = anchor(), y = scrollY;
+  const focused = document.activeElement,
+    at = anchor(),
+    y = scrollY;
   const { selectionStart, selectionEnd } = focused;
   const sideways = [...page.querySelectorAll(".scroll")].map((node) => [node.id, node.scrollLeft]);
   Object.assign(state, choices);
@@ -75,7 +91,8 @@ function navigate(event) {
 }
 
 async function poll(tag) {
-  let text = report.text, offline = false;
+  let text = report.text,
+    offline = false;
   try {
     const answer = await fetch("content.json", { headers: tag ? { "If-None-Match": tag } : {} });
     if (answer.ok) [text, tag] = [await answer.text(), answer.headers.get("ETag")];
@@ -93,7 +110,6 @@ async function poll(tag) {
 
 let drawnWidth = page.clientWidth;
 
-history.scrollRestoration = "manual";
 load(document.getElementById("content").textContent);
 render();
 addEventListener("hashchange", navigate);

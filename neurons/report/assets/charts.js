@@ -1,6 +1,7 @@
 // The charts that the overview and a miner's view are made of.
 
-const MOST_LINES = 12, COLOURS = 8;
+const MOST_LINES = 12,
+  COLOURS = 8;
 const FIGURES = {
   pay: { format: percent, tick: (x) => `${brief(100 * x)}%`, zero: true },
   rating: { format: (x) => x.toFixed(1), tick: brief },
@@ -8,36 +9,59 @@ const FIGURES = {
 };
 
 function rangeControls() {
-  const { width } = strip(), latest = report.strips[1];
+  const { width } = strip(),
+    latest = report.strips[1];
   if (!latest) return null;
-  const choice = (index, text) => el("button", {
-    id: `range-${index}`, "aria-pressed": String(state.strip === index), onclick: () => change({ strip: index }),
-  }, text);
-  const scale = width > 1 ? `Each cell and point covers ${whole(width)} windows.` : "Each cell is one window.";
-  return el("div.controls", { id: "range" }, choice(0, "Whole run"), choice(1, `Last ${latest.length} windows`),
-    el("span.muted", null, `${scale} Totals are exact, and of the whole run.`));
+  const choice = (index, text) =>
+    el(
+      "button",
+      {
+        id: `range-${index}`,
+        "aria-pressed": String(state.strip === index),
+        onclick: () => change({ strip: index }),
+      },
+      text,
+    );
+  const scale =
+    width > 1 ? `Each cell and point covers ${whole(width)} windows.` : "Each cell is one window.";
+  return el(
+    "div.controls",
+    { id: "range" },
+    choice(0, "Whole run"),
+    choice(1, `Last ${latest.length} windows`),
+    el("span.muted", null, `${scale} Totals are exact, and of the whole run.`),
+  );
 }
 
 // A line for each miner. Those that share a name share a colour.
 function minerLines(miners, figure) {
   const groups = [...new Set(miners.map((miner) => miner.name ?? miner.label))];
   return miners.map((miner) => {
-    const group = miner.name ?? miner.label, place = groups.indexOf(group);
+    const group = miner.name ?? miner.label,
+      place = groups.indexOf(group);
     const look = { colour: `line-${place % COLOURS}`, dashed: place >= COLOURS };
     return { label: miner.label, group, values: along(miner, figure), ...look };
   });
 }
 
 function spread(figure) {
-  const columns = bins().map((bin) => Float64Array.from(
-    onShow().map((miner) => cell(miner, bin)?.[figure]).filter((value) => value != null)).sort());
+  const known = bins().map(() => []);
+  for (const miner of onShow()) {
+    along(miner, figure).forEach((value, bin) => value != null && known[bin].push(value));
+  }
+  const columns = known.map((values) => new Float64Array(values).sort());
   const at = (share) => columns.map((column) => column[Math.round(share * (column.length - 1))] ?? null);
   const line = (label, share, colour) => ({ label, values: at(share), colour });
-  return { band: [at(0.1), at(0.9)], median: line("median", 0.5, "line-0"), best: line("highest", 1, "line-1") };
+  return {
+    band: [at(0.1), at(0.9)],
+    median: line("median", 0.5, "line-0"),
+    best: line("highest", 1, "line-1"),
+  };
 }
 
 function fieldChart(figure, label) {
-  const miners = onShow(), chart = { id: figure, label, ...FIGURES[figure] };
+  const miners = onShow(),
+    chart = { id: figure, label, ...FIGURES[figure] };
   if (miners.length <= MOST_LINES) return lineChart({ ...chart, lines: minerLines(miners, figure) });
   const { band, median, best } = spread(figure);
   return lineChart({ ...chart, band, lines: [median, best] });
@@ -51,22 +75,37 @@ function ownChart(miner, figure, label) {
 }
 
 function seriesChart(id, label, look, named) {
-  const lines = Object.entries(named).map(([name, text], i) =>
-    ({ label: text, values: strip().series[name], colour: `line-${i}` }));
+  const lines = Object.entries(named).map(([name, text], i) => ({
+    label: text,
+    values: strip().series[name],
+    colour: `line-${i}`,
+  }));
   return lineChart({ id, label, lines, ...look });
 }
 
 function verdictGrid(id, miners, left) {
   const seen = report.codes.filter((code) => miners.some((miner) => miner.verdicts[code]));
   const [plot, readout] = grid({
-    id, label: "Verdicts by miner and window", miners, left,
+    id,
+    label: "Verdicts by miner and window",
+    miners,
+    left,
     // The root, so that a fault in a few of many windows still shows.
     colours: ({ windows, passed, fault }) =>
-      (passed < windows ? [["ok", 1], [fault, (1 - passed / windows) ** 0.7]] : [["ok", 1]]),
+      passed < windows
+        ? [
+            ["ok", 1],
+            [fault, (1 - passed / windows) ** 0.7],
+          ]
+        : [["ok", 1]],
     letter: ({ passed, fault }) => !passed && LETTERS[fault],
     read: (bin, miner) => (miner ? [minerLink(miner, id), ": ", verdictWords(miner, bin)] : "no miner here"),
   });
-  const legend = el("ul.legend", null, seen.map((code) => el("li", null, swatch(code), codeName(code))));
+  const legend = el(
+    "ul.legend",
+    null,
+    seen.map((code) => el("li", null, swatch(code), codeName(code))),
+  );
   return [plot, legend, readout];
 }
 
@@ -83,16 +122,24 @@ function verdictWords(miner, bin) {
 function verdictKey(miners) {
   const { width } = strip();
   return [
-    width > 1 && `A cell covers ${whole(width)} windows: the stronger its commonest fault's colour, the more it lost.`,
-    byUid(miners).length < miners.length && "An upright stroke is a new registration.",
-    report.run.missed > 0 && "A blank column is a window that the validator missed.",
-  ].filter(Boolean).join(" ");
+    width > 1 && `A cell covers ${whole(width)} windows, tinted by its commonest fault and how many failed.`,
+    byUid(miners).length < miners.length && "A tick is a new registration.",
+    report.run.missed > 0 && "Windows that the validator missed are blank.",
+  ]
+    .filter(Boolean)
+    .join(" ");
 }
 
 function gatherGrid(id, miners, left) {
   return grid({
-    id, label: "The gather set by miner and window", miners, left,
-    colours: ({ windows, gathered }) => [["rule", 0.6], ["line-0", Math.sqrt(gathered / windows)]],
+    id,
+    label: "The gather set by miner and window",
+    miners,
+    left,
+    colours: ({ windows, gathered }) => [
+      ["rule", 0.6],
+      ["line-0", Math.sqrt(gathered / windows)],
+    ],
     read: (bin, miner) => [miner && [minerLink(miner, id), gatherWords(cell(miner, bin))], setWords(bin)],
   });
 }
@@ -103,8 +150,14 @@ function gatherWords({ windows, gathered }) {
 }
 
 function setWords(bin) {
-  const { records, steps, series, width } = strip(), stepless = records[bin] - steps[bin];
-  const uids = onShow().filter((miner) => cell(miner, bin)?.gathered).map((miner) => miner.uid);
-  const who = width > 1 ? `On average ${brief(series.gathered[bin])} were.` : `Uids: ${uids.join(", ") || "none"}.`;
+  const { records, steps, series, width } = strip(),
+    stepless = records[bin] - steps[bin];
+  const uids = onShow()
+    .filter((miner) => cell(miner, bin)?.gathered)
+    .map((miner) => miner.uid);
+  const who =
+    width > 1
+      ? `On average ${brief(series.gathered[bin])} were.`
+      : `The set, by uid: ${uids.join(", ") || "none"}.`;
   return stepless ? `${who} No step won the vote in ${counted(stepless, "window")}.` : who;
 }

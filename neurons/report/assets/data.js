@@ -1,19 +1,28 @@
 // The content, unpacked. packing.py and content.py are the other half of this format.
 
 const LETTERS = {
-  missed: "M", late: "L", unserved: "U", malformed: "F", copied: "C", stale: "S", out_of_scale: "N",
+  missed: "M",
+  late: "L",
+  unserved: "U",
+  malformed: "F",
+  copied: "C",
+  stale: "S",
+  out_of_scale: "N",
   out_of_sync: "Y",
 };
 
+const MEANS = ["pay", "rating", "margin"];
+const POWERS = Array.from({ length: 31 }, (_, exponent) => 2 ** (exponent - 15));
+
 // All that the reader has chosen. It outlives the elements, which are made anew whenever the content changes.
-const state = { strip: 0, sort: "pay", filter: "", listed: 25, cursors: {}, offline: false };
+const state = { strip: 0, sort: "pay", filter: "", listed: 15, cursors: {}, offline: false };
 let report;
 
 function load(text) {
   report = { ...JSON.parse(text), text };
   report.miners?.forEach((miner, seat) => {
     miner.seat = seat;
-    miner.label = `${miner.uid} ${miner.name ?? miner.hotkey.slice(0, 6)}`;
+    miner.label = `#${miner.uid} ${miner.name ?? miner.hotkey.slice(0, 6)}`;
     miner.href = `#miner=${miner.hotkey}@${miner.registered_at}`;
     miner.windows = sum(Object.values(miner.verdicts));
     miner.rows = miner.rows.map(unpackRow);
@@ -35,44 +44,61 @@ function unpackTrack([start, counts, means], countBytes) {
 }
 
 function buffer(base64) {
-  const text = atob(base64), raw = new Uint8Array(text.length);
+  const text = atob(base64),
+    raw = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) raw[i] = text.charCodeAt(i);
   return raw.buffer;
 }
 
 // An IEEE half, with null for NaN.
 function half(bits) {
-  const sign = bits >> 15 ? -1 : 1, exponent = (bits >> 10) & 31, fraction = (bits & 1023) / 1024;
+  const sign = bits >> 15 ? -1 : 1,
+    exponent = (bits >> 10) & 31,
+    fraction = (bits & 1023) / 1024;
   if (exponent === 31) return null;
-  return sign * (exponent ? (1 + fraction) * 2 ** (exponent - 15) : fraction * 2 ** -14);
+  return sign * (exponent ? (1 + fraction) * POWERS[exponent] : fraction * POWERS[1]);
 }
 
 const strip = () => report.strips[state.strip] ?? report.strips[0];
 
 // A miner in one bin of the strip on show, or null if it has no record there.
 function cell(miner, bin) {
-  const track = strip().tracks[miner.seat], at = bin - track?.start;
+  const track = strip().tracks[miner.seat],
+    at = bin - track?.start;
   if (!track?.counts[4 * at]) return null;
   const { counts, means } = track;
   return {
-    windows: counts[4 * at], passed: counts[4 * at + 1], fault: report.codes[counts[4 * at + 2]],
+    windows: counts[4 * at],
+    passed: counts[4 * at + 1],
+    fault: report.codes[counts[4 * at + 2]],
     gathered: counts[4 * at + 3],
-    pay: half(means[3 * at]), rating: half(means[3 * at + 1]), margin: half(means[3 * at + 2]),
+    pay: half(means[3 * at]),
   };
 }
 
 const bins = () => strip().records.map((_, bin) => bin);
-const along = (miner, figure) => bins().map((bin) => cell(miner, bin)?.[figure] ?? null);
 const onShow = () => report.miners.filter((miner) => strip().tracks[miner.seat]);
 const firstOf = (bin) => strip().first + bin * strip().width;
 const binOf = (window) => clamp(Math.floor((window - strip().first) / strip().width), 0, strip().length - 1);
 
+// One of a miner's means in every bin, with null where it has none.
+function along(miner, figure) {
+  const { start, means } = strip().tracks[miner.seat];
+  const values = Array(strip().length).fill(null);
+  for (let at = MEANS.indexOf(figure), bin = start; at < means.length; at += MEANS.length) {
+    values[bin++] = half(means[at]);
+  }
+  return values;
+}
+
 function binName(bin) {
-  const first = firstOf(bin), last = Math.min(first + strip().width - 1, strip().last);
+  const first = firstOf(bin),
+    last = Math.min(first + strip().width - 1, strip().last);
   return first === last ? `Window ${whole(first)}` : `Windows ${whole(first)} to ${whole(last)}`;
 }
 
-const minerLink = (miner, place) => el("a.name", { href: miner.href, id: `${place}-${miner.seat}` }, miner.label);
+const minerLink = (miner, place) =>
+  el("a.name", { href: miner.href, id: `${place}-${miner.seat}` }, miner.label);
 const codeName = (code) => code.replaceAll("_", " ");
 
 function swatch(code) {

@@ -1,18 +1,25 @@
 // Miners by windows. A row is a uid, so there are never more rows than the subnet has places.
 
-const GRID_HEIGHT = 520, LABELLED_ROW = 13;
+const GRID_HEIGHT = 520,
+  LABELLED_ROW = 13,
+  GAPPED = 8;
 
 // `colours(cell)` lists [colour, opacity] from the bottom up. `letter(cell)` is drawn where it fits.
 function grid({ id, label, miners, colours, letter, read, left }) {
-  const rows = byUid(miners), tall = clamp(Math.floor(GRID_HEIGHT / rows.length), 2, 22);
+  const rows = byUid(miners),
+    tall = clamp(Math.floor(GRID_HEIGHT / rows.length), 2, 22);
   const holder = (bin, row) => rows[row]?.findLast((miner) => cell(miner, bin));
   const plot = new Plot({
-    id, label, height: tall * rows.length, uids: rows.map(([miner]) => miner.uid),
+    id,
+    label,
+    height: tall * rows.length,
+    uids: rows.map(([miner]) => miner.uid),
     left: left ?? (tall < LABELLED_ROW ? 52 : 84),
     read: (bin, row) => read(bin, holder(bin, row)),
     open: (bin, row) => holder(bin, row) && location.assign(holder(bin, row).href),
     paint(context, box) {
-      const tones = new Map(), toneOf = (name) => tones.get(name) ?? tones.set(name, tone(name)).get(name);
+      const tones = new Map(),
+        toneOf = (name) => tones.get(name) ?? tones.set(name, tone(name)).get(name);
       rows.forEach((holders, row) => {
         const lane = { ...box, top: row * tall, tall, toneOf };
         for (const miner of holders) paintCells(context, lane, miner, colours, letter);
@@ -33,22 +40,35 @@ function byUid(miners) {
 // To whole device pixels, or thin cells would blur into stripes.
 const snap = (x) => Math.round(x * devicePixelRatio) / devicePixelRatio;
 
-function paintCells(context, lane, miner, colours, letter) {
-  const gapX = lane.step >= 7 ? 1 : 0, gapY = lane.tall >= 7 ? 1 : 0;
+// Without gaps, like neighbours are painted as one: there may be 65,000 cells.
+function spans(miner, apart) {
   const { start, counts } = strip().tracks[miner.seat];
+  const repeats = (at) => [0, 1, 2, 3].every((i) => counts[4 * at + i] === counts[4 * at + i - 4]);
+  const found = [];
+  for (let at = 0; at < counts.length / 4; at++) {
+    if (!counts[4 * at]) continue;
+    if (!apart && repeats(at)) found.at(-1).end++;
+    else found.push({ bin: start + at, end: start + at + 1, here: cell(miner, start + at) });
+  }
+  return found;
+}
+
+function paintCells(context, lane, miner, colours, letter) {
+  const gapY = lane.tall >= GAPPED ? 1 : 0;
+  const gapX = lane.step >= GAPPED ? gapY : 0;
+  const top = snap(lane.top);
   context.textAlign = "center";
-  for (let bin = start; bin < start + counts.length / 4; bin++) {
-    const here = cell(miner, bin);
-    if (!here) continue;
-    const x = snap(lane.left + bin * lane.step), wide = snap(lane.left + (bin + 1) * lane.step) - x - gapX;
+  for (const { bin, end, here } of spans(miner, gapX)) {
+    const x = snap(lane.left + bin * lane.step);
+    const wide = snap(lane.left + end * lane.step) - x - gapX;
     const layers = colours(here);
     for (const [colour, opacity] of layers) {
       context.fillStyle = lane.toneOf(colour);
       context.globalAlpha = opacity;
-      context.fillRect(x, snap(lane.top), wide, snap(lane.top + lane.tall) - snap(lane.top) - gapY);
+      context.fillRect(x, top, wide, snap(lane.top + lane.tall) - top - gapY);
     }
     context.globalAlpha = 1;
-    if (lane.step >= 8 && lane.tall >= LABELLED_ROW && letter?.(here)) {
+    if (gapX && lane.tall >= LABELLED_ROW && letter?.(here)) {
       context.fillStyle = inkOn(lane.toneOf(layers.at(-1)[0]));
       context.fillText(letter(here), x + wide / 2, lane.top + lane.tall / 2);
     }
@@ -57,7 +77,12 @@ function paintCells(context, lane, miner, colours, letter) {
 
 function paintHandover(context, lane, miner) {
   context.fillStyle = lane.toneOf("ink");
-  context.fillRect(snap(lane.left + strip().tracks[miner.seat].start * lane.step) - 1, lane.top, 2, lane.tall);
+  context.fillRect(
+    snap(lane.left + strip().tracks[miner.seat].start * lane.step) - 1,
+    lane.top,
+    2,
+    lane.tall,
+  );
 }
 
 function labelRows(context, box, rows, tall) {
@@ -66,7 +91,8 @@ function labelRows(context, box, rows, tall) {
   context.textAlign = "left";
   rows.forEach((holders, row) => {
     if (row % every) return;
-    const { uid, label } = holders.at(-1), text = every > 1 ? `uid ${uid}` : label;
+    const { uid, label } = holders.at(-1),
+      text = every > 1 ? `uid ${uid}` : label;
     const y = clamp((row + 0.5) * tall, 6, box.height - 6);
     context.fillText(text.length > 14 ? `${text.slice(0, 13)}…` : text, 0, y, box.left - 6);
   });

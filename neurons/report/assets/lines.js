@@ -6,13 +6,16 @@ const PAD = 8;
 function lineChart({ id, label, lines, format, tick = format, band, zero = false, height = 190 }) {
   const [low, high] = extent([...lines.map((line) => line.values), ...(band ?? [])], zero);
   const plot = new Plot({
-    id, label, height, left: 52,
+    id,
+    label,
+    height,
+    left: 52,
     read: (bin) => readLines(lines, bin, format),
     paint(context, box) {
       const x = (bin) => box.left + (bin + 0.5) * box.step;
       const y = (value) => PAD + ((high - value) / (high - low)) * (box.height - 2 * PAD);
-      valueAxis(context, box, ticks(low, high, 5), y, tick);
       if (band) fillBand(context, band, x, y);
+      valueAxis(context, box, ticks(low, high, 6), y, tick);
       for (const line of [...lines].reverse()) strokeLine(context, line, x, y);
     },
   });
@@ -22,7 +25,8 @@ function lineChart({ id, label, lines, format, tick = format, band, zero = false
 function extent(series, zero) {
   const values = series.flat().filter((value) => value != null);
   if (zero || !values.length) values.push(0);
-  const low = Math.min(...values), high = Math.max(...values);
+  const low = Math.min(...values),
+    high = Math.max(...values);
   // Also keeps a flat line off the edges.
   const slack = 0.05 * (high - low > 1e-6 * Math.abs(high) ? high - low : Math.abs(high) || 20);
   return [low === 0 ? 0 : low - slack, high + slack];
@@ -79,13 +83,19 @@ function strokeLine(context, { values, colour, dashed }, x, y) {
 
 function readLines(lines, bin, format) {
   const known = lines.filter((line) => line.values[bin] != null);
-  return known.map((line) => `${line.label}: ${format(line.values[bin])}`).join(" · ") || "nothing to show";
+  return known.map((line) => `${line.label} ${format(line.values[bin])}`).join(" · ") || "nothing to show";
 }
 
 function lineLegend(lines, band) {
   const entries = new Map(lines.map((line) => [line.group ?? line.label, line]));
-  return el("ul.legend", null, [...entries].map(([label, { colour, dashed }]) => {
-    const style = { color: tone(colour), borderTopStyle: dashed ? "dotted" : "solid" };
-    return el("li", null, el("span.stroke", { style }), label);
-  }), band && el("li", null, el("span.swatch", { style: { background: tone("band") } }), "middle 80% of miners"));
+  return el(
+    "ul.legend",
+    null,
+    [...entries].map(([label, { colour, dashed }]) => {
+      const style = { color: tone(colour), borderTopStyle: dashed ? "dotted" : "solid" };
+      return el("li", null, el("span.stroke", { style }), label);
+    }),
+    band &&
+      el("li", null, el("span.swatch", { style: { background: tone("band") } }), "middle 80% of miners"),
+  );
 }

@@ -5,8 +5,11 @@ const NOTABLE = 0.9;
 // A uid, a hotkey or its start, and then perhaps @ and the block of one registration.
 function findMiner(text) {
   const [who, block] = text.split("@");
-  const found = report.miners.filter((miner) => (block == null || miner.registered_at === Number(block))
-    && (/^\d{1,5}$/.test(who) ? miner.uid === Number(who) : miner.hotkey.startsWith(who)));
+  const found = report.miners.filter(
+    (miner) =>
+      (block == null || miner.registered_at === Number(block)) &&
+      (/^\d{1,5}$/.test(who) ? miner.uid === Number(who) : miner.hotkey.startsWith(who)),
+  );
   const newest = found.sort((a, b) => a.first_window - b.first_window).at(-1);
   return /^\d{1,5}$/.test(who) || found.every((miner) => miner.hotkey === newest.hotkey) ? newest : undefined;
 }
@@ -14,15 +17,28 @@ function findMiner(text) {
 function minerView(miner) {
   const shown = strip().tracks[miner.seat];
   return [
-    minerHeader(miner), banners(), whyCard(miner), minerTiles(miner), rangeControls(),
+    minerHeader(miner),
+    banners(),
+    whyCard(miner),
+    minerTiles(miner),
+    rangeControls(),
     shown ? minerCharts(miner) : el("p.banner", null, "It was not registered in these windows."),
-    faultsCard(miner), windowsCard(miner),
+    faultsCard(miner),
+    windowsCard(miner),
   ];
 }
 
 function unknownView() {
-  return [el("header", null, el("nav", null, backLink()), title("No such miner"),
-    muted("This link fits no one miner. A hotkey that has never sealed is not in the report.")), banners()];
+  return [
+    el(
+      "header",
+      null,
+      el("nav", null, backLink()),
+      title("No such miner"),
+      muted("This link fits no one miner. A hotkey that has never sealed is not in the report."),
+    ),
+    banners(),
+  ];
 }
 
 const backLink = () => el("a", { id: "back", href: "#" }, "← Whole run");
@@ -33,18 +49,35 @@ function minerHeader(miner) {
     return other && el("a", { id, href: other.href }, text);
   };
   const span = `windows ${whole(miner.first_window)} to ${whole(miner.last_window)}`;
-  return el("header", null,
-    el("nav", { "aria-label": "Miners" }, backLink(), step(-1, "previous", "Previous"), step(1, "next", "Next")),
+  return el(
+    "header",
+    null,
+    el(
+      "nav",
+      { "aria-label": "Miners" },
+      backLink(),
+      step(-1, "previous", "Previous"),
+      step(1, "next", "Next"),
+    ),
     title(`Miner ${miner.uid}${miner.name ? `: ${miner.name}` : ""}`),
-    muted(el("code", null, miner.hotkey), ` · registered in block ${whole(miner.registered_at)} · ${span}`,
-      miner.left && " · no longer registered"),
+    muted(
+      el("code", null, miner.hotkey),
+      ` · registered in block ${whole(miner.registered_at)} · ${span}`,
+      miner.left && " · no longer registered",
+    ),
     kin("This hotkey's other registrations: ", miner, (other) => other.hotkey === miner.hotkey),
-    kin("Others that held this uid: ", miner, (other) => other.uid === miner.uid && other.hotkey !== miner.hotkey));
+    kin(
+      "Others that held this uid: ",
+      miner,
+      (other) => other.uid === miner.uid && other.hotkey !== miner.hotkey,
+    ),
+  );
 }
 
 function kin(lead, miner, related) {
-  const links = report.miners.filter((other) => other !== miner && related(other)).map((other) =>
-    el("span", null, minerLink(other, "kin"), ` from window ${whole(other.first_window)}`));
+  const links = report.miners
+    .filter((other) => other !== miner && related(other))
+    .map((other) => el("span", null, minerLink(other, "kin"), ` from window ${whole(other.first_window)}`));
   return links.length > 0 && muted(lead, joined(links, ", "));
 }
 
@@ -58,15 +91,27 @@ function whyCard(miner) {
     el("p", null, current ? `${sentence(finding)}.` : `Mended: ${finding}.`),
     current && muted(withCode(remedy)),
   ]);
-  const node = card("why", headline, null, el("p", null, comparison), rows.length > 0 && items(rows),
-    el("div", null, rows.length > 0 && muted("A cost is a share of full pay."), notes.map((note) => muted(note))));
+  const node = card(
+    "why",
+    headline,
+    null,
+    el("p", null, comparison),
+    rows.length > 0 && items(rows),
+    el(
+      "div",
+      null,
+      rows.length > 0 && muted("A cost is a share of full pay."),
+      notes.map((note) => muted(note)),
+    ),
+  );
   node.classList.add("why", ...(held(miner) ? ["held"] : []));
   return node;
 }
 
 function minerTiles(miner) {
   const rank = 1 + report.miners.filter((other) => other.pay_share > miner.pay_share).length;
-  const passed = miner.verdicts.ok ?? 0, of = `of ${counted(miner.windows, "window")}`;
+  const passed = miner.verdicts.ok ?? 0,
+    of = `of ${counted(miner.windows, "window")}`;
   return tiles([
     ["Share of all pay", percent(miner.pay_share), `place ${whole(rank)} of ${whole(report.miners.length)}`],
     ["Passed", whole(passed), of],
@@ -78,32 +123,56 @@ function minerTiles(miner) {
 
 function minerCharts(miner) {
   return [
-    pair(card("own-pay", "Pay", "Its share of each window's weight.", ownChart(miner, "pay", "Pay")),
-      card("own-rating", "Rating", "OpenSkill's μ − 3σ.", ownChart(miner, "rating", "Rating"))),
-    pair(card("own-verdicts", "Verdicts", verdictKey([miner]), verdictGrid("own-verdicts", [miner], 0),
-      el("h2", null, "Gathered"), gatherGrid("own-gather", [miner], 0)),
-    card("own-margin", "Timing", "Blocks from its seal to the deadline. Under 0 is late.",
-      timed() ? ownChart(miner, "margin", "Seal margin") : el("p", null, "These records do not say when it sealed."))),
+    pair(
+      card("own-pay", "Pay", "Its share of each window's weight.", ownChart(miner, "pay", "Pay")),
+      card("own-rating", "Rating", "OpenSkill's μ − 3σ.", ownChart(miner, "rating", "Rating")),
+    ),
+    pair(
+      card(
+        "own-verdicts",
+        "Verdicts",
+        verdictKey([miner]),
+        verdictGrid("own-verdicts", [miner], 0),
+        el("h2", null, "Gathered"),
+        gatherGrid("own-gather", [miner], 0),
+      ),
+      card(
+        "own-margin",
+        "Timing",
+        "Blocks from its seal to the deadline. Under 0 is late.",
+        timed()
+          ? ownChart(miner, "margin", "Seal margin")
+          : el("p", null, "These records do not say when it sealed."),
+      ),
+    ),
   ];
 }
 
 function faultsCard(miner) {
   const rows = Object.entries(miner.faults).map(([code, [window, reason]]) => [
     [swatch(code), ` ${codeName(code)}`],
-    el("p", null, `In ${counted(miner.verdicts[code], "window")}, last in window ${whole(window)}.`), muted(reason),
+    el("p", null, `In ${counted(miner.verdicts[code], "window")}, last in window ${whole(window)}.`),
+    muted(reason),
   ]);
   return rows.length > 0 && card("faults", "Failed checks", "Over the whole run.", items(rows));
 }
 
 function windowsCard(miner) {
-  const names = [...new Set(miner.rows.flatMap((row) => [...row.factors.keys()]))].filter((n) => n !== "rating");
+  const names = [...new Set(miner.rows.flatMap((row) => [...row.factors.keys()]))].filter(
+    (n) => n !== "rating",
+  );
   const heading = (kind) => (text) => el(`th${kind}`, { scope: "col" }, text);
-  const head = [["Window", "Verdict"].map(heading("")),
-    ["Pay", "Gathered", "Slope", "Gain", "Lift", "Rating", ...names.map(codeName)].map(heading(".number"))];
-  const about = miner.rows.length < miner.windows
-    ? [`Its last ${counted(miner.rows.length, "window")}. For all of them: `,
-      el("code", null, `gauntlet explain ${miner.hotkey.slice(0, 12)} --last 0`)]
-    : "The newest first. After the rating come the policy's factors.";
+  const head = [
+    ["Window", "Verdict"].map(heading("")),
+    ["Pay", "Gathered", "Slope", "Gain", "Lift", "Rating", ...names.map(codeName)].map(heading(".number")),
+  ];
+  const about =
+    miner.rows.length < miner.windows
+      ? [
+          `Its last ${counted(miner.rows.length, "window")}. For all of them: `,
+          el("code", null, `gauntlet explain ${miner.hotkey.slice(0, 12)} --last 0`),
+        ]
+      : "The newest first. After the rating come the policy's factors.";
   const rows = miner.rows.map((row) => windowRow(row, names)).reverse();
   return card("windows", "Window by window", about, table("window-list", "Windows", head, rows));
 }
@@ -111,14 +180,29 @@ function windowsCard(miner) {
 function windowRow(row, names) {
   const figure = (value, format) => el("td.number", null, value == null ? "–" : format(value));
   const factor = (name) => {
-    const value = row.factors.get(name), node = figure(value, (x) => brief(x, 2));
+    const value = row.factors.get(name),
+      node = figure(value, (x) => brief(x, 2));
     // A policy that only ranks has no full mark to fall short of.
     node.classList.toggle("low", row.code === "ok" && row.factors.has("slices") && value < NOTABLE);
     return node;
   };
-  return el("tr", { id: `window-${row.window}` }, el("td", null, whole(row.window)),
-    el("td", null, swatch(row.code), ` ${codeName(row.code)}`, row.reason && el("span.said", null, row.reason)),
-    figure(row.pay, percent), figure(row.gathered || null, () => "yes"), figure(row.slope, brief),
-    figure(row.gain, brief), figure(row.lift, (x) => x.toFixed(2)), figure(row.rating, (x) => x.toFixed(1)),
-    names.map(factor));
+  return el(
+    "tr",
+    { id: `window-${row.window}` },
+    el("td", null, whole(row.window)),
+    el(
+      "td",
+      null,
+      swatch(row.code),
+      ` ${codeName(row.code)}`,
+      row.reason && el("span.said", null, row.reason),
+    ),
+    figure(row.pay, percent),
+    figure(row.gathered || null, () => "yes"),
+    figure(row.slope, brief),
+    figure(row.gain, brief),
+    figure(row.lift, (x) => x.toFixed(2)),
+    figure(row.rating, (x) => x.toFixed(1)),
+    names.map(factor),
+  );
 }

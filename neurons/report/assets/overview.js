@@ -5,9 +5,19 @@ const COLUMNS = {
   miner: { title: "Miner", key: (m) => -m.uid, show: (m) => [minerLink(m, "list"), m.left && " (left)"] },
   pay: { title: "Pay", kind: ".number", key: (m) => m.pay_share, show: payBar },
   passed: { title: "Passed", kind: ".number", key: passedShare, show: (m) => percent(passedShare(m)) },
-  gathered: { title: "Gathered", kind: ".number.wide", key: (m) => m.gathered, show: (m) => whole(m.gathered) },
+  gathered: {
+    title: "Gathered",
+    kind: ".number.wide",
+    key: (m) => m.gathered,
+    show: (m) => whole(m.gathered),
+  },
   rating: { title: "Rating", kind: ".number", key: (m) => m.rating, show: (m) => m.rating.toFixed(1) },
-  why: { title: "What holds its pay back", kind: ".words.wide", key: (m) => held(m)?.cost ?? 0, show: heldWords },
+  why: {
+    title: "What holds its pay back",
+    kind: ".words.wide",
+    key: (m) => held(m)?.cost ?? 0,
+    show: heldWords,
+  },
 };
 
 const held = (miner) => miner.why.causes.find((cause) => cause.current);
@@ -22,49 +32,93 @@ function payBar(miner, most) {
 }
 
 function overview() {
-  const { run } = report, miners = onShow();
+  const { run } = report,
+    miners = onShow();
   return [
     el("header", null, el("p.brand", null, "Gauntlet report"), title(`Run ${run.name}`), runLine()),
     banners(),
     runTiles(),
     rangeControls(),
     pair(
-      card("loss", "Held-out loss", "In nats a token, at the start of each window.",
-        seriesChart("loss", "Held-out loss", { format: (x) => x.toFixed(3), tick: (x) => brief(x, 5) },
-          { loss: "loss" })),
-      card("pay", "Pay", "A miner's share of each window's weight.", fieldChart("pay", "Pay"))),
-    card("verdicts", "Verdicts", `Every miner is checked in every window. ${verdictKey(miners)}`,
-      miners.length ? verdictGrid("verdicts", miners) : muted("No miner has sealed.")),
+      card(
+        "loss",
+        "Held-out loss",
+        "In nats a token, at the start of each window.",
+        seriesChart(
+          "loss",
+          "Held-out loss",
+          { format: (x) => x.toFixed(3), tick: (x) => brief(x, 5) },
+          { loss: "loss" },
+        ),
+      ),
+      card("pay", "Pay", "A miner's share of each window's weight.", fieldChart("pay", "Pay")),
+    ),
+    card(
+      "verdicts",
+      "Verdicts",
+      `Every miner is checked in every window. ${verdictKey(miners)}`,
+      miners.length ? verdictGrid("verdicts", miners) : muted("No miner has sealed."),
+    ),
     minersCard(),
     gatherCard(miners.filter((miner) => miner.gathered)),
     pair(
-      card("rating", "Ratings", "OpenSkill's μ − 3σ, from how far each scored update lowered the loss.",
-        fieldChart("rating", "Ratings")),
-      card("burned", "Burned", "The share of weight that nobody earned, or that the owner withheld.",
-        seriesChart("burned", "Burned weight", FIGURES.pay, { burned: "burned" }))),
+      card(
+        "rating",
+        "Ratings",
+        "OpenSkill's μ − 3σ, from how far each scored update lowered the loss.",
+        fieldChart("rating", "Ratings"),
+      ),
+      card(
+        "burned",
+        "Burned",
+        "The share of weight that nobody earned, or that the owner withheld.",
+        seriesChart("burned", "Burned weight", FIGURES.pay, { burned: "burned" }),
+      ),
+    ),
     pair(
-      card("bytes", "Bytes", "Of all updates in a window.",
-        seriesChart("bytes", "Bytes a window", { format: bytes, zero: true },
-          { sent: "passed", gatheredBytes: "gathered" })),
-      timingCard()),
+      card(
+        "bytes",
+        "Bytes",
+        "Of all updates in a window.",
+        seriesChart(
+          "bytes",
+          "Bytes a window",
+          { format: bytes, zero: true },
+          { sent: "passed", gatheredBytes: "gathered" },
+        ),
+      ),
+      timingCard(),
+    ),
     amendmentsCard(),
   ];
 }
 
 function runLine() {
   const { run, alert } = report;
-  return muted(`Policy ${run.policy} · id `, el("code", null, run.id.slice(0, 16)),
-    alert ? " · signed by " : " · checked against the records signed by ", el("code", null, run.validator));
+  return muted(
+    `Policy ${run.policy} · id `,
+    el("code", null, run.id.slice(0, 16)),
+    alert ? " · signed by " : " · checked against the records signed by ",
+    el("code", null, run.validator),
+  );
 }
 
 function runTiles() {
-  const { run, miners } = report, [{ first, last }] = report.strips;
-  const here = miners.filter((miner) => !miner.left), gone = miners.length - here.length;
-  const updates = sum(miners.map((miner) => miner.verdicts.ok ?? 0)), sent = sum(miners.map((m) => m.bytes));
+  const { run, miners } = report,
+    [{ first, last }] = report.strips;
+  const here = miners.filter((miner) => !miner.left),
+    gone = miners.length - here.length;
+  const paid = here.filter((miner) => miner.rows.at(-1).pay).length;
+  const updates = sum(miners.map((miner) => miner.verdicts.ok ?? 0)),
+    sent = sum(miners.map((m) => m.bytes));
   return tiles([
     ["Windows", whole(run.windows), `${whole(first)} to ${whole(last)}; ${whole(run.missed)} missed`],
     ["Held-out loss", run.loss[1].toFixed(3), `from ${run.loss[0].toFixed(3)}`],
-    ["Miners", whole(here.length), gone ? `and ${whole(gone)} that left` : `${here.filter(held).length} held back`],
+    [
+      "Miners",
+      whole(here.length),
+      gone ? `and ${whole(gone)} that left` : `${whole(paid)} paid in the last window`,
+    ],
     ["Paid to miners", percent(1 - run.burned), `${percent(run.burned)} burned`],
     ["Updates passed", whole(updates), updates ? `${bytes(sent / updates)} each; ${bytes(sent)} in all` : ""],
   ]);
@@ -73,7 +127,10 @@ function runTiles() {
 function minersCard() {
   const list = el("div", null, minerList());
   const search = el("input", {
-    id: "filter", type: "search", placeholder: "Find a uid, hotkey or name", "aria-label": "Find a miner",
+    id: "filter",
+    type: "search",
+    placeholder: "Find a uid, hotkey or name",
+    "aria-label": "Find a miner",
     value: state.filter,
     oninput: () => {
       state.filter = search.value;
@@ -85,55 +142,99 @@ function minersCard() {
 }
 
 function matching() {
-  const text = state.filter.trim().toLowerCase(), { key } = COLUMNS[state.sort];
-  const fits = (miner) => (/^\d+$/.test(text) ? miner.uid === Number(text)
-    : `${miner.hotkey} ${miner.name ?? ""}`.toLowerCase().includes(text));
+  const text = state.filter.trim().toLowerCase(),
+    { key } = COLUMNS[state.sort];
+  const fits = (miner) =>
+    /^\d+$/.test(text)
+      ? miner.uid === Number(text)
+      : `${miner.hotkey} ${miner.name ?? ""}`.toLowerCase().includes(text);
   return report.miners.filter(fits).sort((a, b) => key(b) - key(a));
 }
 
 function minerList() {
-  const found = matching(), most = found.reduce((top, miner) => Math.max(top, miner.pay_share), 0);
+  const found = matching(),
+    most = found.reduce((top, miner) => Math.max(top, miner.pay_share), 0);
   if (!found.length) return [muted("No miner matches.")];
   const head = Object.entries(COLUMNS).map(([name, { title, kind = "" }]) => {
     const order = name === "miner" ? "ascending" : "descending";
     const button = el("button", { id: `sort-${name}`, onclick: () => change({ sort: name }) }, title);
     return el(`th${kind}`, { scope: "col", "aria-sort": state.sort === name ? order : null }, button);
   });
-  const rows = found.slice(0, state.listed).map((miner) => el("tr", null,
-    Object.values(COLUMNS).map(({ show, kind = "" }) => el(`td${kind}`, null, show(miner, most)))));
-  const more = el("button", { id: "more", onclick: () => change({ listed: state.listed + 250 }) }, "Show more");
-  const rest = el("div.controls", null, more, el("span.muted", null, `${rows.length} of ${whole(found.length)}`));
+  const rows = found.slice(0, state.listed).map((miner) =>
+    el(
+      "tr",
+      null,
+      Object.values(COLUMNS).map(({ show, kind = "" }) => el(`td${kind}`, null, show(miner, most))),
+    ),
+  );
+  const more = el(
+    "button",
+    { id: "more", onclick: () => change({ listed: state.listed + 250 }) },
+    "Show more",
+  );
+  const rest = el(
+    "div.controls",
+    null,
+    more,
+    el("span.muted", null, `${rows.length} of ${whole(found.length)}`),
+  );
   return [table("miner-list", "Miners", head, rows), rows.length < found.length && rest];
 }
 
 function gatherCard(miners) {
-  const { places, stepless } = report.run, { width } = strip();
+  const { places, stepless } = report.run,
+    { width } = strip();
   const about = [
     `Whose updates this validator proposed for each step; there are ${counted(places, "place")}.`,
     width > 1 ? `A cell covers ${whole(width)} windows: the stronger its colour, the more often.` : "",
     stepless ? `No step won the vote in ${counted(stepless, "window")}.` : "",
   ];
-  return card("gather", "Gather set", about.join(" "),
-    miners.length ? gatherGrid("gather", miners) : muted("Nobody was gathered."));
+  return card(
+    "gather",
+    "Gather set",
+    about.join(" "),
+    miners.length ? gatherGrid("gather", miners) : muted("Nobody was gathered."),
+  );
 }
 
 const timed = () => strip().series.margin.some((value) => value != null);
 
 function timingCard() {
-  const { train_blocks: train, upload_blocks: upload, propose_blocks: propose, vote_blocks: vote } = report.run.phases;
-  return card("timing", "Timing", "Blocks from a seal to its deadline. Under 0 is late.",
-    timed() ? seriesChart("timing", "Seal margins", FIGURES.margin, { margin: "mean", leastMargin: "last to seal" })
+  const {
+    train_blocks: train,
+    upload_blocks: upload,
+    propose_blocks: propose,
+    vote_blocks: vote,
+  } = report.run.phases;
+  return card(
+    "timing",
+    "Timing",
+    "Blocks from a seal to its deadline. Under 0 is late.",
+    timed()
+      ? seriesChart("timing", "Seal margins", FIGURES.margin, { margin: "mean", leastMargin: "last to seal" })
       : el("p", null, "These records do not say when miners sealed."),
-    muted(`A window has ${whole(train + upload + propose + vote)} blocks: `,
-      `train ${train}, upload ${upload}, propose ${propose}, vote ${vote}.`));
+    muted(
+      `A window has ${whole(train + upload + propose + vote)} blocks: `,
+      `train ${train}, upload ${upload}, propose ${propose}, vote ${vote}.`,
+    ),
+  );
 }
 
 function amendmentsCard() {
-  const { amendments, outdated } = report.run, { last } = report.strips[0];
-  const rows = amendments.map(([window, changes]) =>
-    [`Window ${whole(window)}`, `${sentence(changes.join("; "))}.`, window > last && " Not yet in force."]);
+  const { amendments, outdated } = report.run,
+    { last } = report.strips[0];
+  const rows = amendments.map(([window, changes]) => [
+    `Window ${whole(window)}`,
+    `${sentence(changes.join("; "))}.`,
+    window > last && " Not yet in force.",
+  ]);
   const about = rows.length ? "The owner's signed changes. Each is a dashed line on the charts." : null;
-  return card("amendments", "Amendments", about,
+  return card(
+    "amendments",
+    "Amendments",
+    about,
     rows.length ? items(rows) : muted("The owner has not amended this run."),
-    outdated > 0 && el("p.low", null, `This validator kept to older terms in ${counted(outdated, "window")}.`));
+    outdated > 0 &&
+      el("p.low", null, `This validator kept to older terms in ${counted(outdated, "window")}.`),
+  );
 }

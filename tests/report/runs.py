@@ -1,0 +1,78 @@
+"""The golden runs, changed and signed again. Their windows are 0 to 5, of which 3 was missed."""
+
+import shutil
+
+from gauntlet import gather
+from gauntlet.evidence import Code, Evidence, Verdict
+from neurons.audit.sources import Walk, find
+from neurons.local.subnet import throwaway_key
+from neurons.protocol.documents import sign
+from neurons.protocol.steps import Contribution
+from tests.report.synthetic import GOLDEN
+
+HOSTILE = "</script><img src=x onerror=window.owned=1><!-- $script [red]`x` &amp; \"'"
+
+
+def copied(folder, name="hardened"):
+    return shutil.copytree(GOLDEN / name, folder)
+
+
+def records(folder):
+    return [record for record, _ in Walk(find(str(folder))[0]).advance()]
+
+
+def hotkey(uid):
+    return records(GOLDEN / "hardened")[0].evidence.entries[uid].hotkey
+
+
+def record_file(folder, window):
+    return folder / "records" / f"{window:08d}.json"
+
+
+def damage(folder, window):
+    path = record_file(folder, window)
+    path.write_bytes(path.read_bytes().replace(b'"loss":', b'"loss":1'))
+
+
+def rewritten(folder, change=lambda window, evidence: evidence, windows=5, validator="v"):
+    """The first `windows` records, with what `change` makes of their evidence."""
+    walk, key = Walk(find(str(GOLDEN / "hardened"))[0]), throwaway_key(0, validator)
+    ledger, manifest = walk.ledger, walk.ledger.manifest
+    ledger.validator = key.ss58_address
+    (folder / "records").mkdir(parents=True, exist_ok=True)
+    shutil.copy(GOLDEN / "hardened" / "manifest.json", folder)
+    for old in records(GOLDEN / "hardened")[:windows]:
+        evidence = change(old.window, old.evidence)
+        payout, places = ledger.settle(evidence), manifest.outer.gathered
+        chosen = gather.from_entries(evidence.entries, old.reveal_hash, places, manifest.policy.screen)
+        updates = tuple(Contribution(hotkey=each, header="0" * 64) for each in chosen)
+        changes = {
+            "validator": key.ss58_address,
+            "evidence": evidence,
+            "previous": ledger.link,
+            "weights": payout.weights,
+            "burned": payout.burned,
+            "proposed": old.proposed.model_copy(update={"updates": updates}),
+        }
+        data = sign(old.model_copy(update=changes), key).data
+        ledger.enter(old.window, data)
+        record_file(folder, old.window).write_bytes(data)
+    tip = {"validator": key.ss58_address, "records": ledger.count, "last": ledger.link}
+    (folder / "tip.json").write_bytes(sign(walk.tip.model_copy(update=tip), key).data)
+    return folder
+
+
+def with_entry(evidence, uid, **changes):
+    entries = tuple(e.model_copy(update=changes) if e.uid == uid else e for e in evidence.entries)
+    return evidence.model_copy(update={"entries": entries})
+
+
+def eventful(window, evidence):
+    """Uid 2 is late in window 1. From window 4, uid 3 has another hotkey, and uid 4 has registered again."""
+    evidence = with_entry(evidence, 2, sealed_at=10)
+    if window == 1:
+        return with_entry(evidence, 2, verdict=Verdict.against(Code.LATE, HOSTILE), slope=None)
+    if window < 4:
+        return evidence
+    evidence = with_entry(with_entry(evidence, 3, registered_at=99), 4, registered_at=98)
+    return Evidence.model_validate_json(evidence.model_dump_json().replace(hotkey(3), "5Newcomer"))

@@ -1,0 +1,124 @@
+"""The page, in Chromium."""
+
+import pytest
+
+from neurons.report import page, write
+from neurons.report.choice import Wanted
+from neurons.report.content import content
+from neurons.report.follower import Follower
+from neurons.report.server import serving
+from tests.report import runs, synthetic
+from tests.report.browser import DESKTOP, PHONE, chromium
+
+OVERFLOW = "document.documentElement.scrollWidth"
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def url(eventful, tmp_path_factory):
+    names = {runs.hotkey(2): runs.HOSTILE * 3}
+    return write(str(eventful), tmp_path_factory.mktemp("page") / "report.html", names).as_uri()
+
+
+def colour(browser, chart, across, down):
+    """Of the canvas, at shares of the area that the data covers."""
+    return browser.ask(f"""(() => {{
+        const {{canvas, box}} = Plot.shown.find((plot) => plot.chart.id === {chart!r});
+        const at = [box.left + {across} * box.width, {down} * box.height];
+        const [r, g, b, a] = canvas.getContext("2d").getImageData(...at, 1, 1).data;
+        return a ? "#" + [r, g, b].map((c) => c.toString(16).padStart(2, "0")).join("") : null;
+    }})()""")
+
+
+@pytest.mark.parametrize(("size", "scheme"), [(DESKTOP, "light"), (PHONE, "dark")])
+def test_each_view_is_quiet_fits_and_keeps_hostile_text_as_text(browser, url, size, scheme):
+    browser.open(url, size, scheme)
+    for fragment, title in ("", "Run local"), ("miner=2", runs.HOSTILE), ("miner=5F", "No such miner"):
+        browser.ask(f"location.hash = {fragment!r}")
+        browser.shows("h1", title)
+        assert browser.ask(OVERFLOW) <= size[0]
+        assert browser.ask("[document.images.length, document.scripts.length, window.owned]") == [0, 2, None]
+        assert fragment != "miner=2" or runs.HOSTILE in browser.text("#window-1")
+    assert (browser.errors(), browser.requests()) == ([], [url])
+
+
+def test_the_policy_stops_other_scripts_and_requests(browser, url):
+    browser.open(url).ask("""
+        window.stopped = [];
+        addEventListener("securitypolicyviolation", (event) => stopped.push(event.effectiveDirective));
+        fetch("data:,x").catch(() => {});
+        try { document.body.innerHTML = "<b>" } catch {}""")
+    browser.until("stopped.includes('connect-src') && stopped.includes('require-trusted-types-for')")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_grid_shows_each_verdict_in_its_place(browser, url, scheme):
+    browser.open(url, scheme=scheme)
+    drawn = [colour(browser, "verdicts", (window + 0.2) / 6, 0.02) for window in (0, 1, 3)]
+    assert drawn == [browser.ask("tone('ok')"), browser.ask("tone('late')"), None]
+
+
+def test_keys_lead_from_the_grid_to_a_miner_and_back(browser, url):
+    browser.open(url).ask("document.getElementById('verdicts-plot').focus()")
+    browser.press("Home", "ArrowRight")
+    assert f"late ({runs.HOSTILE}); pay 0%" in browser.text("#verdicts-readout")
+    browser.press("ArrowDown", "End", "Enter")
+    browser.shows("header", "5Newcomer")
+    assert "Others that held this uid" in browser.text("header")
+    browser.ask("history.back()")
+    browser.until("document.activeElement.id === 'verdicts-plot'")
+
+
+def test_a_touch_reads_a_cell_and_opens_the_explanation(browser, url):
+    browser.open(url, PHONE).tap("#verdicts-plot", across=0.43, down=0.03)
+    browser.shows("#verdicts-readout", "Window 1: ")
+    browser.tap("#verdicts-readout a")
+    browser.shows("#why", "it sealed after the deadline in 1 of 5 windows")
+    assert "Seal earlier" in browser.text("#why")
+
+
+def test_a_long_run_says_what_a_cell_covers(browser, tmp_path):
+    told = synthetic.chronicle(synthetic.field(40, 600))
+    page.save(out := tmp_path / "long.html", content(told, synthetic.ledger("amended")))
+    browser.open(out.as_uri(), PHONE)
+    assert "covers 4 windows" in browser.text("#range") and browser.ask(OVERFLOW) <= PHONE[0]
+    assert browser.text("#pay-readout").startswith("Windows 596 to 599: median")
+    assert "paper v1" in browser.text("#amendments")
+    browser.tap("#range-1")
+    browser.shows("#range", "Each cell is one window")
+    last = next(career.last for career in told.careers if career.last.window == 599)
+    drawn = browser.ask(f"MEANS.map((figure) => along(findMiner('{last.uid}'), figure)[119])")
+    assert drawn == pytest.approx([last.pay, last.rating, last.margin], rel=1e-3)
+    assert browser.errors() == []
+
+
+def test_a_mismatch_is_announced(browser, tmp_path):
+    runs.damage(run := runs.copied(tmp_path / "run"), 2)
+    (follower := Follower(Wanted(str(run)))).read_all()
+    page.save(out := tmp_path / "r.html", follower.content())
+    assert "Window 2: its record was changed" in browser.open(out.as_uri()).text("#alert")
+    assert "checked against" not in browser.text("header")
+
+
+def test_a_live_page_keeps_the_readers_place(browser, tmp_path):
+    follower = Follower(Wanted(str(runs.rewritten(tmp_path, windows=2))))
+    follower.read_all()
+    top = "Math.round(document.getElementById('verdicts').getBoundingClientRect().top)"
+    with serving(0, follower.content()) as server:
+        browser.open(server.url, PHONE).ask("""
+            document.getElementById('verdicts-plot').focus();
+            document.getElementById('verdicts').scrollIntoView()""")
+        browser.press("Home")
+        before = browser.ask(top), browser.text("#verdicts-readout")
+        runs.rewritten(tmp_path)
+        follower.read_all()
+        server.publish(follower.content("a banner, which pushes all else down"))
+        browser.shows(".tiles", "0 to 5")
+        assert (browser.ask(top), browser.text("#verdicts-readout")) == before
+        assert (browser.ask("document.activeElement.id"), browser.errors()) == ("verdicts-plot", [])
+    browser.shows("#offline", "does not answer")

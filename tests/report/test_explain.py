@@ -1,0 +1,136 @@
+import json
+import os
+
+import pytest
+
+from gauntlet.policies.base import loss_scores
+from neurons.audit.replay import replay
+from neurons.cli import explain
+from neurons.errors import UserError
+from scripts import bench_replay
+from tests.commands.cli import gauntlet, modules_after
+from tests.report import runs
+from tests.report.synthetic import GOLDEN
+
+
+@pytest.fixture
+def ask(capsys):
+    """Returns the JSON, and the text, which then goes to standard error."""
+
+    def run(who, target=None, last=0, validator=None, code=0):
+        assert explain.command(str(who), target and str(target), last, None, validator, False, True) == code
+        out, err = capsys.readouterr()
+        return json.loads(out), err
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["hardened", "paper", "amended"])
+def test_it_tells_what_the_records_hold(ask, name):
+    records, accounts = runs.records(GOLDEN / name), replay(GOLDEN / name).accounts
+    for miner in accounts.miners():
+        told, _ = ask(miner.hotkey[:12], GOLDEN / name)
+        assert told["pay_share"] == pytest.approx(accounts.share(miner.paid))
+        assert (told["scored"], told["gathered"]) == (miner.scored, miner.gathered)
+        assert [(w["window"], w["verdict"], w["slope"], w["pay"]) for w in told["windows"]] == [
+            (r.window, r.entry(miner.hotkey).verdict.code, r.entry(miner.hotkey).slope, pay)
+            for r in records
+            for pay in [r.weights.get(miner.hotkey, 0)]
+        ]
+
+
+def test_under_the_default_policy_the_best_paid_miner_is_the_yardstick(ask, tmp_path):
+    (record,) = runs.records(bench_replay.write(tmp_path, 1, 8, scored=6))
+    slices, gains = {e.hotkey: e.slices for e in record.evidence.entries}, loss_scores(record.evidence.probe)
+    best = max(weight / slices[hotkey] for hotkey, weight in record.weights.items())
+    for hotkey in record.weights:
+        told, _ = ask(hotkey, tmp_path)
+        assert told["full_pay"] == pytest.approx(min(best * slices[hotkey], 1))
+        assert told["windows"][0]["gain"] == gains[hotkey] and told["windows"][0]["lift"] > 0
+
+
+def test_the_text_fits_80_columns_and_names_the_cause(ask, eventful):
+    told, text = ask(2, eventful)
+    assert told["causes"][0]["name"] == "late" and told["windows"][1]["reason"] == runs.HOSTILE
+    assert "[red]" in text and "The validator missed window 3." in text
+    assert "sealed after the deadline in 1 of 5 windows" in " ".join(text.split())
+    assert max(len(line) for line in text.splitlines() if str(eventful) not in line) <= 80
+
+
+def test_a_uid_that_changed_hands_is_two_miners(ask, eventful):
+    told, text = ask(3, eventful)
+    assert (told["hotkey"], told["first_window"], told["verdicts"]) == ("5Newcomer", 4, {"ok": 2})
+    assert [(e["hotkey"], e["last_window"]) for e in told["earlier"]] == [(runs.hotkey(3), 2)]
+    assert "The uid changed hands" in text
+    assert "no longer registered" in " ".join(ask(runs.hotkey(3), eventful)[1].split())
+
+
+def test_a_hotkey_that_registered_again_starts_anew(ask, eventful):
+    told, text = ask(runs.hotkey(4), eventful)
+    assert (told["registered_at"], told["weighed"], len(told["earlier"])) == (98, 2, 1)
+    assert "The hotkey registered again" in text
+
+
+def test_last_cuts_the_list_and_not_the_totals(ask, eventful):
+    told, _ = ask(2, eventful, last=2)
+    assert [w["window"] for w in told["windows"]] == [4, 5]
+    assert told["verdicts"] == {"ok": 4, "late": 1}
+
+
+def test_the_arguments_go_in_either_order(ask, eventful):
+    assert ask(eventful, 2) == ask(2, eventful)
+
+
+@pytest.mark.parametrize(
+    ("who", "message"),
+    [
+        ("5F", "several hotkeys"),
+        ("77", "nobody held uid 77"),
+        ("5Zz", "no hotkey"),
+        ("a b", "name the miner"),
+    ],
+)
+def test_a_name_that_fits_no_one_miner_is_refused(ask, eventful, who, message):
+    with pytest.raises(UserError, match=message):
+        ask(who, eventful)
+
+
+def test_without_a_folder_it_takes_the_newest_run_or_else_the_state(ask, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GAUNTLET_STATE_DIR", "state")
+    with pytest.raises(UserError, match="no records in runs/ or state"):
+        ask(2)
+    runs.copied(tmp_path / "state" / "v")
+    assert "Reading state, the state folder" in ask(2)[1]
+    for age, name in enumerate(["demo-2", "demo-1", "demo-3"]):
+        os.utime(runs.copied(tmp_path / "runs" / name) / "records", (0, 1000 - age))
+    (tmp_path / "runs" / "empty").mkdir()
+    assert "Reading runs/demo-2, the newest" in ask(2)[1]
+
+
+def test_of_several_validators_it_takes_the_longest_or_the_one_named(ask, tmp_path):
+    short = runs.records(runs.rewritten(tmp_path / "a", windows=2, validator="w"))[0].validator
+    runs.rewritten(tmp_path / "b")
+    told, text = ask(2, tmp_path)
+    assert len(told["windows"]) == 5 and "not read: 1" in text
+    assert len(ask(2, tmp_path, validator=short[:9])[0]["windows"]) == 2
+    with pytest.raises(UserError, match=short):
+        ask(2, tmp_path, validator="5Zz")
+
+
+def test_a_mismatch_ends_the_story_and_exits_1(tmp_path):
+    runs.damage(run := runs.copied(tmp_path / "run"), 2)
+    done = gauntlet("explain", 2, run, "--json")
+    told = json.loads(done.stdout)
+    assert (done.returncode, told["matches"], told["mismatch"]["window"]) == (1, False, 2)
+    assert [w["window"] for w in told["windows"]] == [0, 1] and "Mismatch: window 2" in done.stderr
+
+
+def test_records_that_cannot_be_opened_are_a_mismatch(ask, tmp_path):
+    (runs.copied(tmp_path / "run") / "manifest.json").unlink()
+    told, text = ask(2, tmp_path, code=1)
+    assert told["windows"] == [] and "manifest.json is missing" in text
+
+
+def test_it_needs_no_torch(eventful):
+    assert "torch" not in modules_after("explain", 2, eventful)
