@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -105,7 +104,9 @@ def _print_json(history: History, choice: Choice | None, last: int) -> None:
         "run": choice and choice.walk.ledger.run,
         "validator": choice and choice.walk.ledger.validator,
     }
-    sys.stdout.write(json.dumps(summary).removesuffix("}") + ', "windows": [')
+    # Through a console, which exits as the other commands do when its reader goes away.
+    out = terminal.console(as_json=False)
+    out.out(json.dumps(summary).removesuffix("}") + ', "windows": [', end="")
     for number, line in enumerate(history.last(last)):
-        sys.stdout.write(", " * (number > 0) + json.dumps(line))
-    print("]}")
+        out.out(", " * (number > 0) + json.dumps(line), end="")
+    out.out("]}")
