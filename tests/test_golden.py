@@ -123,3 +123,14 @@ def test_a_miners_state():
     assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
         f"{kind}/{name}": value for kind, value in values.items() for name in ("weight", "bias")
     }
+
+
+def test_records_of_version_2_under_hardened_v2():
+    folder = V1.with_name("v2")
+    result, expected = replay(folder / "hardened"), json.loads((folder / "expected.json").read_text())
+    assert (result.mismatch, result.accounts.windows, result.ledger.manifest.policy.version) == (None, 8, 2)
+    assert [round(miner.paid, 9) for miner in result.accounts.miners()] == expected["paid"]
+    evidence = result.ledger.last.evidence
+    assert all(score.trace.earlier for score in evidence.probe.scores)
+    assert [probe.step for probe in evidence.others] == [0.25]
+    assert [entry.sealed_at for entry in evidence.entries] == expected["sealed_at"]

@@ -1,6 +1,6 @@
-"""The default rule, which pays for proved work: slices × coverage² × standing.
+"""The first version of the rule that pays for proved work: slices × coverage² × standing.
 
-Every factor has a cap, because whatever is paid without one gets gamed. docs/scoring.md has the formulas.
+Every factor has a cap, because whatever is paid without one gets gamed. docs/incentives.md has the formulas.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The published rule, kept for comparison. It pays some cheats well: see docs/scoring.md."""
+"""The published rule, kept for comparison. It pays some cheats well: see docs/incentives.md."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -20,7 +20,7 @@ class Drag:
 
 WORDS = {
     "clear": (
-        "its last scored updates proved no work, or raised the loss",
+        "its last updates proved no work, or did harm",
         "Send what honest training gives. Each good update that is scored makes good one lapse.",
     ),
     "breadth": (
@@ -60,7 +60,7 @@ def why(factors: Factors) -> str:
         return f"own-work score {factors['own_work']:.2f}, rating {factors['rating']:.1f}"
     proved = _proved(factors["coverage"])
     others = [drag for drag in drags(factors) if drag.factor != "coverage"]
-    if factors["coverage"] < 0.05 or not others:
+    if factors["coverage"] < 0.05 or factors.get("worth") == 0 or not others:
         return proved
     worst = others[0]
     return f"{proved}, and {worst.finding}" + f" ({worst.factor} {worst.value:.2f})" * (

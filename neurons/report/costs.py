@@ -21,7 +21,7 @@ BEHIND = {
     ),
     "rating": ("rating", reasons.WORDS["standing"][1]),
 }
-LOOK_UP = "See what the run's policy asks for under that name, in docs/scoring.md."
+LOOK_UP = "See what the run's policy asks for under that name, in docs/incentives.md."
 
 
 def mark(row: Row) -> float:
