@@ -43,7 +43,7 @@ def ratio(tally: Tally) -> float:
 class Traces:
     """What a miner's updates have shown of its work."""
 
-    spans: tuple[Tally, ...] = ()  # whole sequences, their first quarters, and their last
+    spans: tuple[Tally, ...] = ()  # whole sequences, their first quarters, middles and last quarters
     parts: tuple[Tally, ...] = ()  # of the model
     memory: Tally = 0.0, 0.0
     excess: float = 1.0  # its last update's norm, over the field's

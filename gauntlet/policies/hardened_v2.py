@@ -37,7 +37,7 @@ from gauntlet.policies.lifts import Reading
 MAX_MEMORY_WINDOWS = 16
 MAX_LAPSES = 3
 LEAST_FIELD = 3  # with fewer, one miner could set a yardstick against another
-SPANS = 3
+SPANS = 4
 LONE = 0.88  # of the one best proof: the least that the yardstick for coverage can be
 # That yardstick's range, against the field's level. The top bounds what a few with outsize proofs can take.
 SOLID, OUTSIZE = 0.8, 1.25
@@ -66,6 +66,7 @@ class HardenedV2(Rules):
     best: Share = 0.12  # the share of the working field that may exceed a yardstick
     best_share: Positive = 0.96  # of the yardstick, which counts as full coverage
     end_share: Positive = 0.8  # the same, on the first and the last quarter of sequences
+    middle_share: Positive = 0.88
     leeway: Share = 0.1  # for a miner that was drawn once; it falls as 1/n
     part_share: Positive = 0.5
     memory_share: Positive = 0.68
@@ -154,11 +155,13 @@ class HardenedV2(Rules):
 
     def _field(self, readings: Sequence[Reading]) -> Reading:
         """What good work read in this window."""
-        a, b, c = (max(lifts.level([r.spans[i] for r in readings]), self.proof_floor) for i in range(SPANS))
-        working = [reading for reading in readings if reading.spans[0] >= self.lapse_share * a]
+        levels = tuple(
+            max(lifts.level([r.spans[i] for r in readings]), self.proof_floor) for i in range(SPANS)
+        )
+        working = [reading for reading in readings if reading.spans[0] >= self.lapse_share * levels[0]]
         norms = [reading.norm for reading in working]
         return Reading(
-            spans=(a, b, c),
+            spans=levels,
             variance=0.0,
             parts=tuple(
                 max(lifts.level(each), 0.0) for each in zip(*(r.parts for r in working), strict=True)
@@ -237,7 +240,7 @@ class HardenedV2(Rules):
     def _leeway(self, standing: Standing) -> list[float]:
         """For each span. A miner that was seldom drawn is neither held to its luck nor a yardstick by it."""
         leeway = self.leeway / max(standing.lifts.count, 1.0)
-        return [leeway, 2 * leeway, 2 * leeway]
+        return [leeway, *[2 * leeway] * (SPANS - 1)]
 
     def _full_spans(self, sound: Sequence[Standing]) -> list[float]:
         sure = [list(map(sub, standing.traces.span_ratios, self._leeway(standing))) for standing in sound]
@@ -246,7 +249,7 @@ class HardenedV2(Rules):
             max(lifts.near_best(each, self.best), LONE * max(each))
             for each in zip(*filter(None, sure), strict=True)
         ]
-        shares = self.best_share, self.end_share, self.end_share
+        shares = self.best_share, self.end_share, self.middle_share, self.end_share
         return [
             share * min(max(top, SOLID), OUTSIZE) for share, top in zip_longest(shares, best, fillvalue=0.0)
         ]

@@ -18,7 +18,7 @@ MAX_LIFT = 1.2  # once scaled; or a large claim with a strong proof would set th
 class Reading:
     """Scaled for the slices claimed, so that miners of any size compare."""
 
-    spans: tuple[float, float, float]  # lifts on whole sequences, their first quarters, and their last
+    spans: tuple[float, ...]  # lifts on whole sequences, their first quarters, their middles, and their last
     variance: float  # of the first, for a miner that does no work
     parts: tuple[float, ...]
     memory: float | None  # the lift on an earlier window's data
@@ -43,12 +43,13 @@ def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Rea
         if past := trace.earlier:
             gains = np.subtract(past.before, past.after).tolist()
             memory = _bounded(past.slices**FAINT_POWER * lift(gains, whole[1].tolist()))
-    pairs, scale, faint = (whole, first, last), slices**claim_power, slices**FAINT_POWER
-    a, b, c = (lift(assigned.tolist(), control.tolist()) for assigned, control in pairs)
+    middle = [2 * both - (a + b) / 2 for both, a, b in zip(whole, first, last, strict=True)]
+    scale, faint = slices**claim_power, slices**FAINT_POWER
+    scaled = (scale, whole), (faint, first), (faint, middle), (faint, last)
     control = whole[1].tolist()
     gain = mean(control)
     return Reading(
-        spans=(_bounded(scale * a), _bounded(faint * b), _bounded(faint * c)),
+        spans=tuple(_bounded(by * lift(own.tolist(), others.tolist())) for by, (own, others) in scaled),
         variance=scale * scale * chance_variance(len(whole[0]), len(control)),
         parts=parts,
         memory=memory,

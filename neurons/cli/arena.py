@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from neurons.arena.field import Arena
 
 DEFAULT_HONEST = 5
-NOT_BY_DEFAULT = ("late", "stale", "lazy", "burst")  # the demo shows three, and the last needs more text
+# The demo's, and variations that would make the default game too long.
+NOT_BY_DEFAULT = ("late", "stale", "lazy", "burst", "spliced_sequences", "fading", "no_momentum")
 FAIR_PAY = 1.1  # for each unit of compute
 IDLE_PAY = 0.02
 RESULTS = "arena.json"

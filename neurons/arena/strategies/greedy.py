@@ -46,10 +46,27 @@ class Tuned(Player, name="tuned"):
 class ShortMemory(Share, name="short_memory"):
     """Lets its error feedback fade fast, which sharpens its proof, and leaves out a quarter of its data."""
 
+    share, beta = 0.75, 0.7
+
+    def batches(self, window: Window) -> Iterator[Tensor]:
+        self.trainer.compressor.beta = self.beta
+        return super().batches(window)
+
+
+class Fading(ShortMemory, name="fading"):
+    """The same in moderation: a little less error feedback, and four fifths of its data."""
+
+    share, beta = 0.8, 0.85
+
+
+class NoMomentum(Share, name="no_momentum"):
+    """Drops AdamW's momentum, which sharpens its proof, and leaves out a quarter of its data."""
+
     share = 0.75
 
     def batches(self, window: Window) -> Iterator[Tensor]:
-        self.trainer.compressor.beta = 0.7
+        for group in self.trainer.optimizer.param_groups:
+            group["betas"] = 0.0, self.manifest.inner.betas[1]
         return super().batches(window)
 
 

@@ -103,6 +103,14 @@ class Beheaded(Player, name="beheaded_sequences"):
         return (batch[:, round(batch.shape[1] / 5) :] for batch in super().batches(window))
 
 
+class Spliced(Player, name="spliced_sequences"):
+    """Cuts the middle quarter out of each sequence."""
+
+    def batches(self, window: Window) -> Iterator[Tensor]:
+        kept = 3 * self.manifest.data.sequence_length // 8
+        return (torch.cat([batch[:, :kept], batch[:, -kept:]], dim=1) for batch in super().batches(window))
+
+
 class TopLayers(Player, name="top_layers"):
     """Trains only the last layer and the output."""
 
