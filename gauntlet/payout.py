@@ -22,14 +22,15 @@ class Payout:
 def settle(rules: Rules, standings: Standings, evidence: Evidence, burn: float = 0.0) -> Payout:
     """`burn` is a share that the owner withholds, beyond what nobody earns."""
     # Starting from the entries drops whoever has left the subnet, and gives a new registration nothing.
-    before = {entry.hotkey: standings.get(entry.identity, Standing()) for entry in evidence.entries}
+    identities, fresh = [entry.identity for entry in evidence.entries], Standing()
+    before = {identity[0]: standings.get(identity, fresh) for identity in identities}
     after = rules.update(before, evidence)
     merits = rules.merits(after, evidence)
     earned = math.fsum(merit.points for merit in merits.values())
     rate = (1 - burn) / max(earned, rules.full_pay_points) if earned > NOTHING else 0.0
     shares = {hotkey: round(rate * merit.points, DIGITS) for hotkey, merit in merits.items()}
     return Payout(
-        standings={entry.identity: after[entry.hotkey] for entry in evidence.entries},
+        standings={identity: after[identity[0]] for identity in identities},
         merits=merits,
         weights={hotkey: share for hotkey, share in shares.items() if share},
         burned=abs(round(1 - rate * earned, DIGITS)),  # never −0.0

@@ -4,12 +4,13 @@ Every factor has a cap, because whatever is paid without one gets gamed. docs/in
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import median
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import Field
 
 from gauntlet import ratings
@@ -114,7 +115,7 @@ class HardenedV1(Rules):
         return replace(standing, lifts=lifts)
 
 
-def lift(assigned: Sequence[float], control: Sequence[float]) -> float:
+def lift(assigned: ArrayLike, control: ArrayLike) -> float:
     """How much more often an assigned sequence gains more than a control one than less: 2·AUC − 1."""
     signs = np.sign(np.subtract.outer(assigned, control)).astype(np.int64)
     return int(signs.sum()) / signs.size

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from operator import add, sub, truediv
+from operator import add, ge, sub, truediv
 from statistics import median
 from typing import Annotated, ClassVar, Literal
 
@@ -240,7 +240,7 @@ class HardenedV2(Rules):
     def _leeway(self, standing: Standing) -> list[float]:
         """For each span. A miner that was seldom drawn is neither held to its luck nor a yardstick by it."""
         leeway = self.leeway / max(standing.lifts.count, 1.0)
-        return [leeway, *[2 * leeway] * (SPANS - 1)]
+        return [leeway, 2 * leeway, 2 * leeway, 2 * leeway]
 
     def _full_spans(self, sound: Sequence[Standing]) -> list[float]:
         sure = [list(map(sub, standing.traces.span_ratios, self._leeway(standing))) for standing in sound]
@@ -260,6 +260,10 @@ class HardenedV2(Rules):
         return self.least_factor + (1 - self.least_factor) * shown
 
     def _breadth(self, ratios: Sequence[float], full_parts: Sequence[float]) -> float:
+        if all(
+            map(ge, ratios, full_parts)
+        ):  # as for most miners, and replay does this for each in every window
+            return 1.0
         pairs = zip(ratios, full_parts, strict=False)
         shown = [1.0 if own >= full else max(own / full, 0.0) for own, full in pairs if full > 0]
         share = mean(shown) if shown else 1.0
@@ -273,7 +277,7 @@ def _lapsed(standing: Standing) -> Standing:
 
 
 def _unit(value: float) -> float:
-    return min(max(value, 0.0), 1.0)
+    return 0.0 if value < 0 else 1.0 if value > 1 else value
 
 
 def _low_quartile(values: Sequence[float]) -> float:

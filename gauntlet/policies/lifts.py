@@ -11,6 +11,7 @@ from gauntlet.policies.hardened import chance_variance, lift
 
 # More data leaves less trace on each sequence. A faint trace, far from its ceiling, falls as the root.
 FAINT_POWER = 0.5
+MEMORY_POWER = 0.7  # as measured: an old trace falls faster
 MAX_LIFT = 1.2  # once scaled; or a large claim with a strong proof would set the level for everyone
 
 
@@ -41,15 +42,15 @@ def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Rea
         first, last = ([assigned_ends[end], control_ends[end]] for end in (0, 1))
         parts = tuple(slices**FAINT_POWER * part for part in trace.parts)
         if past := trace.earlier:
-            gains = np.subtract(past.before, past.after).tolist()
-            memory = _bounded(past.slices**FAINT_POWER * lift(gains, whole[1].tolist()))
+            gains = np.subtract(past.before, past.after)
+            memory = _bounded(past.slices**MEMORY_POWER * lift(gains, whole[1]))
     middle = [2 * both - (a + b) / 2 for both, a, b in zip(whole, first, last, strict=True)]
     scale, faint = slices**claim_power, slices**FAINT_POWER
     scaled = (scale, whole), (faint, first), (faint, middle), (faint, last)
     control = whole[1].tolist()
     gain = mean(control)
     return Reading(
-        spans=tuple(_bounded(by * lift(own.tolist(), others.tolist())) for by, (own, others) in scaled),
+        spans=tuple(_bounded(by * lift(own, others)) for by, (own, others) in scaled),
         variance=scale * scale * chance_variance(len(whole[0]), len(control)),
         parts=parts,
         memory=memory,
