@@ -46,6 +46,7 @@ class Traces:
     spans: tuple[Tally, ...] = ()  # whole sequences, their first quarters, middles and last quarters
     parts: tuple[Tally, ...] = ()  # of the model
     memory: Tally = 0.0, 0.0
+    gain: Tally = 0.0, 0.0  # on the control sample, against the median
     excess: float = 1.0  # its last update's norm, over the field's
     lapses: int = 0  # windows without proof that it has not made good
 

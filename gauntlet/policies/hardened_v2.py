@@ -30,6 +30,7 @@ from gauntlet.policies.base import (
     TraceMethod,
     Traces,
     loss_scores,
+    ratio,
 )
 from gauntlet.policies.hardened import Positive, chance_variance
 from gauntlet.policies.lifts import Reading
@@ -75,11 +76,12 @@ class HardenedV2(Rules):
     size_slack: Annotated[float, Field(ge=1)] = 1.5
     least_factor: Share = 0.5  # of memory and size, whose yardsticks a majority could bend
 
-    lapse_share: Share = 0.3  # of the field's level, below which one window's lift is a lapse
+    lapse_share: Share = 0.4  # of the field's level, below which one window's lift is a lapse
     uphill: Annotated[float, Field(gt=0)] = 1.0  # as is a loss that rises by this many spreads
 
     losing_chance: Annotated[float, Field(ge=0, le=0.2)] = 0.05  # standing is 0 at this chance of winning
     sound_chance: Annotated[float, Field(gt=0.2, le=0.5)] = 0.25  # and 1 from this one on
+    useful_share: Positive = 0.5  # of the field's gain, from which standing is 1 whatever the rating
 
     @property
     def trace_method(self) -> TraceMethod:
@@ -139,13 +141,15 @@ class HardenedV2(Rules):
             covered = map(truediv, map(add, own.span_ratios, self._leeway(standing)), full_spans)
             coverage = _unit(min(covered, default=0.0)) if entry.hotkey in proved else 0.0
             chance = ratings.win_chance(rating, rival_mu.get(entry.slices, rating.mu), self.rating_beta)
+            ranked = (chance - self.losing_chance) / (self.sound_chance - self.losing_chance)
             factors = {
                 "slices": entry.slices if entry.verdict.ok else 0,
                 "worth": _unit((coverage - self.worthless) / (1 - self.worthless)) ** self.power,
                 "breadth": self._breadth(own.part_ratios, full_parts),
                 "memory": memory[entry.hotkey],
                 "size": max(min(self.size_slack / own.excess, 1.0), self.least_factor),
-                "standing": _unit((chance - self.losing_chance) / (self.sound_chance - self.losing_chance)),
+                # Rank alone would ruin a miner that is always a little behind, as a newcomer is.
+                "standing": _unit(max(ranked, ratio(own.gain) / self.useful_share)),
                 "clear": float(not own.lapses),
             }
             merits[entry.hotkey] = Merit(
@@ -180,13 +184,16 @@ class HardenedV2(Rules):
         # Where the whole field's lifts are faint, one of nothing may be plain bad luck.
         level, luck = field.spans[0], self.doubt * math.sqrt(reading.variance)
         lapsed = harms or reading.spans[0] < min(self.lapse_share * level, level - luck)
-        memory = old.memory
+        memory, gain = old.memory, old.gain
+        if field.gain > 0:
+            (gain,) = self._add([gain], [reading.gain], [field.gain], slices)
         if reading.memory is not None:
             (memory,) = self._add([memory], [reading.memory], [field.memory], slices)
         traces = Traces(
             spans=self._add(old.spans, reading.spans, field.spans, slices),
             parts=self._add(old.parts, reading.parts, field.parts, slices) if field.parts else old.parts,
             memory=memory,
+            gain=gain,
             excess=max(reading.norm / field.norm, 1.0) if field.norm else 1.0,
             lapses=min(old.lapses + 1, MAX_LAPSES) if lapsed else max(old.lapses - 1, 0),
         )

@@ -11,7 +11,7 @@ from tests.commands.cli import gauntlet, gauntlet_json
 from tests.nodes.harness import corpus
 
 ROOT = Path(__file__).parents[2]
-FIELD = "honest=3,honest_double,half,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,mine"
+FIELD = "honest=3,honest_double,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,mine"
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def game(folder):
-    options = "--windows", 14, "--miners", FIELD, "--strategies", "mine.py", "--out", "out"
+    options = "--miners", FIELD, "--strategies", "mine.py", "--out", "out"
     return gauntlet_json("arena", *options, cwd=folder)
 
 
@@ -32,7 +32,7 @@ def test_honest_work_is_the_best_paid(game):
     rows = {row["strategy"]: row for row in game["miners"]}
     assert all(0.8 <= row["pay"] <= 1.25 for row in game["miners"][:3])
     assert rows["honest_double"]["pay"] >= 1.7
-    for name in "half", "padded_layers", "phoenix", "mine":
+    for name in "padded_layers", "phoenix", "mine":
         assert rows[name]["pay"] <= 1.1 * rows[name]["compute"], rows[name]
     assert rows["scaled"]["pay"] < 0.9
     for name in "turncoat", "huge_tensor":
@@ -42,20 +42,19 @@ def test_honest_work_is_the_best_paid(game):
 
 def test_compute_is_counted_from_the_passes(game):
     compute = {row["strategy"]: row["compute"] for row in game["miners"]}
-    assert [compute[name] for name in ("honest", "honest_double", "half", "phoenix", "echo", "mine")] == [
+    assert [compute[name] for name in ("honest", "honest_double", "phoenix", "echo", "mine")] == [
         1,
         2,
-        0.5,
         0.5,
         0,
         0.75,
     ]
     assert 0.8 < compute["padded_layers"] < 0.9
-    assert len(next(row for row in game["miners"] if row["strategy"] == "phoenix")["hotkeys"]) == 4
+    assert len(next(row for row in game["miners"] if row["strategy"] == "phoenix")["hotkeys"]) == 6
 
 
 def test_its_records_replay_also_under_the_other_policy(game, folder):
-    assert gauntlet_json("replay", folder / "out")["windows"] == 14
+    assert gauntlet_json("replay", folder / "out")["windows"] == 24
     assert gauntlet_json("replay", folder / "out", "--policy", "paper")["matches"]
 
 

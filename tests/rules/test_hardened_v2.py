@@ -53,6 +53,11 @@ def test_outsize_proofs_cannot_take_the_honests_pay():
     assert play(RULE, [field] * 30)[-1].merits["honest0"].factors["coverage"] > 0.7
 
 
+def test_a_miner_that_is_always_a_little_behind_keeps_its_pay():
+    last = play(RULE, [HONEST | {"behind": miner(gain=0.07)}] * 60)[-1].merits["behind"]
+    assert (last.factors["standing"], last.factors["rating"] < 0) == (1, True)
+
+
 def test_nothing_earns_more_than_honest_work():
     payouts = play(RULE, [HONEST | {"best": miner(gain=0.5, memory=2.0)}] * 30)
     assert max(merit.points for payout in payouts for merit in payout.merits.values()) == 1
