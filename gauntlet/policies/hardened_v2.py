@@ -188,7 +188,7 @@ class HardenedV2(Rules):
         if field.gain > 0:
             (gain,) = self._add([gain], [reading.gain], [field.gain], slices)
         if reading.memory is not None:
-            (memory,) = self._add([memory], [reading.memory], [field.memory], slices)
+            (memory,) = self._add([memory], [reading.memory], [field.memory or 0.0], slices)
         traces = Traces(
             spans=self._add(old.spans, reading.spans, field.spans, slices),
             parts=self._add(old.parts, reading.parts, field.parts, slices) if field.parts else old.parts,

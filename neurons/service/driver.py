@@ -32,13 +32,8 @@ class Driver:
         pinned: str | None = None,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self.finder, self.chain, self.build, self.pinned, self.sleep = (
-            finder,
-            finder.chain,
-            build,
-            pinned,
-            sleep,
-        )
+        self.finder, self.chain = finder, finder.chain
+        self.build, self.pinned, self.sleep = build, pinned, sleep
         self._next: Run | None = None
         self._pointer_block = 0
         self._watched_at: int | None = None

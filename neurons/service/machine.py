@@ -93,8 +93,9 @@ def speed(station: Station, role: str) -> str:
         raise UserError(
             f"the screen takes about {screen_s:,.1f} s of the {has:,.0f} s for it; use a faster --device"
         )
-    # Three forward passes over a sample cost about as much as one forward and back.
-    takes, has = manifest.policy.scored * screen_s, pace.training_s(manifest, block_time_s)
+    # Three forward passes over a sample cost about as much as one forward and back, and traces as much again.
+    each_s = screen_s * (2 if manifest.policy.trace_method else 1)
+    takes, has = manifest.policy.scored * each_s, pace.training_s(manifest, block_time_s)
     found = f"scoring {manifest.policy.scored} miners takes about {takes:,.1f} s of {has:,.0f} s"
     if takes > has:
         raise Caution(f"{found}, so fewer will be scored; use a faster --device")
