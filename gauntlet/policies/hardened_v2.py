@@ -77,6 +77,7 @@ class HardenedV2(Rules):
     least_factor: Share = 0.5  # of memory and size, whose yardsticks a majority could bend
 
     lapse_share: Share = 0.4  # of the field's level, below which one window's lift is a lapse
+    lapse_doubt: Annotated[float, Field(ge=0, le=10)] = 3.0  # if also this many standard errors below it
     uphill: Annotated[float, Field(gt=0)] = 1.0  # as is a loss that rises by this many spreads
 
     losing_chance: Annotated[float, Field(ge=0, le=0.2)] = 0.05  # standing is 0 at this chance of winning
@@ -182,7 +183,7 @@ class HardenedV2(Rules):
         old = standing.traces
         harms = reading.gain < min(field.gain, 0.0) - self.uphill * field.spread
         # Where the whole field's lifts are faint, one of nothing may be plain bad luck.
-        level, luck = field.spans[0], self.doubt * math.sqrt(reading.variance)
+        level, luck = field.spans[0], self.lapse_doubt * math.sqrt(reading.variance)
         lapsed = harms or reading.spans[0] < min(self.lapse_share * level, level - luck)
         memory, gain = old.memory, old.gain
         if field.gain > 0:
