@@ -155,13 +155,13 @@ class Validator(Node):
             self.judge, self.run.terms, window.number, intake.assignment.seed, intake.seal_hash
         )
 
-        def measure(policy: Policy, hotkeys: list[str]) -> Probe:
-            return bench.measure(policy, hotkeys, subjects, gathered, lambda: self.chain.head() < deadline)
+        def measure(policy: Policy) -> Probe:
+            return bench.measure(policy, drawn, subjects, gathered, lambda: self.chain.head() < deadline)
 
-        probe = measure(self.policy, drawn)
+        probe = measure(self.policy)
         if self.also and self.also.lacks(probe):  # second, so that it never costs the first any time
             with surviving("measure for the second policy"):
-                self._others = (measure(self.also, drawn),)
+                self._others = (measure(self.also),)
         return probe
 
     def _note(self, record: Record) -> None:

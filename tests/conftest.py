@@ -20,3 +20,13 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
+def minio(tmp_path_factory):
+    from neurons.local.minio import Minio
+    from tests import servers
+
+    servers.minio_binary()
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server

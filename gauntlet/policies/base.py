@@ -166,6 +166,19 @@ class Rules(Frozen):
                 return evidence.model_copy(update={"probe": probe})
         raise NotRecorded(missing)
 
+    def match_by_size(
+        self, standings: Mapping[str, Standing], evidence: Evidence
+    ) -> tuple[dict[str, Standing], dict[str, int]]:
+        """Everyone's standing after the window's matches, and the size at which each drawn miner played."""
+        after, gains = dict(standings), loss_scores(evidence.probe)
+        slices = {entry.hotkey: entry.slices for entry in evidence.entries}
+        # One match for each size, since more data makes a better update without any more skill.
+        # A miner that served no header has shown no size, and plays among the smallest.
+        sizes = {hotkey: max(slices[hotkey], 1) for hotkey in gains}
+        for size in set(sizes.values()):
+            after |= self.match(standings, {h: gain for h, gain in gains.items() if sizes[h] == size})
+        return after, sizes
+
     def match(self, standings: Mapping[str, Standing], gains: Mapping[str, float]) -> dict[str, Standing]:
         before = {hotkey: standings[hotkey].rating for hotkey in gains}
         after = ratings.play(before, gains, self.rating_beta, self.rating_tau)

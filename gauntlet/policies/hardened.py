@@ -25,7 +25,6 @@ from gauntlet.policies.base import (
     Rules,
     Share,
     Standing,
-    loss_scores,
 )
 from gauntlet.ratings import Rating
 
@@ -55,15 +54,7 @@ class HardenedV1(Rules):
     bonus: Share = 0.05
 
     def update(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Standing]:
-        probe, after = evidence.probe, dict(standings)
-        slices = {entry.hotkey: entry.slices for entry in evidence.entries}
-        gains = loss_scores(probe)
-        # One match for each size, since more data makes a better update without any more skill.
-        # A miner that served no header has shown no size, and plays among the smallest.
-        sizes = {hotkey: max(slices[hotkey], 1) for hotkey in gains}
-        for size in set(sizes.values()):
-            after |= self.match(standings, {h: gain for h, gain in gains.items() if sizes[h] == size})
-
+        probe, (after, sizes) = evidence.probe, self.match_by_size(standings, evidence)
         for score in probe.scores:
             assigned, control = probe.gains(score)
             scale = sizes[score.hotkey] ** self.claim_power

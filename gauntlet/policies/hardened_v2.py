@@ -29,7 +29,6 @@ from gauntlet.policies.base import (
     Tally,
     TraceMethod,
     Traces,
-    loss_scores,
     ratio,
 )
 from gauntlet.policies.hardened import Positive, chance_variance
@@ -96,22 +95,15 @@ class HardenedV2(Rules):
         return standing.traces.lapses > 0
 
     def update(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Standing]:
-        probe, after = evidence.probe, dict(standings)
-        slices = {entry.hotkey: entry.slices for entry in evidence.entries}
-        gains = loss_scores(probe)
-        # One match for each size, since more data makes a better update without any more skill.
-        sizes = {hotkey: max(slices[hotkey], 1) for hotkey in gains}
-        for size in set(sizes.values()):
-            after |= self.match(standings, {h: gain for h, gain in gains.items() if sizes[h] == size})
-
-        readings = lifts.read(probe, slices, self.claim_power)
+        probe, (after, sizes) = evidence.probe, self.match_by_size(standings, evidence)
+        readings = lifts.read(probe, sizes, self.claim_power)
         field = self._field(list(readings.values()))
         after = {hotkey: self._carried_over(standing, field) for hotkey, standing in after.items()}
         for hotkey, reading in readings.items():
             after[hotkey] = self._scored(after[hotkey], reading, field, sizes[hotkey])
         for hotkey in probe.forfeits:
             after[hotkey] = self._forfeited(after[hotkey], field, sizes[hotkey])
-        for hotkey in self._screened_uphill(evidence.entries) - gains.keys():
+        for hotkey in self._screened_uphill(evidence.entries) - sizes.keys():
             after[hotkey] = _lapsed(after[hotkey])
         return after
 

@@ -29,7 +29,7 @@ class Reading:
 
 
 def read(probe: Probe, slices: Mapping[str, int], claim_power: float) -> dict[str, Reading]:
-    return {s.hotkey: _reading(probe, s, max(slices[s.hotkey], 1), claim_power) for s in probe.scores}
+    return {s.hotkey: _reading(probe, s, slices[s.hotkey], claim_power) for s in probe.scores}
 
 
 def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Reading:

@@ -1,11 +1,10 @@
 """Buckets as folders under one root, for networks on one machine."""
 
-import contextlib
 import os
-import uuid
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from neurons.files import write_whole
 from neurons.storage import PART, Item, Result, StoreError
 
 SCHEME = "folder:"
@@ -25,19 +24,10 @@ class FolderStore:
 
     def write(self, key: str, data: bytes) -> None:
         path = self.path(self.address, key)
-        draft = path.with_name(f".{uuid.uuid4().hex}")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+            write_whole(path, data)
         except OSError as error:
             raise StoreError(f"cannot write {path}: {error.strerror}") from error
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
         try:

@@ -11,13 +11,11 @@ from neurons.audit.ledger import Mismatch
 from neurons.audit.places import Bucket, Folder
 from neurons.audit.sources import Walk, find
 from neurons.errors import Outage
-from neurons.local.minio import Minio
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.records import Link, Tip
 from neurons.storage import StoreError
 from neurons.storage.s3 import S3Store
 from scripts import bench_replay
-from tests import servers
 from tests.audit.tools import LAST, Run, changed, shares
 from tests.commands.test_replay import GOLDEN
 
@@ -76,13 +74,6 @@ def test_the_synthetic_records_hold_and_vary(synthetic):
     assert len({entry.verdict.code for record in records for entry in record.evidence.entries}) > 5
     assert records[-1].weights
     assert all(score.trace for score in records[-1].evidence.probe.scores)
-
-
-@pytest.fixture(scope="module")
-def minio(tmp_path_factory):
-    servers.minio_binary()
-    with Minio(tmp_path_factory.mktemp("minio")) as server:
-        yield server
 
 
 @pytest.fixture(scope="module")

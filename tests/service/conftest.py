@@ -9,7 +9,6 @@ from loguru import logger
 from neurons import cli
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.local.members import Member, sdk_caches
-from neurons.local.minio import Minio
 from neurons.local.subtensor import LoopbackNode
 from tests import servers
 
@@ -51,13 +50,6 @@ def gauntlet(monkeypatch, capsys):
         return Done(stop.value.code or 0, *capsys.readouterr())
 
     return run
-
-
-@pytest.fixture(scope="session")
-def minio(tmp_path_factory):
-    servers.minio_binary()
-    with Minio(tmp_path_factory.mktemp("minio")) as server:
-        yield server
 
 
 class Subnet:

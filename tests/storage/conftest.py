@@ -4,27 +4,18 @@ from dataclasses import replace
 
 import pytest
 
-from neurons.local.minio import Minio
 from neurons.storage import deadline
 from neurons.storage.reader import Reader
 from neurons.storage.s3 import S3Store
-from tests import servers
 from tests.storage.hosts import Host
 
 
-@pytest.fixture(scope="session")
-def minio(tmp_path_factory):
-    servers.minio_binary()
-    with Minio(tmp_path_factory.mktemp("minio")) as server:
-        yield server
-
-
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def public(minio):
     return minio.bucket("public")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def private(minio):
     return minio.bucket("private", public=False)
 
