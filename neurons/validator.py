@@ -46,7 +46,9 @@ class Validator(Node):
         self.judge = Judge(network, self.data, self.manifest.outer.lr, micro_batch, compute)
         self.payroll = Payroll(chain, self.hotkey, self.manifest.timing.window_blocks)
         self.also, self.past = also, probing.Past()
-        self.journal = Journal(run, key, store, on_record=self._note)
+        self.journal = Journal(
+            run, key, store, self._note, lambda: max(probing.PAST_RECORDS, self.payroll.held)
+        )
         self.shelf = Shelf(run, key, store)
         self._others: tuple[Probe, ...] = ()  # this window's, for `also`
         self._history: dict[str, dict[str, tuple[float, ...]]] = {}  # sync values, by step and hotkey

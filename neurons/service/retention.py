@@ -3,6 +3,7 @@
 from neurons.protocol.keys import Keys
 from neurons.storage import Bucket
 from neurons.validation.shelf import Shelf
+from neurons.validator import Validator
 
 # A node may be halfway through the older one when a newer appears.
 KEPT_CHECKPOINTS = 2
@@ -27,6 +28,14 @@ def prune_validator(bucket: Bucket, shelf: Shelf, before: int) -> None:
     bucket.delete([key for key in bucket.sizes(folder) if key.removeprefix(folder).split("/")[0] not in kept])
     for name in "mirror", "proposals":
         _delete_windows(bucket, keys.folder(name), shelf.saved[0].window)
+
+
+class Pruner:
+    def __init__(self, bucket: Bucket, node: Validator) -> None:
+        self.bucket, self.node = bucket, node
+
+    def prune(self, before: int) -> None:
+        prune_validator(self.bucket, self.node.shelf, before)
 
 
 def _delete_windows(bucket: Bucket, folder: str, before: int) -> None:

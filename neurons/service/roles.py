@@ -138,10 +138,11 @@ class Validating:
             compute=means.compute,
             also=also,
         )
+        self.pruner = retention.Pruner(means.bucket, self.node)
 
     def tidy(self) -> None:
         if keep := self.means.keep_windows:
-            retention.prune_validator(self.means.bucket, self.node.shelf, self.node.window.number - keep)
+            self.pruner.prune(self.node.window.number - keep)
 
     def close(self) -> None:
         """All that it knows is in its bucket already."""

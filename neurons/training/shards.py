@@ -8,6 +8,7 @@ import hashlib
 import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -98,6 +99,7 @@ class Dataset:
         largest = HASH_BYTES * max(shard.sequences for shard in spec.shards)
         self._table = lru_cache(max(CACHED_TABLE_BYTES // largest, 1))(self._read_table)
         self._row = lru_cache(CACHED_SEQUENCES)(self._read_row)
+        self.in_background: Callable[[Callable[[], Tensor]], Future[Tensor]] = threads.in_background
 
     def batch(self, sequences: Sequence[int]) -> Tensor:
         shards = [bisect_right(self._firsts, sequence) - 1 for sequence in sequences]
@@ -110,7 +112,7 @@ class Dataset:
         ahead = None
         for group in groups:
             ready = ahead.result() if ahead else None
-            ahead = threads.in_background(partial(self.batch, group))
+            ahead = self.in_background(partial(self.batch, group))
             if ready is not None:
                 yield ready
         if ahead:

@@ -20,8 +20,16 @@ READ_TIMEOUT_S = 60.0
 class Journal:
     """The bucket is the truth: the ledger, and `on_record`, get only records that were written to it."""
 
-    def __init__(self, run: Run, key: Signer, store: Store, on_record: Callable[[Record], None]) -> None:
-        self.key, self.store, self.on_record = key, store, on_record
+    def __init__(
+        self,
+        run: Run,
+        key: Signer,
+        store: Store,
+        on_record: Callable[[Record], None],
+        recall: Callable[[], int] = lambda: 0,
+    ) -> None:
+        """`recall` gives how many of the last records `on_record` must get again after a restart."""
+        self.key, self.store, self.on_record, self.recall = key, store, on_record, recall
         self.ledger = Ledger(run.signed, key.ss58_address)
         self.adopt(run)
         self._copied = 0  # amendments that lie beside our records

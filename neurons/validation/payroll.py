@@ -32,6 +32,11 @@ class Payroll:
         identities = {entry.hotkey: entry.identity for entry in record.evidence.entries}
         self._recent.append(({identities[hotkey]: w for hotkey, w in record.weights.items()}, record.burned))
 
+    @property
+    def held(self) -> int:
+        """How many records it still draws on."""
+        return len(self._recent)
+
     def _by_uid(self, graph: Metagraph, idle: int) -> dict[int, float]:
         epoch = math.ceil(graph.tempo_blocks / self.window_blocks)
         recent = [*self._recent, *[BURNED] * min(idle, epoch)][-epoch:]

@@ -15,6 +15,8 @@ from neurons.protocol.records import Record
 from neurons.training.judge import Judge
 from sparseloco import Payload
 
+PAST_RECORDS = 2 * MAX_MEMORY_WINDOWS
+
 
 class Turn(NamedTuple):
     """A window in which a miner passed the fast checks."""
@@ -45,7 +47,7 @@ class Past:
     """Who had which data lately. It is fed every record in order, so a restart loses nothing."""
 
     def __init__(self) -> None:
-        self._windows: deque[dict[Identity, Turn]] = deque(maxlen=2 * MAX_MEMORY_WINDOWS)
+        self._windows: deque[dict[Identity, Turn]] = deque(maxlen=PAST_RECORDS)
 
     def note(self, record: Record) -> None:
         passed = (entry for entry in record.evidence.entries if entry.verdict.ok)
