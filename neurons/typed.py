@@ -24,8 +24,9 @@ def read_small(path: Path) -> str:
 
 
 def unknown(source: str, key: str, known: Sequence[str]) -> UserError:
-    close = difflib.get_close_matches(key.rpartition(".")[2], known, 1)
-    hint = f"did you mean {close[0]}?" if close else f"the settings there are {', '.join(known)}"
+    spelled = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(key.rpartition(".")[2].lower(), spelled, 1)
+    hint = f"did you mean {spelled[close[0]]}?" if close else f"the settings there are {', '.join(known)}"
     return UserError(f"{source}: {key:.80} is not a setting; {hint}")
 
 

@@ -48,7 +48,9 @@ Field = Annotated[
     str,
     typer.Option(metavar="NAME=COUNT,...", help="The field, from: honest, noise, copier, late, stale, lazy."),
 ]
-PolicyName = Annotated[str, typer.Option(metavar="P", help="The pay rule: hardened or paper.")]
+PolicyName = Annotated[
+    str, typer.Option(metavar="P", parser=str.lower, help="The pay rule: hardened or paper.")
+]
 
 
 @app.command("demo")

@@ -24,7 +24,20 @@ def load(named: Path | None, variables: Collection[str]) -> None:
             blanks = line.original.string.removesuffix(line.original.string.lstrip()).count("\n")
             raise UserError(f"{path}, line {line.original.line + blanks}: write NAME=value")
         if line.key and line.value is not None:
-            if line.key.upper().startswith("GAUNTLET") and line.key not in variables:
-                raise unknown(str(path), line.key, sorted(variables))
-            values[line.key] = line.value
-    os.environ.update({key: value for key, value in values.items() if named or not os.environ.get(key)})
+            # Only our own names are folded: to other programs, http_proxy is not HTTP_PROXY.
+            key = line.key.upper() if line.key.upper() in variables else line.key
+            if key.upper().startswith("GAUNTLET") and key not in variables:
+                raise unknown(str(path), key, sorted(variables))
+            values[key] = line.value
+    for key, value in values.items():
+        if named or not os.environ.get(key):
+            _set(path, key, value)
+
+
+def _set(path: Path, key: str, value: str) -> None:
+    try:
+        os.environ[key] = value
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"{path}: {key!a} has a letter that this locale ({error.encoding}) lacks; set PYTHONUTF8=1"
+        ) from None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from neurons.errors import UserError
 
+SUFFIXES = {".jsonl", ".ndjson", ".json-lines", ".jsonlines", ".ldjson"}
 LONG_LINE = 2**20  # characters; a longer line is never held whole
 BLANK = " \t\n\ufeff"  # files that were joined end to end keep their byte order marks
 PARSER = json.JSONDecoder(strict=False)  # a raw tab in a string has only one meaning
@@ -20,6 +21,7 @@ CHARACTERS = re.compile(
     re.DOTALL,
 )
 LONGEST_ESCAPE = 12
+SURROGATE = re.compile("[\ud800-\udfff]")
 TYPES = {dict: "an object", list: "a list", bool: "true or false", int: "a number", float: "a number"}
 
 
@@ -40,7 +42,12 @@ def documents(chunks: Iterable[str], path: Path, field: str) -> Iterator[tuple[s
 def starts_like(start: str, field: str) -> bool:
     """Whether a file whose name does not tell starts as JSON Lines with this field would."""
     line = start.lstrip(BLANK).partition("\n")[0]
-    return line.startswith('{"') and re.search(rf'"{re.escape(field)}"\s*:', line) is not None
+    return re.match(r'{\s*"', line) is not None and re.search(rf'"{re.escape(field)}"\s*:', line) is not None
+
+
+def without_surrogates(part: str) -> str:
+    """JSON can spell half of a pair, and no tokenizer takes one."""
+    return part if part.isascii() else SURROGATE.sub("\ufffd", part)
 
 
 def missing_field(field: str, found: Iterable[str]) -> str:

@@ -1,6 +1,5 @@
 """The files of a corpus as one stream of pieces of text, and of remarks on what is left out."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,10 +15,9 @@ from neurons.errors import UserError
 from neurons.training import text
 
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
-JSON_LINES = {".jsonl", ".ndjson", ".json-lines", ".jsonlines", ".ldjson", ".json"}
+JSON_LINES = {*jsonl.SUFFIXES, ".json"}
 PARQUET = {".parquet", ".parq", ".pq"}
 PARQUET_START = parquet.MAGIC + b"\x15"  # and the first byte of a page, which no text has
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 Event = Piece | Remark
 
@@ -85,15 +83,10 @@ def _is_binary(start: str, suffix: str, path: Path) -> bool:
 
 
 def _document(parts: Iterable[str], place: str, blank: Note = Note.EMPTY_DOCUMENT) -> Iterator[Event]:
-    for piece in cut(map(_without_surrogates, parts)):
+    for piece in cut(map(jsonl.without_surrogates, parts)):
         if piece.last and not piece.context and not piece.text.strip():
             yield Remark(blank, place)
             return
         if unreadable := piece.text.count("\ufffd"):
             yield Remark(Note.UNREADABLE, place, unreadable)
         yield piece
-
-
-def _without_surrogates(part: str) -> str:
-    """JSON can spell half of a pair, and no tokenizer takes one."""
-    return part if part.isascii() else SURROGATE.sub("\ufffd", part)

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import tomllib
+import unicodedata
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, get_args
@@ -23,6 +25,8 @@ FORMS = {
     "name": "use up to 64 letters, digits, dots, dashes and underscores",
     "model.checkpoint": "give at least the first 8 digits of its hash",
 }
+# Values that are words of ours, or hex digits. Paths, hotkeys and the run's name keep their case.
+CASELESS = {"policy", "policy.name", "model.architecture", "model.checkpoint"}
 
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -133,16 +137,41 @@ def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:
 
 
 def _read(path: Path) -> Table:
+    text = read_small(path)
     try:
-        table = tomllib.loads(read_small(path))
+        table = _lowered(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from error
+        raise UserError(f"{path} is not valid TOML: {error}{_hint(text, str(error))}") from error
     for section, key in ("data", "path"), ("model", "pretrained"), ("model", "from_run"):
         if isinstance(part := table.get(section), dict) and isinstance(value := part.get(key), str):
             # Unlike pathlib's, these two take any text without raising.
             nearby = path.parent / os.path.expanduser(value)  # noqa: PTH111
             part[key] = str(nearby) if key == "path" or os.path.isdir(nearby) else value  # noqa: PTH112
     return table
+
+
+def _lowered(table: Table, path: Path, above: str = "") -> Table:
+    lowered: Table = {}
+    for key, value in table.items():
+        place = above + key.lower()
+        if key.lower() in lowered:
+            raise UserError(f"{path}: {place:.80} is there twice, in different letter case; keep one")
+        if isinstance(value, dict) and place != "model.config":  # whose keys are those of transformers
+            value = _lowered(value, path, f"{place}.")
+        lowered[key.lower()] = value.lower() if place in CASELESS and isinstance(value, str) else value
+    return lowered
+
+
+def _hint(text: str, error: str) -> str:
+    """The parser gives only a place, and a curly quote or a no-break space there looks right."""
+    if not (place := re.search(r"line (\d+), column (\d+)", error)):
+        return ""
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    if not rest[:1].isascii():
+        return f"; replace the {unicodedata.name(rest[0], 'character').lower()} there with plain ASCII"
+    if rest.lower().startswith(("true", "false")):
+        return "; write true and false in lower case"
+    return "; put text in quotes" * (error.startswith("Invalid value") and rest[:1].isalpha())
 
 
 def _table(table: Table, name: str) -> Table:

@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from neurons.corpus import jsonl
 from neurons.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
+FIELD = "text"
 MARKS = [  # UTF-32 first: its little-endian mark starts with that of UTF-16
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -39,17 +41,22 @@ class Corpus:
 
 def read_corpus(path: Path | None, limit_chars: int) -> Corpus:
     """A text file, a folder of them, or else the source of Python's standard library."""
-    texts, skipped, room = [], [], limit_chars
+    texts, skipped, room, cut = [], [], limit_chars, False
     try:
         for file in _library_files() if path is None else _files(path):
             with file.open("rb") as stream:
-                text = decode(stream.read(8 * room + 8))  # enough for CRLF in UTF-32
-            if text is None:
+                content = decode(stream.read(8 * room + 8))  # enough for CRLF in UTF-32
+                whole = not stream.read(1)
+            if content is None:
                 skipped.append(file)
-            elif text.strip():
+                continue
+            for text in filter(str.strip, _documents(content, file, whole)):
                 texts.append(text[:room])
                 if (room := room - len(text)) <= 0:
                     break
+            cut |= room < 0 or not whole
+            if room <= 0:
+                break
     except OSError as error:
         raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
     name = "the Python standard library" if path is None else str(path)
@@ -58,7 +65,17 @@ def read_corpus(path: Path | None, limit_chars: int) -> Corpus:
             skipped
         )
         raise UserError(f"there is no text in {name}{hint}")
-    return Corpus(name, texts, skipped, cut=room < 0)
+    return Corpus(name, texts, skipped, cut)
+
+
+def _documents(content: str, file: Path, whole: bool) -> Iterator[str]:
+    """Of JSON Lines only the text, or the model would learn the braces and the escapes."""
+    lines = content if whole else content.rpartition("\n")[0]
+    if file.suffix.lower() in jsonl.SUFFIXES and jsonl.starts_like(lines, FIELD):
+        for _, parts in jsonl.documents([lines], file, FIELD):
+            yield jsonl.without_surrogates("".join(parts))
+    else:
+        yield content
 
 
 def decode(data: bytes) -> str | None:

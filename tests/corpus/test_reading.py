@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from neurons.corpus import jsonl, streams
 from neurons.corpus.notes import Note
 from neurons.errors import UserError
+from neurons.training.text import read_corpus
 from tests.corpus.corpora import lines, prose, read
 
 TEXTS = ["Un café,\nà côté.", prose(15_000), "Zwölf Boxkämpfer"]
@@ -44,7 +45,9 @@ FORMS = {
     "utf-16.jsonl": LINES.encode("utf-16"),
     "utf-32.jsonl": LINES.encode("utf-32"),
     "latin-1.jsonl": LINES.encode("latin-1"),
+    "utf-16-be.jsonl": codecs.BOM_UTF16_BE + LINES.encode("utf-16-be"),
     "part-00000": BYTES,
+    "spaced-00000": BYTES.replace(b'{"', b'{ "'),
     "c4.00001-of-01024.json.gz": gzip.compress(BYTES),
     "members.JSONL.GZ": gzip.compress(BYTES[:99]) + gzip.compress(BYTES[99:]),
     "unpacked.jsonl.gz": BYTES,
@@ -64,6 +67,16 @@ def test_every_form_gives_the_same_documents(tmp_path, name):
     documents, remarks = read(saved(tmp_path, name, FORMS[name]))
     assert documents == TEXTS
     assert remarks == ({Note.WINDOWS_1252: 1} if "latin" in name else {})
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name.lower().endswith(("jsonl", "ndjson"))])
+def test_the_demo_reads_the_same_documents_from_json_lines(tmp_path, name):
+    assert read_corpus(saved(tmp_path, name, FORMS[name]), 10**6).texts == TEXTS
+
+
+def test_the_demo_stops_at_its_limit_within_json_lines(tmp_path):
+    corpus = read_corpus(saved(tmp_path, "a.jsonl", lines(["abcdefgh"] * 99).encode()), 20)
+    assert (corpus.texts, corpus.cut) == (["abcdefgh", "abcdefgh", "abcd"], True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -44,11 +44,24 @@ def test_a_file_goes_over_its_preset_however_it_was_saved(tmp_path, encoding):
         ("name = 'café run'", "use up to 64 letters"),
         ("[model]\npretrained = 'a'\nfrom_run = 'b'", "just one of"),
         ("[outer", "not valid TOML"),
+        ("burn = 0.1\nBurn = 0.2", "burn is there twice"),
+        ("name = \u201cmine\u201d", "line 2.*left double quotation mark"),
+        ("burn =\u00a00.1", "line 2.*no-break space"),
+        ("[data]\nbuiltin = True", "line 3.*true and false in lower case"),
+        ("name = mine", "line 2.*put text in quotes"),
     ],
 )
 def test_a_wrong_file_gets_one_message_that_names_the_key(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         load(tmp_path, f'preset = "tiny"\n{text}')
+
+
+@pytest.mark.parametrize("policy", ['Policy = "PAPER"', '[POLICY]\rName = "Paper"'])
+def test_letter_case_matters_only_in_names_and_paths(tmp_path, policy):
+    tables = '[Outer]\rK = 32\r[MODEL]\rArchitecture = "Llama"\r[Data]\rPath = "Mon Été"'
+    run = load(tmp_path, f'\ufeffPRESET = "Tiny"\rName = "My-Run"\r\r{policy}\r{tables}', "utf-16-be")
+    assert (run.name, run.outer.k, run.outer.gathered, run.policy.name) == ("My-Run", 32, 8, "paper")
+    assert (run.model.config["hidden_size"], run.data.path) == (128, str(tmp_path / "Mon Été"))
 
 
 def test_an_empty_file_and_an_unknown_preset(tmp_path):

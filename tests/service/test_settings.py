@@ -54,9 +54,19 @@ def test_dot_env_as_people_save_it(settings, encoding):
     assert settings() == Settings(netuid=12, wallet="a ${b} c")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "latin-1"])
+def test_a_named_file_with_accents_and_names_in_another_case(settings, encoding):
+    text = "bt_wallet=Miner\rGauntlet_State_Dir=/srv/mon été\r\rbt_wallet_path='/srv/clés à moi'\r"
+    Path("mes clés.ENV").write_bytes(text.encode(encoding))
+    assert settings("--env-file", "mes clés.ENV") == Settings(
+        wallet="Miner", state_dir=Path("/srv/mon été"), wallet_path=Path("/srv/clés à moi")
+    )
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("gauntlet_buket=x", "did you mean GAUNTLET_BUCKET?"),
         ("GAUNTLET_BUKET=x", "did you mean GAUNTLET_BUCKET?"),
         ("GAUNTLET_BUCKET_SECRET: hunter2", "line 3: write NAME=value"),
         ('GAUNTLET_BUCKET_SECRET="hunter2', "line 3: write NAME=value"),
