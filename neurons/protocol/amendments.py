@@ -9,11 +9,12 @@ from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
 from neurons.protocol.documents import FormatError, Signable, Signed
-from neurons.protocol.manifest import Kept, Manifest, Whole
+from neurons.protocol.manifest import InnerSteps, Kept, Manifest
 from neurons.protocol.windows import Phases, Timing, Window
 
 # An amendment made in window w starts no sooner than w + 2. So a node that read them in w knows w + 1.
 NOTICE_WINDOWS = 2
+MAX_CHANGES = 1000
 
 
 class Amendment(Frozen):
@@ -22,7 +23,7 @@ class Amendment(Frozen):
     window: Count
     policy: Policy
     burn: Share
-    inner_steps: Whole  # H
+    inner_steps: InnerSteps  # H
     k: Kept
     phases: Phases
 
@@ -62,7 +63,7 @@ class Amendments(Signable):
 
     run: Digest
     owner: Hotkey
-    changes: Annotated[tuple[Amendment, ...], Field(max_length=1000)]
+    changes: Annotated[tuple[Amendment, ...], Field(max_length=MAX_CHANGES)]
 
     @property
     def signer(self) -> str:

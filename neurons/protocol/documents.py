@@ -11,8 +11,10 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from gauntlet.evidence import Frozen
+from neurons.protocol import structure
 
 LABELS = ("kind", "version")
+LISTED_FAULTS = 1000  # pydantic describes all of its errors or none
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
@@ -46,6 +48,9 @@ class Document(Frozen):
     KIND: ClassVar[str]
     VERSION: ClassVar[int] = 1  # that is written; every earlier one is read
     MAX_BYTES: ClassVar[int]
+    # Parsed, each takes many times its bytes. A kind that strangers write, and may be large, sets less.
+    MAX_VALUES: ClassVar[int] = 2**22
+    MAX_CONTAINERS: ClassVar[int] = 2**20
 
     def body(self) -> dict[str, Any]:
         return {"kind": self.KIND, "version": self.VERSION, **self.model_dump(mode="json")}
@@ -55,6 +60,7 @@ class Document(Frozen):
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
+        _require_within_limits(data, cls)
         return cls.from_body(_parse(data, cls))
 
     @classmethod
@@ -65,12 +71,14 @@ class Document(Frozen):
     def _from_fields(cls, labels: dict[str, Any], fields: bytes) -> Self:
         if labels["kind"] != cls.KIND:
             raise FormatError(f"it is not a {cls.KIND}")
-        if (version := labels["version"]) not in range(1, cls.VERSION + 1):
-            fault = NewerFormat if isinstance(version, int) and version > cls.VERSION else FormatError
+        if type(version := labels["version"]) is not int or not 1 <= version <= cls.VERSION:
+            fault = NewerFormat if type(version) is int and version > cls.VERSION else FormatError
             raise fault(f"{cls.KIND} format {version!a:.20} is unknown; this release reads {cls.VERSION}")
         try:
             return cls.model_validate_json(fields)
         except ValidationError as error:
+            if error.error_count() > LISTED_FAULTS:
+                raise FormatError(f"the {cls.KIND} is not valid in {error.error_count()} places") from None
             first = error.errors()[0]
             place = ".".join(map(str, first["loc"]))
             raise FormatError(
@@ -129,7 +137,8 @@ def read_signed(kind: type[D], data: bytes) -> Signed[D]:
 
 
 def read_envelope(kind: type[Signable], data: bytes) -> Envelope:
-    if len(data) <= kind.MAX_BYTES and (envelope := _canonical_envelope(data)):
+    _require_within_limits(data, kind)
+    if envelope := _canonical_envelope(data):
         return envelope
     match _parse(data, kind):
         case {"body": dict(body), "signature": str(signature), **others} if not others:
@@ -148,7 +157,7 @@ def _canonical_envelope(data: bytes) -> Envelope | None:
                 members = {key: canonical(key) + b":" + canonical(body[key]) for key in sorted(body)}
             case _:
                 return None
-    except (ValueError, RecursionError):
+    except ValueError:
         return None
     text = b"{%b}" % b",".join(members.values())
     if data != b'{"body":%b,"signature":%b}' % (text, canonical(signature)):
@@ -181,13 +190,18 @@ def _verified(message: bytes, signature: str, hotkey: str) -> bool:
         return False
 
 
-def _parse(data: bytes, kind: type[Document]) -> dict[str, Any]:
+def _require_within_limits(data: bytes, kind: type[Document]) -> None:
     if len(data) > kind.MAX_BYTES:
         raise FormatError(f"a {kind.KIND} has at most {kind.MAX_BYTES} bytes")
+    if fault := structure.excess(data, kind.MAX_VALUES, kind.MAX_CONTAINERS):
+        raise FormatError(f"the {kind.KIND} is not valid JSON within our limits: {fault}")
+
+
+def _parse(data: bytes, kind: type[Document]) -> dict[str, Any]:
     try:
         value = json.loads(data, object_pairs_hook=_without_repeats)
         canonical(value)  # refuses NaN and infinity, however they were spelled
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise FormatError(f"the {kind.KIND} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise FormatError(f"it is not a {kind.KIND}")

@@ -1,6 +1,8 @@
 """The manifest: all that the nodes of a run must agree on. Its digest is the run's id."""
 
 import math
+import re
+from itertools import accumulate
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
@@ -11,7 +13,17 @@ from gauntlet.policies.base import Share
 from neurons.protocol.documents import Signable
 from neurons.protocol.windows import Timing
 
+MAX_LAYERS = 4096
+MAX_INNER_STEPS = 2**16
+MAX_SLICE_SEQUENCES = 2**20
+MAX_LEARNING_RATE = 2**40  # the most that `sparseloco.apply` takes
+MAX_VALIDATORS = 4096
+# The settings by which `transformers` loops as it builds a model.
+REPEATS = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|experts)")
+
 Whole = Annotated[int, Field(ge=1, lt=2**63)]
+InnerSteps = Annotated[int, Field(ge=1, le=MAX_INNER_STEPS)]
+LearningRate = Annotated[float, Field(gt=0, le=MAX_LEARNING_RATE)]
 Rate = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
 Kept = Annotated[int, Field(ge=1, le=4096)]  # values of each tile
@@ -24,16 +36,27 @@ class ModelSpec(Frozen):
     architecture: Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")] = "llama"
     config: dict[str, JsonValue]
 
+    @model_validator(mode="after")
+    def _can_be_built_in_time(self) -> Self:
+        tables = [self.config]
+        while tables:
+            for key, value in tables.pop().items():
+                if isinstance(value, dict):
+                    tables.append(value)
+                elif isinstance(value, int) and value > MAX_LAYERS and REPEATS.fullmatch(key):
+                    raise ValueError(f"{key:.40} is over {MAX_LAYERS}")
+        return self
+
 
 class ShardSpec(Frozen):
     digest: Digest
-    sequences: Whole
+    sequences: Annotated[int, Field(ge=1, lt=2**32)]  # a shard's header has 32 bits for it
 
 
 class DataSpec(Frozen):
     tokenizer: Digest
     sequence_length: Annotated[int, Field(ge=2, le=2**24)]
-    shards: Annotated[tuple[ShardSpec, ...], Field(min_length=1)]
+    shards: Annotated[tuple[ShardSpec, ...], Field(min_length=1, fail_fast=True)]
     held_out: ShardSpec  # never assigned; validators report its loss
     uids: Whole = 256  # how many get data of their own
     max_slices: Whole = 1  # that one miner may claim
@@ -46,9 +69,9 @@ class DataSpec(Frozen):
 class InnerSpec(Frozen):
     """A miner's AdamW, with linear warm-up and cosine decay."""
 
-    steps: Whole  # H
+    steps: InnerSteps  # H
     batch: Whole  # sequences a step, for each slice
-    lr: Rate
+    lr: LearningRate
     warmup_steps: Count
     final_lr_share: Share = 0.1
     betas: tuple[Momentum, Momentum] = (0.9, 0.95)
@@ -60,12 +83,18 @@ class InnerSpec(Frozen):
     def slice_sequences(self) -> int:
         return self.steps * self.batch
 
+    @model_validator(mode="after")
+    def _can_be_drawn_in_time(self) -> Self:
+        if self.slice_sequences > MAX_SLICE_SEQUENCES:
+            raise ValueError(f"steps x batch is {self.slice_sequences}; keep it to {MAX_SLICE_SEQUENCES}")
+        return self
+
 
 class OuterSpec(Frozen):
     steps: Whole  # the length of the schedule
     k: Kept = 64
     beta: Share = 0.95
-    lr: Rate = 1.0  # α
+    lr: LearningRate = 1.0  # α
     clip: bool = True
     mean: Literal["all", "senders"] = "all"
     gathered: Annotated[int, Field(ge=1, le=1024)] = 20  # G
@@ -73,7 +102,8 @@ class OuterSpec(Frozen):
 
 class AgreementSpec(Frozen):
     quorum: Share = 0.1  # of the stake that may vote
-    validators: tuple[Hotkey, ...] | None = None  # if named, only these vote
+    # If named, only these vote.
+    validators: Annotated[tuple[Hotkey, ...], Field(max_length=MAX_VALIDATORS)] | None = None
     checkpoint_steps: Whole = 10
     sync_values: Annotated[int, Field(ge=1, le=256)] = 64
 
@@ -81,6 +111,8 @@ class AgreementSpec(Frozen):
 class Manifest(Signable):
     KIND = "manifest"
     MAX_BYTES = 16 * 2**20
+    MAX_VALUES = 600_000  # three for each shard, of which 182,000 fill the bytes
+    MAX_CONTAINERS = 200_000
 
     name: Name
     owner: Hotkey
@@ -101,7 +133,8 @@ class Manifest(Signable):
     @model_validator(mode="after")
     def _has_enough_data(self) -> Self:
         needed = least_sequences(self.data.uids * self.data.max_slices, self.inner, self.policy.sample)
-        if self.data.sequences < needed:
+        # No further than is needed: this runs again for every amendment.
+        if all(total < needed for total in accumulate(shard.sequences for shard in self.data.shards)):
             raise ValueError(f"the data has {self.data.sequences} sequences, and a window needs {needed}")
         return self
 

@@ -42,7 +42,7 @@ class Catalog(Signable):
 
     run: Digest
     validator: Hotkey
-    checkpoints: Annotated[tuple[Saved, ...], Field(min_length=1)]
+    checkpoints: Annotated[tuple[Saved, ...], Field(min_length=1, fail_fast=True)]
 
     @property
     def signer(self) -> str:

@@ -1,10 +1,18 @@
 """A validator's signed account of each window, from which anyone can work out the pay again."""
 
-from gauntlet.evidence import Count, Digest, Entry, Evidence, Frozen, Hotkey
+from typing import Self
+
+from pydantic import model_validator
+
+from gauntlet.evidence import Count, Digest, Entry, Evidence, Frozen, Hotkey, Probe
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
 from neurons.protocol.documents import Signable
 from neurons.protocol.steps import Step
+
+MAX_ENTRIES = 8192
+MAX_SAMPLE, MAX_PARTS = 4096, 64  # the most that any policy may ask for
+MAX_OTHER_PROBES = 8
 
 
 class Link(Frozen):
@@ -16,6 +24,8 @@ class Record(Signable):
     KIND = "record"
     VERSION = 2  # it adds fields to the evidence, whose defaults are what version 1 meant
     MAX_BYTES = 16 * 2**20
+    MAX_VALUES = 2**19
+    MAX_CONTAINERS = 2**16
 
     run: Digest
     validator: Hotkey
@@ -40,8 +50,33 @@ class Record(Signable):
     def signer(self) -> str:
         return self.validator
 
+    @model_validator(mode="after")
+    def _can_be_folded_in_time(self) -> Self:
+        """A match takes the square of its players, and a lift the product of its two samples."""
+        evidence, policy = self.evidence, self.policy
+        if len(evidence.entries) > MAX_ENTRIES:
+            raise ValueError(f"it has more than {MAX_ENTRIES} entries")
+        if len(evidence.others) > MAX_OTHER_PROBES:
+            raise ValueError(f"it has more than {MAX_OTHER_PROBES} probes for other policies")
+        if len(evidence.probe.scores) > policy.scored:
+            raise ValueError(f"it scores more miners than its policy's {policy.scored}")
+        _require_within(evidence.probe, policy.sample)
+        for probe in evidence.others:
+            _require_within(probe, MAX_SAMPLE)
+        return self
+
     def entry(self, hotkey: str) -> Entry | None:
         return next((entry for entry in self.evidence.entries if entry.hotkey == hotkey), None)
+
+
+def _require_within(probe: Probe, sample: int) -> None:
+    """`Probe` itself ties every other array to one of these."""
+    samples = [probe.control_before, *(score.assigned_before for score in probe.scores)]
+    samples += (s.trace.earlier.before for s in probe.scores if s.trace and s.trace.earlier)
+    if max(map(len, samples)) > sample:
+        raise ValueError(f"a sample has more than {sample} sequences")
+    if probe.tracing and probe.tracing.parts > MAX_PARTS:
+        raise ValueError(f"its traces have more than {MAX_PARTS} parts")
 
 
 class Tip(Signable):

@@ -5,10 +5,13 @@ A checkpoint lies under its model's hash, which the manifest or a step vouches f
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Annotated
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
+from pydantic import Field
 from torch import Tensor
 
 import sparseloco
@@ -35,7 +38,7 @@ class Index(Document):
     MAX_BYTES = 2**20
 
     model: Digest
-    parts: tuple[Part, ...]
+    parts: Annotated[tuple[Part, ...], Field(fail_fast=True)]
 
 
 def save(store: Store, keys: Keys, params: Mapping[str, Tensor], part_bytes: int = PART_BYTES) -> None:
@@ -58,9 +61,9 @@ def load(store: Store, address: str, keys: Keys, model: str, like: Mapping[str, 
     for number, part in enumerate(index.parts):
         place = address, keys.checkpoint_part(model, number)
         timeout_s = INDEX_TIMEOUT_S + part.size / SLOWEST_BYTES_PER_S
-        params |= fetch(store, [place], partial(_tensors, part), limit=part.size, timeout_s=timeout_s)
-    forms = {name: (tensor.shape, tensor.dtype) for name, tensor in params.items()}
-    if forms != {name: (tensor.shape, torch.float32) for name, tensor in like.items()}:
+        parse = partial(_tensors, part, {name: like[name] for name in like.keys() - params.keys()})
+        params |= fetch(store, [place], parse, limit=part.size, timeout_s=timeout_s)
+    if params.keys() != like.keys():
         raise NotFound(f"checkpoint {model[:8]} has other tensors than the run's model")
     if sparseloco.model_hash(params) != model:
         raise NotFound(f"checkpoint {model[:8]} holds another model than its name says")
@@ -79,14 +82,19 @@ def _groups(params: Mapping[str, Tensor], part_bytes: int) -> Iterator[Params]:
     yield group
 
 
-def _tensors(part: Part, data: bytes) -> Params:
+def _tensors(part: Part, wanted: Mapping[str, Tensor], data: bytes) -> Params:
+    """Torch sees only tensors that the model still lacks: it has many ways to fail on others."""
     if sha256(data) != part.digest:
         raise FormatError("a checkpoint part is cut off or damaged")
+    if int.from_bytes(data[:8], "little") > NAME_BYTES * len(wanted):
+        raise FormatError("a checkpoint part is not valid safetensors: its header is too long for the model")
     try:
-        return safetensors.torch.load(data)
-    except (
-        safetensors.SafetensorError,
-        KeyError,
-        RuntimeError,
-    ) as error:  # the last two: a dtype torch lacks
+        stored = safetensors.deserialize(data)
+    except safetensors.SafetensorError as error:
         raise FormatError("a checkpoint part is not valid safetensors") from error
+    tensors = {}
+    for name, tensor in stored:
+        if name not in wanted or (tensor["dtype"], tensor["shape"]) != ("F32", [*wanted[name].shape]):
+            raise FormatError("a checkpoint part has other tensors than the run's model")
+        tensors[name] = torch.from_numpy(np.frombuffer(tensor["data"], "<f4")).view(wanted[name].shape)
+    return tensors

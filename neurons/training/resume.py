@@ -13,7 +13,7 @@ from gauntlet.evidence import Digest, Hotkey
 from neurons.files import replacing
 from neurons.protocol.documents import Document, FormatError
 from neurons.protocol.uploads import Upload
-from neurons.training.inner import Trainer
+from neurons.training.inner import ERROR, MOMENTS, Trainer
 
 LABEL = "gauntlet"
 UPLOAD = "upload"
@@ -48,7 +48,11 @@ def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> Upload | None:
             label = Label.decode((file.metadata() or {}).get(LABEL, "").encode())
             if (label.run, label.hotkey) != (run, hotkey):
                 raise FormatError(f"it is of {label.hotkey} in run {label.run[:16]}")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+            names = file.keys()
+            for name in names:
+                stored = file.get_slice(name)
+                _require_form(name, stored.get_dtype(), stored.get_shape(), trainer)
+            tensors = {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, OSError) as error:
         raise FormatError(f"it cannot be read: {error}") from error
     data = tensors.pop(UPLOAD, torch.empty(0, dtype=torch.uint8)).numpy().tobytes()
@@ -58,3 +62,16 @@ def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> Upload | None:
     except ValueError as error:
         raise FormatError(str(error)) from error
     return unsent
+
+
+def _require_form(name: str, dtype: str, shape: list[int], trainer: Trainer) -> None:
+    """Before torch sees the tensor: it has many ways to fail on an odd one."""
+    kind, _, parameter = name.partition("/")
+    if name == UPLOAD:
+        sound = dtype == "U8" and len(shape) == 1
+    elif kind in (ERROR, *MOMENTS) and parameter in trainer.params:
+        sound = dtype == "F32" and shape == ([] if kind == "step" else [*trainer.params[parameter].shape])
+    else:
+        sound = False
+    if not sound:
+        raise FormatError(f"its tensor {name!a:.80} does not fit the model")

@@ -24,14 +24,16 @@ from neurons.protocol.documents import FormatError, NewerFormat, sha256
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, ShardSpec
 from neurons.storage import Store, threads
-from neurons.storage.fetch import fetch
+from neurons.storage.fetch import NotFound, fetch
 
 MAGIC = b"GSHD"
 VERSION = 1
 HEADER = struct.Struct("<4sHHII")  # magic, version, bytes a token, tokens a sequence, sequences
 HASH_BYTES = 16
 SPLIT_SEQUENCES = 16_384
+MAX_SEQUENCES = 2**24  # the most that `data prepare` puts into a shard; its table is read whole
 READ_TIMEOUT_S = 60.0
+TRIES = 6  # a window reads hundreds of sequences, and is lost with any one of them
 CACHED_TABLE_BYTES = 2**30
 CACHED_SEQUENCES = 4096
 
@@ -81,6 +83,8 @@ class Table:
             raise fault(f"it is not a shard of format {VERSION}, which this release reads")
         if width not in (2, 4) or (length, count) != (sequence_length, spec.sequences):
             raise FormatError("the shard's sizes are not those in the manifest")
+        if len(front) != HEADER.size + HASH_BYTES * count:
+            raise FormatError("the shard's table does not have a hash for each sequence")
         return cls(front, width, width * length)
 
     def tokens(self, row: int, data: bytes) -> Tokens:
@@ -119,6 +123,7 @@ class Dataset:
             yield ahead.result()
 
     def held_out(self) -> Tensor:
+        self._table(self.spec.held_out)  # first, so that rows are listed only if they exist
         return self._stack([(self.spec.held_out, row) for row in range(self.spec.held_out.sequences)])
 
     def _stack(self, rows: list[tuple[ShardSpec, int]]) -> Tensor:
@@ -126,6 +131,8 @@ class Dataset:
         return torch.from_numpy(np.stack(self.store.map(lambda row: self._row(*row), rows), dtype=np.int64))
 
     def _read_table(self, shard: ShardSpec) -> Table:
+        if shard.sequences > MAX_SEQUENCES:
+            raise NotFound(f"a shard has at most {MAX_SEQUENCES} sequences, not {shard.sequences}")
         size = HEADER.size + HASH_BYTES * shard.sequences
         return self._read(shard, 0, size, lambda data: Table.decode(data, shard, self.spec.sequence_length))
 
@@ -135,5 +142,5 @@ class Dataset:
         return self._read(shard, start, table.row_bytes, lambda data: table.tokens(row, data))
 
     def _read(self, shard: ShardSpec, start: int, size: int, parse: Callable[[bytes], Result]) -> Result:
-        tries = [(self.address, self.keys.shard(shard.digest))] * 2
+        tries = [(self.address, self.keys.shard(shard.digest))] * TRIES
         return fetch(self.store, tries, parse, start=start, limit=size, timeout_s=READ_TIMEOUT_S)

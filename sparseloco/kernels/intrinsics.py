@@ -1,5 +1,6 @@
-"""Machine operations that Numba has no spelling for, as portable LLVM. None of them checks bounds.
+"""Machine operations that Numba has no spelling for, as portable LLVM.
 
+Like Numba's own indexing, the loads check their bounds only under NUMBA_BOUNDSCHECK=1, as the fuzzer runs.
 Numba's cache does not notice a change to this file: delete `__pycache__` here after making one.
 """
 
@@ -8,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -22,8 +24,12 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def _pointer(context: Any, builder: Any, array_type: Any, array: Any, offset: Any, to: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [offset]), to.as_pointer())
+    held = context.make_array(array_type)(context, builder, array)
+    if context.enable_boundscheck:
+        items = context.get_abi_sizeof(to) * 8 // array_type.dtype.bitwidth
+        for index in offset, builder.add(offset, I64(items - 1)):
+            cgutils.do_boundscheck(context, builder, index, held.nitems)
+    return builder.bitcast(builder.gep(held.data, [offset]), to.as_pointer())
 
 
 @intrinsic
