@@ -4,7 +4,7 @@ WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo localnet test bench lint format setup cuda pins
+.PHONY: demo localnet test bench fuzz poison lint format setup cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
@@ -18,6 +18,12 @@ test: $(READY)  ## The tests that need MinIO or the chain's metadata skip if tho
 
 bench: $(READY)  ## Time the kernels against plain torch
 	@$(BIN)/python scripts/bench.py --baseline $(BASELINE) $(ARGS)
+
+fuzz: $(READY)  ## A million mutated payloads, then every other parser. Options: ARGS="record --seed 1"
+	@$(BIN)/python -m scripts.fuzz $(ARGS)
+
+poison: $(READY)  ## What three poisoners among ten miners cost the model. Options: ARGS="--seeds 1 2"
+	@$(BIN)/python scripts/poison.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
