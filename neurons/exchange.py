@@ -1,6 +1,7 @@
 """Reading what other nodes publish. Every read has a cap on its bytes and a deadline."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import sparseloco
@@ -8,11 +9,13 @@ from neurons.errors import Outage
 from neurons.protocol.documents import FormatError, Signed, sha256
 from neurons.protocol.steps import Step
 from neurons.protocol.uploads import PREFIX_BYTES, Header, Upload, read_header
+from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.run import Run
-from neurons.storage import Store
-from neurons.storage.fetch import Place, fetch
+from neurons.storage import Store, StoreError
+from neurons.storage.fetch import NotFound, Place, fetch
 
 CANARY = b"gauntlet canary\n"
+CANARY_READS = 8
 LEAST_TIMEOUT_S = 1.0  # for chains with fast blocks
 
 
@@ -49,14 +52,14 @@ class Exchange:
             timeout_s=self.short_timeout_s,
         )
 
-    def update(self, places: Iterable[Place], digest: str) -> Update:
+    def update(self, places: Iterable[Place], digest: str, timeout_s: float = math.inf) -> Update:
         """Raises PayloadError if the sealed bytes themselves are bad, which no other place can mend."""
         upload = fetch(
             self.store,
             places,
             lambda data: Upload.decode(data, digest),
             limit=PREFIX_BYTES + self.max_payload_bytes,
-            timeout_s=self.payload_timeout_s,
+            timeout_s=min(timeout_s, self.payload_timeout_s),
         )
         payload, k = sparseloco.Payload(upload.payload, self.layout), self.run.manifest.outer.k
         if payload.k != k:
@@ -73,16 +76,41 @@ class Exchange:
         return fetch(self.store, places, parse, limit=Step.MAX_BYTES, timeout_s=self.short_timeout_s)
 
     def proposal(self, address: str, window: int) -> Step:
-        place = address, self.run.keys.proposal(window)
-        return fetch(
-            self.store, [place], Step.decode, limit=Step.MAX_BYTES + 1, timeout_s=self.short_timeout_s
-        )
+        # Both tries leave most of the vote's phase, or a bucket that hangs would cost us our vote.
+        vote_s = (self.run.manifest.timing.vote_blocks - FINALITY_BLOCKS) * self.block_time_s
+        timeout_s = min(self.short_timeout_s, max(vote_s / 8, LEAST_TIMEOUT_S))
+        tries = [(address, self.run.keys.proposal(window))] * 2
+        return fetch(self.store, tries, Step.decode, limit=Step.MAX_BYTES + 1, timeout_s=timeout_s)
 
-    def require_reads_work(self) -> None:
-        """Read our own canary as others would. Unless that works, a failed read is nobody else's fault."""
-        place = self.store.address, self.run.keys.canary
-        if self.store.read(*place, limit=len(CANARY), timeout_s=self.short_timeout_s) != CANARY:
+    def proposals(self, addresses: Mapping[str, str], window: int) -> dict[str, Step]:
+        """By hotkey, of those that serve one for this window."""
+
+        def read(address: str) -> Step | None:
+            try:
+                return self.proposal(address, window)
+            except NotFound:
+                return None
+
+        steps = zip(addresses, self.store.map(read, list(addresses.values())), strict=True)
+        return {hotkey: step for hotkey, step in steps if step and step.window == window}
+
+    def canary_losses(self, reads: int = CANARY_READS) -> int:
+        """Read our own canary as others would, this many times. How many of those reads failed."""
+
+        def lost(_: int) -> bool:
+            place = self.store.address, self.run.keys.canary
+            try:
+                return self.store.read(*place, limit=len(CANARY), timeout_s=self.short_timeout_s) != CANARY
+            except StoreError:
+                return True
+
+        return sum(self.store.map(lost, range(reads)))
+
+    def require_reads_work(self, reads: int = CANARY_READS) -> int:
+        """Unless some do, a failed read is nobody else's fault. How many did not."""
+        if (losses := self.canary_losses(reads)) == reads:
             raise Outage("our own canary cannot be read, so we give no verdicts")
+        return losses
 
     def mirror(self, update: Update) -> None:
         """Serve a copy from our own bucket, so that the miner can no longer withhold it."""

@@ -1,7 +1,7 @@
 """The miner: train on the assigned data, seal the update on chain, and only then reveal it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 
 from loguru import logger
@@ -56,7 +56,7 @@ class Miner(Node):
         if not resumed:
             if self.unsent:
                 logger.warning("The update of window {} was never delivered", self.unsent.header.doc.window)
-            payload = self.train(window)
+            payload = yield from self.train_patiently(window)
             self.unsent = self.wrap(window, payload) if payload else None
         if upload := self.unsent:
             with surviving("seal"):  # a write whose answer was lost may still land, so reveal all the same
@@ -64,7 +64,7 @@ class Miner(Node):
                     self.seal(window, upload)
             # Until the seal is final, anyone who saw the update could still seal a blend of it.
             yield window.seal
-            self.store.write(self.run.keys.upload(window.number), upload.encode())
+            yield from self.reveal(window, upload)
             self.unsent = None
             logger.log("INFO" if resumed else "DEBUG", "Uploaded the update of window {}", window.number)
             self.check_own_seal(window, upload)
@@ -80,6 +80,14 @@ class Miner(Node):
     def adopt(self, run: Run) -> None:
         super().adopt(run)
         self.trainer.adopt(self.manifest)
+
+    def train_patiently(self, window: Window) -> Generator[int, None, bytes | None]:
+        """Through a short outage of the owner's bucket or of the chain."""
+        for block in range(self.chain.finalized() + 1, (window.open + window.seal) // 2):
+            with surviving("train"):
+                return self.train(window)
+            yield block
+        return self.train(window)
 
     def train(self, window: Window) -> bytes | None:
         if (
@@ -144,6 +152,15 @@ class Miner(Node):
     def seal(self, window: Window, upload: Upload) -> None:
         seal = self.run.commitment(Kind.SEAL, window, upload.header.digest, self.store.address)
         self.chain.commit(seal, expires=window.seal)
+
+    def reveal(self, window: Window, upload: Upload) -> Waits:
+        """A seal without its upload forfeits, so this is tried at every block that is left."""
+        for block in range(window.seal + 1, window.reveal):
+            with surviving("upload"):
+                self.store.write(self.run.keys.upload(window.number), upload.encode())
+                return
+            yield block
+        self.store.write(self.run.keys.upload(window.number), upload.encode())
 
     def sealed(self, upload: Upload) -> bool:
         post = self.run.board(self.chain, self.chain.finalized()).posts.get(self.hotkey)

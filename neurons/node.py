@@ -85,6 +85,10 @@ class Node(ABC):
         """A window after the end of the schedule."""
         yield window.reveal
 
+    def stranded(self, window: Window) -> Waits:
+        """A window whose parameters could not be had in time."""
+        yield from ()
+
     def _past_stop(self) -> bool:
         return self.stop is not None and self.window.number >= self.stop
 
@@ -98,6 +102,7 @@ class Node(ABC):
                 break
             except Outage as error:
                 if (block := block + 1) >= self.window.seal:
+                    yield from self.stranded(self.window)
                     raise
                 logger.debug("Not at the head yet: {!a}", str(error))
             yield block

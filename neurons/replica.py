@@ -1,8 +1,7 @@
 """A node's copy of the shared model, and how it follows the winning steps."""
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,13 +10,17 @@ from loguru import logger
 
 import sparseloco
 from gauntlet import draws
+from neurons.bearing import Bearing, Unreachable
 from neurons.errors import Outage
 from neurons.exchange import Exchange, Update
 from neurons.protocol.steps import Ballot, Contribution, Step
 from neurons.run import Run
+from neurons.storage import StoreError
 from neurons.storage.fetch import NotFound
 from neurons.training import checkpoints
 from neurons.training.model import Params, overwrite
+
+Way = list[tuple[str, Step]]  # steps with their digests, latest first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,17 @@ class Head:
     step: str  # the last step's digest; before the first, the run's id
     applied: int  # steps that had updates
     model: str  # the hash of the parameters
+    window: int = -1  # of the last step
+
+    def extended(self, window: int, revision: int, updates: Sequence[Contribution] = ()) -> Step:
+        return Step(
+            parent=self.step,
+            window=window,
+            revision=revision,
+            model=self.model,
+            applied=self.applied,
+            updates=tuple(updates),
+        )
 
 
 class Replica:
@@ -33,8 +47,10 @@ class Replica:
     def __init__(self, exchange: Exchange, params: Params, serves: bool = False) -> None:
         self.exchange, self.params, self.serves = exchange, params, serves
         self.held: dict[str, Update] = {}  # already fetched for the next step, by header digest
-        self._head: Head | None = None
-        self._goal = -1, self.run.id
+        self.bearing = Bearing(self.run.id)
+        self.loaded: str | None = None  # the last checkpoint that the parameters came from
+        self.position: Head | None = None  # of the parameters, whether or not that is the head
+        self._steps: dict[str, Step] = {}  # on the way to the head, so that a second try gets further
 
     @property
     def run(self) -> Run:
@@ -42,27 +58,42 @@ class Replica:
 
     @property
     def head(self) -> Head:
-        if self._head is None:
+        if self.position is None:
             raise Outage("the model is not loaded yet")
-        return self._head
+        return self.position
+
+    @property
+    def arrived(self) -> bool:
+        return self.position is not None and self.position.step == self.bearing.step
 
     def aim(self, window: int, step: str) -> None:
         """Learn that this step was the head after that window. It stays the goal until it is reached."""
-        if window > self._goal[0]:
-            self._goal = window, step
+        self.bearing.aim(window, step)
 
     def follow(self, ballot: Ballot, window: int) -> None:
-        """Reach the latest step that won before `window`."""
-        own = [self.exchange.store.address] if self.serves else []
-        sources = list(dict.fromkeys([*ballot.addresses.values(), *own]))
-        goal = self._find_head(ballot, window, sources)
-        # Others follow a validator, so damage to its parameters must not reach its next proposal.
-        if self.serves and self._head and sparseloco.model_hash(self.params) != self._head.model:
-            logger.error("The parameters have changed since the last step; loading them again")
-            self._head = None
-        if self._head is None or self._head.step != goal:
-            self._reach(goal, window, sources)
+        """Reach the latest step that won before `window`. Raises Unreachable, or an Outage of our own."""
+        known = self.bearing.step
+        if (goal := self.bearing.take(ballot, window, self.exchange)) != known:
+            self._steps.clear()
+        self.reach(goal, ballot, window)
         self.held.clear()
+
+    def reach(self, digest: str, ballot: Ballot, window: int) -> None:
+        """Walk back from this step to a model that we hold or can load, then forward one step at a time."""
+        # Others follow a validator, so damage to its parameters must not reach its next proposal.
+        if self.serves and self.position and sparseloco.model_hash(self.params) != self.position.model:
+            logger.error("The parameters have changed since the last step; loading them again")
+            self.position = None
+        if self.position and self.position.step == digest:
+            return
+        addresses, own = ballot.addresses, [self.exchange.store.address] * self.serves
+        sources = list(dict.fromkeys([*(addresses[hotkey] for hotkey in ballot.line(window)), *own]))
+        try:
+            for each, step in reversed(self._way_to(digest, window, sources)):
+                self._apply(each, step, sources)
+        except NotFound as error:
+            raise Unreachable(str(error)) from error
+        self._steps.clear()
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
         """The parameters at places that are drawn anew for each hotkey and step."""
@@ -75,112 +106,111 @@ class Replica:
             values.append(tensors[tensor][place - firsts[tensor]].item())
         return tuple(values)
 
-    def _find_head(self, ballot: Ballot, window: int, sources: Sequence[str]) -> str:
-        known, step = self._goal
-        for number in ballot.windows(before=window):
-            if number <= known or not ballot.quorate(number):
-                continue
-            # A split leaves the head where it was. We know where that is, unless we missed a close.
-            found = ballot.winner(number) or (
-                step if number == known + 1 else self._common_parent(ballot, number, sources)
+    def _way_to(self, digest: str, window: int, sources: Sequence[str]) -> Way:
+        """Afterwards the parameters are those that the earliest step of the way starts from."""
+        way, tried = Way(), set[str]()
+
+        def loads(step: Step) -> bool:
+            if step.model in tried:
+                return False
+            tried.add(step.model)
+            try:
+                self._load(step.model, sources)
+            except NotFound as error:
+                logger.debug("No checkpoint after {} steps: {}", step.applied, error)
+                return False
+            self.position = Head(step=step.parent, applied=step.applied, model=step.model)
+            return True
+
+        while digest != self.run.id:
+            try:
+                step = self._step(digest, window, sources)
+            except NotFound:
+                # Validators prune up to a checkpoint, and not all of those are at a round number of steps.
+                for length, (_, step) in enumerate(way, 1):
+                    if loads(step):
+                        return way[:length]
+                raise
+            way.append((digest, step))
+            if self.position and self.position.model == step.model:
+                return way
+            if step.applied % self.run.manifest.agreement.checkpoint_steps == 0 and loads(step):
+                return way
+            digest, window = step.parent, step.window
+        self._load(self.run.manifest.first_model, sources)
+        self.position = Head(step=self.run.id, applied=0, model=self.run.manifest.first_model)
+        return way
+
+    def _step(self, digest: str, before: int, sources: Sequence[str]) -> Step:
+        if digest not in self._steps:
+            self._steps[digest] = self.exchange.step([*sources, *sources], digest)
+        if (step := self._steps[digest]).window >= before:
+            raise Unreachable(
+                f"step {digest[:8]} names window {step.window}, but came before window {before}"
             )
-            if found is None:
-                raise Outage(f"the vote of window {number} was split, and its steps do not show the head")
-            step = found
-            break
-        self.aim(window - 1, step)
         return step
 
-    def _common_parent(self, ballot: Ballot, window: int, sources: Sequence[str]) -> str | None:
-        """A split vote still shows the head, to a node that missed the step that made it."""
-        parents = Counter[str]()
-        for digest, stake in ballot.votes(window).items():
-            with suppress(NotFound):
-                parents[self.exchange.step(sources, digest).parent] += stake
-        return ballot.majority(window, parents)
-
-    def _reach(self, digest: str, window: int, sources: Sequence[str]) -> None:
-        """Walk back to a model that we hold or can load, then forward one step at a time."""
-        if digest == self.run.id:
-            self._load_first(sources)
-            return
-        history = []
-        while True:
-            step = self.exchange.step(sources, digest)
-            if step.window >= window:
-                raise Outage(f"step {digest[:8]} names window {step.window}, but came before window {window}")
-            history.append((digest, step))
-            if self._start_from(step, sources):
-                break
-            digest, window = step.parent, step.window
-        for digest, step in reversed(history):
-            self._apply(digest, step, sources)
-
-    def _start_from(self, step: Step, sources: Sequence[str]) -> bool:
-        if self._head and self._head.model == step.model:
-            return True
-        if step.parent == self.run.id:
-            self._load_first(sources)
-            return True
-        if step.applied % self.run.manifest.agreement.checkpoint_steps:
-            return False
-        try:
-            self._load(step.model, sources)
-        except NotFound as error:
-            logger.debug("No checkpoint after {} steps: {}", step.applied, error)
-            return False
-        self._head = Head(step=step.parent, applied=step.applied, model=step.model)
-        return True
-
-    def _load_first(self, sources: Sequence[str]) -> None:
-        model = self.run.manifest.first_model
-        self._load(model, [self.run.address, *sources])
-        self._head = Head(step=self.run.id, applied=0, model=model)
-
     def _load(self, model: str, sources: Sequence[str]) -> None:
-        faults = []
-        for address in sources:
+        store, keys, faults = self.exchange.store, self.run.keys, []
+
+        def offers(address: str) -> bool:
+            for _ in range(2):
+                with suppress(StoreError):
+                    key, timeout_s = keys.checkpoint_index(model), self.exchange.short_timeout_s
+                    return store.read(address, key, limit=1, timeout_s=timeout_s) is not None
+            return False
+
+        # Asked side by side, so that a crowd of dead buckets costs no more than one.
+        holders = [a for a, yes in zip(sources, store.map(offers, sources), strict=True) if yes]
+        for address in [self.run.address] * (model == self.run.manifest.first_model) + holders:
             try:
-                loaded = checkpoints.load(self.exchange.store, address, self.run.keys, model, self.params)
+                loaded = checkpoints.load(store, address, keys, model, self.params)
             except NotFound as error:
                 faults.append(str(error))
             else:
                 overwrite(self.params, loaded)
+                self.loaded = model
                 logger.info("Loaded checkpoint {}", model[:8])
                 return
         raise NotFound("; ".join([f"no bucket has a whole checkpoint {model[:8]}", *faults[:1]]))
 
     def _apply(self, digest: str, step: Step, sources: Sequence[str]) -> None:
         if step.model != self.head.model:
-            raise Outage(
+            raise Unreachable(
                 f"step {digest[:8]} starts from model {step.model[:8]}, which its history does not give"
             )
+        if step.revision >= len(self.run.terms.revisions):
+            raise Unreachable(f"amendment {step.revision} is not in the owner's bucket")
         exchange, outer = self.exchange.under(self.run.under(step.revision)), self.run.manifest.outer
+        self.held = {part.header: self.held[part.header] for part in step.updates if part.header in self.held}
         updates = exchange.store.map(lambda part: self._update(exchange, step, part, sources), step.updates)
+        if self.serves:  # first, so that a write that fails is tried again
+            exchange.store.write(self.run.keys.step(digest), step.encode())
         payloads = [update.payload for update in updates]
         sparseloco.apply(self.params, payloads, outer.lr, clip=outer.clip, mean=outer.mean)
         applied, model = step.applied + bool(updates), sparseloco.model_hash(self.params)
-        self._head = Head(step=digest, applied=applied, model=model)
+        self.position = Head(step=digest, applied=applied, model=model, window=step.window)
         logger.info(
             "Applied the step of window {} (updates: {}); the model is {}",
             step.window,
             len(updates),
             model[:8],
         )
-        if self.serves:
-            self._serve(digest, step, {p.header: u for p, u in zip(step.updates, updates, strict=True)})
 
     def _update(self, exchange: Exchange, step: Step, part: Contribution, sources: Sequence[str]) -> Update:
-        if part.header in self.held:
-            return self.held[part.header]
-        key = self.run.keys.mirror(step.window, part.hotkey)
-        try:
-            return exchange.update([(address, key) for address in sources], part.header)
-        except sparseloco.PayloadError as error:
-            raise Outage(f"the step of window {step.window} holds a bad update: {error}") from error
-
-    def _serve(self, digest: str, step: Step, updates: Mapping[str, Update]) -> None:
-        for header, update in updates.items():
-            if header not in self.held:  # a validator mirrors what it holds as it fetches it
-                self.exchange.mirror(update)
-        self.exchange.store.write(self.run.keys.step(digest), step.encode())
+        update = self.held.get(part.header)
+        if update is None:
+            key = self.run.keys.mirror(step.window, part.hotkey)
+            try:
+                update = exchange.update([(address, key) for address in sources] * 2, part.header)
+            except sparseloco.PayloadError as error:
+                raise Unreachable(f"the step of window {step.window} holds a bad update: {error}") from error
+        header = update.upload.header.doc
+        # Else its mirror would land on that of another update.
+        if (header.window, header.hotkey) != (step.window, part.hotkey):
+            raise Unreachable(f"the step of window {step.window} holds an update of another window or miner")
+        if part.header not in self.held:
+            if self.serves:  # what a validator holds, it has mirrored
+                exchange.mirror(update)
+            self.held[part.header] = update
+        return update

@@ -1,8 +1,11 @@
 """The validator: check every miner, agree on a step, score a sample, and record the pay."""
 
+import math
+
 from gauntlet import scoring
 from gauntlet.evidence import Evidence, Probe
 from gauntlet.policies import Policy
+from neurons.bearing import Unreachable
 from neurons.chain import Chain
 from neurons.errors import Outage
 from neurons.events import note
@@ -20,11 +23,15 @@ from neurons.training import model
 from neurons.training.devices import CPU, Compute
 from neurons.training.judge import Judge
 from neurons.validation import probing
+from neurons.validation.bridge import Bridge
 from neurons.validation.intake import Intake
 from neurons.validation.journal import Journal
 from neurons.validation.payroll import Payroll
 from neurons.validation.shelf import Shelf
+from neurons.validation.vigil import Vigil, midway
 from neurons.validation.voting import Voting
+
+STRANDED_TRIES = 3
 
 
 class Validator(Node):
@@ -52,32 +59,45 @@ class Validator(Node):
         self.shelf = Shelf(run, key, store)
         self._others: tuple[Probe, ...] = ()  # this window's, for `also`
         self._history: dict[str, dict[str, tuple[float, ...]]] = {}  # sync values, by step and hotkey
+        self.vigil = Vigil(chain)
+        self._prepared: int | None = None  # the last window that we took part in
+        self._foothold: str | None = None  # the last head that we reached
+        self._fruitless = 0  # tries in a row that got us no nearer to the head
+
+    def live(self, stop: int | None = None) -> Waits:
+        for block in super().live(stop):
+            yield from self.vigil.wait(block)
 
     def run_window(self, window: Window) -> Waits:
         self.prepare(window)
 
-        yield window.reveal
+        yield from self.vigil.watch(window, self.exchange)
         intake = Intake(self.exchange, self.chain, window, self._history, self.replica.head.applied)
         intake.check_headers()
-        if self.chain.head() >= window.propose:  # by now, late uploads look the same as the rest
-            raise Outage("the chain has moved past the fast checks, so we give no verdicts")
+        in_time = self.chain.head() < window.propose  # after that, late uploads look the same as the rest
         gradient = self.judge.gradient(intake.control_sample)
         voting = Voting(self.hotkey, self.chain, self.replica.head, intake, gradient)
         slopes = voting.screen(self.suspended(intake))
-        proposal = voting.propose(slopes)
+        proposal = voting.propose(slopes) if in_time else None
 
         yield window.propose
-        choice = voting.better_staked() or proposal
-        with surviving("vote"):
-            voting.vote(choice)
+        if choice := voting.leading() or proposal:
+            with surviving("vote"):
+                voting.vote(choice)
         del voting, gradient  # it is as large as the model
+        self.hold(intake)
+        if not (proposal and choice):
+            raise Outage("the chain has moved past the fast checks, so we give no verdicts")
 
         # Score before stepping: these updates were trained from the parameters that we still hold.
         yield window.close
         ballot = self.run.ballot(self.chain, window.close)
+        self.replica.bearing.take(ballot, window.number + 1, self.exchange)
         self._others = ()
         probe = self.score(intake, ballot, choice)
-        self.replica.held = {update.upload.header.digest: update for update in intake.updates.values()}
+        self.hold(intake)
+        intake.require_certainty()
+        self.vigil.require_fair(window, intake.verdicts, self.expected(intake))
         evidence = Evidence(entries=intake.entries(slopes), probe=probe, others=self._others)
         self.journal.write(
             intake, evidence, self.judge.held_out_loss(), proposal, ballot.winner(window.number)
@@ -87,15 +107,31 @@ class Validator(Node):
         self.journal.recover(window.number)
         if last := self.journal.ledger.last:
             self.replica.aim(last.window, last.winner or last.proposed.parent)
+        before = self.replica.position
         try:
             super().follow(window)
-        except Outage:
+        except Outage as error:
+            stuck = isinstance(error, Unreachable) and self.replica.position == before
+            self._fruitless = self._fruitless + 1 if stuck else 0
+            if self.chain.head() >= midway(window):
+                self.vigil.saw(window, "the last step was hard to fetch")
             self.pay()  # work that is on record is paid, even while the model cannot be followed
             raise
+        self._fruitless, self._foothold = 0, self.replica.head.step
         self.pay(idle=window.number - (last.window + 1 if last else 0) if self.finished else 0)
-        if self.finished or self.replica.head.applied % self.manifest.agreement.checkpoint_steps == 0:
-            with surviving("publish a checkpoint"):
-                self.checkpoint()
+        with surviving("publish a checkpoint"):
+            if self.finished or self.shelf.wants(self.replica.head, self.replica.loaded):
+                self.checkpoint(again=not self.finished)
+            self.replica.loaded = None
+
+    def stranded(self, window: Window) -> Waits:
+        if self._fruitless < STRANDED_TRIES or self.window.number >= (self.stop or math.inf):
+            return
+        self.announce(window)
+        last = self.journal.ledger.last
+        recorded = [last.winner, last.proposed.parent] if last else [self.run.id]
+        footholds = [self._foothold] if self._foothold else [step for step in recorded if step]
+        yield from Bridge(self.hotkey, self.chain, self.replica, window).build(footholds)
 
     def pay(self, idle: int = 0) -> None:
         with surviving("set weights"):
@@ -106,20 +142,27 @@ class Validator(Node):
         self.policy, self.payroll.window_blocks = self.manifest.policy, self.manifest.timing.window_blocks
         self.journal.adopt(run)
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, again: bool = False) -> None:
         head = self.replica.head
         saved = Saved(model=head.model, applied=head.applied, window=self.window.number)
-        if self.shelf.add(self.replica.params, saved):
+        if self.shelf.add(self.replica.params, saved, again):
             which = "the final checkpoint" if self.finished else "checkpoint"
             note("checkpoint", f"Published {which} {head.model}", checkpoint_step=head.applied)
 
-    def prepare(self, window: Window) -> None:
+    def announce(self, window: Window) -> None:
         self.store.write(self.run.keys.canary, CANARY)
         self.exchange.require_reads_work()  # else miners may have had no step to train from
         if self.run.ballot(self.chain, window.open).addresses.get(self.hotkey) != self.store.address:
             with surviving("announce our bucket"):  # the others need it to find our first proposal
                 hello = self.run.commitment(Kind.HELLO, window, NO_DIGEST, self.store.address)
                 self.chain.commit(hello, expires=window.propose)
+
+    def prepare(self, window: Window) -> None:
+        self.announce(window)
+        back_late = self._prepared != window.number - 1 and self.chain.head() > midway(window)
+        if back_late or self.replica.bearing.inferred:
+            self.vigil.missed_start(window)
+        self._prepared = window.number
         # Noted now, because a policy may accept a miner that is still on this step after we have left it.
         hotkeys = self.chain.metagraph(window.open).neurons
         self._history[self.replica.head.step] = {h: self.replica.sync_values(h) for h in hotkeys}
@@ -131,11 +174,22 @@ class Validator(Node):
         known = {h: standings.get((h, n.registered_at)) for h, n in intake.neurons.items()}
         return {hotkey for hotkey, standing in known.items() if standing and self.policy.suspends(standing)}
 
+    def expected(self, intake: Intake) -> set[str]:
+        """The miners that sealed, or that passed in our last record."""
+        last = self.journal.ledger.last
+        passed = {entry.hotkey for entry in last.evidence.entries if entry.verdict.ok} if last else set()
+        return intake.seals.keys() | (passed & intake.neurons.keys())
+
+    def hold(self, intake: Intake) -> None:
+        self.replica.held = {update.upload.header.digest: update for update in intake.updates.values()}
+
     def score(self, intake: Intake, ballot: Ballot, choice: Step) -> Probe:
         """Stage 2, for as long as it does not hold up the next window's fast checks."""
         window, timing = intake.window, self.manifest.timing
         mirrors = [address for hotkey, address in ballot.addresses.items() if hotkey != self.hotkey]
-        intake.search_mirrors(intake.unserved(), mirrors)
+        until = midway(self.run.terms.window(window.number + 1))  # the rest of the time is for measuring
+        intake.settle_headers(until)
+        intake.search_mirrors(intake.unserved(), mirrors, until)
 
         # The order is over all who sealed, which the chain decides, so every validator has the same one.
         registered_at = {hotkey: intake.neurons[hotkey].registered_at for hotkey in intake.seals}
@@ -146,7 +200,7 @@ class Validator(Node):
         drawn = scoring.draw(
             (h for h in order if h in liable), lambda h: h in intake.headers, self.policy.scored
         )
-        updates = intake.download((hotkey for hotkey in drawn if intake.verdicts[hotkey].ok), mirrors)
+        updates = intake.download((hotkey for hotkey in drawn if hotkey in intake.headers), mirrors, until)
 
         subjects = {
             h: self.past.subject(intake.neurons[h], intake.headers[h].slices, u) for h, u in updates.items()

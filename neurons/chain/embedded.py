@@ -197,7 +197,9 @@ class EmbeddedChain:
         ]
         if not exposed:
             raise ChainError("NoNeuronIdAvailable: every neuron is immune")
-        return self._neurons.pop(min(exposed, key=lambda n: (n.incentive, n.registered_at, n.uid)).hotkey).uid
+        # A permit stands in for dividends, which count as pay too.
+        worst = min(exposed, key=lambda n: (n.permit, n.incentive, n.registered_at, n.uid))
+        return self._neurons.pop(worst.hotkey).uid
 
     def _registered(self, hotkey: str) -> Neuron:
         if hotkey not in self._neurons:

@@ -1,9 +1,10 @@
 """Steps, which are the model's history, and the vote that picks one in each window."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import accumulate
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -11,7 +12,7 @@ from pydantic import Field, model_validator
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from neurons.chain import Metagraph
 from neurons.protocol.amendments import Terms
-from neurons.protocol.commitments import Board, Kind
+from neurons.protocol.commitments import Board, Commitment, Kind
 from neurons.protocol.documents import Document, sha256
 from neurons.protocol.manifest import Manifest
 
@@ -69,6 +70,12 @@ class Ballot:
         posts = self.board.posts
         return {h: posts[h].address for h in self.stakes if h in posts and posts[h].kind is not Kind.SEAL}
 
+    @property
+    def standing(self) -> dict[str, Commitment]:
+        """Each validator's last vote, of whatever window, largest stake first."""
+        posts = self.board.posts
+        return {h: posts[h] for h in self.stakes if h in posts and posts[h].kind is Kind.VOTE}
+
     def votes(self, window: int) -> Counter[str]:
         """Stake by step, of the votes that were cast in time."""
         close, votes = self._close(window), Counter[str]()
@@ -90,18 +97,31 @@ class Ballot:
 
     def majority(self, window: int, support: Counter[str]) -> str | None:
         """The one with the support of over half the stake that voted, given a quorum."""
-        if not support or not self.quorate(window):
+        if not support:
             return None
-        # A slot that was written after the close may have held a vote against.
-        close = self._close(window)
-        unknown = sum(self.stakes[h] for h in self.addresses if self.board.blocks[h] > close)
         choice, stake = support.most_common(1)[0]
+        if not (self.quorate(window) or self.makes_quorum(stake)):
+            return None
+        # A vote that was written after the close may have replaced one against.
+        close = self._close(window)
+        unknown = sum(self.stakes[h] for h in self.standing if self.board.blocks[h] > close)
         return choice if 2 * stake > self.votes(window).total() + unknown else None
+
+    def line(self, window: int, turn: int = 0) -> list[str]:
+        """The order in which validators' proposals are considered: the active by stake, then the rest.
+
+        The largest, who together hold over half of the active stake, take turns at the front. So the first
+        place cannot stay with a minority, however it divides its stake.
+        """
+        active = [h for h in self.addresses if self.board.posts[h].window >= window - 1]
+        held = [0, *accumulate(self.stakes[hotkey] for hotkey in active)]
+        front = deque(h for h, before in zip(active, held, strict=False) if 2 * before <= held[-1])
+        front.rotate(-turn)
+        return list(dict.fromkeys([*front, *active, *self.addresses]))
 
     def windows(self, before: int) -> list[int]:
         """Those for which votes still stand, latest first. A stopped validator's last vote stays."""
-        posts = (self.board.posts[hotkey] for hotkey in self.addresses)
-        return sorted({p.window for p in posts if p.kind is Kind.VOTE and p.window < before}, reverse=True)
+        return sorted({vote.window for vote in self.standing.values() if vote.window < before}, reverse=True)
 
     def _close(self, window: int) -> int:
         return (self.terms or self.manifest.timing).window(window).close

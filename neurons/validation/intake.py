@@ -1,18 +1,27 @@
 """One window's uploads as a validator finds them, and a verdict on every registered hotkey."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 
 import sparseloco
 from gauntlet import fast_checks
 from gauntlet.evidence import Code, Entry, Verdict
 from neurons.chain import Chain
+from neurons.errors import Outage
 from neurons.exchange import Exchange, Update
 from neurons.protocol.commitments import Kind
 from neurons.protocol.uploads import Header
 from neurons.protocol.windows import Window
 from neurons.storage.fetch import NotFound, Place
+from neurons.validation import blame
 
 History = Mapping[str, Mapping[str, tuple[float, ...]]]  # sync values by step, oldest first, and by hotkey
+
+RETRY_BLOCKS = 2  # before the vote; a miner whose bucket hangs gets its other tries after it
+SIDE_BY_SIDE = 256
+MIRRORS_TRIED = 2  # for one update, of those that have its header
 
 
 class Intake:
@@ -27,6 +36,10 @@ class Intake:
         self.norm_bounds = self.run.terms.norm_bounds(self.run.revision, applied, exchange.max_values)
         self.headers: dict[str, Header] = {}  # of those that passed stage 1
         self.updates: dict[str, Update] = {}  # downloaded, checked and mirrored
+        self.chain, self._cases = chain, defaultdict[str, blame.Case](blame.Case)
+        # One that begins at this block or later could time out after the others have looked for our proposal.
+        download_blocks = math.ceil(exchange.payload_timeout_s / exchange.block_time_s)
+        self.last_download = window.propose - max(download_blocks - 1, 1)
 
         at_seal, at_reveal = self.run.board(chain, window.seal), self.run.board(chain, window.reveal)
         in_time, late = at_seal.of(Kind.SEAL, window.number), at_reveal.of(Kind.SEAL, window.number)
@@ -47,6 +60,11 @@ class Intake:
     def unserved(self) -> list[str]:
         return [hotkey for hotkey in self.seals if self.verdicts[hotkey].code is Code.UNSERVED]
 
+    @property
+    def shaky(self) -> bool:
+        """Whether our own link failed too, when a miner that is still unserved did."""
+        return any(self._cases[hotkey].shaky for hotkey in self.unserved())
+
     def assigned_sample(self, hotkey: str) -> list[int]:
         return self.assignment.assigned_sample(
             self.neurons[hotkey].uid, self.headers[hotkey].slices, self.seal_hash
@@ -54,40 +72,69 @@ class Intake:
 
     def check_headers(self) -> None:
         """Stage 1, on everyone who sealed in time."""
-        self._ask(list(self.seals), lambda hotkey: self._read_header(hotkey, [self._home(hotkey)]))
+        self._ask(list(self.seals), self.chain.head() + RETRY_BLOCKS, blame.LEAST_TRIES)
 
-    def download(self, hotkeys: Iterable[str], mirrors: Sequence[str] = ()) -> dict[str, sparseloco.Payload]:
-        """The payloads of those that passed and serve a valid one. The others' verdicts say why not."""
+    def download(
+        self, hotkeys: Iterable[str], mirrors: Sequence[str] = (), until: int | None = None
+    ) -> dict[str, sparseloco.Payload]:
+        """The payloads of those that passed and serve a valid one. The others' verdicts say why not.
+
+        With `until`, it has up to that block to settle all who have failed so far.
+        """
         hotkeys = list(hotkeys)
         wanted = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].ok and hotkey not in self.updates]
-        self._ask(wanted, lambda hotkey: self._read_update(hotkey, [self._home(hotkey)]))
-        self.search_mirrors(hotkeys, mirrors)
+        if until is None:
+            self._ask(wanted, min(self.chain.head() + RETRY_BLOCKS, self.last_download), 1)
+        else:
+            wanted += [hotkey for hotkey in self._open_cases() if hotkey in self.headers]
+            self._ask(wanted, until, blame.LEAST_TRIES)
+        self.search_mirrors([*hotkeys, *wanted], mirrors, until)
         return {hotkey: self.updates[hotkey].payload for hotkey in hotkeys if hotkey in self.updates}
 
-    def search_mirrors(self, hotkeys: Iterable[str], addresses: Sequence[str]) -> None:
+    def settle_headers(self, until: int) -> None:
+        """More tries for those whose headers stage 1 had no time to be sure about."""
+        self._ask([h for h in self._open_cases() if h not in self.headers], until, blame.LEAST_TRIES)
+
+    def require_certainty(self) -> None:
+        if doubtful := [hotkey for hotkey in self.unserved() if not self._cases[hotkey].likely]:
+            raise Outage(f"our link is too shaky to blame {doubtful[0]}, so we give no verdicts")
+
+    def search_mirrors(
+        self, hotkeys: Iterable[str], addresses: Sequence[str], until: int | None = None
+    ) -> None:
         """An upload on any validator's mirror is present, even if its miner would not serve it to us."""
 
-        def search(job: tuple[str, str]) -> Place | None:
+        def offers(job: tuple[str, str]) -> bool:
             hotkey, address = job
-            place = address, self.run.keys.mirror(self.window.number, hotkey)
             try:
-                self.exchange.header([place], self.seals[hotkey].digest)
+                self.exchange.header([self._mirror(hotkey, address)], self.seals[hotkey].digest)
             except NotFound:
-                return None
-            return place
+                return False
+            return True
 
-        def recover(hotkey: str) -> None:
-            places = [
-                place for (sought, _), place in zip(jobs, found, strict=True) if place and sought == hotkey
-            ]
-            if places:
-                verdict = self._read_header(hotkey, places)
-                self.verdicts[hotkey] = self._read_update(hotkey, places) if verdict.ok else verdict
+        lost = [hotkey for hotkey in dict.fromkeys(hotkeys) if self.verdicts[hotkey].code is Code.UNSERVED]
+        jobs = [(hotkey, address) for address in addresses for hotkey in lost]
+        holders: dict[str, list[str]] = {hotkey: [] for hotkey in lost}
+        # Any stake can name a bucket that hangs. The largest come first, and the rest while there is time.
+        for first in range(0, len(jobs), SIDE_BY_SIDE):
+            if first and until is not None and self.chain.head() >= until:
+                break
+            batch = jobs[first : first + SIDE_BY_SIDE]
+            for hotkey, address in compress(batch, self.exchange.store.map(offers, batch)):
+                holders[hotkey].append(address)
+        self.exchange.store.map(lambda h: self.recover(h, holders[h][:MIRRORS_TRIED]), lost)
 
-        lost = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].code is Code.UNSERVED]
-        jobs = [(hotkey, address) for hotkey in lost for address in addresses]
-        found = self.exchange.store.map(search, jobs)
-        self.exchange.store.map(recover, lost)
+    def recover(self, hotkey: str, mirrors: Sequence[str], timeout_s: float = math.inf) -> None:
+        """Take its update from a mirror. That a mirror fails says nothing against the miner."""
+        if hotkey in self.updates or self.verdicts[hotkey].code not in (Code.OK, Code.UNSERVED):
+            return
+        places = [self._mirror(hotkey, address) for address in mirrors]
+        try:
+            update = self.exchange.update(places, self.seals[hotkey].digest, timeout_s)
+        except (NotFound, sparseloco.PayloadError):
+            return
+        verdict = self._check_header(hotkey, update.upload.header.doc)
+        self.verdicts[hotkey] = self._check_update(hotkey, update) if verdict.ok else verdict
 
     def entries(self, slopes: Mapping[str, float]) -> tuple[Entry, ...]:
         return tuple(
@@ -106,23 +153,43 @@ class Intake:
             for hotkey, neuron in self.neurons.items()
         )
 
-    def _ask(self, hotkeys: list[str], read: Callable[[str], Verdict]) -> None:
-        """A miner is blamed only when it fails twice, and our own reads work after each failure."""
-        for _ in range(2):
-            self.verdicts |= zip(hotkeys, self.exchange.store.map(read, hotkeys), strict=True)
-            hotkeys = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].code is Code.UNSERVED]
-            if not hotkeys:
+    def _open_cases(self) -> list[str]:
+        return [hotkey for hotkey in self.unserved() if not self._cases[hotkey].proved]
+
+    def _ask(self, hotkeys: list[str], until: int, least_tries: int) -> None:
+        """Read what each one owes next. A failure is tried again until it is surely theirs, or `until`."""
+        for _ in range(blame.MOST_TRIES):
+            self.verdicts |= zip(hotkeys, self.exchange.store.map(self._read, hotkeys), strict=True)
+            failed = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].code is Code.UNSERVED]
+            for hotkey in set(hotkeys).difference(failed):
+                self._cases.pop(hotkey, None)
+            if not failed:
                 return
-            self.exchange.require_reads_work()
+            losses, late = self.exchange.require_reads_work(blame.CANARY_READS), self.chain.head() >= until
+            hotkeys = []
+            for hotkey in failed:
+                (case := self._cases[hotkey]).failed(losses)
+                if not (case.proved or (late and case.tries >= least_tries)):
+                    hotkeys.append(hotkey)
 
-    def _home(self, hotkey: str) -> Place:
-        return self.seals[hotkey].address, self.run.keys.upload(self.window.number)
+    def _mirror(self, hotkey: str, address: str) -> Place:
+        return address, self.run.keys.mirror(self.window.number, hotkey)
 
-    def _read_header(self, hotkey: str, places: Sequence[Place]) -> Verdict:
+    def _read(self, hotkey: str) -> Verdict:
+        """From the miner's own bucket: its header or, once that has passed, its update."""
+        seal = self.seals[hotkey]
+        home = [(seal.address, self.run.keys.upload(self.window.number))]
         try:
-            header = self.exchange.header(places, self.seals[hotkey].digest).doc
+            if hotkey not in self.headers:
+                return self._check_header(hotkey, self.exchange.header(home, seal.digest).doc)
+            update = self.exchange.update(home, seal.digest)
         except NotFound as error:
             return Verdict.against(Code.UNSERVED, str(error))
+        except sparseloco.PayloadError as error:
+            return Verdict.against(Code.MALFORMED, f"bad payload: {error}")
+        return self._check_update(hotkey, update)
+
+    def _check_header(self, hotkey: str, header: Header) -> Verdict:
         manifest = self.run.manifest
         expected = fast_checks.Expected(
             run=self.run.id,
@@ -140,17 +207,11 @@ class Intake:
             self.headers[hotkey] = header
         return verdict
 
-    def _read_update(self, hotkey: str, places: Sequence[Place]) -> Verdict:
-        try:
-            update = self.exchange.update(places, self.seals[hotkey].digest)
-        except NotFound as error:
-            return Verdict.against(Code.UNSERVED, str(error))
-        except sparseloco.PayloadError as error:
-            return Verdict.against(Code.MALFORMED, f"bad payload: {error}")
+    def _check_update(self, hotkey: str, update: Update) -> Verdict:
         verdict = fast_checks.check_norm(update.payload.norm, *self.norm_bounds)
         if verdict.ok and (ratio := self.run.manifest.policy.tensor_ratio):
             verdict = fast_checks.check_shape(update.payload.magnitudes, ratio)
         if verdict.ok:
-            self.exchange.mirror(update)  # outside the `try`: a failure to write is ours
+            self.exchange.mirror(update)  # a failure to write is ours, and raises
             self.updates[hotkey] = update
         return verdict

@@ -1,5 +1,6 @@
 """A validator's part in choosing one window's step."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,12 +8,15 @@ from loguru import logger
 
 from gauntlet import gather, scoring
 from neurons.chain import Chain
+from neurons.exchange import LEAST_TIMEOUT_S, Exchange
 from neurons.protocol.commitments import Kind
 from neurons.protocol.steps import Contribution, Step
+from neurons.protocol.windows import Window
 from neurons.replica import Head
-from neurons.storage.fetch import NotFound
 from neurons.validation.intake import Intake
 from sparseloco import Payload
+
+VOTING_BLOCKS = 2  # before the close, that are kept for our own vote
 
 
 @dataclass
@@ -26,12 +30,14 @@ class Voting:
     def __post_init__(self) -> None:
         self.run, self.window, self.store = self.intake.run, self.intake.window, self.intake.exchange.store
         self.places, self.bar = self.run.manifest.outer.gathered, self.run.manifest.policy.screen
+        self.proposal: Step | None = None
 
     def screen(self, suspended: Collection[str] = ()) -> dict[str, float]:
         """Download updates in the order of on-chain incentive until enough point downhill. Their slopes."""
 
         def while_in_time(hotkeys: Sequence[str]) -> dict[str, float]:
-            return self._slopes(hotkeys) if self.chain.head() < self.window.propose - 1 else {}
+            updates = self.intake.download(hotkeys) if self.chain.head() < self.intake.last_download else {}
+            return {hotkey: scoring.slope(self.gradient, update) for hotkey, update in updates.items()}
 
         # If all are suspended, the fault is more likely in the proof than in them, and the run must go on.
         passed = [
@@ -44,50 +50,85 @@ class Voting:
     def propose(self, slopes: Mapping[str, float]) -> Step:
         entries = self.intake.entries(slopes)
         step = self._step(gather.from_entries(entries, self.intake.reveal_hash, self.places, self.bar))
-        self.store.write(self.run.keys.proposal(self.window.number), step.encode())
+        if (
+            step.updates or not self.intake.shaky
+        ):  # else it is our link that found nothing, and others may lead
+            self.store.write(self.run.keys.proposal(self.window.number), step.encode())
+            self.proposal = step
         return step
 
-    def vote(self, step: Step) -> None:
-        self.store.write(self.run.keys.step(step.digest), step.encode())
-        vote = self.run.commitment(Kind.VOTE, self.window, step.digest, self.store.address)
-        self.chain.commit(vote, expires=self.window.close)
+    def leading(self) -> Step | None:
+        """The first proposal in line that we can fetch, check and mirror in time. None if that is our own.
 
-    def better_staked(self) -> Step | None:
-        """The proposal of the largest stake above ours that we can fetch, check and mirror in time."""
-        for hotkey, address in self.run.ballot(self.chain, self.window.propose).addresses.items():
-            if hotkey == self.hotkey or self.chain.head() >= self.window.close - 1:
+        The line turns with each window in which the model did not move. So a validator that splits the vote,
+        by showing each of us another proposal, loses the lead; and one that serves well keeps it.
+        """
+        ballot = self.run.ballot(self.chain, self.window.propose)
+        addresses, number = ballot.addresses, self.window.number
+        others = {hotkey: address for hotkey, address in addresses.items() if hotkey != self.hotkey}
+        proposals = self.intake.exchange.proposals(others, number)
+        proposals = {hotkey: step for hotkey, step in proposals.items() if self._well_formed(step)}
+        if self.proposal and self.hotkey in addresses:
+            proposals[self.hotkey] = self.proposal
+        line = [hotkey for hotkey in ballot.line(number, number - self.head.applied) if hotkey in proposals]
+        common = _common(proposals, ballot.stakes)
+        for hotkey in sorted(line, key=lambda hotkey: not _mostly(common, proposals[hotkey])):
+            if hotkey == self.hotkey:
                 break
-            try:
-                step = self.intake.exchange.proposal(address, self.window.number)
-            except NotFound as error:
-                logger.info("No proposal from {}: {!a}", hotkey, str(error))
-                continue
-            if self._sound(step, address):
-                return step
+            if self._sound(proposals[hotkey], addresses[hotkey]):
+                return proposals[hotkey]
             logger.warning("The proposal of {} does not pass our checks", hotkey)
         return None
 
-    def _sound(self, step: Step, address: str) -> bool:
-        """Whether it extends our head with sealed, valid updates, none of them twice or uphill."""
-        hotkeys = [part.hotkey for part in step.updates]
-        if not len(hotkeys) == len(self.intake.seals.keys() & hotkeys) <= self.places:
-            return False
-        if step != self._step(hotkeys):
-            return False
-        slopes = self._slopes(hotkeys, mirrors=[address])
-        # Only the sign: the screen's bar depends on which other updates a validator examined.
-        return len(slopes) == len(hotkeys) and (self.bar is None or all(s > 0 for s in slopes.values()))
+    better_staked = leading
 
-    def _slopes(self, hotkeys: Sequence[str], mirrors: Sequence[str] = ()) -> dict[str, float]:
-        updates = self.intake.download(hotkeys, mirrors)
-        return {hotkey: scoring.slope(self.gradient, update) for hotkey, update in updates.items()}
+    def vote(self, step: Step) -> None:
+        cast(step, self.intake.exchange, self.chain, self.window)
+
+    def _well_formed(self, step: Step) -> bool:
+        """Whether it extends our head with sealed updates, none of them twice."""
+        hotkeys = [part.hotkey for part in step.updates]
+        sealed_once = len(hotkeys) == len(self.intake.seals.keys() & hotkeys)
+        return sealed_once and len(hotkeys) <= self.places and step == self._step(hotkeys)
+
+    def _sound(self, step: Step, address: str) -> bool:
+        """Whether its updates are valid, and none is uphill. Its proposer must serve those that we lack."""
+        intake, hotkeys = self.intake, [part.hotkey for part in step.updates]
+        for _ in range(2):
+            # A bucket that hangs must not cost us our vote, for then its owner could win alone.
+            if (blocks := self.window.close - VOTING_BLOCKS - self.chain.head()) >= 0:
+                self._recover(hotkeys, address, max(blocks * self.chain.block_time_s, LEAST_TIMEOUT_S))
+            if intake.updates.keys() >= set(hotkeys):
+                # Only the sign: the screen's bar depends on which other updates a validator examined.
+                slopes = (scoring.slope(self.gradient, intake.updates[h].payload) for h in hotkeys)
+                return self.bar is None or all(slope > 0 for slope in slopes)
+        return False
+
+    def _recover(self, hotkeys: Sequence[str], address: str, timeout_s: float) -> None:
+        self.store.map(lambda hotkey: self.intake.recover(hotkey, [address], timeout_s), hotkeys)
 
     def _step(self, hotkeys: Sequence[str]) -> Step:
-        return Step(
-            parent=self.head.step,
-            window=self.window.number,
-            revision=self.run.revision,
-            model=self.head.model,
-            applied=self.head.applied,
-            updates=tuple(Contribution(hotkey=h, header=self.intake.seals[h].digest) for h in hotkeys),
-        )
+        parts = [Contribution(hotkey=hotkey, header=self.intake.seals[hotkey].digest) for hotkey in hotkeys]
+        return self.head.extended(self.window.number, self.run.revision, parts)
+
+
+def cast(step: Step, exchange: Exchange, chain: Chain, window: Window) -> None:
+    """The step goes into our bucket first, so that whoever sees the vote can fetch it."""
+    run, store = exchange.run, exchange.store
+    store.write(run.keys.step(step.digest), step.encode())
+    chain.commit(run.commitment(Kind.VOTE, window, step.digest, store.address), expires=window.close)
+
+
+def _common(proposals: Mapping[str, Step], stakes: Mapping[str, int]) -> set[Contribution]:
+    """The updates that over half of the proposing stake has chosen."""
+    backing = Counter[Contribution]()
+    for hotkey, step in proposals.items():
+        backing.update(dict.fromkeys(step.updates, stakes[hotkey]))
+    total = sum(stakes[hotkey] for hotkey in proposals)
+    return {part for part, stake in backing.items() if 2 * stake > total}
+
+
+def _mostly(common: set[Contribution], step: Step) -> bool:
+    """Views differ a little. But a leader may neither leave out half of those updates, nor outnumber them."""
+    most = max(len(common), len(step.updates))
+    return 2 * len(common.intersection(step.updates)) > most or not most
