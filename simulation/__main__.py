@@ -1,0 +1,45 @@
+"""python -m simulation: one seed, or a soak of many."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import time
+from collections import Counter
+from functools import partial
+
+from simulation.soak import WINDOWS, attempt
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m simulation", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="the first")
+    parser.add_argument("--seeds", type=int, default=1, help="how many")
+    parser.add_argument("--windows", type=int, default=WINDOWS)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count() or 1)
+    parser.add_argument("--log", choices=["debug", "info", "warning"], help="show faults and the nodes' logs")
+    options = parser.parse_args()
+    if min(options.seeds, options.windows, options.jobs) < 1:
+        parser.error("--seeds, --windows and --jobs must be at least 1")
+    seeds, began = range(options.seed, options.seed + options.seeds), time.monotonic()
+    fired, outcomes, failed = Counter[str](), Counter[str](), []
+    play = partial(attempt, windows=options.windows, log=options.log)
+    with multiprocessing.get_context("fork").Pool(min(options.jobs, len(seeds))) as pool:
+        for done, result in enumerate(pool.imap(play, seeds), 1):
+            fired += result.fired
+            outcomes += result.outcomes
+            if result.failure:
+                failed.append(result.seed)
+                print(result.failure, flush=True)
+            if done % 100 == 0:
+                print(f"{done} seeds, {len(failed)} failed, {time.monotonic() - began:.0f} s", flush=True)
+    print("Faults:", ", ".join(f"{kind} {count:,}" for kind, count in sorted(fired.items())))
+    print("Windows:", ", ".join(f"{kind} {count:,}" for kind, count in sorted(outcomes.items())))
+    if len(seeds) == 1:
+        print("Fingerprint:", result.fingerprint)
+    print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds passed in {time.monotonic() - began:.0f} s")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

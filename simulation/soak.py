@@ -1,0 +1,57 @@
+"""Many seeds, and what to tell of one that fails."""
+
+import sys
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from loguru import logger
+
+from neurons.protocol.documents import sha256
+from simulation.checks import Violation
+from simulation.trial import Trial, trial
+
+WINDOWS = 50
+
+
+@dataclass
+class Result:
+    seed: int
+    failure: str | None = None
+    fingerprint: str = ""  # of every record and the head; a seed always gives the same
+    fired: Counter[str] = field(default_factory=Counter)
+    outcomes: Counter[str] = field(default_factory=Counter)
+
+
+def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result:
+    torch.set_num_threads(1)
+    logger.remove()
+    result = Result(seed)
+    with trial(seed) as played:
+        if log:
+            _show_log(played, log)
+        try:
+            played.play(windows)
+        except (Violation, Exception) as error:  # noqa: BLE001 - a node's crash is a finding too
+            cause = str(error) if isinstance(error, Violation) else traceback.format_exc()
+            result.failure = (
+                f"Seed {seed} fails in window {played.number}: {cause}\n"
+                f"  To repeat it: .venv/bin/python -m simulation --seed {seed} --windows {windows} --log info"
+            )
+        digests = [played.referee.head, *(auditor.digest for auditor in played.auditors)]
+        result.fingerprint = sha256("".join(digests).encode())[:16]
+        result.fired, result.outcomes = played.world.fired, played.referee.outcomes
+        result.outcomes["records"] = sum(auditor.ledger.count for auditor in played.auditors)
+    logger.remove()
+    return result
+
+
+def _show_log(played: Trial, level: str) -> None:
+    def show(line: object) -> None:
+        record = line.record  # type: ignore[attr-defined]
+        window = played.run.terms.at(head := played.world.chain.head)
+        place = f"{window.number:4} +{head - window.open:<2} {record['extra'].get('node', '-'):3}"
+        print(place, record["message"], file=sys.stderr)
+
+    logger.add(show, level=level.upper())

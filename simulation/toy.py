@@ -1,0 +1,79 @@
+"""A run whose windows take milliseconds: a table of which token follows which, on made-up text."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+
+import sparseloco
+from gauntlet.policies.hardened_v2 import HardenedV2
+from neurons.protocol.documents import Signer, sha256, sign
+from neurons.protocol.manifest import (
+    AgreementSpec,
+    DataSpec,
+    InnerSpec,
+    Manifest,
+    ModelSpec,
+    OuterSpec,
+    ShardSpec,
+)
+from neurons.protocol.windows import Timing
+from neurons.run import Draft
+from neurons.training import shards
+
+NAME = "gauntlet-toy"
+VOCABULARY, LENGTH, SEQUENCES, UIDS = 64, 12, 256, 16
+CHECKPOINT_STEPS = 3
+TIMING = Timing(start_block=4, train_blocks=18, upload_blocks=4, propose_blocks=8, vote_blocks=6)
+
+
+class Config(PretrainedConfig):
+    model_type = NAME
+
+
+class Bigrams(PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.table = nn.Parameter(torch.zeros(VOCABULARY, VOCABULARY))
+        self.bias = nn.Parameter(torch.zeros(VOCABULARY))
+
+    def forward(self, input_ids: Tensor, use_cache: bool) -> SimpleNamespace:
+        return SimpleNamespace(logits=nn.functional.embedding(input_ids, self.table) + self.bias)
+
+
+AutoConfig.register(NAME, Config, exist_ok=True)
+AutoModelForCausalLM.register(Config, Bigrams, exist_ok=True)
+
+
+@cache
+def _data() -> tuple[tuple[ShardSpec, ...], ShardSpec, dict[str, bytes]]:
+    """Half of the tokens never come, so there is always a way downhill. The rest is there to be memorised."""
+    tokens = np.random.default_rng(0).integers(VOCABULARY // 2, size=(SEQUENCES, LENGTH))
+    return shards.split(tokens, held_out=4, seed=0)
+
+
+def draft(owner: Signer, gathered: int, scored: int) -> Draft:
+    training, held_out, files = _data()
+    params = {"table": torch.zeros(VOCABULARY, VOCABULARY), "bias": torch.zeros(VOCABULARY)}
+    manifest = Manifest(
+        name="toy",
+        owner=owner.ss58_address,
+        model=ModelSpec(architecture=NAME, config={}),
+        first_model=sparseloco.model_hash(params),
+        data=DataSpec(
+            tokenizer=sha256(b""), sequence_length=LENGTH, shards=training, held_out=held_out, uids=UIDS
+        ),
+        # So slow that thousands of windows still leave something to learn.
+        inner=InnerSpec(steps=1, batch=6, lr=2e-3, warmup_steps=0, betas=(0.0, 0.9), eps=1e-2),
+        outer=OuterSpec(steps=10**6, k=512, beta=0.5, gathered=gathered),
+        timing=TIMING,
+        agreement=AgreementSpec(checkpoint_steps=CHECKPOINT_STEPS, sync_values=2),
+        policy=HardenedV2(scored=scored, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
+        burn=0.1,
+    )
+    return Draft(sign(manifest, owner), b"", files, params)
