@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gauntlet.evidence import Code
 from gauntlet.payout import Payout
+from gauntlet.policies.base import Standing, Standings
 from neurons.audit import reasons
 from neurons.protocol.records import Record
 
@@ -57,6 +58,10 @@ class Accounts:
         self.update_bytes = 0
         self._all: dict[str, Account] = {}
         self._scored_earlier: set[str] = set()
+
+    def inherit(self, standings: Standings) -> None:
+        """Those that the validator began from."""
+        self._scored_earlier.update(hotkey for (hotkey, _), held in standings.items() if held != Standing())
 
     def pass_over(self, record: Record) -> None:
         """A window that is folded, but not summed."""

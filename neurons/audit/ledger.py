@@ -10,6 +10,7 @@ from neurons.protocol.amendments import Terms
 from neurons.protocol.documents import FormatError, Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Link, Record, Tip
+from neurons.protocol.snapshots import Origin, Snapshot
 
 
 class Mismatch(Exception):
@@ -37,6 +38,29 @@ class Ledger:
         self.last: Record | None = None
         self.link: Link | None = None  # to the last record
         self.payout = Payout(standings={}, merits={}, weights={}, burned=0.0)  # of the last record
+        self.origin: Origin | None = None  # if the fold began there
+
+    def begin(self, origin: Origin | None) -> None:
+        """Before the first record: start from these standings, or from none."""
+        self.origin = origin
+        self.payout = Payout(standings=origin.standings if origin else {}, merits={}, weights={}, burned=0.0)
+
+    def resume(self, signed: Signed[Record], snapshot: Snapshot) -> None:
+        """Be as after this record, the snapshot's last. Raises Mismatch, and then changes nothing."""
+        record, standings = signed.doc, snapshot.standings
+        identities = [entry.identity for entry in record.evidence.entries]
+        if not self.owns(record, snapshot.recent[-1].window) or record.number + 1 != snapshot.records:
+            raise Mismatch(record.window, "its record is not the one that the snapshot follows")
+        if list(standings) != identities:
+            raise Mismatch(record.window, "its record has other miners than the snapshot")
+        manifest = self._terms_of(record)
+        merits = manifest.policy.merits({hotkey: s for (hotkey, _), s in standings.items()}, record.evidence)
+        self.payout = Payout(standings, merits, record.weights, record.burned)
+        self.count, self.last, self.manifest = snapshot.records, record, manifest
+        self.link = Link(window=record.window, digest=signed.digest)
+
+    def owns(self, record: Record, window: int) -> bool:
+        return (record.run, record.validator, record.window) == (self.run, self.validator, window)
 
     def settle(self, evidence: Evidence, revision: int | None = None) -> Payout:
         """What the next window pays, given its evidence. By default, under the last record's revision."""

@@ -1,14 +1,14 @@
 """Replay: fold one validator's records again, under its own rule and any others, and keep the accounts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 from gauntlet.evidence import Evidence, Probe
 from gauntlet.payout import Payout
 from gauntlet.policies import Policy
-from gauntlet.policies.base import NotRecorded
+from gauntlet.policies.base import NotRecorded, Standings
 from neurons.audit.accounts import Accounts
 from neurons.audit.ledger import Ledger, Mismatch
 from neurons.audit.places import Folder, Source
@@ -93,6 +93,8 @@ def follow(source: Source, plan: Plan) -> Replay:
         recomputer = plan.recomputer(walk) if plan.recomputer else None
         result.recomputed = recomputer.result if recomputer else None
         for record, payout in walk.advance():
+            if record.number == 0 and walk.ledger.origin:
+                _inherit(result, walk.ledger.origin.standings)
             if not plan.span.ends_before(record.window):
                 _take(result, plan, recomputer, record, payout, walk.ledger.terms)
             result.windows += 1
@@ -101,6 +103,13 @@ def follow(source: Source, plan: Plan) -> Replay:
     except Mismatch as mismatch:
         result.mismatch = mismatch
     return result
+
+
+def _inherit(result: Replay, standings: Standings) -> None:
+    result.accounts.inherit(standings)
+    for variant in result.variants:
+        variant.accounts.inherit(standings)
+        variant.payout = replace(variant.payout, standings=standings)
 
 
 def _take(

@@ -17,6 +17,7 @@ from neurons.protocol.amendments import Amendments, Terms
 from neurons.protocol.documents import FormatError, Signable, Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record, Tip
+from neurons.protocol.snapshots import Origin
 
 D = TypeVar("D", bound=Signable)
 
@@ -45,10 +46,10 @@ def folders(root: Path) -> list[Path]:
     try:
         if not root.is_dir():
             raise UserError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}; {ADVICE}")
-        if root.resolve().name == keys.RECORDS and _listing(root)[0]:
+        if root.resolve().name == keys.RECORDS and listing(root)[0]:
             root = root.resolve().parent
         found = {path.parent for path in root.rglob(keys.TIP)}
-        found |= {path.parent for path in root.rglob(keys.RECORDS) if _listing(path)[0]}
+        found |= {path.parent for path in root.rglob(keys.RECORDS) if listing(path)[0]}
     except OSError as error:
         raise UserError(f"cannot read {root}: {error.strerror}") from error
     if not found:
@@ -68,6 +69,7 @@ class Walk:
         self.ledger = Ledger(self.manifest, self.tip.validator, self.tip.first_window)
         with suppress(Mismatch):  # `advance` raises it
             self._read_terms()
+            self._read_origin()
 
     def advance(self) -> Iterator[tuple[Record, Payout]]:
         """Check and fold the records not yet seen. Call it again after an Outage, or to follow a live run."""
@@ -76,6 +78,8 @@ class Walk:
         first = self.ledger.link.window + 1 if self.ledger.link else 0
         windows, strays = self._unseen(first)
         self._read_terms()
+        if not self.ledger.count:  # until its first record, a validator keeps its origin up to date
+            self._read_origin()
         for window, envelope in ahead.envelopes(self.source, windows):
             with parsing(window):
                 signed = envelope.open(Record)
@@ -86,7 +90,7 @@ class Walk:
 
     def _unseen(self, first: int) -> tuple[Sequence[int], list[str]]:
         if isinstance(self.source, Folder):
-            windows, strays = _listing(self.source.folder / keys.RECORDS)
+            windows, strays = listing(self.source.folder / keys.RECORDS)
             return [window for window in windows if window >= first], strays
         # Strangers cannot list a bucket, so every window up to the tip's is asked for.
         return range(max(first, self.tip.first_window), self.tip.last.window + 1 if self.tip.last else 0), []
@@ -96,6 +100,13 @@ class Walk:
         if tip.run != self.manifest.digest:
             raise Mismatch(None, f"{keys.MANIFEST} is not the manifest of the run that {keys.TIP} names")
         return tip
+
+    def _read_origin(self) -> None:
+        data = self.source.read(keys.ORIGIN, Origin.MAX_BYTES + 1)
+        origin = None if data is None else _parsed(Origin, data, keys.ORIGIN).doc
+        if origin and (origin.run, origin.validator) != (self.tip.run, self.tip.validator):
+            raise Mismatch(None, f"{keys.ORIGIN} is by {origin.validator} for run {origin.run[:16]}")
+        self.ledger.begin(origin if origin and origin.goes_with(self.tip) else None)
 
     def _read_terms(self) -> None:
         if (data := self.source.read(keys.AMENDMENTS, Amendments.MAX_BYTES + 1)) is None:
@@ -111,7 +122,7 @@ class Walk:
             self.ledger.terms = terms
 
 
-def _listing(folder: Path) -> tuple[list[int], list[str]]:
+def listing(folder: Path) -> tuple[list[int], list[str]]:
     """The windows that have a file here, and the names that are no window's."""
     windows, strays = [], []
     for path in folder.glob("[!.]*.json"):  # not the hidden twins that macOS and editors leave

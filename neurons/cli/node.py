@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import filelock
+from bittensor._transport.codec import is_valid_ss58_address
 from loguru import logger
 
 from gauntlet.policies import LATEST
@@ -27,6 +28,10 @@ def command(settings: Settings, role: str, slices: str = "auto", strategy: str =
         raise UserError("--strategy is only for local networks")
     if settings.also_policy not in (None, *LATEST):
         raise UserError(f"--also-policy is {settings.also_policy!r}; choose {' or '.join(LATEST)}")
+    if settings.standings_from and not is_valid_ss58_address(settings.standings_from):
+        raise UserError(
+            "--standings-from takes a validator's whole hotkey; `gauntlet status --json` lists them"
+        )
     logs.configure(settings, role)
     try:
         with stopping.on_signals(), Station(settings) as station:
@@ -102,7 +107,8 @@ def _build(station: Station, role: str, slices: int | None, strategy: str) -> "R
         keep_windows=0 if station.settings.archive else station.settings.keep_windows,
     )
     if role == "validator":
-        return Validating(station.run, means, LATEST.get(station.settings.also_policy or ""))
+        also = LATEST.get(station.settings.also_policy or "")
+        return Validating(station.run, means, also, station.settings.standings_from)
     if strategy not in STRATEGIES:
         raise UserError(f"--strategy is {strategy!r}; choose from {', '.join(STRATEGIES)}")
     return Mining(station.run, means, slices, STRATEGIES[strategy])

@@ -109,7 +109,13 @@ SERVICE: Group = {
     "wandb": option("--wandb", "GAUNTLET_WANDB", "[ENTITY/]PROJECT", "Also send the metrics to W&B."),
 }
 VALIDATOR: Group = {
-    "also_policy": option("--also-policy", "GAUNTLET_ALSO_POLICY", "P", "Record what this policy needs too.")
+    "also_policy": option("--also-policy", "GAUNTLET_ALSO_POLICY", "P", "Record what this policy needs too."),
+    "standings_from": option(
+        "--standings-from",
+        "GAUNTLET_STANDINGS_FROM",
+        "HOTKEY",
+        "With no records of the run yet, begin from this validator's standings.",
+    ),
 }
 NODE = CHAIN | WALLET | BUCKET | RUN | MACHINE
 

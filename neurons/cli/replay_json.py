@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from neurons.audit.accounts import Accounts
 from neurons.audit.replay import Recomputed, Replay
 from neurons.audit.variants import Variant
+from neurons.protocol.snapshots import Origin
 
 Json = dict[str, object]
 
@@ -31,11 +32,17 @@ def _summary(result: Replay) -> Json:
         "folder": str(result.folder),
         "run": result.ledger and result.ledger.run,
         "validator": result.ledger and result.ledger.validator,
+        "origin": result.ledger and result.ledger.origin and _origin(result.ledger.origin),
         "outdated_windows": result.outdated,
         "summed_windows": result.summed.pairs,
         **(_what_if(result) if result.variants else _pay(result.accounts)),
         "recompute": result.recomputed and _recomputed(result.recomputed),
     }
+
+
+def _origin(origin: Origin) -> Json:
+    last = origin.last
+    return {"validator": origin.source, "window": last and last.window, "digest": last and last.digest}
 
 
 def _pay(accounts: Accounts, before: Accounts | None = None) -> Json:

@@ -52,6 +52,8 @@ def _heading(console: Console, result: Replay) -> None:
     _say(console, f"Records in {result.folder}")
     if ledger := result.ledger:
         _say(console, f"Signed by {ledger.validator}, under policy {title(ledger.terms.revisions[0].policy)}")
+        if ledger.origin:
+            _say(console, f"It began from {ledger.origin.describe()}, which are taken on trust")
         for change in ledger.terms.effective:
             terms = f"policy {title(change.policy)}, burn {change.burn:.0%}"
             _say(console, f"Amended from window {change.window}: {terms}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 MANIFEST = "manifest.json"
 AMENDMENTS = "amendments.json"
 TIP = "tip.json"
+SNAPSHOT = "snapshot.json"
+ORIGIN = "origin.json"
 RECORDS = "records"
 
 
@@ -72,6 +74,14 @@ class Keys:
     @property
     def tip(self) -> str:
         return self._key(TIP)
+
+    @property
+    def snapshot(self) -> str:
+        return self._key(SNAPSHOT)
+
+    @property
+    def origin(self) -> str:
+        return self._key(ORIGIN)
 
     def record(self, window: int) -> str:
         return self._key(RECORDS, record_name(window))

@@ -34,6 +34,8 @@ class Choice:
             f"Run        {ledger.manifest.name} ({ledger.run[:16]})",
             f"Validator  {ledger.validator}",
         ]
+        if ledger.origin:
+            lines.append(f"Began from {ledger.origin.describe()}")
         if self.others:
             lines.append(
                 f"           Sets of records not read: {self.others}. Choose with --validator or --run."

@@ -62,8 +62,9 @@ class Driver:
                     break
         except Mismatch as error:
             raise UserError(
-                f"our own records do not hold up ({error}); restore runs/{run.keys.run}/ in the bucket from "
-                "the copy in --state-dir, or delete its tip.json and records to start the standings afresh"
+                f"our own records do not hold up ({error}); to restore runs/{run.keys.run}/ from the copy in "
+                "--state-dir, delete its tip.json in the bucket and start again. If that fails too, delete "
+                "its tip.json, origin.json and records in both places, and start with --standings-from HOTKEY"
             ) from error
         except BaseException:
             role.close()

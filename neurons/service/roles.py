@@ -11,14 +11,17 @@ from gauntlet.policies import Policy
 from neurons.chain import Chain
 from neurons.errors import UserError
 from neurons.miner import Miner
-from neurons.node import Node
+from neurons.node import Node, surviving
 from neurons.protocol.documents import FormatError, NewerFormat, Signer
 from neurons.run import Run
 from neurons.service import pace, retention
+from neurons.service.backfill import Backfill
 from neurons.service.copies import Copying
+from neurons.service.restore import Restore
 from neurons.storage import Bucket
 from neurons.training import resume
 from neurons.training.devices import CPU, Compute
+from neurons.validation.inheritance import Inheritance
 from neurons.validator import Validator
 
 STATE = "miner.safetensors"
@@ -126,7 +129,9 @@ class Mining:
 
 
 class Validating:
-    def __init__(self, run: Run, means: Means, also: Policy | None = None) -> None:
+    def __init__(
+        self, run: Run, means: Means, also: Policy | None = None, standings_from: str | None = None
+    ) -> None:
         self.means, store = means, Copying(means.bucket, means.folder)
         store.keep(run.keys.manifest, run.signed.data)
         self.node = Validator(
@@ -139,8 +144,14 @@ class Validating:
             also=also,
         )
         self.pruner = retention.Pruner(means.bucket, self.node)
+        journal = self.node.journal
+        self.backfill, journal.restore = Backfill(store, journal.ledger), Restore(store, journal.ledger)
+        if standings_from:
+            journal.inheritance = Inheritance(standings_from, self.node.hotkey, means.chain, means.bucket)
 
     def tidy(self) -> None:
+        with surviving("mend the copy of our records"):
+            self.backfill.step()
         if keep := self.means.keep_windows:
             self.pruner.prune(self.node.window.number - keep)
 

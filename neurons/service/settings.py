@@ -38,6 +38,7 @@ class Settings:
     keep_windows: int = 48
     archive: bool = False
     also_policy: str | None = None
+    standings_from: str | None = None
     axon: str | None = None  # ignored
 
     log_level: str = "info"

@@ -1,20 +1,28 @@
 """A validator's own records: writing the next one, and starting again from those in its bucket."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from loguru import logger
+from pydantic import ValidationError
+
 from gauntlet.evidence import Evidence
-from neurons.audit.ledger import Ledger, Mismatch
+from neurons.audit.ledger import Ledger
+from neurons.errors import Outage, UserError
 from neurons.events import note
 from neurons.protocol.amendments import Amendments
-from neurons.protocol.documents import FormatError, Signer, read_signed, sign
-from neurons.protocol.records import Record, Tip
+from neurons.protocol.documents import FormatError, Signed, Signer, sign
+from neurons.protocol.records import Link, Record, Tip
+from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.protocol.steps import Step
 from neurons.run import Run
 from neurons.storage import Store
+from neurons.validation.inheritance import Inheritance
 from neurons.validation.intake import Intake
+from neurons.validation.recovery import Recovery
 
-READ_TIMEOUT_S = 60.0
+SNAPSHOT_WINDOWS = 32
 
 
 class Journal:
@@ -32,27 +40,40 @@ class Journal:
         self.key, self.store, self.on_record, self.recall = key, store, on_record, recall
         self.ledger = Ledger(run.signed, key.ss58_address)
         self.adopt(run)
+        self.snapshot_windows = SNAPSHOT_WINDOWS
+        self.restore: Callable[[], Tip | None] = lambda: None  # refills a bucket that has no tip
+        self.inheritance: Inheritance | None = None  # used until we have a record
+        self._recovery = Recovery(store, store.address, self.ledger, self._note)
+        self._recent: deque[Link] = deque()
         self._copied = 0  # amendments that lie beside our records
         self._tip: Tip | None = None
-        self._unread = 0  # the first window whose record, if there is one, the ledger lacks
+        self._saved_at: int | None = None  # the `next_window` of the last snapshot that we wrote
+        self._recovered = False
 
     def adopt(self, run: Run) -> None:
         self.run, self.ledger.terms = run, run.terms
 
     def recover(self, window: int) -> None:
         """Fold the records before `window` that the ledger lacks: after a start, or a write in doubt."""
-        tip = self._opened(window)
-        for number in range(max(self._unread, tip.first_window), window):
-            if data := self._read(self.run.keys.record(number), Record.MAX_BYTES):
-                self.on_record(self.ledger.enter(number, data))
-            self._unread = number + 1
+        tip, unread = self._opened(window), self._recovery.unread
+        self._recovery.advance(tip, window)
+        if self._recovery.unread > window or (tip.last and tip.last.window >= window):
+            raise Outage(f"our records are past window {window}, so our view of the chain is behind")
         self.ledger.require_reaches(tip)
+        self._inherit(tip.first_window, window)
         self._copy_amendments()
+        # Or a long spell without records would be searched at every restart. Not straight after a start,
+        # when `recall` may still ask for every record that was folded.
+        if self._recovered and unread < window:
+            self._save(tip)
+        self._recovered = True
 
     def write(
         self, intake: Intake, evidence: Evidence, loss: float, proposed: Step, winner: str | None
     ) -> None:
-        window, payout = intake.window.number, self.ledger.settle(evidence, self.run.revision)
+        window = intake.window.number
+        self.recover(window)  # a source of standings records the window before this one while it runs
+        payout = self.ledger.settle(evidence, self.run.revision)
         record = Record(
             run=self.run.id,
             validator=self.key.ss58_address,
@@ -71,52 +92,109 @@ class Journal:
             weights=payout.weights,
             burned=payout.burned,
         )
-        data = sign(record, self.key).data
-        self.store.write(self.run.keys.record(window), data)
-        self.on_record(self.ledger.enter(window, data))
-        self._unread = window + 1
-        self._publish_tip(self._opened(window).first_window)
+        signed = sign(record, self.key)
+        self.store.write(self.run.keys.record(window), signed.data)
+        self.inheritance = None
+        self._recovery.enter(window, signed)
+        tip = self._publish(self._new_tip(self.ledger.first_window))
         _announce(record)
+        self._save(tip)
+
+    def _note(self, signed: Signed[Record]) -> None:
+        self.on_record(signed.doc)
+        self._recent.append(Link(window=signed.doc.window, digest=signed.digest))
+        while len(self._recent) > max(self.recall(), 1):
+            self._recent.popleft()
+
+    def _save(self, tip: Tip) -> None:
+        """A snapshot, if one is due. After a failure it stays due."""
+        unread = self._recovery.unread
+        if unread < (self._saved_at or self._recovery.resumed_at or tip.first_window) + self.snapshot_windows:
+            return
+        try:
+            snapshot = Snapshot(
+                run=tip.run,
+                validator=tip.validator,
+                first_window=tip.first_window,
+                rows=rows(self.ledger.payout.standings) if self.ledger.count else (),
+                records=self.ledger.count,
+                recent=tuple(self._recent),
+                next_window=unread,
+            )
+            self.store.write(self.run.keys.snapshot, sign(snapshot, self.key).data)
+        except (Outage, ValidationError) as error:
+            logger.warning("Could not write a snapshot of the standings: {!a}", str(error))
+        else:
+            self._saved_at = unread
+
+    def _inherit(self, first_window: int, window: int) -> None:
+        """Publish the source's standings as our origin, and keep that up to date until our first record."""
+        if self.inheritance is None:
+            return
+        if self.ledger.count:
+            logger.info("--standings-from is ignored, since we have records of our own")
+            self.inheritance = None
+            return
+        held = self.ledger.origin
+        try:
+            source = self.inheritance.before(self.run, window)
+        except (Outage, UserError) as error:
+            if held is None or held.source != self.inheritance.source:
+                raise
+            logger.warning("Keeping {}: {!a}", held.describe(), str(error))
+            return
+        if source is None or (held and (held.source, held.last) == (source.validator, source.link)):
+            return
+        origin = Origin(
+            run=self.run.id,
+            validator=self.key.ss58_address,
+            first_window=first_window,
+            rows=rows(source.payout.standings),
+            source=source.validator,
+            last=source.link,
+        )
+        self.ledger.begin(None)  # if the write is left in doubt, no record is made before it is repeated
+        self.store.write(self.run.keys.origin, sign(origin, self.key).data)
+        self.ledger.begin(origin)
+        logger.info("Beginning from {}", origin.describe())
 
     def _copy_amendments(self) -> None:
         """A replay needs them. Never over a longer list, since this may be the owner's own bucket."""
         if not self.run.amendments or self._copied == (count := len(self.run.terms.changes)):
             return
-        held = 0
+        held = None
         with suppress(FormatError):
-            data = self._read(self.run.keys.amendments, Amendments.MAX_BYTES) or b""
-            held = len(read_signed(Amendments, data).doc.changes)
-        if held < count:
+            held = self._recovery.read(Amendments, self.run.keys.amendments)
+        if held is None or len(held.doc.changes) < count:
             self.store.write(self.run.keys.amendments, self.run.amendments.data)
         self._copied = count
 
     def _opened(self, window: int) -> Tip:
-        """Our tip. If the bucket has none, the journal begins at this window."""
-        if self._tip is None:
-            data = self._read(self.run.keys.tip, Tip.MAX_BYTES)
-            if data is None:
-                self.store.write(self.run.keys.manifest, self.run.signed.data)
-                return self._publish_tip(window)
-            try:
-                self._tip = read_signed(Tip, data).doc
-            except FormatError as error:
-                raise Mismatch(None, f"our own {self.run.keys.tip} is damaged: {error}") from error
-        return self._tip
+        """Our tip. If neither the bucket nor `restore` has one, the journal begins at this window."""
+        self._tip = self._tip or self._recovery.tip()
+        if self._tip:
+            return self._tip
+        self.store.write(self.run.keys.manifest, self.run.signed.data)
+        self._copy_amendments()
+        self.ledger.begin(None)  # an attempt in an earlier window may have got as far as its origin
+        if (tip := self.restore()) is None:
+            self._inherit(window, window)
+            tip = self._new_tip(window)
+        return self._publish(tip)
 
-    def _publish_tip(self, first_window: int) -> Tip:
-        tip = Tip(
+    def _new_tip(self, first_window: int) -> Tip:
+        return Tip(
             run=self.run.id,
             validator=self.key.ss58_address,
             first_window=first_window,
             records=self.ledger.count,
             last=self.ledger.link,
         )
+
+    def _publish(self, tip: Tip) -> Tip:
         self.store.write(self.run.keys.tip, sign(tip, self.key).data)
         self._tip = tip
         return tip
-
-    def _read(self, key: str, limit: int) -> bytes | None:
-        return self.store.read(self.store.address, key, limit=limit + 1, timeout_s=READ_TIMEOUT_S)
 
 
 def _announce(record: Record) -> None:

@@ -13,6 +13,7 @@ from neurons.events import note
 from neurons.protocol.records import Record
 
 MAX_TEMPO_BLOCKS = 50_400
+LEAST_HELD = 32  # records; as many as a restart brings back, or it would change the mean
 Pay = tuple[Mapping[Identity, float], float]  # one window's shares, and what it burned
 BURNED: Pay = {}, 1.0
 
@@ -57,7 +58,7 @@ class Payroll:
         """
         graph, head = self.chain.metagraph(self.chain.finalized()), self.chain.head()
         # Twice what is needed now, since an amendment may shorten the windows.
-        while len(self._recent) > 2 * math.ceil(graph.tempo_blocks / self.window_blocks):
+        while len(self._recent) > max(2 * math.ceil(graph.tempo_blocks / self.window_blocks), LEAST_HELD):
             self._recent.popleft()
         me = graph.neurons.get(self.hotkey)
         if me is None or head - max(me.weights_set_at, self._sent_at) < graph.weights_interval_blocks:
