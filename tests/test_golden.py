@@ -15,6 +15,7 @@ from neurons.protocol.documents import read_signed
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
 from neurons.protocol.pointers import Catalog, Pointer
+from neurons.protocol.snapshots import Snapshot
 from neurons.protocol.steps import Step
 from neurons.protocol.uploads import Upload
 from neurons.storage.folder import FolderStore
@@ -134,3 +135,15 @@ def test_records_of_version_2_under_hardened_v2():
     assert all(score.trace.earlier for score in evidence.probe.scores)
     assert [probe.step for probe in evidence.others] == [0.25]
     assert [entry.sealed_at for entry in evidence.entries] == expected["sealed_at"]
+
+
+def test_an_origin_and_a_snapshot():
+    result = replay(V1 / "heir")
+    ledger, snapshot = result.ledger, read_signed(Snapshot, (V1 / "heir/snapshot.json").read_bytes()).doc
+    assert (result.mismatch, result.windows, ledger.origin.last.window) == (None, 2, 9)
+    assert (snapshot.records, snapshot.recent[-1], snapshot.next_window) == (2, ledger.link, 12)
+    assert list(snapshot.standings) == list(ledger.payout.standings)
+    for identity, standing in ledger.payout.standings.items():
+        held = snapshot.standings[identity]
+        assert (held.lifts, held.traces.spans) == (standing.lifts, standing.traces.spans)
+        assert held.rating.ordinal == pytest.approx(standing.rating.ordinal)  # exp differs between machines

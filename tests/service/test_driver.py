@@ -189,3 +189,23 @@ def test_a_validator_with_damaged_records_stops_with_the_remedy(stage):
     stage.start(OWNER)
     stage.until(stage.run.terms.window(0).seal)
     assert isinstance(stage.ended[OWNER], UserError) and "restore runs/" in str(stage.ended[OWNER])
+
+
+def test_the_remedy_for_a_damaged_record_works(stage, log):
+    bucket, keys, window = stage.store(OWNER), stage.run.keys, stage.run.terms.window
+    stage.start(OWNER)
+    stage.until(window(1).close)
+    stage.stop()
+    bucket.write(keys.record(0), b"{}")
+    bucket.delete([keys.tip])
+    means = replace(stage.roles[OWNER].means, chain=stage.finder().chain)
+    journal = Validating(stage.run, means, standings_from=stage.hotkey("a")).node.journal
+    journal.recover(2)
+    assert journal.ledger.payout == stage.roles[OWNER].node.journal.ledger.payout
+    assert journal.ledger.count == 2 and "--standings-from is ignored" in "".join(log)
+
+
+def test_standings_from_takes_a_hotkey(gauntlet, monkeypatch):
+    monkeypatch.setenv("GAUNTLET_STANDINGS_FROM", "5Fhe")
+    done = gauntlet("validator")
+    assert done.code == 2 and "whole hotkey" in done.err

@@ -1,0 +1,491 @@
+"""A validator's restart is short and exact, and it gets over bad reads, kills and the loss of its bucket."""
+
+import json
+import random
+import shutil
+from dataclasses import fields, replace
+
+import pytest
+
+from gauntlet.policies.base import Lifts, Standing, Traces
+from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.ratings import Rating
+from neurons import cli
+from neurons.audit.ledger import Mismatch
+from neurons.audit.replay import replay
+from neurons.errors import Outage, UserError
+from neurons.protocol.amendments import Amendment, Amendments
+from neurons.protocol.documents import FormatError, read_signed, sign
+from neurons.protocol.snapshots import Origin, Snapshot, rows
+from neurons.report.choice import Wanted
+from neurons.report.follower import Follower
+from neurons.service.backfill import AT_A_TIME
+from neurons.service.roles import Means, Validating
+from neurons.storage import StoreError
+from neurons.storage.folder import FolderStore
+from neurons.validation.own import read_own
+from neurons.validation.recovery import BATCH
+from neurons.validator import Validator
+from tests.audit.tools import Command, changed, shares
+from tests.nodes.harness import Failing, Net, Through
+from tests.nodes.journals import KEYS, RECALL, RUN, Desk, inputs, key
+
+WINDOWS = [w for w in range(45) if w not in (3, 20, 21, 37)]  # the last snapshot is made after window 39
+NEXT = 45
+V2 = HardenedV2(sample=8, trace_sample=4, memory_windows=2)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(scope="module")
+def first_life(tmp_path_factory):
+    root = tmp_path_factory.mktemp("journal")
+    desk = Desk(root, disk=True)
+    desk.store.keep(KEYS.manifest, RUN.signed.data)
+    return root, desk.work(WINDOWS)
+
+
+@pytest.fixture
+def calm(first_life):
+    return first_life[1]
+
+
+@pytest.fixture
+def root(first_life, tmp_path):
+    return shutil.copytree(first_life[0], tmp_path / "root")
+
+
+def place(root, key, name="v"):
+    return root / name / key
+
+
+def rewrite(path, kind, signer="v", **changes):
+    path.write_bytes(sign(changed(read_signed(kind, path.read_bytes()).doc, **changes), key(signer)).data)
+
+
+def flaky(seed, cut):
+    """Six reads in ten fail or are cut off."""
+    rng = random.Random(seed)
+
+    def read(real, *args, **options):
+        data, luck = real(*args, **options), rng.random()
+        if luck < 0.2:
+            raise StoreError("injected")
+        return data[: cut(rng, len(data))] if data and luck < 0.6 else data
+
+    return read
+
+
+CUTS = pytest.mark.parametrize("cut", [lambda rng, n: rng.randrange(n), lambda rng, n: n // 2])
+
+
+def halved(real, *args, **options):
+    data = real(*args, **options)
+    return data and data[: len(data) // 2]
+
+
+# Snapshots
+
+
+def test_a_restart_reads_as_little_after_many_windows_as_after_few(tmp_path):
+    first, reads = Desk(tmp_path), []
+    for start, end in (0, 19), (19, 67):
+        first.work(range(start, end))
+        second = Desk(tmp_path)
+        second.journal.recover(end)
+        assert second.state == first.state
+        assert [record.window for record in second.noted] == list(range(end - 3 - RECALL, end))
+        reads.append(len(second.reads))
+    assert reads == [2 + RECALL + 3] * 2
+    assert first.writes[-6 - 3 : -6] == [KEYS.record(63), KEYS.tip, KEYS.snapshot]
+
+
+def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp_path):
+    def run(folder, restarts):
+        net, weights = Net(folder, "ab", policy=V2), []
+
+        def boot():
+            hooks = {"write": Failing(lambda key, data: key == net.run.keys.record(2))}
+            net.boot("v", Validator, store=hooks).journal.snapshot_windows = 2
+
+        boot()
+        net.amend(window=4, parameters={"decay": 0.8}, terms={"burn": 0.1})
+        for window in range(7):
+            net.finish(window)
+            weights.append(net.chain.weights())
+            if window in restarts:
+                boot()
+        return net, [net.record(w) for w in (0, 1, 3, 4, 5, 6)], weights
+
+    (net, *restarted), (_, *calm) = run(tmp_path / "a", (3, 5)), run(tmp_path / "b", ())
+    assert restarted == calm
+    assert net.nodes["v"].journal._recovery.resumed_at == 6
+    last = net.record(6)
+    assert last.proposed.revision == 1 and all(score.trace.earlier for score in last.evidence.probe.scores)
+
+
+def test_every_figure_of_a_standing_comes_back_bit_for_bit_and_the_largest_subnet_fits():
+    long = -1.2345678901234567e-100
+    odd = Standing(
+        Rating(0.1 + 0.2, 5e-324),
+        -0.0,
+        Lifts(long, 1.7976931348623157e308, 1 / 3),
+        Traces(((long, long),) * 4, ((long, long),) * 64, (long, 2 / 3), (1e23, long), 1 + 2**-52, 3),
+    )
+    for part in odd, odd.rating, odd.lifts, odd.traces:  # so that a new field cannot be forgotten
+        assert all(repr(getattr(part, f.name)) != repr(getattr(type(part)(), f.name)) for f in fields(part))
+    standings = {("5" * 48, 2**62): odd}
+    origin = Origin(
+        run=RUN.id,
+        validator=key("v").ss58_address,
+        first_window=0,
+        rows=rows(standings),
+        source="5",
+        last=None,
+    )
+    data = sign(origin, key("v")).data
+    assert repr(read_signed(Origin, data).doc.standings) == repr(standings)
+    assert 4096 * len(data) + 100 * 2**16 < Snapshot.MAX_BYTES  # with the most links
+
+
+def newer(path):
+    path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":2'))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda path: path.unlink(),
+        lambda path: path.write_bytes(path.read_bytes()[:-9]),
+        newer,
+        lambda path: rewrite(path, Snapshot, "w", validator=key("w").ss58_address),
+        lambda path: rewrite(path, Snapshot, run="00" * 32),
+        lambda path: rewrite(path, Snapshot, first_window=1),
+        lambda path: rewrite(path, Snapshot, records=20),
+        lambda path: rewrite(path, Snapshot, rows=()),
+        lambda path: rewrite(path, Snapshot, next_window=NEXT),
+        lambda path: rewrite(
+            path,
+            Snapshot,
+            recent=tuple(
+                changed(link, digest="00" * 32) if link.window == 36 else link
+                for link in read_signed(Snapshot, path.read_bytes()).doc.recent
+            ),
+        ),
+    ],
+)
+def test_a_useless_snapshot_costs_one_full_fold(root, calm, spoil):
+    spoil(place(root, KEYS.snapshot))
+    desk = Desk(root)
+    desk.journal.recover(NEXT)
+    assert (desk.state, desk.noted) == (calm.state, calm.noted)
+    desk.work([NEXT])
+    assert len(Desk(root).work([NEXT + 1]).noted) == RECALL + 1
+
+
+def test_a_snapshot_that_cannot_be_written_costs_nothing_else(tmp_path, calm):
+    fault = Failing(lambda key, data: key == KEYS.snapshot, times=3)
+    desk = Desk(tmp_path, write=fault).work(WINDOWS[:12])
+    assert (fault.fired, desk.noted) == (3, calm.noted[:12])
+    assert place(tmp_path, KEYS.snapshot).exists()
+
+
+def test_a_long_gap_is_read_side_by_side_and_once(root, calm):
+    batches = []
+    desk = Desk(root, map=lambda real, work, items: batches.append(len(items)) or real(work, items))
+    for window in range(1000, 1004):
+        desk.journal.recover(window)
+    assert len(set(desk.reads)) == len(desk.reads) and KEYS.record(1002) in desk.reads
+    assert max(batches) == BATCH and len(batches) < 1000 / BATCH + 5
+    again = Desk(root)
+    again.journal.recover(1004)
+    assert again.state == calm.state and len(again.reads) == 2 + RECALL + 3
+
+
+def test_a_chain_that_is_behind_our_records_overwrites_none(root):
+    desk = Desk(root)
+    with pytest.raises(Outage, match="chain is behind"):
+        desk.journal.write(*inputs(NEXT - 1))
+    assert not desk.writes
+
+
+# Bad reads and writes
+
+
+def test_only_bytes_that_stay_bad_are_damage(tmp_path):
+    store = FolderStore(tmp_path, "v")
+    store.write("whole", b"12345678")
+    store.write("short", b"1234")
+
+    def parse(data):
+        if len(data) < 8:
+            raise FormatError("too short")
+        return data
+
+    def cutting(*lengths):
+        left = list(lengths)
+        return Through(store, read=lambda real, *a, **o: real(*a, **o)[: left.pop(0) if left else None])
+
+    assert read_own(store, "absent", parse, 8) is None
+    assert read_own(cutting(0, 0, 0), "whole", parse, 8) == b"12345678"
+    for never in cutting(*[3] * 20), cutting(5, *[0] * 20), Through(store, read=Failing(lambda *_: True)):
+        with pytest.raises(Outage):
+            read_own(never, "whole", parse, 8)
+    with pytest.raises(FormatError):
+        read_own(cutting(1, 2), "short", parse, 8)
+
+
+@CUTS
+def test_cut_off_reads_cause_no_mismatch_fresh_start_or_full_fold(root, calm, cut):
+    outages = 0
+    for seed in range(10):
+        desk = Desk(root, read=flaky(seed, cut))
+        outages += desk.insist(NEXT)
+        assert (desk.state, len(desk.noted), desk.writes) == (calm.state, RECALL + 5, [])
+    assert outages
+
+
+def test_an_outage_undoes_no_progress(root, calm):
+    place(root, KEYS.snapshot).unlink()
+    desk = Desk(root, read=Failing(lambda address, key: key == KEYS.record(30), times=12))
+    assert desk.insist(NEXT) and desk.noted == calm.noted
+    assert [key for key in desk.reads if desk.reads.count(key) > 1] == [KEYS.record(30)] * 13
+
+
+@pytest.mark.parametrize("name", [KEYS.tip, KEYS.record(36), KEYS.record(43)])
+def test_real_damage_is_a_mismatch(root, name):
+    place(root, name).write_bytes(place(root, name).read_bytes()[:-9])
+    with pytest.raises(Mismatch, match="damaged"):
+        Desk(root).journal.recover(NEXT)
+
+
+def test_a_cut_off_read_does_not_shorten_the_amendments(root):
+    def amendments(count):
+        changes = (Amendment.restating(RUN.manifest, 100),) * count
+        return sign(Amendments(run=RUN.id, owner=RUN.manifest.owner, changes=changes), key("owner"))
+
+    def read(real, address, key, **options):
+        return (
+            halved(real, address, key, **options) if key == KEYS.amendments else real(address, key, **options)
+        )
+
+    place(root, KEYS.amendments).write_bytes(amendments(2).data)
+    desk = Desk(root, run=replace(RUN, amendments=amendments(1)), read=read)
+    with pytest.raises(Outage, match="cut off"):
+        desk.journal.recover(NEXT)
+    assert not desk.writes
+
+
+@pytest.mark.parametrize(("error", "lands"), [(StoreError, True), (StoreError, False), (Killed, False)])
+@pytest.mark.parametrize("name", ["v", "heir"])
+def test_any_write_may_fail_or_be_the_last(root, tmp_path, name, lands, error):
+    start, options = (NEXT, {"source": "v"}) if name == "heir" else (0, {})
+    home = root if options else tmp_path
+    for doomed in range(9):
+        shutil.rmtree(home / name, ignore_errors=True)
+        count = iter(range(99))
+
+        def write(real, key, data, count=count, doomed=doomed):
+            fails = next(count) == doomed
+            if lands or not fails:
+                real(key, data)
+            if fails:
+                raise error
+
+        desk, faults = Desk(home, name, every=2, write=write, **options), 0
+        for window in range(start, start + 4):
+            try:
+                desk.work([window])
+            except Outage:
+                faults += 1
+            except Killed:
+                desk, faults = Desk(home, name, every=2, **options), faults + 1
+        assert faults or desk.writes[doomed] == KEYS.snapshot
+        again, result = Desk(home, name), replay(desk.folder)
+        for life in desk, again:
+            life.journal.recover(start + 4)
+        assert result.mismatch is None and result.windows >= 3 and bool(result.ledger.origin) == bool(options)
+        assert again.state == desk.state and desk.ledger.payout == result.ledger.payout
+
+
+# The copy on disk
+
+
+def test_bad_bytes_neither_replace_a_copy_nor_become_one(root):
+    desk = Desk(root, disk=True, read=halved)
+    place(root, KEYS.record(1), "disk").unlink()
+    for name in KEYS.record(0), KEYS.record(1), KEYS.tip:
+        assert desk.store.read(desk.store.address, name, limit=2**20, timeout_s=1)
+    assert not place(root, KEYS.record(1), "disk").exists()
+    for name in KEYS.record(0), KEYS.tip:
+        assert place(root, name, "disk").read_bytes() == place(root, name).read_bytes()
+
+
+def files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.json")}
+
+
+def test_the_copy_is_mended_a_few_records_at_a_time(root):
+    shutil.rmtree(root / "disk")
+    desk = Desk(root, disk=True).work([NEXT])
+    place(root, KEYS.record(7), "disk").write_bytes(b"{")
+    place(root, KEYS.record(8), "disk").write_bytes(place(root, KEYS.record(9)).read_bytes())
+    for _ in range(3):
+        assert files(desk.disk) != files(desk.folder)
+        desk.reads.clear()
+        desk.backfill.step()
+        assert sum("/records/" in key for key in desk.reads) <= AT_A_TIME
+    assert files(desk.disk) == files(desk.folder)
+    desk.reads.clear()
+    desk.backfill.step()
+    assert not desk.reads
+
+
+def test_the_copy_is_mended_after_a_spell_without_a_disk(root):
+    desk = Desk(root, disk=True).work([NEXT])
+    desk.backfill.step()
+    aside = (root / "disk").rename(root / "aside")
+    (root / "disk").touch()
+    for window in range(NEXT + 1, NEXT + 6):
+        desk.work([window]).backfill.step()
+    (root / "disk").unlink()
+    aside.rename(root / "disk")
+    for _ in range(2):
+        desk.backfill.step()
+    assert files(desk.disk) == files(desk.folder)
+
+
+def test_a_record_that_is_lost_in_both_places_does_not_keep_earlier_ones_from_the_copy(root, log):
+    shutil.rmtree(root / "disk")
+    place(root, KEYS.record(22)).unlink()
+    desk = Desk(root, disk=True).work([NEXT])
+    for _ in range(3):
+        desk.backfill.step()
+    assert files(desk.disk) == files(desk.folder) and "00000022.json is missing" in "".join(log)
+
+
+@pytest.mark.parametrize("also_lost", [[], [KEYS.tip], [KEYS.tip, KEYS.snapshot]])
+def test_a_lost_bucket_is_restored_from_the_copy(root, calm, also_lost):
+    shutil.rmtree(root / "v")
+    for name in also_lost:
+        place(root, name, "disk").unlink()
+    desk = Desk(root, disk=True, source="miner", write=Failing(lambda key, _: key == KEYS.record(30), 2))
+    assert desk.insist(NEXT) == 2 and desk.state == calm.state
+    assert desk.writes.index(KEYS.tip) == len(desk.writes) - 1 and desk.writes.count(KEYS.record(0)) == 1
+    assert files(desk.folder / "records") == files(calm.folder / "records")
+    assert replay(desk.folder).mismatch is None
+
+
+def test_another_hotkeys_copy_is_not_restored(root):
+    assert Desk(root, "w", disk=True).work([NEXT]).ledger.count == 1
+
+
+# Another validator's standings
+
+
+@pytest.mark.parametrize("snapshot", [True, False])
+def test_an_heir_pays_as_its_source_does(root, snapshot):
+    if not snapshot:
+        place(root, KEYS.snapshot).unlink()
+    source, heir = Desk(root), Desk(root, "heir", source="v")
+    heir.journal.recover(NEXT + 1)
+    assert heir.writes == [KEYS.manifest, KEYS.origin, KEYS.tip] and (len(heir.reads) < 15) == snapshot
+    # The source records a window while the next one runs, and may be first to record that one too.
+    source.work([NEXT, NEXT + 1])
+    heir.work([NEXT + 1])
+    assert heir.ledger.payout == source.ledger.payout
+    assert heir.ledger.last.weights != Desk(root, "stranger").work([NEXT + 1]).ledger.last.weights
+    assert (heir.ledger.origin.last.window, len(heir.noted)) == (NEXT, 1)
+
+    later = Desk(root, "heir", source="miner").work([NEXT + 2])  # with records, it does not look at that
+    assert later.ledger.payout == source.work([NEXT + 2]).ledger.payout
+
+
+def test_an_origin_is_restored_with_the_records_and_not_used_after_a_fresh_start(root):
+    shutil.rmtree(root / "disk")
+    heir = Desk(root, "heir", source="v", disk=True).work([NEXT])
+    shutil.rmtree(root / "heir")
+    assert Desk(root, "heir", disk=True).work([NEXT + 1]).ledger.origin == heir.ledger.origin
+    shutil.rmtree(heir.folder / "records")
+    (heir.folder / "tip.json").unlink()
+    assert Desk(root, "heir").work([NEXT + 2]).ledger.origin is None
+    assert replay(heir.folder).mismatch is None
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("nobody", "not registered"),
+        ("silent", "names no bucket"),
+        ("miner", "a miner"),
+        ("heir", "own hotkey"),
+    ],
+)
+def test_a_wrong_source_is_one_message(tmp_path, source, words):
+    with pytest.raises(UserError, match=words):
+        Desk(tmp_path, "heir", source=source).journal.recover(NEXT)
+    assert not place(tmp_path, KEYS.tip, "heir").exists()
+
+
+def absurd(root):
+    path = place(root, KEYS.snapshot)
+    held = read_signed(Snapshot, path.read_bytes()).doc.rows
+    rewrite(path, Snapshot, rows=tuple(changed(row, rating=(1e300, 1.0)) for row in held))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        absurd,
+        lambda root: place(root, KEYS.record(44)).unlink(),
+        lambda root: shutil.copytree(Desk(root, "w").work([1]).folder, Desk(root).folder, dirs_exist_ok=True),
+    ],
+)
+def test_a_source_whose_records_do_not_hold_up_is_refused(root, spoil):
+    spoil(root)
+    with pytest.raises(UserError, match="do not hold up"):
+        Desk(root, "heir", source="v").journal.recover(NEXT)
+
+
+@CUTS
+def test_a_source_that_cannot_be_read_is_waited_for(root, calm, cut):
+    down = Failing(lambda address, key: address == "folder:v")
+    for heir in Desk(root, "heir", source="v", read=down), Desk(root / "empty", "heir", source="v"):
+        with pytest.raises(Outage):
+            heir.journal.recover(NEXT)
+        assert KEYS.tip not in heir.writes
+    heir = Desk(root, "heir", source="v", read=flaky(1, cut))
+    heir.insist(NEXT)
+    assert heir.ledger.payout.standings == calm.ledger.payout.standings
+
+
+def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin(
+    tmp_path, capsys, monkeypatch
+):
+    net = Net(tmp_path / "buckets", "ab", policy=changed(V2, memory_windows=8))
+    net.register("w", 10)
+    net.finish(3)
+    chain, disk = net.chain.connect(net.hotkey("w")), tmp_path / "disk"
+    means = Means(key=net.key("w"), chain=chain, bucket=net.store("w"), folder=disk)
+    role = Validating(net.run, means, standings_from=net.hotkey("v"))
+    net.start("w", role.node.live())
+    net.finish(4)
+    assert net.record(4).weights and net.record(4, "w").weights == net.record(4).weights
+    (disk / net.run.keys.record(4)).unlink()
+    role.tidy()
+
+    run, folder = Command(capsys, monkeypatch), net.path("w", net.run.keys.tip).parent
+    assert f"began from the standings of {net.hotkey('v')} after window 3" in run(disk)
+    result = run.json(folder, "--recompute", "--set", f"decay={V2.decay}")
+    assert (result["origin"]["validator"], result["origin"]["window"]) == (net.hotkey("v"), 3)
+    assert result["recompute"]["windows"] == 1 and shares(result) == shares(result, "pay_share_before")
+    monkeypatch.setattr("sys.argv", ["gauntlet", "explain", net.hotkey("a"), str(folder), "--json"])
+    with pytest.raises(SystemExit):
+        cli.main()
+    assert json.loads(capsys.readouterr().out)["matches"]
+    follower = Follower(Wanted(str(folder)))
+    assert (list(follower.read()), follower.mismatch) == ([4], None)
+    (folder / "origin.json").unlink()
+    assert "weights are not those" in run(folder, code=1)
