@@ -92,6 +92,14 @@ def _localnet(
         float | None,
         typer.Option(metavar="SECONDS", min=0.25, max=12, help="[default: by the count of nodes and cores]"),
     ] = None,
+    kill: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME@WINDOW,...",
+            show_default=False,
+            help="Kill and restart these mid-window, as in miner@0,validator@1,minio@2.",
+        ),
+    ] = "",
     install: Annotated[
         bool, typer.Option("--install", help="First download MinIO and the chain's metadata, if missing.")
     ] = False,
@@ -100,7 +108,7 @@ def _localnet(
     """Run a subnet of real processes here, on the real SDK and a real S3 server."""
     from neurons.cli import localnet
 
-    plan = localnet.Request(windows, seed, data, miners, validators, policy, block_time)
+    plan = localnet.Request(windows, seed, data, miners, validators, policy, block_time, kill)
     raise typer.Exit(localnet.command(plan, out, install, as_json))
 
 

@@ -3,19 +3,22 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from loguru import logger
 from rich.console import Console
 
 from neurons import stopping
 from neurons.cli import demo, demo_view, folders, terminal
 from neurons.errors import UserError
-from neurons.local import tools
+from neurons.local import drill, tools
 from neurons.training.text import Corpus, read_corpus
 
 if TYPE_CHECKING:
     from neurons.local.localnet import Localnet
+    from neurons.local.witness import Findings
 
 MAX_MINERS = 32  # each is a process with torch in it
 
@@ -29,12 +32,14 @@ class Request:
     validators: int
     policy: str
     block_time_s: float | None
+    kill: str = ""
 
 
 def command(request: Request, out: Path | None, install: bool, as_json: bool) -> int:
     strategies = demo.parse_field(request.miners)
     if len(strategies) > MAX_MINERS:
         raise UserError(f"--miners has {len(strategies)} miners; give up to {MAX_MINERS}, or use the demo")
+    kills = drill.parse(request.kill, request.windows, request.validators, strategies)
     demo.require_policy(request.policy)
     if out is not None:
         folders.require_free(out)
@@ -58,10 +63,12 @@ def command(request: Request, out: Path | None, install: bool, as_json: bool) ->
                     policy=request.policy,
                     block_time_s=request.block_time_s
                     or default_block_time_s(len(strategies) + request.validators),
+                    kills=kills,
                 )
                 planned = shape.plan(corpus)
             out = folders.claim(out, "localnet")
-            with folders.logging_to(out, "localnet"), Localnet(out, shape, planned) as net:
+            say = partial(_say, console)
+            with folders.logging_to(out, "localnet"), Localnet(out, shape, planned, say) as net:
                 with suppress(Replaced):
                     return _play(console, net, corpus, out, as_json)
                 console.print(
@@ -73,6 +80,11 @@ def command(request: Request, out: Path | None, install: bool, as_json: bool) ->
         return 128 + stop.signal
 
 
+def _say(console: Console, line: str) -> None:
+    logger.warning("{}", line)
+    console.print(line, style="yellow", soft_wrap=True)
+
+
 def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json: bool) -> int:
     window_s = net.run.manifest.timing.window_blocks * net.shape.block_time_s
     guest = "--env-file", out / net.guest.env_file.name
@@ -80,6 +92,7 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
         f"Chain   {net.node.url}, subnet {net.chain.netuid}; a window takes {window_s:.0f} s",
         f"Buckets MinIO at {net.minio.endpoint}",
         f"Logs    {terminal.plain(str(out / 'logs'))}",
+        f"Pids    {terminal.plain(str(out / net.pids.name))}; what you `kill -9` is restarted",
     ]
     console.print("\n".join(lines), soft_wrap=True)
     demo_view.introduce(console, net, corpus)
@@ -91,7 +104,8 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
     losses = demo_view.watch(console, net, "Starting the nodes, and training the first window.")
     loss, hashes = net.finish()
     demo_view.conclude(console, net, [*losses, loss], hashes)
-    weights = net.chain.weights()
+    weights, findings = net.chain.weights(), net.audit()
+    _tell_of_records(console, net, findings)
     for validator, row in weights.items():
         shares = ", ".join(f"uid {uid} {share:.1%}" for uid, share in sorted(row.items()))
         console.print(f"On chain       uid {validator} gives {shares}", soft_wrap=True)
@@ -99,6 +113,29 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
         console.print("On chain       no weights were set", style="bold red")
     demo_view.point_to_replay(console, out)
     summary = demo_view.summary(net, [*losses, loss], hashes, out)
+    summary |= {
+        "weights": weights,
+        "restarts": [{"name": name, "window": window} for name, window in net.restarts],
+        "missed_windows": findings.missed,
+        "records_before_kills": findings.held,
+        "record_faults": findings.faults,
+    }
     if as_json:
-        print(json.dumps(summary | {"weights": weights}))
-    return 0 if summary["in_sync"] and weights else 1
+        print(json.dumps(summary))
+    paid = weights or not net.accounts.windows  # only kills let a run get here with no record to pay by
+    return 0 if summary["in_sync"] and paid and not findings.faults else 1
+
+
+def _tell_of_records(console: Console, net: "Localnet", findings: "Findings") -> None:
+    if net.restarts:
+        restarts = ", ".join(f"{name} in window {window}" for name, window in net.restarts)
+        console.print(f"Restarted      {restarts} (counted from 0)", soft_wrap=True)
+    for validator, windows in findings.missed.items():
+        if windows:
+            listed = f"window{'s' * (len(windows) > 1)} {', '.join(map(str, windows))}"
+            console.print(f"Missed         {validator} has no record of {listed}", soft_wrap=True)
+    for fault in findings.faults:
+        console.print(f"Records        {terminal.plain(fault)}", style="bold red", soft_wrap=True)
+    if not findings.faults:
+        kept = f"; those from before a kill ({findings.held}) are unchanged" * bool(findings.held)
+        console.print(f"Records        all replay{kept}", soft_wrap=True)

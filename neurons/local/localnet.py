@@ -1,29 +1,31 @@
 """A subnet of real processes: `gauntlet miner` and `gauntlet validator`, on the SDK and on MinIO."""
 
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import NoReturn, Self, TypeVar
 
 import sparseloco
 from neurons import stopping
 from neurons.audit.accounts import Accounts
-from neurons.audit.ledger import Ledger
+from neurons.audit.ledger import Ledger, Mismatch
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.chain.sdk import SdkChain
 from neurons.discovery import Finder
 from neurons.errors import Outage
 from neurons.exchange import Exchange
-from neurons.local import tools
+from neurons.local import drill, tools
 from neurons.local.members import NETUID, Member, sdk_caches
 from neurons.local.minio import Minio
-from neurons.local.processes import Processes
+from neurons.local.processes import Processes, removed_after
 from neurons.local.subtensor import LoopbackNode
+from neurons.local.supervisor import Supervisor
+from neurons.local.witness import Findings, Witness
 from neurons.node import surviving
 from neurons.owner import config, plan, sizing
 from neurons.owner.publish import Publisher
@@ -43,6 +45,9 @@ TIMING = {"train_blocks": 14, "propose_blocks": 8, "link_mbps": 10_000.0, "start
 START_S = 600.0
 POLL_S = 0.2
 COPY_TIMEOUT_S = 30.0
+RETURN_WINDOWS = 3  # after the last restart, by when every node must be back
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,7 @@ class Shape:
     validators: int
     policy: str
     block_time_s: float
+    kills: Sequence[drill.Kill] = ()
 
     @property
     def limits(self) -> Limits:
@@ -93,25 +99,38 @@ class Localnet:
 
     run: Run
 
-    def __init__(self, out: Path, shape: Shape, planned: plan.Plan) -> None:
-        self.out, self.shape, self.planned = out.absolute(), shape, planned
+    def __init__(
+        self, out: Path, shape: Shape, planned: plan.Plan, say: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self.out, self.shape, self.planned, self.say = out.absolute(), shape, planned, say
         self.windows, self.tempo_blocks = shape.windows, TEMPO_BLOCKS
         self.parameters = planned.footprint.parameters
-        self.validators = [self._member(f"validator-{n}", "validator") for n in range(shape.validators)]
-        first = shape.validators
-        self.miners = [self._member(f"miner-{n}", "miner", s) for n, s in enumerate(shape.strategies, first)]
+        self.validators = [
+            self._member(name, "validator") for name in drill.validator_names(shape.validators)
+        ]
+        names = drill.miner_names(shape.validators, len(shape.strategies))
+        self.miners = [self._member(n, "miner", s) for n, s in zip(names, shape.strategies, strict=True)]
         self.guest = self._member(GUEST, "miner")
         self.strategies = {miner.hotkey: miner.strategy for miner in self.miners}
         self.accounts = Accounts()
+        self.pids = self.out / "pids"
+        self.restarts: list[tuple[str, int]] = []  # who, and in which window
+        self._kills = list(shape.kills)  # still to come
+        self._kept = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._start_servers(stack)
             self._publish()
-            stack.callback(self._keep_buckets)
-            processes = stack.enter_context(Processes())
-            for member in *self.validators, *self.miners:
+            self._witness = Witness(self.run.keys)
+            stack.callback(self._try_to_keep_buckets)
+            self._processes = stack.enter_context(ExitStack())
+            processes = self._processes.enter_context(Processes())
+            for member in self._nodes:
                 member.start(processes)
+            self.supervisor = Supervisor(
+                self.minio, self._nodes, self.pids, self._note_records, self._note_restart, self.say
+            )
             self._running = stack.pop_all()
         return self
 
@@ -119,7 +138,7 @@ class Localnet:
         self._running.close()
 
     def play(self) -> Iterator[Record]:
-        """Run the windows, and yield the first validator's record of each."""
+        """Run the windows, and yield the first validator's record of each that it did not miss."""
         # The chain stands still until all have loaded torch, so a slow start costs no window.
         give_up = time.monotonic() + START_S
         self._until(lambda: all(m.ready for m in self._nodes) or time.monotonic() > give_up)
@@ -128,36 +147,31 @@ class Localnet:
         owner = self.validators[0]
         ledger = Ledger(self.run.signed, owner.hotkey)
         for number in range(self.windows):
-            path = owner.folder / self.run.keys.record(number)
-            self._until(path.exists, before=number + 1)
-            if self.finder.run().id != self.run.id:
-                raise Replaced
-            if path.exists():  # else it missed the window, which costs nobody
-                ledger.terms = (run := self.finder.run(self.run.id)).terms
-                record, self.run = ledger.enter(number, path.read_bytes()), run
-                self.accounts.add(record, ledger.payout)
-                if (entry := record.entry(self.guest.hotkey)) and entry.sealed:
-                    self.strategies[self.guest.hotkey] = GUEST
-                yield record
-        self._until(lambda: all(self.windows in m.models for m in self._honest), before=self.windows)
-        if not self.accounts.windows:
+            self._await_record(number)
+            yield from self._new_records(ledger, number + 1)
+        self._until(self._has_ended)
+        yield from self._new_records(ledger, self.windows)
+        if not self.accounts.windows and not self.restarts:
             raise Outage(f"the validator recorded no window; see {owner.log}, or raise --block-time")
 
     def idle(self) -> NoReturn:
-        """Until a signal, or until a node stops."""
+        """Until a signal, or until a node stops by itself."""
         while True:
             self._until(lambda: False)
 
     def finish(self) -> tuple[float, list[str]]:
         """Join from the chain alone, as a newcomer would. The held-out loss, and every honest node's hash."""
-        run, store = self.finder.run(self.run.id), self.finder.store
-        network = model.build(run.manifest.model)
-        params = model.parameters(network)
-        replica = Replica(Exchange(run, store, sparseloco.Layout.of(params), self.chain.block_time_s), params)
-        replica.follow(run.ballot(self.chain, run.terms.window(self.windows).open), self.windows)
-        loss = Judge(network, run.dataset(store), run.manifest.outer.lr, micro_batch=16).held_out_loss()
-        held = [member.models.get(self.windows, f"none: {member.name}") for member in self._honest]
-        return loss, [*held, replica.head.model]
+        last = self._common_window() or self.windows
+        held = [member.models.get(last, f"none: {member.name}") for member in self._honest]
+        loss, model_hash = self._despite_kills(lambda: self._join(last))
+        return loss, [*held, model_hash]
+
+    def audit(self) -> Findings:
+        """Stop the nodes, so that their buckets stand still, and check the records in them."""
+        self._processes.close()
+        self._keep_buckets()
+        folders = {member.name: self.out / "buckets" / member.name for member in self.validators}
+        return self._witness.check(folders, self.windows)
 
     @property
     def _nodes(self) -> list[Member]:
@@ -174,11 +188,9 @@ class Localnet:
         os.environ.update(sdk_caches(self.out))
         owner = self.validators[0]
         # Not under --out, where `gauntlet replay` would take MinIO's own files for damaged records.
-        scratch, servers = Path(tempfile.mkdtemp(prefix="gauntlet-minio-")), stack.enter_context(ExitStack())
-        self.minio = stack.enter_context(Minio(scratch))
-        servers.callback(
-            shutil.rmtree, scratch, ignore_errors=True
-        )  # only now: a failed start leaves its log
+        scratch = Path(tempfile.mkdtemp(prefix="gauntlet-minio-"))
+        stack.enter_context(removed_after(scratch, self.pids))
+        self.minio = stack.enter_context(Minio(scratch, self.out / "logs" / "minio.log"))
         chain = EmbeddedChain(owner.hotkey, self.shape.limits, self.shape.seed)
         self.node = stack.enter_context(LoopbackNode(chain, tools.metadata_file(), netuid=NETUID))
         for number, member in enumerate([*self._nodes, self.guest]):
@@ -196,23 +208,110 @@ class Localnet:
         self.node.run_until(self.node.head)
         self.node.advance(self.shape.limits.finality_blocks)
 
+    def _join(self, window: int) -> tuple[float, str]:
+        run, store = self.finder.run(self.run.id), self.finder.store
+        network = model.build(run.manifest.model)
+        params = model.parameters(network)
+        replica = Replica(Exchange(run, store, sparseloco.Layout.of(params), self.chain.block_time_s), params)
+        replica.follow(run.ballot(self.chain, run.terms.window(window).open), window)
+        loss = Judge(network, run.dataset(store), run.manifest.outer.lr, micro_batch=16).held_out_loss()
+        return loss, replica.head.model
+
+    def _await_record(self, window: int) -> None:
+        """Or until it is too late for one."""
+        owner = self.validators[0]
+        path = owner.folder / self.run.keys.record(window)
+        self._until(lambda: path.exists() or window + 1 in owner.models or self._is_past(window + 1))
+
+    def _new_records(self, ledger: Ledger, stop: int) -> Iterator[Record]:
+        """From the bucket, since a kill can come between that write and the validator's copy on disk."""
+        if self._despite_kills(self.finder.run).id != self.run.id:
+            raise Replaced
+        self.run = self._despite_kills(lambda: self.finder.run(self.run.id))
+        ledger.terms = self.run.terms
+        read = partial(
+            self.bucket.read, self.bucket.address, limit=Record.MAX_BYTES, timeout_s=COPY_TIMEOUT_S
+        )
+        for number in range(ledger.link.window + 1 if ledger.link else 0, stop):
+            if (data := self._despite_kills(partial(read, self.run.keys.record(number)))) is None:
+                continue
+            try:
+                record = ledger.enter(number, data)
+            except Mismatch as error:
+                raise Outage(f"the records of {self.validators[0].name} do not replay: {error}") from error
+            self.accounts.add(record, ledger.payout)
+            if (entry := record.entry(self.guest.hotkey)) and entry.sealed:
+                self.strategies[self.guest.hotkey] = GUEST
+            yield record
+
+    def _common_window(self) -> int | None:
+        """The first, after those that were asked for, in which every honest node has told its hash."""
+        told = set.intersection(*(set(member.models) for member in self._honest))
+        return min((window for window in told if window >= self.windows), default=None)
+
+    def _has_ended(self) -> bool:
+        if self._kills or not self.supervisor.all_up:
+            return False
+        if self._common_window() and all(member.ready for member in self._nodes):
+            return True
+        return self._is_past(max([self.windows, *(window + RETURN_WINDOWS for _, window in self.restarts)]))
+
+    def _is_past(self, window: int) -> bool:
+        """Its reveal, by when a node has begun it or never will."""
+        return self.node.head > self.run.terms.window(window).reveal
+
+    def _note_records(self, _: str = "") -> None:
+        for member in self.validators:
+            # With MinIO down, these copies are the only sign of what it had accepted.
+            self._witness.note(member.name, FolderStore(member.folder.parent, member.folder.name))
+            if self.supervisor.is_up(self.minio.name):
+                with surviving("list the records"), closing(S3Store(member.bucket, local=True)) as bucket:
+                    self._witness.note(member.name, bucket)
+
+    def _note_restart(self, name: str) -> None:
+        self.restarts.append((name, self.run.terms.at(self.node.head).number))
+
+    def _drill(self) -> None:
+        for kill in list(self._kills):
+            window = self.run.terms.window(kill.window)
+            if self.node.head >= (window.open + window.close) // 2 and self.supervisor.is_up(kill.name):
+                self._kills.remove(kill)
+                if kill.name == self.minio.name:
+                    self._note_records()
+                self.supervisor.kill(kill.name)
+
+    def _try_to_keep_buckets(self) -> None:
+        if not self._kept:
+            with surviving("keep the buckets"):
+                self._keep_buckets()
+
     def _keep_buckets(self) -> None:
         """As folders, the way that the demo leaves them."""
-        with surviving("keep the buckets"):
-            for member in *self._nodes, self.guest:
-                copy = FolderStore(self.out / "buckets", member.name)
-                with closing(S3Store(member.bucket, local=True)) as bucket:
-                    for key, size in bucket.sizes("runs/").items():
-                        data = bucket.read(bucket.address, key, limit=size, timeout_s=COPY_TIMEOUT_S)
-                        if data is not None:
-                            copy.write(key, data)
+        if self.minio.child.poll() is not None:
+            self.minio.restart()
+        for member in *self._nodes, self.guest:
+            copy = FolderStore(self.out / "buckets", member.name)
+            with closing(S3Store(member.bucket, local=True)) as bucket:
+                for key, size in bucket.sizes("runs/").items():
+                    data = bucket.read(bucket.address, key, limit=size, timeout_s=COPY_TIMEOUT_S)
+                    if data is not None:
+                        copy.write(key, data)
+        self._kept = True
 
-    def _until(self, done: Callable[[], bool], before: int | None = None) -> None:
-        """Or until the reveal of window `before`, by when a node has done it or never will."""
+    def _despite_kills(self, work: Callable[[], Result]) -> Result:
+        while True:
+            self._until(lambda: self.supervisor.is_up(self.minio.name))
+            try:
+                return work()
+            except Outage:
+                if self.supervisor.is_up(self.minio.name):
+                    raise
+
+    def _until(self, done: Callable[[], bool]) -> None:
         while True:
             stopping.check()
-            for member in self._nodes:
-                member.look()
-            if done() or (before is not None and self.node.head > self.run.terms.window(before).reveal):
+            self._drill()
+            self.supervisor.tend()
+            if done():
                 return
             time.sleep(POLL_S)

@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import bittensor
@@ -28,6 +29,8 @@ def sdk_caches(out: Path) -> dict[str, str]:
 
 
 class Member:
+    child: Child
+
     def __init__(self, out: Path, seed: int, name: str, role: str, strategy: str = "honest") -> None:
         self.out, self.name, self.role, self.strategy = out, name, role, strategy
         self.key = throwaway_key(seed, name)
@@ -35,8 +38,7 @@ class Member:
         self.env_file, self.log = out / f"{name}.env", out / "logs" / f"{name}.jsonl"
         self.folder = out / "state" / self.hotkey[:NAME_CHARACTERS]
         self.ready = False
-        self.models: dict[int, str] = {}  # the hash that it held as each window opened
-        self._child: Child | None = None
+        self.models: dict[int, str] = {}  # the hash that its latest process held as each window opened
         self._read, self._last_words = 0, ""
 
     def equip(self, network: str, bucket: BucketSettings) -> None:
@@ -77,12 +79,17 @@ class Member:
             *options,
         ]
         env = {name: value for name, value in os.environ.items() if not name.startswith(("GAUNTLET_", "BT_"))}
-        self._child = processes.start(self.name, argv, log=self.log, env=env)
-        return self._child
+        self._spawn = partial(processes.start, self.name, argv, log=self.log, env=env)
+        self.restart()
+        return self.child
+
+    def restart(self) -> None:
+        self.ready, self.models = False, {}
+        self.child = self._spawn()
 
     def look(self) -> None:
         """Read what it has logged since the last look. Raises Outage if it has stopped."""
-        code = self._child.poll() if self._child else None
+        code = self.child.poll()
         with self.log.open("rb") as log:
             log.seek(self._read)
             whole, end, _ = log.read().rpartition(b"\n")

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import urllib3
 
-from neurons.errors import UserError
+from neurons.errors import Outage, UserError
 from neurons.local.processes import Child, Processes
 from neurons.local.tools import minio_binary
 from neurons.storage import StoreError
@@ -29,26 +29,37 @@ WRITE = ("s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListB
 
 
 class Minio:
-    """Runs while its block does. Its data and `minio.log` stay in the folder."""
+    """Runs while its block does. Its data stays in the folder, and by default so does `minio.log`."""
 
     endpoint: str
+    child: Child
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, log: Path | None = None) -> None:
         self.folder = folder.absolute()
-        self.log = self.folder / "minio.log"
+        self.log = log or self.folder / "minio.log"
+        self.name, self.ready = "minio", False
         self._root = _new_key()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            processes = stack.enter_context(Processes(grace_s=5))
+            self._processes = stack.enter_context(Processes(grace_s=5))
             self._http = stack.enter_context(urllib3.PoolManager(retries=False, timeout=30))
-            if not any(self._comes_up(self._start(processes)) for _ in range(STARTS)):
+            if not any(self._start(_free_endpoint()) for _ in range(STARTS)):
                 raise UserError(f"MinIO stopped as it started. See {self.log}.")
             self._running = stack.pop_all()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._running.close()
+
+    def look(self) -> None:
+        """Raises Outage if it has stopped."""
+        if (code := self.child.poll()) is not None:
+            raise Outage(f"MinIO exited with {code} (see {self.log})")
+
+    def restart(self) -> None:
+        """On the same port and data. If that fails, `look` tells."""
+        self._start(self.endpoint)
 
     def bucket(self, name: str, *, public: bool = True) -> BucketSettings:
         """Create it if need be, with a new key for it alone. Others read it openly or by a read-only key."""
@@ -83,11 +94,8 @@ class Minio:
             raise StoreError(f"MinIO answered {answer.status} to {method} {target}. See {self.log}")
         return answer.data
 
-    def _start(self, processes: Processes) -> Child:
-        with socket.socket() as probe:
-            probe.bind((HOST, 0))
-            address = f"{HOST}:{probe.getsockname()[1]}"
-        self.endpoint = f"http://{address}"
+    def _start(self, endpoint: str) -> bool:
+        self.endpoint, address = endpoint, endpoint.removeprefix("http://")
         # None of the user's environment: a MINIO_* variable there could connect it to other services.
         env = {
             "HOME": str(self.folder),
@@ -99,7 +107,9 @@ class Minio:
             "MINIO_CALLHOME_ENABLE": "off",
         }
         argv = [str(minio_binary()), "server", "--quiet", "--address", address, str(self.folder / "data")]
-        return processes.start("MinIO", argv, log=self.log, env=env)
+        self.child = self._processes.start("MinIO", argv, log=self.log, env=env)
+        self.ready = self._comes_up(self.child)
+        return self.ready
 
     def _comes_up(self, server: Child) -> bool:
         end = time.monotonic() + START_S
@@ -131,6 +141,12 @@ def policy(bucket: str, actions: tuple[str, ...], *, anyone: bool = False) -> di
     resources = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
     statement = {"Effect": "Allow", "Action": actions, "Resource": resources}
     return {"Version": "2012-10-17", "Statement": [statement | ({"Principal": "*"} if anyone else {})]}
+
+
+def _free_endpoint() -> str:
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        return f"http://{HOST}:{probe.getsockname()[1]}"
 
 
 def _new_key() -> AccessKey:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -88,6 +88,16 @@ class Processes:
         for child in self._children:
             _signal_group(child, signal.SIGKILL)
             child.wait()
+
+
+@contextlib.contextmanager
+def removed_after(*folders: Path) -> Iterator[None]:
+    """Even after SIGKILL: another process removes them, once our end of its pipe has closed."""
+    script = 'read _; rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }'  # a dying child may still be writing
+    argv = ["sh", "-c", script, "sh", *map(str, folders)]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+        yield
 
 
 def _signal_group(child: Child, number: int) -> None:
