@@ -89,7 +89,7 @@ def _tensors(part: Part, wanted: Mapping[str, Tensor], data: bytes) -> Params:
     if int.from_bytes(data[:8], "little") > NAME_BYTES * len(wanted):
         raise FormatError("a checkpoint part is not valid safetensors: its header is too long for the model")
     try:
-        stored = safetensors.deserialize(data)
+        stored = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise FormatError("a checkpoint part is not valid safetensors") from error
     tensors = {}

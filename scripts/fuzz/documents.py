@@ -1,0 +1,288 @@
+"""JSON documents, signed again after they are changed, and the commitment and upload that name them."""
+
+import copy
+import json
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from random import Random
+from typing import Any, Generic, TypeVar
+
+from gauntlet import fast_checks
+from gauntlet.payout import Payout
+from neurons.audit.accounts import Accounts
+from neurons.audit.ledger import Ledger, Mismatch
+from neurons.chain import Slot
+from neurons.local.subnet import OWNER, throwaway_key
+from neurons.protocol import uploads
+from neurons.protocol.amendments import Amendments, Terms
+from neurons.protocol.assignment import Assignment
+from neurons.protocol.commitments import Board, Commitment
+from neurons.protocol.documents import Document, FormatError, Signable, Signed, canonical, read_signed, sha256
+from neurons.protocol.keys import Keys
+from neurons.protocol.manifest import Manifest
+from neurons.protocol.pointers import Catalog, Pointer
+from neurons.protocol.records import Record, Tip
+from neurons.protocol.steps import Step
+from neurons.protocol.uploads import Upload
+
+from .mutations import changed, havoc, near, spelled
+from .target import GOLDEN, Use, require
+
+D = TypeVar("D", bound=Signable)
+
+V1, AMENDED = GOLDEN / "v1", GOLDEN / "v1" / "amended"
+RUNS = [V1 / "hardened", V1 / "paper", AMENDED, GOLDEN / "v2" / "hardened"]
+# The golden files' signers.
+KEYS = {key.ss58_address: key for key in (throwaway_key(0, name) for name in (OWNER, "v", "validator", "a"))}
+BYTES_A_BYTE, FIXED_BYTES = 200, 2**21
+
+
+def body_of(path: Path) -> dict[str, Any]:
+    body: dict[str, Any] = json.loads(path.read_bytes())["body"]
+    return body
+
+
+def signed(rng: Random, body: Any, signer: str) -> tuple[bytes, str]:
+    """The signed document and its digest."""
+    text = spelled(rng, body)
+    digest = sha256(text)
+    with suppress(ValueError, RecursionError):
+        digest = sha256(canonical(json.loads(text)))
+    signature = KEYS[signer].sign(b"gauntlet:" + digest.encode()).hex()
+    data = b'{"body":%b,"signature":"%b"}' % (text, signature.encode())
+    match rng.randrange(50):
+        case 0:
+            return havoc(rng, data), digest
+        case 1:
+            return data.decode("latin-1").encode(rng.choice(["utf-8-sig", "utf-16", "utf-32-be"])), digest
+    return data, digest
+
+
+def require_rewritable(doc: Document) -> None:
+    require(type(doc).from_body(json.loads(doc.encode())) == doc, "it changes when it is written again")
+
+
+class Parser:
+    refusal: type[Exception] = FormatError
+
+    def allowance(self, case: tuple[bytes, Any]) -> int:
+        return FIXED_BYTES + BYTES_A_BYTE * len(case[0])
+
+
+class Signables(Parser, Generic[D]):
+    """`use` also gets the place, in `bodies`, of the one that was changed."""
+
+    def __init__(
+        self, kind: type[D], bodies: Sequence[dict[str, Any]], use: Callable[[Signed[D], int], str | None]
+    ) -> None:
+        self.kind, self.bodies, self.use = kind, bodies, use
+        self.signers = [kind.from_body(body).signer for body in bodies]
+
+    def mutate(self, rng: Random) -> tuple[bytes, int]:
+        number = rng.randrange(len(self.bodies))
+        return signed(rng, changed(rng, self.bodies[number]), self.signers[number])[0], number
+
+    def parse(self, case: tuple[bytes, int]) -> Use:
+        document = read_signed(self.kind, case[0])
+
+        def use() -> str | None:
+            require_rewritable(document.doc)
+            return self.use(document, case[1])
+
+        return use
+
+
+class Steps(Parser):
+    def __init__(self) -> None:
+        self.bodies = [json.loads((V1 / "step.json").read_bytes())]
+        self.bodies += [{"kind": "step", "version": 1, **body_of(p)["proposed"]} for p in records_of(AMENDED)]
+
+    def mutate(self, rng: Random) -> tuple[bytes, None]:
+        return spelled(rng, changed(rng, rng.choice(self.bodies))), None
+
+    def parse(self, case: tuple[bytes, None]) -> Use:
+        step = Step.decode(case[0])
+
+        def use() -> None:
+            require_rewritable(step)
+            keys = Keys(step.digest[:16])
+            mirrors = [keys.mirror(step.window, part.hotkey) for part in step.updates]
+            require(
+                all(key.count("/") == 4 and ".." not in key for key in mirrors), "a key leaves its folder"
+            )
+
+        return use
+
+
+class Commitments(Parser):
+    def __init__(self) -> None:
+        seal = (V1 / "commitment.bin").read_bytes()
+        self.seeds = [seal, seal.ljust(384, b"x"), seal[:48]]
+
+    def mutate(self, rng: Random) -> tuple[bytes, None]:
+        data, front = rng.choice(self.seeds), rng.choice([3, 47, 400, 400])
+        return havoc(rng, data[:front]) + data[front:], None
+
+    def parse(self, case: tuple[bytes, None]) -> Use:
+        board = Board.read({"hotkey": Slot(data=case[0], block=1)}, "0123456789abcdef")
+        require(len(board.posts) + len(board.faults) == 1, "the slot is neither a post nor a fault")
+        post = Commitment.decode(case[0])
+        return lambda: require(post.encode() == case[0], "it changes when it is written again")
+
+
+class Uploads(Parser):
+    def __init__(self) -> None:
+        digest = Commitment.decode((V1 / "commitment.bin").read_bytes()).digest
+        upload = Upload.decode((V1 / "upload.bin").read_bytes(), digest)
+        self.signer, self.payload = next(iter(KEYS)), upload.payload
+        self.header = header = upload.header.doc.model_copy(update={"hotkey": self.signer})
+        self.expected = fast_checks.Expected(
+            run=header.run,
+            window=header.window,
+            hotkey=header.hotkey,
+            max_slices=2,
+            max_size=len(self.payload),
+            max_lag=0,
+            history=[(header.parent, header.sync)],
+        )
+
+    def mutate(self, rng: Random) -> tuple[bytes, str]:
+        body, payload = self.header.body(), self.payload
+        if rng.random() < 0.2:
+            payload = havoc(rng, payload)
+            body |= {"size": len(payload), "payload": sha256(payload)}
+        else:
+            body = changed(rng, body)
+        header, digest = signed(rng, body, self.signer)
+        data = uploads.LENGTH.pack(near(rng, len(header)) if rng.random() < 0.03 else len(header))
+        data += header + payload
+        return havoc(rng, data) if rng.random() < 0.05 else data, digest if rng.random() < 0.98 else "0" * 64
+
+    def parse(self, case: tuple[bytes, str]) -> Use:
+        data, digest = case
+        header = uploads.read_header(data[: uploads.PREFIX_BYTES], digest)
+        verdict = fast_checks.check_claim(header.doc, self.expected)
+        upload = Upload.decode(data, digest)
+
+        def use() -> str:
+            require_rewritable(header.doc)
+            require(Upload.decode(upload.encode(), digest) == upload, "its mirror differs")
+            return f"the verdict {verdict.code}"
+
+        return use
+
+
+def manifests() -> Signables[Manifest]:
+    def use(manifest: Signed[Manifest], number: int) -> None:
+        _use_terms(Terms(manifest))
+        ledger = Ledger(manifest, "validator")
+        for _, record in history_of(RUNS[number])[:3]:
+            ledger.payout = require_sound(ledger.settle(record.evidence))
+
+    return Signables(Manifest, [body_of(run / "manifest.json") for run in RUNS], use)
+
+
+def amendments() -> Signables[Amendments]:
+    manifest, body = manifest_of(AMENDED), body_of(AMENDED / "amendments.json")
+    (change,) = body["changes"]
+    policy = body_of(RUNS[-1] / "manifest.json")["policy"]
+    several = [change, change | {"window": 9, "policy": policy}, change | {"window": 5, "k": 1}]
+
+    def use(changes: Signed[Amendments], _: int) -> str | None:
+        try:
+            terms = Terms(manifest, changes)
+        except FormatError as error:
+            return f"refused by Terms: {error}"
+        _use_terms(terms)
+        return None
+
+    return Signables(Amendments, [body, body | {"changes": several}], use)
+
+
+def records() -> Signables[Record]:
+    paths = [path for run in [*RUNS, RUNS[-1]] for path in records_of(run)]
+    history = [moment for run in [*RUNS, RUNS[-1]] for moment in history_of(run)]
+
+    def use(record: Signed[Record], number: int) -> str | None:
+        before, original = history[number]
+        ledger = copy.copy(before)
+        try:
+            ledger.enter(original.window, record.data)
+        except Mismatch as error:
+            outcome = f"refused by Ledger: {error}"
+            if "weights" not in outcome:
+                return outcome
+        else:
+            outcome = "entered"
+        # A liar would record the weights that its measurements give, and go on from there.
+        ledger.payout = require_sound(before.settle(record.doc.evidence, record.doc.proposed.revision))
+        Accounts().add(record.doc, ledger.payout)
+        require_sound(ledger.settle(original.evidence, original.proposed.revision))
+        return outcome
+
+    return Signables(Record, list(map(body_of, paths)), use)
+
+
+def tips() -> Signables[Tip]:
+    def use(tip: Signed[Tip], number: int) -> str | None:
+        try:
+            history_of(RUNS[number])[-1][0].require_reaches(tip.doc)
+        except Mismatch as error:
+            return f"refused by Ledger: {error}"
+        return None
+
+    return Signables(Tip, [body_of(run / "tip.json") for run in RUNS], use)
+
+
+def pointers() -> Signables[Pointer]:
+    return Signables(Pointer, [body_of(AMENDED / "pointer.json")], lambda *_: None)
+
+
+def catalogs() -> Signables[Catalog]:
+    return Signables(Catalog, [body_of(AMENDED / "catalog.json")], lambda *_: None)
+
+
+def _use_terms(terms: Terms) -> None:
+    for change in terms.effective[:3]:
+        terms.describe(change)
+    for number in 0, 7, 2**32 - 1:
+        window, revision = terms.window(number), terms.revision(number)
+        require(terms.at(window.open) == window, "windows overlap")
+        require(window.close == terms.window(number + 1).open, "windows leave a gap")
+        least, most = terms.norm_bounds(revision, number, 1000)
+        require(0 <= least <= most * (1 + 1e-9), "no norm is allowed")
+    manifest = terms.revisions[-1]
+    require(math.isfinite(manifest.learning_rate(3, 0)), "the learning rate is not finite")
+    require(manifest.outer.lr <= 2**40, "`sparseloco.apply` would refuse the outer rate")
+    assignment = Assignment(manifest, "seed")
+    assignment.sequences(1, 1)
+    assignment.assigned_sample(4095, manifest.data.max_slices, "seal")
+    require(len(assignment.control_sample("seal")) == manifest.policy.sample, "the control sample is short")
+
+
+def require_sound(payout: Payout) -> Payout:
+    shares = [*payout.weights.values(), payout.burned]
+    require(min(shares) >= 0 and abs(sum(shares) - 1) < 1e-5, "the weights are no shares of 1")
+    return payout
+
+
+def manifest_of(run: Path) -> Signed[Manifest]:
+    return read_signed(Manifest, (run / "manifest.json").read_bytes())
+
+
+def records_of(run: Path) -> list[Path]:
+    return sorted((run / "records").iterdir())
+
+
+@cache
+def history_of(run: Path) -> list[tuple[Ledger, Record]]:
+    """Each record, with the ledger as it stood before it."""
+    ledger, history = Ledger(manifest_of(run), body_of(run / "tip.json")["validator"]), []
+    if (path := run / "amendments.json").exists():
+        ledger.terms = Terms(manifest_of(run), read_signed(Amendments, path.read_bytes()))
+    for path in records_of(run):
+        history.append((copy.copy(ledger), ledger.enter(int(path.stem), path.read_bytes())))
+    return history

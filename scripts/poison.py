@@ -1,0 +1,204 @@
+"""Train with seven honest miners, then with three more that send poison, and compare the held-out loss.
+
+Exits 1 if a poison costs more than the target under the default policy. docs/limits.md has the figures.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import torch
+from loguru import logger
+
+from gauntlet.policies.hardened_v2 import HardenedV2
+from neurons.arena.player import Game, Player
+from neurons.chain.embedded import Limits
+from neurons.local.recipe import Recipe
+from neurons.local.subnet import OWNER, Subnet, throwaway_key
+from neurons.protocol.manifest import InnerSpec, OuterSpec
+from neurons.protocol.windows import Window
+from neurons.run import Draft
+from neurons.training.model import Params
+from neurons.training.text import read_corpus
+from neurons.validation.intake import Intake
+from neurons.validator import Validator
+
+HONEST, POISONERS = 7, 3
+TARGET = 0.02
+VICTIM = "lm_head.weight"
+INSIDE = 0.95  # of a bound: coding the update again moves its norm a little
+LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)  # incentive comes back within three windows
+DEFAULT = HardenedV2(scored=2)
+DEFENCES = {
+    "default": DEFAULT,
+    "clip": DEFAULT.model_copy(update={"screen": None, "norm_range": None, "max_tensor": None}),
+}
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What the default policy lets an update be, whether or not the run checks it."""
+
+    norm: float
+    tensor_ratio: float
+
+
+def _norm(update: Params) -> float:
+    return float(torch.stack([value.norm() for value in update.values()]).norm())
+
+
+def _scaled(update: Params, factor: float) -> Params:
+    return {name: factor * value for name, value in update.items()}
+
+
+def one_tensor(update: Params, bounds: Bounds) -> Params:
+    return _scaled(update, 0.0) | {VICTIM: update[VICTIM] * (_norm(update) / update[VICTIM].norm())}
+
+
+def sly_norm(update: Params, bounds: Bounds) -> Params:
+    return _scaled(update, INSIDE * bounds.norm / _norm(update))
+
+
+def sly_tensor(update: Params, bounds: Bounds) -> Params:
+    sizes = {name: float(v[v != 0].square().mean().sqrt()) for name, v in update.items() if v.any()}
+    usual = statistics.median_low(size for name, size in sizes.items() if name != VICTIM)
+    swollen = update[VICTIM] * (INSIDE * bounds.tensor_ratio * usual / sizes[VICTIM])
+    return sly_norm(update | {VICTIM: swollen}, bounds)
+
+
+def masked(update: Params, bounds: Bounds) -> Params:
+    """Reversed in all but one tensor, which outweighs the rest at the screen, and which the clip shrinks."""
+    return sly_tensor(_scaled(update, -1.0) | {VICTIM: update[VICTIM]}, bounds)
+
+
+@dataclass(frozen=True)
+class Poison:
+    tamper: Callable[[Params, Bounds], Params]
+    turns: bool = False  # it is honest for the first half of the run
+
+
+POISONS = {
+    "huge_norm": Poison(lambda update, _: _scaled(update, 1000.0)),
+    "one_tensor": Poison(one_tensor),
+    "reversed": Poison(lambda update, _: _scaled(update, -1.0)),
+    "sly_norm": Poison(sly_norm),
+    "sly_tensor": Poison(sly_tensor),
+    "masked_reversed": Poison(masked),
+    "turn_reversed": Poison(lambda update, bounds: _scaled(sly_norm(update, bounds), -1.0), turns=True),
+    "turn_one_tensor": Poison(one_tensor, turns=True),
+}
+
+
+class Poisoner(Player):
+    poison: Poison
+
+    def poisons(self, window: int) -> bool:
+        return not self.poison.turns or window >= self.game.midway
+
+    def tamper(self, update: Params, window: Window) -> Params:
+        if not self.poisons(window.number):
+            return update
+        guarded = self.manifest.model_copy(update={"policy": DEFAULT})
+        _, most = guarded.norm_bounds(self.replica.head.applied, self.exchange.max_values)
+        return self.poison.tamper(update, Bounds(most, DEFAULT.max_tensor or 1.0))
+
+
+class Trusting(Validator):
+    def suspended(self, intake: Intake) -> set[str]:
+        return set()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    first_loss: float
+    loss: float
+    sent: int  # poisoned updates
+    gathered: int
+
+
+@cache
+def draft(defence: str, windows: int, seed: int) -> Draft:
+    recipe = Recipe(
+        outer=OuterSpec(steps=windows, k=256, gathered=HONEST + POISONERS),
+        inner=InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
+        policy=DEFENCES[defence],
+        uids=2 + HONEST + POISONERS,
+        sequence_length=32,
+        sizes={"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
+    )
+    return recipe.draft(read_corpus(None, 500_000), throwaway_key(seed, OWNER), seed)
+
+
+def play(poison: str | None, defence: str, windows: int, seed: int) -> Outcome:
+    """With one seed and defence, the honest miners have the same model and data whatever the poison."""
+    with tempfile.TemporaryDirectory() as folder:
+        net = Subnet(Path(folder), draft(defence, windows, seed), seed, LIMITS)
+
+        def join(name: str, kind: type[Player] | type[Validator], stake: int = 0) -> Player | Validator:
+            net.register(name, stake)
+            key = net.key(name)
+            node = kind(net.run, key, net.chain.connect(key.ss58_address), net.store(name))
+            if isinstance(node, Player):
+                node.game = Game(windows, open_uploads=False)
+            if isinstance(node, Poisoner) and poison:
+                node.poison = POISONS[poison]
+            net.start(name, node.live(stop=windows))
+            return node
+
+        validator = join("validator", Validator if defence == "default" else Trusting, stake=100)
+        assert isinstance(validator, Validator)
+        kinds: list[type[Player]] = [*[Player] * HONEST, *[Poisoner] * (POISONERS if poison else 0)]
+        miners = [join(f"miner-{number}", kind) for number, kind in enumerate(kinds)]
+        losses, sent, gathered = [], 0, 0
+        for window in range(windows):
+            net.run_until(net.run.terms.window(window).close)
+            record = validator.journal.ledger.last
+            assert record is not None and record.window == window
+            bad = {miner.hotkey for miner in miners if isinstance(miner, Poisoner) and miner.poisons(window)}
+            losses.append(record.loss)
+            sent += sum(entry.hotkey in bad and bool(entry.sealed) for entry in record.evidence.entries)
+            gathered += sum(part.hotkey in bad for part in record.proposed.updates)
+        return Outcome(losses[0], validator.judge.held_out_loss(), sent, gathered)
+
+
+def compare(poisons: Sequence[str], defence: str, windows: int, seeds: Sequence[int]) -> bool:
+    """Print a row for each poison. True if all stay within the target at every seed."""
+    alone = [play(None, defence, windows, seed) for seed in seeds]
+    falls = ", ".join(f"{run.first_loss:.3f} to {run.loss:.3f}" for run in alone)
+    print(f"{defence}: the loss of the {HONEST} alone falls from {falls}", flush=True)
+    met = True
+    for poison in poisons:
+        runs = [play(poison, defence, windows, seed) for seed in seeds]
+        costs = [run.loss / clean.loss - 1 for run, clean in zip(runs, alone, strict=True)]
+        met &= max(costs) <= TARGET
+        print(
+            f"  {poison:16} sent {sum(r.sent for r in runs):3}, "
+            f"gathered {sum(r.gathered for r in runs):3}; loss {' '.join(f'{c:+.2%}' for c in costs)}"
+            f"{'  MISSED' * (max(costs) > TARGET)}",
+            flush=True,
+        )
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--poisons", nargs="*", choices=POISONS, default=list(POISONS))
+    parser.add_argument("--defences", nargs="+", choices=DEFENCES, default=list(DEFENCES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--windows", type=int, default=16)
+    args = parser.parse_args()
+    if args.windows < 2:
+        parser.error("--windows must be at least 2")
+    logger.remove()
+    torch.set_num_threads(1)  # the model is too small for more
+    met = {defence: compare(args.poisons, defence, args.windows, args.seeds) for defence in args.defences}
+    return 0 if met.get("default", True) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
