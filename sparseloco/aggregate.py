@@ -41,18 +41,18 @@ def apply(
     layout.require(params)
     _require_steppable(params)
     chosen = {name: backends.choose(backend, param.device) for name, param in params.items()}
-    updates = _checked(list(payloads), layout, backend)
+    updates = checked(list(payloads), layout, backend)
     if not updates:
         return
 
-    frames, tables = [update.frame for update in updates], _tables(updates, layout, clip)
+    frames, values = [update.frame for update in updates], tables(updates, layout, clip)
     divisors = np.arange(len(updates) + 1).clip(1) if mean == "senders" else len(updates)
     scales = np.full(len(updates) + 1, lr / divisors, np.float32)
 
     def step(flat: dict[str, Tensor], numbers: Sequence[int], threaded: bool) -> None:
         def step_segment(number: int) -> None:
             segment = layout.segments[number]
-            chosen[segment.name].aggregate(segment.of(flat), segment, number, frames, tables[number], scales)
+            chosen[segment.name].aggregate(segment.of(flat), segment, number, frames, values[number], scales)
 
         backends.spread(step_segment, numbers, int(layout.sizes[numbers].sum()) if threaded else 0)
 
@@ -86,7 +86,7 @@ def _require_steppable(params: Mapping[str, Tensor]) -> None:
             raise ValueError(f"{name!r} and {twin!r} are one tensor; pass dict(model.named_parameters())")
 
 
-def _checked(payloads: list[Bytes | Payload], layout: Layout, backend: backends.BackendName) -> list[Payload]:
+def checked(payloads: list[Bytes | Payload], layout: Layout, backend: backends.BackendName) -> list[Payload]:
     def check(payload: Bytes | Payload) -> Payload:
         if not isinstance(payload, Payload):
             return Payload(payload, layout, backend=backend)
@@ -97,7 +97,7 @@ def _checked(payloads: list[Bytes | Payload], layout: Layout, backend: backends.
     return backends.spread(check, payloads, int(layout.sizes.sum()))
 
 
-def _tables(updates: Sequence[Payload], layout: Layout, clip: bool) -> Floats:
+def tables(updates: Sequence[Payload], layout: Layout, clip: bool) -> Floats:
     """Segments × payloads × 4: the value of each code, with the clip folded in."""
     levels = np.stack([update.frame.levels for update in updates], axis=1)
     if clip:
