@@ -4,7 +4,7 @@ WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo localnet test bench fuzz poison lint format setup cuda pins
+.PHONY: demo localnet test soak bench fuzz poison lint format setup cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
@@ -15,6 +15,10 @@ localnet: $(READY)  ## The same with real processes, the real SDK and MinIO. Opt
 test: $(READY)  ## The tests that need MinIO or the chain's metadata skip if those cannot be installed
 	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+soak: $(READY)  ## Simulate 1,000 seeds of faults, and then a long run. Options: ARGS="--seed 1000 --seeds 50"
+	$(BIN)/python -m simulation --seeds 1000 $(ARGS)
+	$(BIN)/python -m simulation.longevity
 
 bench: $(READY)  ## Time the kernels against plain torch
 	@$(BIN)/python scripts/bench.py --baseline $(BASELINE) $(ARGS)

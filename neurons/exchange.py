@@ -15,7 +15,7 @@ from neurons.storage import Store, StoreError
 from neurons.storage.fetch import NotFound, Place, fetch
 
 CANARY = b"gauntlet canary\n"
-CANARY_READS = 8
+CANARY_READS = 16
 LEAST_TIMEOUT_S = 1.0  # for chains with fast blocks
 
 
@@ -70,7 +70,9 @@ class Exchange:
         def parse(data: bytes) -> Step:
             if sha256(data) != digest:
                 raise FormatError("the step is not the one that was voted for")
-            return Step.decode(data)
+            if (step := Step.decode(data)).digest != digest:  # we could not serve it again
+                raise FormatError("the step is not in canonical form")
+            return step
 
         places = [(address, self.run.keys.step(digest)) for address in addresses]
         return fetch(self.store, places, parse, limit=Step.MAX_BYTES, timeout_s=self.short_timeout_s)

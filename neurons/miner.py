@@ -196,7 +196,7 @@ class Miner(Node):
         record = Feedback(self.store, self.run.id, validators).record(number)
         entry = record.entry(self.hotkey) if record else None
         if record is None or entry is None:
-            note("no_verdict", f"No validator has published a verdict on us for window {number}", "WARNING")
+            note("no_verdict", f"No validator's verdict on us for window {number} could be read", "WARNING")
             return
         verdict, pay = entry.verdict, record.weights.get(self.hotkey, 0.0)
         gathered = any(part.hotkey == self.hotkey for part in record.proposed.updates)

@@ -98,6 +98,9 @@ class Node(ABC):
         while True:
             try:
                 self._enter(block)
+                if block < self.window.open:  # an amendment that we had not seen has moved it
+                    yield (block := self.window.open)
+                    continue
                 self.follow(self.window)
                 break
             except Outage as error:

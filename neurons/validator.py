@@ -88,6 +88,7 @@ class Validator(Node):
         self.hold(intake)
         if not (proposal and choice):
             raise Outage("the chain has moved past the fast checks, so we give no verdicts")
+        intake.download(self.draw(intake))  # now, so that it is on our mirror when the others look for it
 
         # Score before stepping: these updates were trained from the parameters that we still hold.
         yield window.close
@@ -183,23 +184,26 @@ class Validator(Node):
     def hold(self, intake: Intake) -> None:
         self.replica.held = {update.upload.header.digest: update for update in intake.updates.values()}
 
+    def draw(self, intake: Intake) -> list[str]:
+        # The order is over all who sealed, which the chain decides, so every validator has the same one.
+        registered_at = {hotkey: intake.neurons[hotkey].registered_at for hotkey in intake.seals}
+        new_since = intake.window.open - self.policy.newcomer_windows * self.manifest.timing.window_blocks
+        order = scoring.order(registered_at, new_since, intake.reveal_hash)
+        # A miner whose sealed header fails stage 1 cannot have chosen that after the draw, and sits out.
+        liable = {*intake.headers, *intake.unserved()}
+        return scoring.draw(
+            (h for h in order if h in liable), lambda h: h in intake.headers, self.policy.scored
+        )
+
     def score(self, intake: Intake, ballot: Ballot, choice: Step) -> Probe:
         """Stage 2, for as long as it does not hold up the next window's fast checks."""
-        window, timing = intake.window, self.manifest.timing
+        window = intake.window
         mirrors = [address for hotkey, address in ballot.addresses.items() if hotkey != self.hotkey]
         until = midway(self.run.terms.window(window.number + 1))  # the rest of the time is for measuring
         intake.settle_headers(until)
         intake.search_mirrors(intake.unserved(), mirrors, until)
 
-        # The order is over all who sealed, which the chain decides, so every validator has the same one.
-        registered_at = {hotkey: intake.neurons[hotkey].registered_at for hotkey in intake.seals}
-        new_since = window.open - self.policy.newcomer_windows * timing.window_blocks
-        order = scoring.order(registered_at, new_since, intake.reveal_hash)
-        # A miner whose sealed header fails stage 1 cannot have chosen that after the draw, and sits out.
-        liable = {*intake.headers, *intake.unserved()}
-        drawn = scoring.draw(
-            (h for h in order if h in liable), lambda h: h in intake.headers, self.policy.scored
-        )
+        drawn = self.draw(intake)
         updates = intake.download((hotkey for hotkey in drawn if hotkey in intake.headers), mirrors, until)
 
         subjects = {

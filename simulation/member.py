@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 
 NETUID = 1
 KEEP_WINDOWS = 6
+SNAPSHOT_WINDOWS = 8  # so that a seed meets several
 SIGTERM = 15
 
 
@@ -68,11 +69,10 @@ class Member:
             self._task = self.world.clock.spawn(self._process)
 
     def stop(self, blocks: int = 0, gently: bool = False) -> None:
-        self.down_until = self.world.chain.head + blocks
         if self._task is not None:
             with suppress(Stopped, Killed):  # if it had not begun
                 self._task.throw(Stopped(SIGTERM) if gently else Killed())
-        self._task = None
+        self._task, self.down_until = None, self.world.chain.head + blocks
 
     def _process(self) -> None:
         self.bucket = ToyBucket(self.world, self.site)
@@ -87,8 +87,7 @@ class Member:
             except (Stopped, Outage):
                 pass
             except Killed:
-                pause = self.world.random.choice([0, 1, 5, 20])
-                self.down_until = max(self.down_until, self.world.chain.head + pause)
+                self.down_until = self.world.chain.head + self.world.random.choice([0, 1, 5, 20])
             except UserError as error:
                 if "was evicted" not in str(error):
                     raise
@@ -99,6 +98,8 @@ class Member:
     def _build(self, run: Run, means: Means) -> Role:
         role = Mining(run, means, 1, self.miner) if self.miner else Validating(run, means)
         role.node.data.in_background = _at_once
+        if isinstance(role, Validating):
+            role.node.journal.snapshot_windows, role.backfill.at_a_time = SNAPSHOT_WINDOWS, 1
         self.role = role
         return _Mortal(role)
 

@@ -57,7 +57,8 @@ def _data() -> tuple[tuple[ShardSpec, ...], ShardSpec, dict[str, bytes]]:
     return shards.split(tokens, held_out=4, seed=0)
 
 
-def draft(owner: Signer, gathered: int, scored: int) -> Draft:
+def draft(owner: Signer, gathered: int, scored: int, **changes: object) -> Draft:
+    """`changes` are to fields of the manifest."""
     training, held_out, files = _data()
     params = {"table": torch.zeros(VOCABULARY, VOCABULARY), "bias": torch.zeros(VOCABULARY)}
     manifest = Manifest(
@@ -76,4 +77,4 @@ def draft(owner: Signer, gathered: int, scored: int) -> Draft:
         policy=HardenedV2(scored=scored, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
         burn=0.1,
     )
-    return Draft(sign(manifest, owner), b"", files, params)
+    return Draft(sign(manifest.model_copy(update=changes), owner), b"", files, params)

@@ -1,7 +1,7 @@
 """One seed's network: who is in it, and its windows of storm and calm."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -71,6 +71,7 @@ class Trial:
         if self.saboteur:
             chain.register(self.saboteur.hotkey, hostile)
         self.referee, self.weather = Referee(self.world, self.run), Weather(self)
+        self.on_block: Callable[[int], None] = lambda head: None
         self.number = 0  # of the window
         self._stormy, self._storm_left, self._calm_since = False, 0, -CALM_WINDOWS + 2
         chain.advance(toy.TIMING.start_block)
@@ -79,15 +80,16 @@ class Trial:
     def miners(self) -> list[Member]:
         return [member for member in self.members if member.miner is Miner]
 
-    def play(self, windows: int, storms: bool = True) -> None:
+    def play(self, windows: int, storms: bool = True, must_move: bool = True) -> None:
         """Raises Violation, or whatever a node did not survive."""
         for _ in range(windows):
             window = self.run.terms.window(self.number)
             if storms:
                 self._turn_weather()
-            self._play(window)
+            self._play(window, everyone=must_move and self._recovered(RECOVERY_WINDOWS))
             self.referee.close(self.run, window)
-            if self._recovered(RECOVERY_WINDOWS - 1) and self.referee.moved_in < self._calm_since:
+            due = must_move and self._recovered(RECOVERY_WINDOWS - 1)
+            if due and self.referee.moved_in <= self.number - RECOVERY_WINDOWS:
                 raise Violation(f"the run has not moved since the faults ended, in window {self._calm_since}")
             self.number += 1
 
@@ -103,11 +105,11 @@ class Trial:
             else:
                 self._join(f"m{len(self.world.sites)}", Miner)
 
-    def amend(self) -> None:
+    def amend(self, train_blocks: int | None = None) -> None:
         self.world.fired["amendment"] += 1
         random, run = self.world.random, self.run
         last = Amendment.restating(run.terms.revisions[-1], self.number + NOTICE_WINDOWS)
-        phases = last.phases.model_copy(update={"train_blocks": random.choice([18, 20, 22])})
+        phases = last.phases.model_copy(update={"train_blocks": train_blocks or random.choice([18, 20, 22])})
         terms = {"burn": random.uniform(0.05, 0.5), "k": random.choice([256, 384, 512]), "phases": phases}
         changes = *run.terms.changes, last.model_copy(update=terms)
         signed = sign(Amendments(run=run.id, owner=self.owner.hotkey, changes=changes), self.owner.key)
@@ -126,9 +128,10 @@ class Trial:
         elif self.number >= self._calm_since + CALM_WINDOWS:
             self._stormy, self._storm_left = True, self.world.random.randint(2, 12)
 
-    def _play(self, window: Window) -> None:
+    def _play(self, window: Window, everyone: bool) -> None:
         world, chain = self.world, self.world.chain
         while chain.head < window.close:
+            self.on_block(chain.head)
             if self._stormy:
                 self.weather.strike()
             for member in self.members:
@@ -142,14 +145,11 @@ class Trial:
                 self.saboteur.act(self.run, window)
             world.clock.pass_time(1)
             if chain.head == window.propose:
-                self._require_one_model(window)
+                members = [member for member in self.members if member.honest and member.wanted]
+                self.referee.require_one_model(members, window, everyone)
             chain.advance()
             if not self.weather.final_held:
                 world.final = chain.head - chain.limits.finality_blocks
-
-    def _require_one_model(self, window: Window) -> None:
-        members = [member for member in self.members if member.honest and member.wanted]
-        self.referee.require_one_model(members, window, everyone=self._recovered(RECOVERY_WINDOWS))
 
     def _join(self, name: str, miner: type[Miner] | None, stake: int = 0) -> Member:
         self.world.chain.register(throwaway_key(0, name).ss58_address, stake)

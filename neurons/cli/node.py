@@ -1,5 +1,6 @@
 """`gauntlet miner` and `gauntlet validator`"""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 
 def command(settings: Settings, role: str, slices: str = "auto", strategy: str = "honest") -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("a node runs as one process on one device; start it without torchrun")
     if not re.fullmatch("auto|[1-9][0-9]{0,5}", slices):
         raise UserError(f"--slices is {slices!r}; give auto, or a whole number from 1")
     if strategy != "honest" and not settings.local_buckets:
@@ -62,6 +65,7 @@ def _serve(station: Station, role: str, slices: int | None, strategy: str) -> No
         torch.set_num_threads(settings.threads)
     cautions += _require(machine.QUICK, station, role)
 
+    _compile_kernels()
     first = station.run
 
     def build(run: Run) -> "Role":
@@ -81,6 +85,18 @@ def _serve(station: Station, role: str, slices: int | None, strategy: str) -> No
             Driver(station.finder, build, settings.run).serve(first)
         except torch.OutOfMemoryError as error:
             raise UserError(f"{compute.device} ran out of memory; lower --micro-batch") from error
+
+
+def _compile_kernels() -> None:
+    """The first time on a machine it takes seconds, which must not come out of a window."""
+    import torch
+
+    import sparseloco
+
+    params = {"": torch.ones(1)}
+    payload = sparseloco.Compressor({"": (1,)}).compress(params)
+    sparseloco.decompress(payload, {"": (1,)})
+    sparseloco.apply(params, [payload])
 
 
 def _require(wanted: Iterable[checks.Check], station: Station, role: str) -> list[str]:

@@ -12,7 +12,11 @@ from gauntlet.ratings import Rating
 from neurons.protocol.documents import Signable
 from neurons.protocol.records import Link, Tip
 
+MAX_RATING = 1000  # a match takes the exponential of mu, and the square of sigma
+
 Unsigned = Annotated[float, Field(ge=0)]
+Mu = Annotated[float, Field(ge=-MAX_RATING, le=MAX_RATING)]
+Sigma = Annotated[float, Field(gt=0, le=MAX_RATING)]
 Tally = tuple[float, float]
 
 
@@ -21,7 +25,7 @@ class Row(Frozen):
 
     hotkey: Hotkey
     registered_at: Count
-    rating: tuple[float, Annotated[float, Field(gt=0)]]  # mu and sigma
+    rating: tuple[Mu, Sigma]
     own_work: float
     lifts: tuple[float, Unsigned, Unsigned]  # total, count and variance
     spans: tuple[Tally, ...]
@@ -35,6 +39,8 @@ class Row(Frozen):
     def _all_spans_or_none(self) -> Self:
         if len(self.spans) not in (0, SPANS):
             raise ValueError(f"there are {SPANS} spans, or none")
+        if self.memory[1] and not self.spans:
+            raise ValueError("there is a memory without spans")
         return self
 
     @property

@@ -31,6 +31,7 @@ class Backfill:
     def __init__(self, copies: Copying, ledger: Ledger) -> None:
         self.copies, self.ledger, self.keys = copies, ledger, Keys(ledger.run[:16])
         copies.stale.update(self.keys.folder(name).removesuffix("/") for name in KINDS)
+        self.at_a_time = AT_A_TIME
         self._stretches: list[Stretch] = []
         self._newest = -1  # the last window that a stretch has covered
 
@@ -42,7 +43,7 @@ class Backfill:
             else:
                 self.copies.stale.discard(key)
         self._plan()
-        for _ in range(AT_A_TIME):
+        for _ in range(self.at_a_time):
             if not self._stretches or not self._check(stretch := self._stretches[-1]):
                 return
             if stretch.last < stretch.first:

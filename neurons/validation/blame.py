@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 CANARY_READS = 32  # after each round of tries
 SURE = 1e-6
+LIKELY = 1e-3  # two tries on a sound link
 LEAST_TRIES = 2
 MOST_TRIES = 24
 
@@ -33,4 +34,4 @@ class Case:
     @property
     def likely(self) -> bool:
         """Enough once time has run out. Else a miner whose bucket hangs could void every window."""
-        return self.proved or (self.tries >= LEAST_TRIES and not self.shaky)
+        return self.doubt <= LIKELY

@@ -47,7 +47,7 @@ class Vigil:
             self.saw(window, "the window's start was final too late")
         for block in (window.open + midway(window)) // 2, midway(window), window.seal:
             yield block
-            if 4 * exchange.canary_losses() > CANARY_READS:
+            if 2 * exchange.canary_losses() > CANARY_READS:  # miners' retries make up for fewer
                 self.saw(window, "our bucket could not be read")
         uploads_from = self._woke_at
         yield window.reveal

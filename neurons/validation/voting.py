@@ -65,15 +65,16 @@ class Voting:
         """
         ballot = self.run.ballot(self.chain, self.window.propose)
         addresses, number = ballot.addresses, self.window.number
-        others = {hotkey: address for hotkey, address in addresses.items() if hotkey != self.hotkey}
-        proposals = self.intake.exchange.proposals(others, number)
+        # After a restart, our own bucket may hold one that we have yet to check again.
+        unread = {h: address for h, address in addresses.items() if not (self.proposal and h == self.hotkey)}
+        proposals = self.intake.exchange.proposals(unread, number)
         proposals = {hotkey: step for hotkey, step in proposals.items() if self._well_formed(step)}
         if self.proposal and self.hotkey in addresses:
             proposals[self.hotkey] = self.proposal
         line = [hotkey for hotkey in ballot.line(number, number - self.head.applied) if hotkey in proposals]
         common = _common(proposals, ballot.stakes)
         for hotkey in sorted(line, key=lambda hotkey: not _mostly(common, proposals[hotkey])):
-            if hotkey == self.hotkey:
+            if self.proposal and hotkey == self.hotkey:
                 break
             if self._sound(proposals[hotkey], addresses[hotkey]):
                 return proposals[hotkey]

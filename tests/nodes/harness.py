@@ -12,6 +12,7 @@ from neurons.local.subnet import OWNER, Subnet, throwaway_key
 from neurons.miner import Miner
 from neurons.owner.amend import Request, amended
 from neurons.owner.sizing import Room
+from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import read_signed
 from neurons.protocol.manifest import AgreementSpec, InnerSpec, OuterSpec
 from neurons.protocol.records import Record
@@ -19,6 +20,7 @@ from neurons.run import Run
 from neurons.storage import StoreError
 from neurons.training.text import read_corpus
 from neurons.validator import Validator
+from simulation import toy
 
 TINY = Recipe(
     outer=OuterSpec(steps=20, k=256, gathered=2),
@@ -79,8 +81,10 @@ class Failing:
 
 
 class Net(Subnet):
+    draft = staticmethod(draft)
+
     def __init__(self, folder, miners="abc", validator=True, limits=LIMITS, owner_stake=0, **changes):
-        super().__init__(folder, draft(**changes), limits=limits, owner_stake=owner_stake)
+        super().__init__(folder, self.draft(**changes), limits=limits, owner_stake=owner_stake)
         self.nodes = {}
         if validator:
             self.add("v", Validator, stake=100)
@@ -142,3 +146,29 @@ class Net(Subnet):
 
     def replay(self, validator="v"):
         return replay(self.path(validator, self.run.keys.tip).parent)
+
+
+class ToyNet(Net):
+    """On the simulation's model, for tests of many windows or nodes. `stakes` are those of v, w, x and y."""
+
+    def __init__(self, folder, miners="abc", stakes=(100,), **options):
+        super().__init__(folder, miners, validator=False, **options)
+        for name, stake in zip("vwxy", stakes, strict=False):
+            self.add(name, Validator, stake)
+
+    @staticmethod
+    def draft(gathered=5, scored=8, **changes):
+        return toy.draft(throwaway_key(0, OWNER), gathered, scored, **changes)
+
+    def recorded(self, validator="v"):
+        return sorted(
+            int(path.stem) for path in self.path(validator, self.run.keys.record(0)).parent.iterdir()
+        )
+
+    def applied(self):
+        (count,) = {self.nodes[name].replica.head.applied for name in self._waiting}
+        return count
+
+    def vote(self, name, window, digest):
+        vote = self.run.commitment(Kind.VOTE, self.window(window), digest, f"folder:{name}")
+        self.chain.commit(self.hotkey(name), vote, self.window(window).close)

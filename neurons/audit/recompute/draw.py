@@ -8,7 +8,7 @@ from neurons.protocol.windows import Timing
 
 
 def due(record: Record, timing: Timing) -> list[str]:
-    """The draw of `Validator.score`. An entry has slices only if its header passed."""
+    """That of `Validator.draw`. An entry has slices only if its header passed."""
     sealed = {entry.hotkey: entry for entry in record.evidence.entries if entry.sealed}
     new_since = timing.window(record.window).open - record.policy.newcomer_windows * timing.window_blocks
     order = scoring.order({h: e.registered_at for h, e in sealed.items()}, new_since, record.reveal_hash)

@@ -1,0 +1,109 @@
+"""The last release and this one in one run: nodes are upgraded, and rolled back, at any point of a window."""
+
+import importlib
+import io
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from neurons import protocol
+from tests.nodes.harness import Through, ToyNet
+
+ROOT = Path(__file__).parents[2]
+LAST_RELEASE = os.environ.get("LAST_RELEASE", "987ed21")
+MODULES = "run", "service.roles", "storage.folder", "chain", "audit.replay"
+NODES = "vwab"
+
+
+def release(package):
+    return SimpleNamespace(
+        **{m.rpartition(".")[2]: importlib.import_module(f"{package}.{m}") for m in MODULES}
+    )
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    """Its nodes and rules, from git, under other names. The optimizer's bits are pinned by golden files."""
+    archive = subprocess.run(
+        ["git", "archive", LAST_RELEASE, "neurons", "gauntlet"], cwd=ROOT, capture_output=True, check=False
+    )
+    if archive.returncode:
+        pytest.skip(f"this clone has no commit {LAST_RELEASE}")
+    folder = tmp_path_factory.mktemp("release")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        for file in filter(lambda file: file.name.endswith(".py"), files):
+            source = files.extractfile(file).read().decode()
+            (path := folder / f"old_{file.name}").parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(re.sub(r"(?m)^( *from )(neurons|gauntlet)\b", r"\1old_\2", source), "utf-8")
+    sys.path.insert(0, str(folder))
+    yield release("old_neurons")
+    sys.path.remove(str(folder))
+
+
+class Mixed(ToyNet):
+    def __init__(self, folder, code):
+        super().__init__(folder, "", stakes=())
+        self.roles, self.version_keys = {}, set()
+        for name, stake in zip(NODES, (60, 40, 0, 0), strict=True):
+            self.register(name, stake)
+        self.chain.advance(3)
+        for name in NODES:
+            self.restart(name, code)
+
+    def restart(self, name, code):
+        """As on SIGTERM."""
+
+        def write(real, *args, **options):
+            try:
+                real(*args, **options)
+            except release("neurons").chain.ChainError as error:
+                raise code.chain.ChainError(str(error)) from error
+
+        def set_weights(real, weights, version_key):
+            self.version_keys.add(version_key)
+            write(real, weights, version_key)
+
+        if name in self.roles:
+            self.roles[name].close()
+        store = code.folder.FolderStore(self.buckets, name)
+        chain = Through(self.chain.connect(self.hotkey(name)), commit=write, set_weights=set_weights)
+        means = code.roles.Means(
+            key=self.key(name), chain=chain, bucket=store, folder=self.buckets / f"{name}.state"
+        )
+        run = code.run.Run.open(store, self.run.address, self.run.id, self.chain.owner_hotkey)
+        role = code.roles.Validating(run, means) if name in "vw" else code.roles.Mining(run, means, 1)
+        self.roles[name], self.nodes[name] = role, role.node
+        self.start(name, role.node.live())
+
+
+@pytest.fixture(scope="module")
+def undisturbed(old, tmp_path_factory):
+    return Mixed(tmp_path_factory.mktemp("undisturbed"), old).finish(7)
+
+
+@pytest.mark.parametrize("direction", ["upgrade", "rollback"])
+@pytest.mark.parametrize(("deadline", "blocks"), [("open", 1), ("seal", -2), ("reveal", 1), ("propose", 1)])
+def test_a_node_keeps_its_state_and_hash_and_loses_at_most_a_window(
+    tmp_path, old, undisturbed, direction, deadline, blocks
+):
+    before, after = (old, release("neurons"))[:: 1 if direction == "upgrade" else -1]
+    net = Mixed(tmp_path, before)
+    for window, name in enumerate(NODES, 3):  # one after another, so that both releases run side by side
+        net.run_until(getattr(net.window(window), deadline) + blocks)
+        net.restart(name, after)
+    # A miner that had lost its optimizer or its error feedback would send other updates.
+    assert net.finish(7).hashes() == undisturbed.hashes()
+    assert len(net.hashes()) == 1
+    for name in "vw":
+        assert len(net.recorded(name)) >= 7
+        assert net.record(7, name).number == len(net.recorded(name)) - 1
+        assert all(net.entry(w, miner, name).verdict.ok for w in net.recorded(name) for miner in "ab")
+        for code in before, after:
+            assert code.replay.replay(net.path(name, net.run.keys.tip).parent).mismatch is None
+    assert net.version_keys == {protocol.VERSION}

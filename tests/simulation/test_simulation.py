@@ -1,0 +1,65 @@
+"""That the simulation repeats itself, and that it can fail."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sparseloco
+from neurons.validation import blame, payroll
+from neurons.validation.vigil import Vigil
+from neurons.validator import Validator
+from simulation.soak import attempt
+
+
+def test_a_seed_gives_the_same_run_in_another_process():
+    command = [sys.executable, "-m", "simulation", "--seed", "2", "--windows", "12"]
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"PYTHONHASHSEED": "7"}}
+    printed = subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
+    assert f"Fingerprint: {attempt(2, 12).fingerprint}" in printed
+    assert attempt(3, 12).fingerprint not in printed
+
+
+def miners_sum_in_another_order(patch):
+    def apply(params, payloads, *args, real=sparseloco.apply, **options):
+        serves = sys._getframe(1).f_locals["self"].serves
+        real(params, payloads if serves else payloads[::-1], *args, **options)
+
+    patch.setattr(sparseloco, "apply", apply)
+
+
+def one_failed_read_is_blamed(patch):
+    patch.setattr(blame.Case, "proved", True)
+
+
+def miners_are_judged_although_our_bucket_was_down(patch):
+    patch.setattr(Vigil, "require_fair", lambda *_: None)
+
+
+def weights_are_the_last_records_alone(patch):
+    real = payroll.Payroll.note
+    patch.setattr(payroll.Payroll, "note", lambda self, record: (self._recent.clear(), real(self, record)))
+
+
+def a_withheld_winner_is_awaited_for_good(patch):
+    patch.setattr(Validator, "stranded", lambda *_: iter(()))
+
+
+@pytest.mark.parametrize(
+    ("fault", "seed", "caught"),
+    [
+        (miners_sum_in_another_order, 0, "hold different models"),
+        (one_failed_read_is_blamed, 0, "penalised m. in window .* for no fault of its own.*unserved"),
+        (miners_are_judged_although_our_bucket_was_down, 0, "penalised m. .*missed"),
+        (weights_are_the_last_records_alone, 0, "but its records give"),
+        (a_withheld_winner_is_awaited_for_good, 0, "has not moved since the faults ended"),
+    ],
+)
+def test_a_broken_rule_is_caught_with_the_command_that_repeats_it(monkeypatch, fault, seed, caught):
+    fault(monkeypatch)
+    failure = attempt(seed).failure
+    assert re.search(caught, failure or "")
+    assert f"python -m simulation --seed {seed} --windows 50" in failure
