@@ -39,7 +39,7 @@ class Bearing:
 
         None if nothing has won since what we know.
         """
-        built_on = Counter[str]()
+        built_on, voted = Counter[str](), 0
         for number in ballot.windows(before=window):
             if number <= self.window:
                 break
@@ -48,10 +48,10 @@ class Bearing:
             built_on += _parents(ballot, number, exchange)
             if found := ballot.majority(number, built_on):
                 return found
-            if ballot.quorate(number):
-                raise Unreachable(
-                    f"the vote of window {number} was split, and its steps do not show the head"
-                )
+            voted += ballot.votes(number).total()
+            # With the steps that we could not read, a quorum might vouch for something later than the rest.
+            if ballot.quorate(number) or (built_on.total() < voted and ballot.makes_quorum(voted)):
+                raise Unreachable(f"the votes since window {number} do not show the head")
         return None
 
 

@@ -27,12 +27,9 @@ def describe(architecture: str = "llama", **settings: Any) -> ModelSpec:
     _refuse_code(settings)
     with _buildable(architecture):
         config = AutoConfig.for_model(architecture, **settings).to_diff_dict()
-    pinned = {
-        key: value for key, value in config.items() if key not in ("model_type", "transformers_version")
-    }
-    return ModelSpec(
-        architecture=architecture, config=json.loads(json.dumps(pinned))
-    )  # some keys are numbers
+        pinned = {k: value for k, value in config.items() if k not in ("model_type", "transformers_version")}
+        # Through JSON, since some keys are numbers.
+        return ModelSpec(architecture=architecture, config=json.loads(json.dumps(pinned)))
 
 
 def build(spec: ModelSpec, device: str = "cpu") -> nn.Module:

@@ -199,6 +199,16 @@ def test_the_counts_allow_a_snapshot_of_4096_uids_with_64_parts():
     assert 4096 * (values + 1) < Snapshot.MAX_VALUES / 2 and 4096 * containers < Snapshot.MAX_CONTAINERS / 2
 
 
+@pytest.mark.parametrize(
+    "wild", [{"rating": (1e308, 1.0)}, {"rating": (25.0, 1e200)}, {"spans": (), "memory": (1.0, 1.0)}]
+)
+def test_a_standing_that_no_fold_could_give_is_refused(wild):
+    row = rows(history_of(RUNS[-1])[-1][0].payout.standings)[0]
+    assert type(row)(**dict(row)) == row
+    with pytest.raises(ValueError, match=r"rating|without spans"):
+        type(row)(**dict(row) | wild)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])
 def test_a_document_that_an_editor_saved_again_still_opens(encoding):
     text = (AMENDED / "tip.json").read_text("ascii")

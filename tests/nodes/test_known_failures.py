@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import pickle
+import re
 import shutil
 import struct
 import subprocess
@@ -12,11 +13,13 @@ import zlib
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import pytest
 
 import sparseloco
 from gauntlet.evidence import Code
+from gauntlet.policies import LATEST
 from gauntlet.policies.base import loss_scores
 from neurons.chain import ChainError
 from neurons.exchange import Update
@@ -137,9 +140,11 @@ def test_the_pay_of_a_miner_that_stops_is_gone_at_once_and_from_the_weights_with
 
 
 class Uphill(Miner):
+    windows = range(2, 3)
+
     def train(self, window):
         payload, shapes = super().train(window), self.exchange.layout.shapes
-        if window.number != 2:
+        if window.number not in self.windows:
             return payload
         reversed_ = {name: -tensor for name, tensor in sparseloco.decompress(payload, shapes).items()}
         return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(reversed_)
@@ -153,6 +158,20 @@ def test_when_every_loss_score_is_negative_the_window_is_empty_and_the_run_goes_
     assert [score < 0 for score in loss_scores(record.evidence.probe).values()] == [True] * 3
     assert (record.proposed.updates, record.weights, record.burned) == ((), {}, 1)
     assert (net.applied(), len(net.hashes()), net.replay().mismatch) == (3, 1, None)
+
+
+def test_a_penalty_raises_no_negative_score_and_two_negatives_earn_nothing(tmp_path):
+    net = ToyNet(tmp_path, "ab", policy=LATEST["paper"].model_copy(update={"sample": 6}))
+    net.add("z", Uphill).windows = range(99)
+    ledger, identity = net.finish(3).nodes["v"].journal.ledger, net.entry(3, "z").identity
+    net.run_until(net.window(4).reveal)
+    net.stop("z")
+    net.finish(4)
+    before = ledger.payout.standings[identity]
+    assert before.own_work < 0 and before.rating.ordinal < 0
+    assert net.finish(5).entry(5, "z").verdict.code is Code.MISSED
+    assert ledger.payout.standings[identity] == before
+    assert not any(net.hotkey("z") in net.record(window).weights for window in range(6))
 
 
 def test_reserves_stand_in_when_all_that_would_be_gathered_are_absent(tmp_path):
@@ -321,3 +340,11 @@ def test_a_miner_outlasts_a_short_outage_of_the_data_and_of_its_own_bucket(tmp_p
     net.boot("a", store={"read": data, "write": upload})
     assert net.finish(0).entry(0, "a").verdict.ok
     assert (data.fired > 0, upload.fired) == (True, 2)
+
+
+def test_each_test_that_the_docs_name_exists():
+    root = Path(__file__).parents[2]
+    named = set(re.findall(r"`(test_\w+)`", (root / "docs/simulation.md").read_text("utf-8")))
+    sources = "".join(path.read_text("utf-8") for path in (root / "tests").rglob("test_*.py"))
+    assert len(named) > 22
+    assert named <= set(re.findall(r"(?m)^def (\w+)", sources))

@@ -127,3 +127,14 @@ def test_a_joiner_finds_a_head_that_only_small_stakes_together_vouch_for(tmp_pat
     net.finish(3).stop("w")  # from here on, x alone is no quorum
     net.finish(5).add("new")
     assert (net.finish(7).applied(), len(net.hashes())) == (4, 1)
+
+
+def test_a_joiner_that_cannot_read_those_steps_does_not_take_an_older_head(tmp_path):
+    net = ToyNet(tmp_path, "a", (88, 7, 5)).finish(0)
+    net.stop("v")
+    net.finish(3).stop("w")
+    blind = Failing(lambda address, key: address == "folder:x" and net.now() == 6)
+    joiner = net.finish(5).add("new", store={"read": blind})
+    net.run_until(net.window(6).seal)
+    assert (blind.fired > 0, joiner.replica.position) == (True, None)
+    assert net.finish(7).applied() == 4

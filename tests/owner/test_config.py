@@ -132,3 +132,8 @@ def test_the_documented_file_loads_and_every_key_is_documented(tmp_path):
         for key in [f"{table}.{key}" for key in keys] if isinstance(keys, dict) else [table]:
             assert f"`{key}`" in page
     assert all(tomllib.loads(config.preset_text(name))["name"] == name for name in config.PRESETS)
+
+
+def test_a_model_past_the_limits_is_one_message():
+    with pytest.raises(UserError, match="num_hidden_layers is over 4096"):
+        planned(model={"config": {"num_hidden_layers": 5000}})

@@ -32,7 +32,7 @@ def miners_sum_in_another_order(patch):
 
 
 def one_failed_read_is_blamed(patch):
-    patch.setattr(blame.Case, "proved", True)
+    patch.setattr(blame.Case, "failed", lambda case, losses: setattr(case, "doubt", 0.0))
 
 
 def miners_are_judged_although_our_bucket_was_down(patch):
