@@ -8,6 +8,7 @@ from sparseloco.aggregate import apply
 from sparseloco.compressor import Compressor, NonFiniteError
 from sparseloco.hashing import model_hash
 from sparseloco.layout import Layout
+from sparseloco.optimizer import SparseLoCo
 from sparseloco.payload import Payload, decompress
 from sparseloco.wire import PayloadError, max_payload_bytes
 
@@ -17,6 +18,7 @@ __all__ = [
     "NonFiniteError",
     "Payload",
     "PayloadError",
+    "SparseLoCo",
     "apply",
     "decompress",
     "max_payload_bytes",

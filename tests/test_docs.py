@@ -8,12 +8,11 @@ from gauntlet.policies import LATEST
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_library_example_runs(capsys):
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/sparseloco.md").read_text("utf-8"), re.DOTALL
-    )
-    exec(example, {})
-    assert re.fullmatch(r"\d+ bytes; [0-9a-f]{64}\n", capsys.readouterr().out)
+def test_the_library_examples_run(capsys):
+    page = (ROOT / "docs/sparseloco.md").read_text("utf-8")
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, {})
+    assert re.fullmatch(r"(\d+ bytes; [0-9a-f]{64}\n){2}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("name", sorted(type(LATEST["hardened"]).model_fields.keys() - {"name", "version"}))
