@@ -34,6 +34,15 @@ def test_outer_steps_too_small_for_bf16_add_up():
     assert param.item() == 1 - 32 * 0.25 * 2**-9
 
 
+def test_the_rounding_to_bf16_is_not_sent_as_an_update():
+    param = nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
+    optimizer = SparseLoCo(torch.optim.SGD([param], lr=0.25), 1)
+    for grad, outer_lr in [(torch.ones_like(param), 2**-9), (None, 1)]:
+        param.grad, optimizer.outer_lr = grad, outer_lr
+        optimizer.step()
+        assert optimizer.state_dict()["sparseloco"]["synced"]["0"].item() == 1 - 0.25 * 2**-9
+
+
 @pytest.mark.parametrize("stop", [0, 3, 4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scheduled", [lambda o: o, lambda o: o.inner], ids=["wrapper", "inner"])
