@@ -1,5 +1,6 @@
 BIN := .venv/bin
 READY := .venv/.ready
+TRITON := .venv/.triton
 WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
@@ -12,7 +13,7 @@ demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book
 localnet: $(READY)  ## The same with real processes, the real SDK and MinIO. Options: ARGS="--windows 6"
 	@$(BIN)/gauntlet localnet --install $(ARGS)
 
-test: $(READY)  ## The tests that need MinIO or the chain's metadata skip if those cannot be installed
+test: $(READY) $(TRITON)  ## The tests that need MinIO, Triton or the chain's metadata skip if those cannot be installed
 	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
@@ -44,10 +45,15 @@ setup: $(READY)
 cuda: $(READY)  ## Replace the CPU build of torch. With ===, a build named +cpu does not count
 	$(BIN)/python -m pip install "$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
 
-pins:  ## Write constraints.txt from the versions that .venv holds now
+pins: $(TRITON)  ## Write constraints.txt from the versions that .venv holds now
 	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu//'; } > .venv/pins
 	mv .venv/pins constraints.txt
 
 $(READY): pyproject.toml constraints.txt scripts/install.sh
 	@sh scripts/install.sh .venv --editable '.[dev]'
 	@touch $@
+
+# Apart from the rest, as it takes 700 MB and only the tests need it. Its pin must be the one that the CUDA
+# build of torch asks for.
+$(TRITON): constraints.txt | $(READY)
+	@{ sh scripts/install.sh .venv "triton; sys_platform == 'linux'" && touch $@; } || echo "Going on without Triton." >&2

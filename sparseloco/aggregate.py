@@ -56,18 +56,26 @@ def apply(
 
         backends.spread(step_segment, numbers, int(layout.sizes[numbers].sum()) if threaded else 0)
 
+    # The test takes microseconds, so it is made once for a backend and not for every tensor.
+    batched = {each for each in set(chosen.values()) if isinstance(each, backends.Batched)}
     direct = {
         name: param.detach().view(-1)
         for name, param in params.items()
-        if param.is_cpu and param.dtype == torch.float32 and param.is_contiguous()
+        if param.is_cpu
+        and param.dtype == torch.float32
+        and param.is_contiguous()
+        and chosen[name] not in batched
     }
     step(direct, [number for name in direct for number in layout.spans[name]], threaded=True)
     for name, param in params.items():
         if name in direct:
             torch.autograd.graph.increment_version(param)  # autograd cannot see a kernel's writes
-        else:  # through an fp32 copy, one tensor at a time
+        else:  # one tensor at a time, through an fp32 copy if need be
             master = param.detach().float().contiguous()
-            step({name: master.view(-1)}, layout.spans[name], threaded=param.is_cpu)
+            if isinstance(whole := chosen[name], backends.Batched):
+                whole.aggregate_all(master.view(-1), layout, name, frames, values, scales)
+            else:
+                step({name: master.view(-1)}, layout.spans[name], threaded=param.is_cpu)
             param.detach().copy_(master)
 
 

@@ -1,10 +1,13 @@
 """The choice between the reference and the kernels, and the threads that run either."""
 
-from collections.abc import Callable, Sequence
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar, get_args, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -13,7 +16,7 @@ from sparseloco import kernels, reference
 from sparseloco.layout import SEGMENT, Ints, Layout, Segment
 from sparseloco.wire import Coded, Floats, Frame
 
-BackendName = Literal["auto", "fused", "reference"]
+BackendName = Literal["auto", "fused", "triton", "reference"]
 CPU = torch.device("cpu")
 
 Item = TypeVar("Item")
@@ -38,14 +41,70 @@ class Backend(Protocol):
     ) -> None: ...
 
 
-def choose(name: BackendName, device: torch.device = CPU) -> Backend:
-    if name not in ("auto", "fused", "reference"):
-        raise ValueError(f"backend is {name!r}; choose 'auto', 'fused' or 'reference'")
-    if name == "fused" and device.type != "cpu":
-        raise ValueError(f"the fused kernels run on the CPU, not on {device}; use backend='auto'")
-    if name == "reference" or device.type != "cpu":
+@runtime_checkable
+class Batched(Protocol):
+    """A backend that also takes many segments at once, because a call costs it a launch or a wait."""
+
+    def within_all(self, deltas: Sequence[Tensor], limit: float) -> list[bool]: ...
+    def compress_all(
+        self, error: Mapping[str, Tensor], delta: Mapping[str, Tensor], layout: Layout, k: int, beta: float
+    ) -> list[Coded]: ...
+    def aggregate_all(
+        self,
+        param: Tensor,
+        layout: Layout,
+        name: str,
+        frames: Sequence[Frame],
+        tables: Floats,
+        scales: Floats,
+    ) -> None: ...
+
+
+class KernelFallbackWarning(RuntimeWarning):
+    """The Triton kernels cannot be used on a device, so plain torch is: the same bits, but slower."""
+
+
+_on_device: dict[torch.device, Backend] = {}
+_checking = threading.Lock()
+
+
+def choose(name: BackendName, device: torch.device | None = None) -> Backend:
+    """The backend for tensors on `device`. With none, the one that reads payloads on the host."""
+    if name not in get_args(BackendName):
+        raise ValueError(f"backend is {name!r}; choose 'auto', 'fused', 'triton' or 'reference'")
+    if name == "reference":
         return reference
-    return kernels
+    if device is None or (device.type == "cpu" and name != "triton"):
+        return kernels
+    if name == "fused":
+        raise ValueError(f"the fused kernels run on the CPU, not on {device}; use backend='auto'")
+    if device.type == "cuda":
+        return _triton(torch.device("cuda", torch.cuda.current_device()) if device.index is None else device)
+    if name == "auto":
+        return reference
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+        return _triton(CPU)
+    raise ValueError(f"the Triton kernels run on CUDA devices, not on {device}; use backend='auto'")
+
+
+def _triton(device: torch.device) -> Backend:
+    with _checking:
+        if device not in _on_device:
+            try:
+                from sparseloco import cuda
+                from sparseloco.cuda.check import check
+
+                check(device)
+                _on_device[device] = cuda
+            except Exception as error:  # noqa: BLE001 (Triton, its compilers and the driver raise all kinds)
+                _on_device[device] = reference
+                warnings.warn(
+                    f"using plain torch on {device}, which is slower, because the Triton kernels failed "
+                    f"their check: {type(error).__name__}: {error}",
+                    KernelFallbackWarning,
+                    stacklevel=4,
+                )
+        return _on_device[device]
 
 
 def spread(work: Callable[[Item], Result], items: Sequence[Item], values: int) -> list[Result]:

@@ -51,6 +51,10 @@ class Compressor:
         segments, backend = self.layout.segments, backends.choose(self._backend, self.device)
         delta = self._checked(deltas, MAX_DELTA)
         error = {name: tensor.view(-1) for name, tensor in self.error.items()}
+        if isinstance(backend, backends.Batched):
+            return wire.pack(
+                self.layout, self.k, backend.compress_all(error, delta, self.layout, self.k, self.beta)
+            )
 
         def compress(number: int) -> wire.Coded:
             segment = segments[number]
@@ -79,11 +83,16 @@ class Compressor:
         for name, tensor in tensors.items():
             dtype = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32
             flat[name] = tensor.detach().to(self.device, dtype).contiguous().view(-1)
-        sound = backends.each_segment(
-            lambda number: backend.within(segments[number].of(flat), limit), self.layout, self.device
-        )
+        if isinstance(backend, backends.Batched):
+            names = [name for name, span in self.layout.spans.items() if span]
+            sound = backend.within_all([flat[name] for name in names], limit)
+        else:
+            names = [segment.name for segment in segments]
+            sound = backends.each_segment(
+                lambda number: backend.within(segments[number].of(flat), limit), self.layout, self.device
+            )
         if not all(sound):
-            name = segments[sound.index(False)].name
+            name = names[sound.index(False)]
             raise NonFiniteError(
                 f"tensor {name!r} is not finite: it holds NaN, infinity or a value over {limit:.0e}"
             )
