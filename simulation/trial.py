@@ -95,8 +95,11 @@ class Trial:
 
     def register(self) -> None:
         """A new miner, or one that was evicted. Once the subnet is full, it takes another's uid."""
+        chain = self.world.chain
+        registered, immune_since = chain.state(chain.head).neurons, chain.head - chain.limits.immunity_blocks
+        if not any(n.registered_at <= immune_since and not n.permit for n in registered.values()):
+            return  # it would evict a validator, which the real chain spares for its dividends
         self.world.fired["registration"] += 1
-        registered = self.world.chain.state(self.world.chain.head).neurons
         gone = [member for member in self.members if not member.wanted and member.hotkey not in registered]
         with suppress(ChainError):
             if gone and self.world.random.random() < 0.5:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from gauntlet.evidence import Code, Verdict
 from neurons.chain import Chain, ChainError
@@ -23,6 +23,7 @@ class Vigil:
         self.chain = chain
         self._woke_at = 0.0  # the head when our last wait ended; no later block was final before that
         self._failure: tuple[int, str] | None = None  # the last window in which we saw one, and what it was
+        self._arrived_in: int | None = None  # the last window that we took part in
         self._blind_in: int | None = None  # the last window that we cannot speak for
 
     def wait(self, block: int) -> Iterator[int]:
@@ -38,8 +39,23 @@ class Vigil:
     def saw(self, window: Window, failure: str) -> None:
         self._failure = window.number, failure
 
-    def missed_start(self, window: Window) -> None:
-        self._blind_in = window.number
+    @contextmanager
+    def minding(self, window: Window) -> Iterator[None]:
+        """What we still cannot fetch by midway, miners may not have had in time either."""
+        try:
+            yield
+        except Outage:
+            if self.chain.head() >= midway(window):
+                self.saw(window, "the last step or our bucket was hard to read")
+            raise
+
+    def arrive(self, window: Window, last_recorded: int, head_inferred: bool) -> None:
+        late = self._arrived_in != window.number - 1 and self.chain.head() > midway(window)
+        if late and last_recorded < window.number - 2:  # longer than a restart, so perhaps with our bucket
+            self.saw(window, "we were away")
+        if late or head_inferred:
+            self._blind_in = window.number
+        self._arrived_in = window.number
 
     def watch(self, window: Window, exchange: Exchange) -> Iterator[int]:
         """Until the reveal. Miners need our bucket for the step, and finality to begin and to upload."""

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-import sparseloco
+from neurons.training.weights import Weights
+from neurons.training.workshop import Workshop
 from neurons.validation import blame, payroll
 from neurons.validation.vigil import Vigil
 from neurons.validator import Validator
@@ -24,11 +25,12 @@ def test_a_seed_gives_the_same_run_in_another_process():
 
 
 def miners_sum_in_another_order(patch):
-    def apply(params, payloads, *args, real=sparseloco.apply, **options):
-        serves = sys._getframe(1).f_locals["self"].serves
-        real(params, payloads if serves else payloads[::-1], *args, **options)
+    def for_miner(*args, real=Workshop.for_miner):
+        trainer, weights = real(*args)
+        weights.apply = lambda payloads, *terms: Weights.apply(weights, payloads[::-1], *terms)
+        return trainer, weights
 
-    patch.setattr(sparseloco, "apply", apply)
+    patch.setattr(Workshop, "for_miner", for_miner)
 
 
 def one_failed_read_is_blamed(patch):
@@ -52,10 +54,10 @@ def a_withheld_winner_is_awaited_for_good(patch):
     ("fault", "seed", "caught"),
     [
         (miners_sum_in_another_order, 0, "hold different models"),
-        (one_failed_read_is_blamed, 0, "penalised m. in window .* for no fault of its own.*unserved"),
-        (miners_are_judged_although_our_bucket_was_down, 0, "penalised m. .*missed"),
+        (one_failed_read_is_blamed, 7, "penalised m. in window .* for no fault of its own.*unserved"),
+        (miners_are_judged_although_our_bucket_was_down, 1, "penalised m. .*missed"),
         (weights_are_the_last_records_alone, 0, "but its records give"),
-        (a_withheld_winner_is_awaited_for_good, 0, "has not moved since the faults ended"),
+        (a_withheld_winner_is_awaited_for_good, 5, "has not moved since the faults ended"),
     ],
 )
 def test_a_broken_rule_is_caught_with_the_command_that_repeats_it(monkeypatch, fault, seed, caught):
