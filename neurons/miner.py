@@ -21,9 +21,8 @@ from neurons.protocol.windows import FINALITY_BLOCKS, Window
 from neurons.run import Run
 from neurons.storage import Store
 from neurons.storage.fetch import NotFound
-from neurons.training import model
 from neurons.training.devices import CPU, Compute
-from neurons.training.inner import Trainer
+from neurons.training.workshop import ALONE, Workshop
 
 
 class Miner(Node):
@@ -39,13 +38,12 @@ class Miner(Node):
         slices: int = 1,
         micro_batch: int = 16,
         compute: Compute = CPU,
+        workshop: Workshop = ALONE,
     ) -> None:
         if not 1 <= slices <= run.manifest.data.max_slices:
             raise UserError(f"slices is {slices}; this run allows 1 to {run.manifest.data.max_slices}")
         self.slices = slices
-        network = model.build(run.manifest.model, compute.device)
-        self.trainer = Trainer(network, run.manifest, micro_batch, compute)
-        master = {name: param.to("cpu", copy=True) for name, param in self.trainer.params.items()}
+        self.trainer, master = workshop.for_miner(run.manifest, micro_batch, compute)
         super().__init__(run, key, chain, store, master, serves=False)
         self.unsent: Upload | None = None  # made but not yet revealed; it outlives a restart
         self.sequence_s: float | None = None  # how long one took in the last window, all told
@@ -69,7 +67,8 @@ class Miner(Node):
             logger.log("INFO" if resumed else "DEBUG", "Uploaded the update of window {}", window.number)
             self.check_own_seal(window, upload)
         yield window.reveal
-        self.prefetch(window)
+        with self.stopwatch("download"):
+            self.prefetch(window)
         self.hear_verdict(window)
         self._unheard = window.number
 
@@ -98,11 +97,13 @@ class Miner(Node):
             logger.info("Window {} is too far gone; we start with the next", window.number)
             return None
         start, began = self.replica.params, time.monotonic()
-        losses = self.trainer.train(start, self.replica.head.applied, self.batches(window))
+        with self.stopwatch("compute"):
+            losses = self.trainer.train(start, self.replica.head.applied, self.batches(window))
         if not losses:
             return None
         try:
-            payload = self.trainer.compress(start)
+            with self.stopwatch("compress"):
+                payload = self.trainer.compress(start)
         except sparseloco.NonFiniteError as error:
             logger.warning("Training diverged in window {}, so nothing is sent: {}", window.number, error)
             self.trainer.reset()
@@ -134,7 +135,9 @@ class Miner(Node):
             if self.chain.head() >= window.seal - self.manifest.timing.margin_blocks:
                 logger.warning("Out of time in window {} after {} of {} steps", window.number, step, steps)
                 return
-            yield next(batches)
+            with self.stopwatch("download"):  # only if reading ahead has not kept up
+                batch = next(batches)
+            yield batch
 
     def wrap(self, window: Window, payload: bytes) -> Upload:
         header = Header(
@@ -156,11 +159,12 @@ class Miner(Node):
     def reveal(self, window: Window, upload: Upload) -> Waits:
         """A seal without its upload forfeits, so this is tried at every block that is left."""
         for block in range(window.seal + 1, window.reveal):
-            with surviving("upload"):
+            with surviving("upload"), self.stopwatch("upload"):
                 self.store.write(self.run.keys.upload(window.number), upload.encode())
                 return
             yield block
-        self.store.write(self.run.keys.upload(window.number), upload.encode())
+        with self.stopwatch("upload"):
+            self.store.write(self.run.keys.upload(window.number), upload.encode())
 
     def sealed(self, upload: Upload) -> bool:
         post = self.run.board(self.chain, self.chain.finalized()).posts.get(self.hotkey)

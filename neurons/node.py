@@ -10,7 +10,6 @@ from contextlib import contextmanager
 
 from loguru import logger
 
-import sparseloco
 from gauntlet.scoring import MeasurementError
 from neurons.chain import Chain
 from neurons.errors import Outage
@@ -23,6 +22,7 @@ from neurons.replica import Replica
 from neurons.run import Run
 from neurons.storage import Store
 from neurons.training.model import Params
+from neurons.training.weights import Weights
 
 Waits = Iterator[int]
 
@@ -38,13 +38,15 @@ def surviving(what: str | Callable[[], str]) -> Iterator[None]:
 
 class Node(ABC):
     def __init__(
-        self, run: Run, key: Signer, chain: Chain, store: Store, params: Params, serves: bool
+        self, run: Run, key: Signer, chain: Chain, store: Store, params: Params | Weights, serves: bool
     ) -> None:
         self.run, self.key, self.chain, self.store = run, key, chain, store
         self.manifest, self.hotkey = run.manifest, key.ss58_address
         self.data = run.dataset(store)
-        self.exchange = Exchange(run, store, sparseloco.Layout.of(params), chain.block_time_s)
-        self.replica = Replica(self.exchange, params, serves)
+        weights = Weights.of(params)
+        self.exchange = Exchange(run, store, weights.layout, chain.block_time_s)
+        self.replica = Replica(self.exchange, weights, serves)
+        self.stopwatch = self.replica.stopwatch
         self.window = run.terms.window(0)  # the one that it is in, or waits for
         self.stop: int | None = None  # it may be set while the node lives
         self._terms_known_before = 0  # a window
@@ -60,6 +62,7 @@ class Node(ABC):
                     yield from self.rest(self.window) if self.finished else self.run_window(self.window)
             if self._past_stop():
                 return
+            self.stopwatch.report(self.window.number)
             self.window = self.run.terms.window(self.window.number + 1)
 
     @property

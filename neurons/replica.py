@@ -1,5 +1,6 @@
 """A node's copy of the shared model, and how it follows the winning steps."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,10 +16,11 @@ from neurons.errors import Outage
 from neurons.exchange import Exchange, Update
 from neurons.protocol.steps import Ballot, Contribution, Step
 from neurons.run import Run
+from neurons.stopwatch import Stopwatch
 from neurons.storage import StoreError
 from neurons.storage.fetch import NotFound
-from neurons.training import checkpoints
-from neurons.training.model import Params, overwrite
+from neurons.training.model import Params
+from neurons.training.weights import Weights
 
 Way = list[tuple[str, Step]]  # steps with their digests, latest first
 
@@ -44,8 +46,9 @@ class Head:
 class Replica:
     """`params` is the fp32 master copy. With `serves`, the steps that it applies go into its own bucket."""
 
-    def __init__(self, exchange: Exchange, params: Params, serves: bool = False) -> None:
-        self.exchange, self.params, self.serves = exchange, params, serves
+    def __init__(self, exchange: Exchange, params: Params | Weights, serves: bool = False) -> None:
+        self.exchange, self.weights, self.serves = exchange, Weights.of(params), serves
+        self.params, self.stopwatch = self.weights.params, Stopwatch()
         self.held: dict[str, Update] = {}  # already fetched for the next step, by header digest
         self.bearing = Bearing(self.run.id)
         self.loaded: str | None = None  # the last checkpoint that the parameters came from
@@ -81,7 +84,7 @@ class Replica:
     def reach(self, digest: str, ballot: Ballot, window: int) -> None:
         """Walk back from this step to a model that we hold or can load, then forward one step at a time."""
         # Others follow a validator, so damage to its parameters must not reach its next proposal.
-        if self.serves and self.position and sparseloco.model_hash(self.params) != self.position.model:
+        if self.serves and self.position and self.weights.hash() != self.position.model:
             logger.error("The parameters have changed since the last step; loading them again")
             self.position = None
         if self.position and self.position.step == digest:
@@ -89,22 +92,22 @@ class Replica:
         addresses, own = ballot.addresses, [self.exchange.store.address] * self.serves
         sources = list(dict.fromkeys([*(addresses[hotkey] for hotkey in ballot.line(window)), *own]))
         try:
-            for each, step in reversed(self._way_to(digest, window, sources)):
-                self._apply(each, step, sources)
+            with self.stopwatch("download"):
+                for each, step in reversed(self._way_to(digest, window, sources)):
+                    self._apply(each, step, sources)
         except NotFound as error:
             raise Unreachable(str(error)) from error
         self._steps.clear()
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
         """The parameters at places that are drawn anew for each hotkey and step."""
-        tensors = [self.params[name].view(-1) for name in self.exchange.layout.shapes]
-        firsts = [0, *accumulate(map(len, tensors))]
-        values = []
-        for turn in range(self.run.manifest.agreement.sync_values):
-            place = draws.number(self.head.step, "sync", hotkey, turn) % firsts[-1]
-            tensor = bisect_right(firsts, place) - 1
-            values.append(tensors[tensor][place - firsts[tensor]].item())
-        return tuple(values)
+        names = list(shapes := self.weights.layout.shapes)
+        firsts = [0, *accumulate(map(math.prod, shapes.values()))]
+        turns = range(self.run.manifest.agreement.sync_values)
+        places = [draws.number(self.head.step, "sync", hotkey, turn) % firsts[-1] for turn in turns]
+        tensors = [bisect_right(firsts, place) - 1 for place in places]
+        indices = [place - firsts[tensor] for place, tensor in zip(places, tensors, strict=True)]
+        return tuple(self.weights.values([names[tensor] for tensor in tensors], indices))
 
     def _way_to(self, digest: str, window: int, sources: Sequence[str]) -> Way:
         """Afterwards the parameters are those that the earliest step of the way starts from."""
@@ -164,11 +167,10 @@ class Replica:
         holders = [a for a, yes in zip(sources, store.map(offers, sources), strict=True) if yes]
         for address in [self.run.address] * (model == self.run.manifest.first_model) + holders:
             try:
-                loaded = checkpoints.load(store, address, keys, model, self.params)
+                self.weights.load(store, address, keys, model, precious=self.position is not None)
             except NotFound as error:
                 faults.append(str(error))
             else:
-                overwrite(self.params, loaded)
                 self.loaded = model
                 logger.info("Loaded checkpoint {}", model[:8])
                 return
@@ -186,9 +188,9 @@ class Replica:
         updates = exchange.store.map(lambda part: self._update(exchange, step, part, sources), step.updates)
         if self.serves:  # first, so that a write that fails is tried again
             exchange.store.write(self.run.keys.step(digest), step.encode())
-        payloads = [update.payload for update in updates]
-        sparseloco.apply(self.params, payloads, outer.lr, clip=outer.clip, mean=outer.mean)
-        applied, model = step.applied + bool(updates), sparseloco.model_hash(self.params)
+        with self.stopwatch("apply"):
+            self.weights.apply([update.payload for update in updates], outer.lr, outer.clip, outer.mean)
+            applied, model = step.applied + bool(updates), self.weights.hash()
         self.position = Head(step=digest, applied=applied, model=model, window=step.window)
         logger.info(
             "Applied the step of window {} (updates: {}); the model is {}",

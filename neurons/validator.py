@@ -19,9 +19,8 @@ from neurons.protocol.steps import Ballot, Step
 from neurons.protocol.windows import Window
 from neurons.run import Run
 from neurons.storage import Store
-from neurons.training import model
 from neurons.training.devices import CPU, Compute
-from neurons.training.judge import Judge
+from neurons.training.workshop import ALONE, Workshop
 from neurons.validation import probing
 from neurons.validation.bridge import Bridge
 from neurons.validation.intake import Intake
@@ -45,12 +44,12 @@ class Validator(Node):
         micro_batch: int = 16,
         compute: Compute = CPU,
         also: Policy | None = None,
+        workshop: Workshop = ALONE,
     ) -> None:
         """It also records what the policy `also` would need, for a replay under that."""
-        network = model.build(run.manifest.model, compute.device)  # one model: probed and stepped in place
-        super().__init__(run, key, chain, store, model.parameters(network), serves=True)
-        self.policy = self.manifest.policy
-        self.judge = Judge(network, self.data, self.manifest.outer.lr, micro_batch, compute)
+        self.judge, weights = workshop.for_validator(run.manifest, run.dataset(store), micro_batch, compute)
+        super().__init__(run, key, chain, store, weights, serves=True)
+        self.policy, self.data = self.manifest.policy, self.judge.data
         self.payroll = Payroll(chain, self.hotkey, self.manifest.timing.window_blocks)
         self.also, self.past = also, probing.Past()
         self.journal = Journal(
@@ -60,7 +59,6 @@ class Validator(Node):
         self._others: tuple[Probe, ...] = ()  # this window's, for `also`
         self._history: dict[str, dict[str, tuple[float, ...]]] = {}  # sync values, by step and hotkey
         self.vigil = Vigil(chain)
-        self._prepared: int | None = None  # the last window that we took part in
         self._foothold: str | None = None  # the last head that we reached
         self._fruitless = 0  # tries in a row that got us no nearer to the head
 
@@ -73,11 +71,13 @@ class Validator(Node):
 
         yield from self.vigil.watch(window, self.exchange)
         intake = Intake(self.exchange, self.chain, window, self._history, self.replica.head.applied)
+        intake.stopwatch = self.stopwatch
         intake.check_headers()
         in_time = self.chain.head() < window.propose  # after that, late uploads look the same as the rest
-        gradient = self.judge.gradient(intake.control_sample)
-        voting = Voting(self.hotkey, self.chain, self.replica.head, intake, gradient)
-        slopes = voting.screen(self.suspended(intake))
+        with self.stopwatch("compute"):
+            gradient = self.judge.gradient(intake.control_sample)
+            voting = Voting(self.hotkey, self.chain, self.replica.head, intake, gradient)
+            slopes = voting.screen(self.suspended(intake))
         proposal = voting.propose(slopes) if in_time else None
 
         yield window.propose
@@ -95,27 +95,27 @@ class Validator(Node):
         ballot = self.run.ballot(self.chain, window.close)
         self.replica.bearing.take(ballot, window.number + 1, self.exchange)
         self._others = ()
-        probe = self.score(intake, ballot, choice)
+        with self.stopwatch("compute"):
+            probe, loss = self.score(intake, ballot, choice), self.judge.held_out_loss()
         self.hold(intake)
         intake.require_certainty()
         self.vigil.require_fair(window, intake.verdicts, self.expected(intake))
         evidence = Evidence(entries=intake.entries(slopes), probe=probe, others=self._others)
-        self.journal.write(
-            intake, evidence, self.judge.held_out_loss(), proposal, ballot.winner(window.number)
-        )
+        with self.stopwatch("upload"):
+            self.journal.write(intake, evidence, loss, proposal, ballot.winner(window.number))
 
     def follow(self, window: Window) -> None:
-        self.journal.recover(window.number)
+        with self.vigil.minding(window):
+            self.journal.recover(window.number)
         if last := self.journal.ledger.last:
             self.replica.aim(last.window, last.winner or last.proposed.parent)
         before = self.replica.position
         try:
-            super().follow(window)
+            with self.vigil.minding(window):
+                super().follow(window)
         except Outage as error:
             stuck = isinstance(error, Unreachable) and self.replica.position == before
             self._fruitless = self._fruitless + 1 if stuck else 0
-            if self.chain.head() >= midway(window):
-                self.vigil.saw(window, "the last step was hard to fetch")
             self.pay()  # work that is on record is paid, even while the model cannot be followed
             raise
         self._fruitless, self._foothold = 0, self.replica.head.step
@@ -146,7 +146,9 @@ class Validator(Node):
     def checkpoint(self, again: bool = False) -> None:
         head = self.replica.head
         saved = Saved(model=head.model, applied=head.applied, window=self.window.number)
-        if self.shelf.add(self.replica.params, saved, again):
+        with self.stopwatch("upload"):
+            new = self.shelf.add(self.replica.weights, saved, again)
+        if new:
             which = "the final checkpoint" if self.finished else "checkpoint"
             note("checkpoint", f"Published {which} {head.model}", checkpoint_step=head.applied)
 
@@ -160,10 +162,8 @@ class Validator(Node):
 
     def prepare(self, window: Window) -> None:
         self.announce(window)
-        back_late = self._prepared != window.number - 1 and self.chain.head() > midway(window)
-        if back_late or self.replica.bearing.inferred:
-            self.vigil.missed_start(window)
-        self._prepared = window.number
+        last = self.journal.ledger.last
+        self.vigil.arrive(window, last.window if last else -1, self.replica.bearing.inferred)
         # Noted now, because a policy may accept a miner that is still on this step after we have left it.
         hotkeys = self.chain.metagraph(window.open).neurons
         self._history[self.replica.head.step] = {h: self.replica.sync_values(h) for h in hotkeys}

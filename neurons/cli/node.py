@@ -1,9 +1,8 @@
 """`gauntlet miner` and `gauntlet validator`"""
 
-import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import filelock
@@ -20,11 +19,10 @@ from neurons.service.station import Station
 
 if TYPE_CHECKING:
     from neurons.service.roles import Role
+    from neurons.training.workshop import Workshop
 
 
 def command(settings: Settings, role: str, slices: str = "auto", strategy: str = "honest") -> None:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UserError("a node runs as one process on one device; start it without torchrun")
     if not re.fullmatch("auto|[1-9][0-9]{0,5}", slices):
         raise UserError(f"--slices is {slices!r}; give auto, or a whole number from 1")
     if strategy != "honest" and not settings.local_buckets:
@@ -38,7 +36,12 @@ def command(settings: Settings, role: str, slices: str = "auto", strategy: str =
     logs.configure(settings, role)
     try:
         with stopping.on_signals(), Station(settings) as station:
-            _serve(station, role, None if slices == "auto" else int(slices), strategy)
+            if station.ranks.size > 1 and strategy != "honest":
+                raise UserError("--strategy is only for a node of one process")
+            if station.ranks.rank:
+                _assist(station, role)
+            else:
+                _serve(station, role, None if slices == "auto" else int(slices), strategy)
     except stopping.Stopped as stop:
         logger.info("Stopped by {}", stop)
     except (UserError, Outage) as error:
@@ -49,6 +52,29 @@ def command(settings: Settings, role: str, slices: str = "auto", strategy: str =
     except Exception as error:  # a bug; its traceback too must pass the filter for secrets
         logger.opt(exception=error).critical("Stopped by an error of our own; please report it")
         raise SystemExit(1) from error
+
+
+def _assist(station: Station, role: str) -> None:
+    """A rank other than the first. It opens no wallet, chain or bucket."""
+    import torch
+
+    from neurons.crew.workshop import joined
+
+    if station.settings.threads:
+        torch.set_num_threads(station.settings.threads)
+    _compile_kernels()
+    with joined(station.compute(role == "miner")) as workshop:
+        workshop.crew.serve()
+
+
+def _workshop(station: Station, role: str) -> "AbstractContextManager[Workshop]":
+    from neurons.training.workshop import ALONE
+
+    if station.ranks.size == 1:
+        return nullcontext(ALONE)
+    from neurons.crew.workshop import joined
+
+    return joined(station.compute(role == "miner"))
 
 
 def _serve(station: Station, role: str, slices: int | None, strategy: str) -> None:
@@ -72,19 +98,27 @@ def _serve(station: Station, role: str, slices: int | None, strategy: str) -> No
         if run is not first:
             station.run = run
             _require([c for c in (*checks.QUICK, *machine.QUICK) if "manifest" in c.needs], station, role)
-        return _build(station, role, slices, strategy)
+        return _build(station, role, slices, strategy, workshop)
 
-    with _alone(station), metrics.reporting(settings, role, station.hotkey):
+    with (
+        _alone(station),
+        metrics.reporting(settings, role, station.hotkey),
+        _workshop(station, role) as workshop,
+    ):
         compute, uid = station.compute(role == "miner"), station.graph.neurons[station.hotkey].uid
         logger.info(
             "{} {}, uid {} on subnet {}, {}", role.title(), station.hotkey, uid, station.netuid, compute
         )
+        if workshop.ranks > 1:
+            logger.info("The model is sharded over {} ranks", workshop.ranks)
         for caution in cautions:
             logger.warning("{}", caution[0].upper() + caution[1:])
         try:
             Driver(station.finder, build, settings.run).serve(first)
         except torch.OutOfMemoryError as error:
-            raise UserError(f"{compute.device} ran out of memory; lower --micro-batch") from error
+            raise UserError(
+                f"{compute.device} ran out of memory; lower --micro-batch, or use --activation-checkpointing"
+            ) from error
 
 
 def _compile_kernels() -> None:
@@ -109,7 +143,7 @@ def _require(wanted: Iterable[checks.Check], station: Station, role: str) -> lis
     return cautions
 
 
-def _build(station: Station, role: str, slices: int | None, strategy: str) -> "Role":
+def _build(station: Station, role: str, slices: int | None, strategy: str, workshop: "Workshop") -> "Role":
     from neurons.local.strategies import STRATEGIES
     from neurons.service.roles import Means, Mining, Validating
 
@@ -120,6 +154,7 @@ def _build(station: Station, role: str, slices: int | None, strategy: str) -> "R
         folder=station.folder,
         micro_batch=station.micro_batch(station.run),
         compute=station.compute(trains=role == "miner"),
+        workshop=workshop,
         keep_windows=0 if station.settings.archive else station.settings.keep_windows,
     )
     if role == "validator":

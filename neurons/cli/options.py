@@ -87,6 +87,19 @@ MACHINE: Group = {
         min=1,
     ),
     "threads": option("--threads", "GAUNTLET_THREADS", "N", "CPU threads. By default, all.", min=1, max=4096),
+    "activation_checkpointing": option(
+        "--activation-checkpointing",
+        "GAUNTLET_ACTIVATION_CHECKPOINTING",
+        None,
+        "Save memory by computing each layer again in the backward pass.",
+    ),
+    "compile": option("--compile", "GAUNTLET_COMPILE", None, "Run each layer through torch.compile."),
+    "error_feedback_on_host": option(
+        "--error-feedback-on-host",
+        "GAUNTLET_ERROR_FEEDBACK_ON_HOST",
+        None,
+        "Keep a miner's error feedback off the GPU, and compress on the CPU.",
+    ),
 }
 SERVICE: Group = {
     "keep_windows": option(

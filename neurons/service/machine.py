@@ -45,7 +45,8 @@ def disk(station: Station, role: str) -> str:
         held = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
     except OSError as error:
         raise UserError(f"cannot write in {folder}: {error.strerror}; choose another --state-dir") from error
-    needed = _footprint(station.run.manifest).disk_bytes(role == "miner") - held
+    needed = _footprint(station.run.manifest).disk_bytes(role == "miner")
+    needed = needed * station.ranks.local_size // station.ranks.size - held
     if free < needed:
         raise UserError(
             f"{folder} has {size(free)} free, and needs {size(needed)}; "
@@ -59,9 +60,13 @@ def memory(station: Station, role: str) -> str:
     manifest, trains = station.run.manifest, role == "miner"
     footprint, compute = _footprint(manifest), station.compute(trains)
     tokens, gpu = station.micro_batch(station.run) * manifest.data.sequence_length, compute.device != "cpu"
-    host = footprint.host_bytes(trains, manifest.policy.scored, gpu)
-    least, usual = (footprint.device_bytes(trains, count, compute.bf16) for count in (0, tokens))
-    pools = [("memory", _host_memory(), host + least, host + usual)]
+    ranks, here = station.ranks.size, station.ranks.local_size
+    host = here * footprint.host_bytes(trains, manifest.policy.scored, gpu, ranks)
+    least, usual = (
+        footprint.device_bytes(trains, count, compute.bf16, ranks, gpu and compute.error_on_host)
+        for count in (0, tokens)
+    )
+    pools = [("memory", _host_memory(), host + here * least, host + here * usual)]
     if gpu:
         total = torch.cuda.get_device_properties(compute.device).total_memory
         pools = [("GPU memory", total, least, usual), ("memory", _host_memory(), host, host)]
@@ -69,7 +74,7 @@ def memory(station: Station, role: str) -> str:
         if has < least:
             raise UserError(
                 f"the run needs at least {size(least)} of {name}, and there is {size(has)}; "
-                "use a larger machine"
+                "use a larger machine, or more devices with torchrun"
             )
     for name, has, _, usual in pools:
         if has < usual:

@@ -1,12 +1,14 @@
 """How much of a window's data this machine can train on."""
 
 import time
+from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from neurons.protocol.manifest import Manifest
 from neurons.training.devices import Compute
+from neurons.training.inner import Trainer
 from neurons.training.model import backward
 
 # Claiming more than is trained costs pay, and applying the last step takes some of the phase too.
@@ -16,14 +18,25 @@ MEASURING_S = 1.0
 
 def measure(network: nn.Module, manifest: Manifest, micro_batch: int, compute: Compute) -> float:
     """Seconds for one sequence, forward and back. The parameters do not change."""
-    rows = min(micro_batch, manifest.inner.batch * manifest.data.max_slices)
+    seconds = _timed(lambda tokens: backward(network, tokens, micro_batch, compute), manifest, micro_batch)
+    network.zero_grad()
+    return seconds
+
+
+def of_trainer(trainer: Trainer, ranks: int = 1) -> float:
+    seconds = _timed(trainer.backward, trainer.manifest, trainer.micro_batch * ranks)
+    trainer.drop_gradient()
+    return seconds
+
+
+def _timed(run: Callable[[Tensor], float], manifest: Manifest, most_rows: int) -> float:
+    rows = min(most_rows, manifest.inner.batch * manifest.data.max_slices)
     tokens = torch.arange(rows * manifest.data.sequence_length).view(rows, -1) % 2
-    backward(network, tokens, rows, compute)  # the first pass is slower
+    run(tokens)  # the first pass is slower
     began, passes = time.monotonic(), 0
     while not passes or time.monotonic() - began < MEASURING_S:
-        backward(network, tokens, rows, compute)
+        run(tokens)
         passes += 1
-    network.zero_grad()
     return (time.monotonic() - began) / (passes * rows)
 
 

@@ -1,6 +1,5 @@
 """What running a miner or a validator adds to its loop: building it, tidying up, and putting it away."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -21,10 +20,11 @@ from neurons.service.restore import Restore
 from neurons.storage import Bucket
 from neurons.training import resume
 from neurons.training.devices import CPU, Compute
+from neurons.training.workshop import ALONE, Workshop
 from neurons.validation.inheritance import Inheritance
 from neurons.validator import Validator
 
-STATE = "miner.safetensors"
+STATE = resume.STATE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,7 @@ class Means:
     folder: Path  # for state on disk
     micro_batch: int = 16
     compute: Compute = CPU
+    workshop: Workshop = ALONE
     keep_windows: int = 0  # 0 keeps everything
 
 
@@ -68,12 +69,14 @@ class Mining:
             slices=min(slices or 1, most),
             micro_batch=means.micro_batch,
             compute=means.compute,
+            workshop=means.workshop,
         )
-        self.path = means.folder / "runs" / run.keys.run / STATE
+        self.saver = means.workshop.saver(self.node.trainer)
+        self.path = self.saver.path(means.folder / "runs" / run.keys.run)
         self._saved_in = run.terms.at(means.chain.finalized()).number
         self._resume()
         if self.adapts:
-            self._adapt(pace.measure(self.node.trainer.model, run.manifest, means.micro_batch, means.compute))
+            self._adapt(pace.of_trainer(self.node.trainer, means.workshop.ranks))
 
     def tidy(self) -> None:
         node = self.node
@@ -91,7 +94,7 @@ class Mining:
     def close(self) -> None:
         node, self._saved_in = self.node, self.node.window.number
         try:
-            resume.save(self.path, node.run.id, node.hotkey, node.trainer, node.unsent)
+            self.saver.save(self.path.parent, node.run.id, node.hotkey, node.unsent)
         except OSError as error:
             logger.error("Could not save the optimizer to {}: {}", self.path, error.strerror or error)
             return
@@ -103,15 +106,18 @@ class Mining:
             )
 
     def leave(self) -> None:
-        with suppress(OSError):
-            self.path.unlink()
+        self.saver.forget(self.path.parent)
 
     def _resume(self) -> None:
         node = self.node
         if not self.path.exists():
+            if other := next(self.path.parent.glob("miner*.safetensors"), None):
+                logger.warning(
+                    "Starting with a fresh optimizer, since {} is of another count of ranks", other
+                )
             return
         try:
-            node.unsent = resume.load(self.path, node.run.id, node.hotkey, node.trainer)
+            node.unsent = self.saver.load(self.path.parent, node.run.id, node.hotkey)
         except NewerFormat as error:
             raise UserError(
                 f"a later release wrote {self.path}; update Gauntlet, or remove the file"
@@ -141,6 +147,7 @@ class Validating:
             store,
             micro_batch=means.micro_batch,
             compute=means.compute,
+            workshop=means.workshop,
             also=also,
         )
         self.pruner = retention.Pruner(means.bucket, self.node)

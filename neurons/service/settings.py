@@ -35,6 +35,9 @@ class Settings:
     precision: str = "auto"
     micro_batch: int | None = None
     threads: int | None = None
+    activation_checkpointing: bool = False
+    compile: bool = False
+    error_feedback_on_host: bool = False
     keep_windows: int = 48
     archive: bool = False
     also_policy: str | None = None

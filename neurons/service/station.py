@@ -3,6 +3,7 @@
 import os
 import shlex
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -15,6 +16,7 @@ from neurons.chain import ChainError, Metagraph, NoSubnet
 from neurons.chain.sdk import SdkChain
 from neurons.discovery import Finder
 from neurons.errors import Outage, UserError
+from neurons.ranks import Ranks
 from neurons.run import Run
 from neurons.service.settings import KEY_VARIABLES, Settings
 from neurons.storage.reader import Reader
@@ -32,6 +34,7 @@ class Station:
     def __init__(self, settings: Settings, keys: dict[str, str] | None = None) -> None:
         self.settings = settings
         self.keys = keys if keys is not None else {v: os.environ.get(v, "") for v in KEY_VARIABLES.values()}
+        self.ranks = Ranks.read(os.environ)
         self._opened = ExitStack()
 
     def __enter__(self) -> Self:
@@ -151,7 +154,13 @@ class Station:
     def compute(self, trains: bool) -> "Compute":
         from neurons.training.devices import Compute
 
-        return Compute.choose(self.settings.device, self.settings.precision, trains=trains)
+        settings = self.settings
+        return replace(
+            Compute.choose(settings.device, settings.precision, trains=trains, ranks=self.ranks),
+            checkpointed=settings.activation_checkpointing,
+            compiled=settings.compile,
+            error_on_host=settings.error_feedback_on_host,
+        )
 
     def micro_batch(self, run: Run) -> int:
         from neurons.training.footprint import default_micro_batch

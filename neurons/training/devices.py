@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from neurons.errors import UserError
+from neurons.ranks import ONE, Ranks
 
 PRECISIONS = ("auto", "fp32", "bf16")
 
@@ -15,9 +16,12 @@ PRECISIONS = ("auto", "fp32", "bf16")
 class Compute:
     device: str = "cpu"
     bf16: bool = False  # autocast
+    checkpointed: bool = False  # activations are computed again in the backward pass
+    compiled: bool = False
+    error_on_host: bool = False  # a miner's error feedback
 
     @classmethod
-    def choose(cls, device: str, precision: str, *, trains: bool) -> "Compute":
+    def choose(cls, device: str, precision: str, *, trains: bool, ranks: Ranks = ONE) -> "Compute":
         """`auto` is bf16 only for training on a GPU: a validator's probe is finer than bf16 can show."""
         if precision not in PRECISIONS:
             raise UserError(f"--precision is {precision!r}; choose {', '.join(PRECISIONS)}")
@@ -28,6 +32,12 @@ class Compute:
             raise UserError(f"--device is {device!r}; choose auto, cpu, cuda or cuda:N")
         if device == "cpu":
             return cls(device, precision == "bf16")
+        if ranks.size > 1:
+            if device != "cuda":
+                raise UserError(
+                    "under torchrun each rank takes its own GPU; use --device cuda, with no number"
+                )
+            device = f"cuda:{ranks.local_rank}"
         _require_gpu(device, int(device.partition(":")[2] or 0))
         with torch.cuda.device(device):
             supported = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -29,6 +29,7 @@ class Footprint:
     payload_bytes: int  # at most
     token_bytes: int  # of activations in fp32
     gathered: int
+    unsharded_bytes: int = 0  # of the parameters outside the layers, and of two layers
 
     @classmethod
     def of(cls, spec: ModelSpec, k: int, gathered: int) -> "Footprint":
@@ -38,31 +39,45 @@ class Footprint:
         layer = ACTIVATIONS[0] * width + ACTIVATIONS[1] * (
             getattr(config, "intermediate_size", 0) or 4 * width
         )
+        layers = [sum(param.numel() for param in block.parameters()) for block in model.blocks(network)]
         return cls(
             parameters=int(layout.sizes.sum()),
             payload_bytes=sparseloco.max_payload_bytes(layout, k),
             # The logits, their softmax and its gradient.
             token_bytes=FP32 * (getattr(config, "num_hidden_layers", 1) * layer + 3 * config.vocab_size),
             gathered=gathered,
+            unsharded_bytes=FP32 * (int(layout.sizes.sum()) - sum(layers) + sum(sorted(layers)[-2:])),
         )
 
     @property
     def model_bytes(self) -> int:
         return FP32 * self.parameters
 
-    def device_bytes(self, trains: bool, micro_batch_tokens: int, bf16: bool = False) -> int:
-        """Parameters and gradients; for a miner also two moments and the error feedback."""
-        state, activations = (5 if trains else 2) * self.model_bytes, self.token_bytes * micro_batch_tokens
-        return state + (self.model_bytes + activations) // 2 if bf16 else state + activations
+    def device_bytes(
+        self,
+        trains: bool,
+        micro_batch_tokens: int,
+        bf16: bool = False,
+        ranks: int = 1,
+        error_on_host: bool = False,
+    ) -> int:
+        """On one device: parameters and gradients; for a miner also two moments and the error feedback."""
+        state = (5 - error_on_host if trains else 2) * self.model_bytes // ranks
+        # Sharded, only the layers in use are whole, with their gradients.
+        whole = self.model_bytes if ranks == 1 else self.unsharded_bytes
+        state += 2 * whole * (ranks > 1)
+        activations = self.token_bytes * micro_batch_tokens
+        return state + (whole + activations) // 2 if bf16 else state + activations
 
-    def host_bytes(self, trains: bool, scored: int, gpu: bool) -> int:
-        """Besides the device's share: a checkpoint as it loads, payloads, and a miner's master copy.
+    def host_bytes(self, trains: bool, scored: int, gpu: bool, ranks: int = 1) -> int:
+        """For one rank, besides its device's share: payloads, a miner's master copy, and a spare copy while a
+        checkpoint loads.
 
         A miner on a GPU also brings its three tensors of state to the host to save them.
         """
         copies = (4 if gpu else 2) if trains else 1
         payloads = self.gathered + (1 if trains else scored)
-        return RUNTIME_BYTES + copies * self.model_bytes + 2 * payloads * self.payload_bytes
+        return RUNTIME_BYTES + copies * self.model_bytes // ranks + 2 * payloads * self.payload_bytes
 
     def disk_bytes(self, trains: bool) -> int:
         """A miner's saved state, old and new at once. A validator keeps only its records."""

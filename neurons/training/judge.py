@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from gauntlet.evidence import mean
 from gauntlet.scoring import MeasurementError, Sample
 from neurons.training.devices import CPU, Compute
-from neurons.training.model import Params, backward, parameters, sequence_losses, token_losses
+from neurons.training.model import Params, backward, parameters, token_losses
 from neurons.training.shards import Dataset
 from sparseloco import Payload
+
+Dots = Callable[[Payload], dict[str, float]]  # a gradient's dot product with each tensor of an update
 
 
 class Judge:
@@ -30,10 +32,8 @@ class Judge:
     def losses(self, sample: Sample) -> list[float]:
         return self._losses(self.data.batch(sample))
 
-    @torch.no_grad()
     def spans(self, sample: Sample) -> tuple[list[float], list[float]]:
-        parts = self.data.batch(sample).split(self.micro_batch)
-        losses_BT = torch.cat([token_losses(self.model, part, self.compute) for part in parts])
+        losses_BT = self.token_losses(self.data.batch(sample))
         quarter = -(-losses_BT.shape[1] // 4)
         ends = torch.cat([losses_BT[:, :quarter], losses_BT[:, -quarter:]])
         return losses_BT.mean(dim=1).tolist(), ends.mean(dim=1).tolist()
@@ -49,9 +49,9 @@ class Judge:
         # Put back the very values that were there: adding the step again would round.
         touched = []
         try:
-            for name, param in parameters(self.model).items():
+            for name, param in self._parameters().items():
                 flat = param.view(-1)
-                index, value = (part.to(flat.device) for part in update.sparse(name))
+                index, value = (part.to(flat.device) for part in self._sparse(update, name))
                 touched.append((flat, index, flat[index]))
                 flat[index] -= (value.double() * (scale * self.outer_lr)).float()
             yield
@@ -60,35 +60,46 @@ class Judge:
                 flat[index] = original
 
     def gradient(self, sample: Sample) -> Callable[[Payload], float]:
-        return partial(_dot, self._grads(sample))
+        dots = self.dots(self.data.batch(sample))
+        return lambda update: math.fsum(dots(update).values())
 
     def part_slopes(self, sample: Sample, parts: int) -> Callable[[Payload], list[float]]:
-        grads, groups = self._grads(sample), _groups(parameters(self.model), parts)
+        dots, groups = self.dots(self.data.batch(sample)), _groups(parameters(self.model), parts)
 
-        def slope(update: Payload, names: list[str]) -> float:
+        def slope(update: Payload, found: dict[str, float], names: list[str]) -> float:
             norm = math.hypot(*(update.norms[name] for name in names))
-            return (
-                _dot({name: grads[name] for name in names if name in grads}, update) / norm if norm else 0.0
-            )
+            return math.fsum(found[name] for name in names if name in found) / norm if norm else 0.0
 
-        return lambda update: [slope(update, names) for names in groups]
+        def slopes(update: Payload) -> list[float]:
+            found = dots(update)
+            return [slope(update, found, names) for names in groups]
 
-    def _grads(self, sample: Sample) -> Params:
-        backward(self.model, self.data.batch(sample), self.micro_batch, self.compute)
-        grads = {name: p.grad.reshape(-1) for name, p in self.model.named_parameters() if p.grad is not None}
+        return slopes
+
+    def dots(self, tokens: Tensor) -> Dots:
+        backward(self.model, tokens, self.micro_batch, self.compute)
+        grads = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
         self.model.zero_grad()
-        return grads
+        return partial(self._dot, grads)
 
     @torch.no_grad()
-    def _losses(self, tokens: Tensor) -> list[float]:
+    def token_losses(self, tokens: Tensor) -> Tensor:
         return torch.cat(
-            [sequence_losses(self.model, part, self.compute) for part in tokens.split(self.micro_batch)]
-        ).tolist()
+            [token_losses(self.model, part, self.compute) for part in tokens.split(self.micro_batch)]
+        )
 
+    def _losses(self, tokens: Tensor) -> list[float]:
+        return self.token_losses(tokens).mean(dim=1).tolist()
 
-def _dot(grads: Params, update: Payload) -> float:
-    parts = ((grad, *update.sparse(name)) for name, grad in grads.items())
-    return math.fsum(float(g[i.to(g.device)].cpu().double() @ v.double()) for g, i, v in parts)
+    def _dot(self, grads: Params, update: Payload) -> dict[str, float]:
+        parts = ((name, grad.reshape(-1), *self._sparse(update, name)) for name, grad in grads.items())
+        return {name: float(g[i.to(g.device)].cpu().double() @ v.double()) for name, g, i, v in parts}
+
+    def _parameters(self) -> Params:
+        return parameters(self.model)
+
+    def _sparse(self, update: Payload, name: str) -> tuple[Tensor, Tensor]:
+        return update.sparse(name)
 
 
 def _groups(params: Params, count: int) -> list[list[str]]:

@@ -77,6 +77,13 @@ def parameters(model: nn.Module) -> Params:
     return {name: param.detach() for name, param in model.named_parameters()}
 
 
+def blocks(network: nn.Module) -> list[nn.Module]:
+    """Its layers: the members of its outermost lists."""
+    if isinstance(network, nn.ModuleList):
+        return list(network)
+    return [block for child in network.children() for block in blocks(child)]
+
+
 def shapes(params: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(param.shape) for name, param in params.items()}
 

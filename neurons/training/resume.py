@@ -3,6 +3,7 @@
 It is one safetensors file. The model is not in it, since that comes from the validators' checkpoints.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors
@@ -15,6 +16,7 @@ from neurons.protocol.documents import Document, FormatError
 from neurons.protocol.uploads import Upload
 from neurons.training.inner import ERROR, MOMENTS, Trainer
 
+STATE = "miner.safetensors"
 LABEL = "gauntlet"
 UPLOAD = "upload"
 
@@ -64,13 +66,34 @@ def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> Upload | None:
     return unsent
 
 
+class Saver:
+    """A trainer's file, in a run's folder."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def path(self, folder: Path) -> Path:
+        return folder / STATE
+
+    def save(self, folder: Path, run: str, hotkey: str, unsent: Upload | None) -> None:
+        save(self.path(folder), run, hotkey, self.trainer, unsent)
+
+    def load(self, folder: Path, run: str, hotkey: str) -> Upload | None:
+        return load(self.path(folder), run, hotkey, self.trainer)
+
+    def forget(self, folder: Path) -> None:
+        with suppress(OSError):
+            self.path(folder).unlink()
+
+
 def _require_form(name: str, dtype: str, shape: list[int], trainer: Trainer) -> None:
     """Before torch sees the tensor: it has many ways to fail on an odd one."""
     kind, _, parameter = name.partition("/")
     if name == UPLOAD:
         sound = dtype == "U8" and len(shape) == 1
     elif kind in (ERROR, *MOMENTS) and parameter in trainer.params:
-        sound = dtype == "F32" and shape == ([] if kind == "step" else [*trainer.params[parameter].shape])
+        like = trainer.compressor.error if kind == ERROR else trainer.params
+        sound = dtype == "F32" and shape == ([] if kind == "step" else [*like[parameter].shape])
     else:
         sound = False
     if not sound:

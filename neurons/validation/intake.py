@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 
 import sparseloco
@@ -14,6 +14,8 @@ from neurons.exchange import Exchange, Update
 from neurons.protocol.commitments import Kind
 from neurons.protocol.uploads import Header
 from neurons.protocol.windows import Window
+from neurons.stopwatch import Stopwatch
+from neurons.storage import Item, Result
 from neurons.storage.fetch import NotFound, Place
 from neurons.validation import blame
 
@@ -36,6 +38,7 @@ class Intake:
         self.norm_bounds = self.run.terms.norm_bounds(self.run.revision, applied, exchange.max_values)
         self.headers: dict[str, Header] = {}  # of those that passed stage 1
         self.updates: dict[str, Update] = {}  # downloaded, checked and mirrored
+        self.stopwatch = Stopwatch()
         self.chain, self._cases = chain, defaultdict[str, blame.Case](blame.Case)
         # One that begins at this block or later could time out after the others have looked for our proposal.
         download_blocks = math.ceil(exchange.payload_timeout_s / exchange.block_time_s)
@@ -120,9 +123,9 @@ class Intake:
             if first and until is not None and self.chain.head() >= until:
                 break
             batch = jobs[first : first + SIDE_BY_SIDE]
-            for hotkey, address in compress(batch, self.exchange.store.map(offers, batch)):
+            for hotkey, address in compress(batch, self.side_by_side(offers, batch)):
                 holders[hotkey].append(address)
-        self.exchange.store.map(lambda h: self.recover(h, holders[h][:MIRRORS_TRIED]), lost)
+        self.side_by_side(lambda h: self.recover(h, holders[h][:MIRRORS_TRIED]), lost)
 
     def recover(self, hotkey: str, mirrors: Sequence[str], timeout_s: float = math.inf) -> None:
         """Take its update from a mirror. That a mirror fails says nothing against the miner."""
@@ -135,6 +138,11 @@ class Intake:
             return
         verdict = self._check_header(hotkey, update.upload.header.doc)
         self.verdicts[hotkey] = self._check_update(hotkey, update) if verdict.ok else verdict
+
+    def side_by_side(self, read: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Each upload is decoded and mirrored as it arrives, while the others still download."""
+        with self.stopwatch("download"):
+            return self.exchange.store.map(read, items)
 
     def entries(self, slopes: Mapping[str, float]) -> tuple[Entry, ...]:
         return tuple(
@@ -159,7 +167,7 @@ class Intake:
     def _ask(self, hotkeys: list[str], until: int, least_tries: int) -> None:
         """Read what each one owes next. A failure is tried again until it is surely theirs, or `until`."""
         for _ in range(blame.MOST_TRIES):
-            self.verdicts |= zip(hotkeys, self.exchange.store.map(self._read, hotkeys), strict=True)
+            self.verdicts |= zip(hotkeys, self.side_by_side(self._read, hotkeys), strict=True)
             failed = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].code is Code.UNSERVED]
             for hotkey in set(hotkeys).difference(failed):
                 self._cases.pop(hotkey, None)

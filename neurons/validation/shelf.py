@@ -11,7 +11,7 @@ from neurons.protocol.pointers import Catalog, Saved
 from neurons.replica import Head
 from neurons.run import Run
 from neurons.storage import Store
-from neurons.training import checkpoints
+from neurons.training.weights import Weights
 from neurons.validation.own import read_own
 
 LISTED = 1000  # the newest; older ones stay in the bucket until they are pruned
@@ -46,11 +46,11 @@ class Shelf:
         # Also when the model stands still, or else nothing could be pruned.
         return head.window - last.window >= 2 * every
 
-    def add(self, params: Mapping[str, Tensor], saved: Saved, again: bool = False) -> bool:
+    def add(self, params: Mapping[str, Tensor] | Weights, saved: Saved, again: bool = False) -> bool:
         """False if it is there already. With `again`, it is then listed once more, for the later window."""
         new = saved.model not in (self.run.manifest.first_model, *(old.model for old in self.saved))
         if new:
-            checkpoints.save(self.store, self.run.keys, params)
+            Weights.of(params).save(self.store, self.run.keys)
         if new or again:
             self._publish((*self.saved, saved)[-LISTED:])
         return new

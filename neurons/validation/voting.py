@@ -106,7 +106,7 @@ class Voting:
         return False
 
     def _recover(self, hotkeys: Sequence[str], address: str, timeout_s: float) -> None:
-        self.store.map(lambda hotkey: self.intake.recover(hotkey, [address], timeout_s), hotkeys)
+        self.intake.side_by_side(lambda hotkey: self.intake.recover(hotkey, [address], timeout_s), hotkeys)
 
     def _step(self, hotkeys: Sequence[str]) -> Step:
         parts = [Contribution(hotkey=hotkey, header=self.intake.seals[hotkey].digest) for hotkey in hotkeys]

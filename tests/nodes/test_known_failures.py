@@ -7,8 +7,6 @@ import pickle
 import re
 import shutil
 import struct
-import subprocess
-import sys
 import zlib
 from contextlib import suppress
 from dataclasses import replace
@@ -249,14 +247,6 @@ def test_an_empty_scoring_sample_reaches_no_rating(tmp_path, log):
     assert net.finish(3).record(3).missed == (2,)
 
 
-@pytest.mark.parametrize("role", ["miner", "validator"])
-def test_no_rank_can_wait_for_another_because_a_node_refuses_to_run_as_several(role):
-    command = [sys.executable, "-m", "neurons", role, "--network", "ws://127.0.0.1:9", "--netuid", "1"]
-    ranks = {"WORLD_SIZE": "2", "RANK": "1"}
-    done = subprocess.run(command, env=os.environ | ranks, capture_output=True, text=True, check=False)
-    assert (done.returncode, "without torchrun" in done.stderr) == (2, True)
-
-
 @pytest.mark.parametrize("lands", [False, True], ids=["before it lands", "after"])
 def test_a_validator_killed_at_any_write_restarts_with_the_standings_of_its_records(tmp_path, lands):
     calm = ToyNet(tmp_path / "calm", "ab").finish(4)
@@ -306,7 +296,7 @@ def test_a_body_that_is_served_to_one_validator_leaves_one_model_and_one_pay(tmp
 
 def test_a_miner_that_hides_whenever_it_is_drawn_earns_nothing(tmp_path):
     def hide(real, address, key, limit, **options):
-        drawing = address == "folder:a" and net.chain.head >= net.window(int(key[-12:-4])).close
+        drawing = address == "folder:a" and net.chain.head >= net.window(int(key[-12:-4])).propose
         return None if drawing else real(address, key, limit=limit, **options)
 
     # With no place in the gather set left for it, its body is asked for only when it is drawn.
@@ -331,6 +321,16 @@ def test_a_validator_whose_machine_was_down_with_its_bucket_blames_nobody(tmp_pa
     net.boot("v", Validator)
     assert net.finish(3).recorded() == [0, 3]
     assert all(net.entry(3, name).verdict.ok for name in "abc")
+
+
+def test_nor_does_it_blame_the_one_miner_that_restarted_meanwhile(tmp_path):
+    net = ToyNet(tmp_path).finish(1)
+    net.stop("v")
+    down = range(net.window(4).seal)
+    net.boot("a", store={"read": Failing(lambda a, key: a == "folder:v" and net.chain.head in down)})
+    net.run_until(down.stop)
+    net.boot("v", Validator)
+    assert net.finish(5).recorded() == [0, 1, 5]
 
 
 def test_a_miner_outlasts_a_short_outage_of_the_data_and_of_its_own_bucket(tmp_path):

@@ -1,0 +1,93 @@
+"""A model of which each rank holds a shard, and passes over a batch that the ranks divide."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from neurons.protocol.manifest import ModelSpec
+from neurons.training import model
+from neurons.training.devices import Compute
+from neurons.training.workshop import tuned
+from sparseloco.sharded import Shards
+
+
+class Network:
+    """Every method is collective. Its parameters are not set until a checkpoint is loaded."""
+
+    def __init__(self, spec: ModelSpec, micro_batch: int, compute: Compute) -> None:
+        self.micro_batch, self.compute = micro_batch, compute
+        self.module = _sharded(tuned(_without_values(spec), compute), compute.device)
+        shapes = {name: param.shape for name, param in self.module.named_parameters()}
+        self.shards = Shards(shapes, device=compute.device)
+        with torch.no_grad():  # FSDP settles where its shards lie in its first pass
+            for shard in self._local().values():
+                shard.zero_()
+            self.token_losses(torch.zeros(1, 2, dtype=torch.int64))
+        self.params = self._local()
+
+    def grads(self) -> model.Params:
+        named = self.module.named_parameters()
+        return {name: p.grad.to_local() for name, p in named if isinstance(p.grad, DTensor)}
+
+    @torch.no_grad()
+    def token_losses(self, tokens_BT: Tensor) -> Tensor:
+        losses_BT = torch.zeros(len(tokens_BT), tokens_BT.shape[1] - 1, device=self.compute.device)
+        for rows, part in self._parts(tokens_BT):
+            losses_BT[rows] = model.token_losses(self.module, part, self.compute)[: len(rows)]
+        return self.summed(losses_BT)
+
+    def backward(self, tokens_BT: Tensor) -> float:
+        """As `model.backward`."""
+        self.module.zero_grad()
+        total = torch.zeros((), device=self.compute.device)
+        for rows, part in self._parts(tokens_BT):
+            loss = model.sequence_losses(self.module, part, self.compute)[: len(rows)].sum() / len(tokens_BT)
+            (loss * self.shards.size).backward()  # FSDP takes the mean over ranks
+            total += loss.detach()
+        return self.summed(total).item()
+
+    def summed(self, values: Tensor) -> Tensor:
+        """Over all ranks."""
+        values = values.to(self.compute.device)
+        dist.all_reduce(values)
+        return values
+
+    def _parts(self, tokens_BT: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every rank must make as many passes, so one with no rows left takes a row that does not count."""
+        for turn in torch.arange(len(tokens_BT)).split(self.micro_batch * self.shards.size):
+            rows = turn.tensor_split(self.shards.size)[self.shards.rank]
+            yield rows, tokens_BT[rows] if len(rows) else tokens_BT[:1]
+
+    def _local(self) -> model.Params:
+        named = self.module.named_parameters()
+        return {name: p.to_local().detach() for name, p in named if isinstance(p, DTensor)}
+
+
+def _without_values(spec: ModelSpec) -> nn.Module:
+    """Its parameters take no memory. Buffers, such as rotary frequencies, are in no checkpoint, and stay."""
+
+    def hollow(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter:
+        return param if param.is_meta else nn.Parameter(param.to("meta"), param.requires_grad)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(hollow)  # type: ignore[arg-type]
+    try:
+        return model.build(spec)
+    finally:
+        hook.remove()
+
+
+def _sharded(network: nn.Module, device: str) -> nn.Module:
+    mesh = init_device_mesh(torch.device(device).type, (dist.get_world_size(),))
+    buffers = dict(network.named_buffers())
+    for module in *model.blocks(network), network:
+        # The root too, or it would keep a whole copy that a probe or a step does not reach.
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    network.to_empty(device=device)
+    for name, buffer in network.named_buffers():
+        buffer.copy_(buffers[name])
+    return network

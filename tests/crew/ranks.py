@@ -1,0 +1,184 @@
+"""What each of two ranks runs. Rank 0 plays sharded and plain nodes side by side, and reports what it saw."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import torch
+from loguru import logger
+
+import sparseloco
+from gauntlet.policies import LATEST
+from neurons.crew.calls import RankFailed, together
+from neurons.crew.workshop import joined
+from neurons.protocol.manifest import AgreementSpec
+from neurons.run import Run
+from neurons.service.roles import Means, Mining
+from neurons.training import checkpoints
+from neurons.training.devices import Compute
+from neurons.training.workshop import ALONE
+from neurons.validator import Validator
+from sparseloco.sharded import all_gather_bytes
+from tests.nodes.harness import TINY, Net
+
+# 4,301 rows of 64 make two segments, and the shards part inside the first, in the middle of a tile.
+RUN = {
+    "vocabulary": 4301,
+    "sizes": {**TINY.sizes, "hidden_size": 64, "intermediate_size": 75, "num_hidden_layers": 2},
+    "inner": TINY.inner.model_copy(update={"steps": 2, "batch": 5}),
+    "policy": LATEST["hardened"].model_copy(update={"sample": 5, "trace_sample": 3, "memory_windows": 1}),
+    "agreement": AgreementSpec(checkpoint_steps=2),
+    "held_out": 3,
+}
+MICRO_BATCH = 2  # with batches of 5, the second rank has no row in its last pass
+
+
+class Meddler:
+    def __init__(self, crew):
+        self.crew = crew
+
+    @together
+    def spoil(self):
+        if self.crew.rank:
+            next(iter(self.crew.shared["trainer"].optimizer.state.values()))["exp_avg"].fill_(math.nan)
+
+    @together
+    def held(self):
+        """Each rank's values, in the parameters of its model."""
+        count = sum(shard.numel() for shard in self.crew.shared["weights"].params.values())
+        return [int(data) for data in all_gather_bytes(str(count).encode(), self.crew.group)]
+
+    @together
+    def die(self):
+        if self.crew.rank:
+            os._exit(3)
+
+
+def largest_gap(ours, theirs):
+    if isinstance(ours, dict):
+        return max((largest_gap(ours[key], theirs[key]) for key in ours), default=0.0)
+    if isinstance(ours, list | tuple):
+        return max((largest_gap(a, b) for a, b in zip(ours, theirs, strict=True)), default=0.0)
+    return abs(ours - theirs) if isinstance(ours, float) else 0.0 if ours == theirs else math.inf
+
+
+def plain(thing):
+    if isinstance(thing, tuple):
+        return [plain(each) for each in thing]
+    return {key: plain(value) for key, value in thing} if hasattr(thing, "model_dump") else thing
+
+
+def hashes(net):
+    return sorted({node.replica.weights.hash() for name, node in net.nodes.items() if name in net._waiting})
+
+
+def mine(net, name, workshop, folder):
+    store = net.store(name)
+    chain, run = net.chain.connect(net.hotkey(name)), Run(net.run.signed, net.run.address)
+    means = Means(
+        key=net.key(name),
+        chain=chain,
+        bucket=store,
+        folder=folder,
+        micro_batch=MICRO_BATCH,
+        workshop=workshop,
+    )
+    role = Mining(run, means, 1)
+    net.nodes[name] = role.node
+    net.start(name, role.node.live())
+    return role
+
+
+def as_a_miner(folder, workshop, meddler, log):
+    net, seen = Net(folder / "miner", "a", **RUN), {}
+    net.register("sharded")
+    role = mine(net, "sharded", workshop, folder / "state")
+    net.amend(terms={"k": 100}, link_mbps=1000)
+    net.finish(2)
+    seen["held"], seen["parameters"] = meddler.held(), int(net.nodes["a"].exchange.layout.sizes.sum())
+
+    # One gradient from the same start, by both kinds of trainer.
+    single, _ = ALONE.for_miner(net.run.manifest, MICRO_BATCH, Compute())
+    batch, sharded = role.node.data.batch(range(5)), role.node.trainer
+    single.begin(net.nodes["a"].replica.params)
+    sharded.begin(role.node.replica.params)
+    seen["loss_gap"] = abs(sharded.backward(batch) - single.backward(batch))
+    ours, theirs = sharded.stepped["lm_head.weight"].grad, single.stepped["lm_head.weight"].grad
+    seen["gradient_gap"] = ((ours - theirs[: len(ours)]).abs().max() / theirs.abs().max()).item()
+    sharded.drop_gradient()
+
+    before = {name: tensor.clone() for name, tensor in sharded.state().items()}
+    role.close()
+    role = mine(net, "sharded", workshop, folder / "state")  # from a checkpoint that one process wrote
+    after = role.node.trainer.state()
+    seen["resumed"] = before.keys() == after.keys() and all(torch.equal(before[n], after[n]) for n in before)
+    seen["files"] = sorted(path.name for path in role.path.parent.iterdir())
+    net.finish(3)
+    meddler.spoil()
+    net.finish(6)
+    seen["verdicts"] = [net.entry(window, "sharded").verdict.code for window in range(7)]
+    seen["gathered"] = sum("sharded" in net.gathered(window) for window in range(7))
+    seen["diverged"] = [line for line in log if "diverged" in line]
+    return seen | {"hashes": hashes(net)}
+
+
+def as_a_validator(folder, workshop, **changes):
+    net = Net(folder, "ab", validator=False, **RUN | changes)
+    net.add("v", Validator, 60, workshop=workshop, micro_batch=MICRO_BATCH)
+    net.add("w", Validator, 40, micro_batch=MICRO_BATCH)
+    net.finish(2)
+    records = [[net.record(window, name) for name in "vw"] for window in range(3)]
+    seen = {
+        "gap": max(largest_gap(plain(v.evidence), plain(w.evidence)) for v, w in records),
+        "scored": [len(v.evidence.probe.scores) for v, _ in records],
+        "same_steps": all(v.proposed == w.proposed and v.proposed.updates for v, w in records),
+        "hashes": hashes(net),
+        "replays": net.replay().mismatch is None,
+    }
+    saved, like = net.nodes["v"].shelf.saved[-1].model, net.nodes["a"].replica.params
+    loaded = checkpoints.load(net.store("a"), "folder:v", net.run.keys, saved, like)
+    parts = net.store("v").sizes(net.run.keys.checkpoint_index(saved).removesuffix("index.json"))
+    return seen | {"checkpoint_loads": sparseloco.model_hash(loaded) == saved, "parts": len(parts) - 1}
+
+
+def as_a_rank_dies(folder, workshop, meddler):
+    net = Net(folder / "dying", "", **RUN)
+    net.register("sharded")
+    role = mine(net, "sharded", workshop, folder / "dying" / "state")
+    meddler.die()
+    errors = []
+    for attempt in lambda: net.finish(0), role.node.replica.weights.hash:
+        try:
+            attempt()
+        except RankFailed:
+            errors.append("raised")
+    role.close()
+    return errors
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    log = []
+    logger.remove()
+    logger.add(log.append, level="WARNING", format="{message}")
+    with joined(Compute(checkpointed=True)) as workshop:
+        crew, meddler = workshop.crew, Meddler(workshop.crew)
+        shard = workshop._shard
+        workshop._shard = lambda *args: (shard(*args), crew.shared.update(meddler=meddler))[0]
+        if crew.rank:
+            return crew.serve()
+        gpt2 = {"architecture": "gpt2", "sizes": {"n_embd": 32, "n_layer": 1, "n_head": 2}, "vocabulary": 301}
+        seen = {
+            "miner": as_a_miner(folder, workshop, meddler, log),
+            "llama": as_a_validator(folder / "llama", workshop),
+            "tied": as_a_validator(folder / "tied", workshop, **gpt2),
+            "dying": as_a_rank_dies(folder, workshop, meddler),
+        }
+        (folder / "seen.json").write_text(json.dumps(seen | {"log": log}))
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

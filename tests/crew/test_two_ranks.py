@@ -1,0 +1,77 @@
+"""A node on two CPU ranks, in one run with nodes of one process. The ranks are started once."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    place = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, "-m", "tests.crew.ranks", str(folder)]
+    ranks = [
+        subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | place | {"RANK": rank})
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 3]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return json.loads((folder / "seen.json").read_text())
+
+
+def test_a_sharded_miner_is_gathered_and_holds_the_hash_of_the_others(seen):
+    miner = seen["miner"]
+    assert len(miner["hashes"]) == 1
+    assert miner["gathered"] >= 5
+
+
+def test_each_rank_holds_half_of_the_model(seen):
+    held, parameters = seen["miner"]["held"], seen["miner"]["parameters"]
+    assert sum(held) == parameters
+    assert held[1] < held[0] < 0.51 * parameters
+
+
+def test_its_gradient_is_that_of_one_process(seen):
+    assert max(seen["miner"]["loss_gap"], seen["miner"]["gradient_gap"]) < 1e-5
+
+
+def test_each_rank_saves_and_resumes_its_own_state(seen):
+    assert seen["miner"]["files"] == ["miner-0-of-2.safetensors", "miner-1-of-2.safetensors"]
+    assert seen["miner"]["resumed"]
+
+
+def test_nan_on_one_rank_resets_both_and_the_miner_is_back_next_window(seen):
+    assert seen["miner"]["verdicts"] == ["ok"] * 5 + ["missed", "ok"]
+    assert len(seen["miner"]["diverged"]) == 1
+
+
+@pytest.mark.parametrize("model", ["llama", "tied"])
+def test_a_sharded_validator_measures_and_steps_as_one_process_does(seen, model):
+    validator = seen[model]
+    assert validator["scored"] == [2, 2, 2]
+    assert validator["gap"] < 1e-4
+    assert (validator["same_steps"], validator["replays"], len(validator["hashes"])) == (True, True, 1)
+
+
+def test_its_checkpoint_is_written_in_small_parts_and_loads_in_one_process(seen):
+    assert seen["llama"]["checkpoint_loads"] and seen["llama"]["parts"] >= 3
+
+
+def test_when_a_rank_dies_the_node_exits_and_does_not_wait(seen):
+    assert seen["dying"] == ["raised", "raised"]
+    assert "a rank has failed" in seen["log"][-1]
