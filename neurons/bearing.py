@@ -58,8 +58,7 @@ class Bearing:
 def _parents(ballot: Ballot, window: int, exchange: Exchange) -> Counter[str]:
     def parent(digest: str) -> str | None:
         with suppress(NotFound):
-            voters = [vote.address for vote in ballot.standing.values() if vote.digest == digest]
-            return exchange.step(voters * 2, digest).parent
+            return exchange.step(ballot.voters(digest) * 2, digest).parent
         return None
 
     votes, parents = ballot.votes(window), Counter[str]()

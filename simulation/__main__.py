@@ -22,10 +22,11 @@ def main() -> int:
     if min(options.seeds, options.windows, options.jobs) < 1:
         parser.error("--seeds, --windows and --jobs must be at least 1")
     seeds, began = range(options.seed, options.seed + options.seeds), time.monotonic()
-    fired, outcomes, failed = Counter[str](), Counter[str](), []
+    fired, outcomes, failed, cpu_s = Counter[str](), Counter[str](), [], 0.0
     play = partial(attempt, windows=options.windows, log=options.log)
     with multiprocessing.get_context("fork").Pool(min(options.jobs, len(seeds))) as pool:
         for done, result in enumerate(pool.imap(play, seeds), 1):
+            cpu_s += result.cpu_s
             fired += result.fired
             outcomes += result.outcomes
             if result.failure:
@@ -37,7 +38,8 @@ def main() -> int:
     print("Windows:", ", ".join(f"{kind} {count:,}" for kind, count in sorted(outcomes.items())))
     if len(seeds) == 1:
         print("Fingerprint:", result.fingerprint)
-    print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds passed in {time.monotonic() - began:.0f} s")
+    print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds passed")
+    print(f"That took {time.monotonic() - began:.0f} s, and {cpu_s:.0f} s of CPU.")
     return 1 if failed else 0
 
 

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from random import Random
 from typing import cast
 
 import sparseloco
@@ -33,11 +34,12 @@ class Rogue(Miner):
     def run_window(self, window: Window) -> Waits:
         bucket = cast(ToyBucket, self.store)
         world, site = bucket.world, bucket.site
-        self.trick = trick = world.random.choice(MINER_TRICKS)
+        random = world.draws(site.name, window.number)
+        self.trick = trick = random.choice(MINER_TRICKS)
         world.fired[f"miner: {trick}"] += 1
-        site.serve = _server(site, trick, world.random.choice(["v0", "v1", "v2"]))
+        site.serve = _server(site, trick, random.choice(["v0", "v1", "v2"]))
         if trick == "junk commitment":
-            self.chain.commit(world.random.randbytes(world.random.randrange(384)), window.seal)
+            self.chain.commit(random.randbytes(random.randrange(384)), window.seal)
         elif trick == "copy":
             yield window.open + 4
             for seal in list(
@@ -102,7 +104,7 @@ class Saboteur:
 
     def act(self, run: Run, window: Window) -> None:
         """Just before the others look for proposals."""
-        random = self.world.random
+        random = self.world.draws(self.site.name, window.number)
         self._trick, self._friend = random.choice(VALIDATOR_TRICKS), random.choice(self.readers)
         self._shown, self._proposal = {}, run.keys.proposal(window.number)
         self.world.fired[f"validator: {self._trick}"] += 1
@@ -111,7 +113,7 @@ class Saboteur:
         digest = sha256(random.randbytes(8))
         if seen := [Step.decode(data) for data in self._copies(self._proposal)]:
             fair = random.choice(seen)
-            self._shown = {reader: self._bent(fair) for reader in self.readers}
+            self._shown = {reader: self._bent(fair, random) for reader in self.readers}
             if self._trick not in ("withholds", "equivocates"):
                 digest = (step := self._shown[self._friend]).digest
                 self.site.objects[run.keys.step(digest)] = step.encode()
@@ -119,13 +121,13 @@ class Saboteur:
         with suppress(ChainError):
             self.world.chain.commit(self.hotkey, vote, window.close)
 
-    def _bent(self, step: Step) -> Step:
-        shuffled = tuple(self.world.random.sample(step.updates, len(step.updates)))
+    def _bent(self, step: Step, random: Random) -> Step:
+        shuffled = tuple(random.sample(step.updates, len(step.updates)))
         changes: dict[str, dict[str, object]] = {
             "equivocates": {"updates": shuffled},
             "serves one": {"updates": step.updates[::-1]},
             "empty": {"updates": ()},
-            "bad step": {self.world.random.choice(["parent", "model"]): "cd" * 32},
+            "bad step": {random.choice(["parent", "model"]): "cd" * 32},
         }
         return step.model_copy(update=changes.get(self._trick, {}))
 

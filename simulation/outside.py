@@ -50,11 +50,18 @@ class Site:
 @dataclass
 class World:
     chain: EmbeddedChain
-    random: Random
+    seed: int
     clock: Clock = field(default_factory=Clock)
     sites: dict[str, Site] = field(default_factory=dict)
     final: int = 0
     fired: Counter[str] = field(default_factory=Counter)  # faults, by kind
+
+    def __post_init__(self) -> None:
+        self.random = self.draws("calls")
+
+    def draws(self, *purpose: object) -> Random:
+        """Each purpose has its own, so that a seed keeps its storms when the nodes come to make other calls."""
+        return Random(repr((self.seed, *purpose)))
 
     def happens(self, rate: float, fault: str) -> bool:
         if rate and self.random.random() < rate:

@@ -1,6 +1,7 @@
 """Many seeds, and what to tell of one that fails."""
 
 import sys
+import time
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ class Result:
     seed: int
     failure: str | None = None
     fingerprint: str = ""  # of every record and the head; a seed always gives the same
+    cpu_s: float = 0.0
     fired: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
 
@@ -27,7 +29,7 @@ class Result:
 def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result:
     torch.set_num_threads(1)
     logger.remove()
-    result = Result(seed)
+    result, began = Result(seed), time.process_time()
     with trial(seed) as played:
         if log:
             _show_log(played, log)
@@ -44,6 +46,7 @@ def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result
         result.fired, result.outcomes = played.world.fired, played.referee.outcomes
         result.outcomes["records"] = sum(auditor.ledger.count for auditor in played.auditors)
     logger.remove()
+    result.cpu_s = time.process_time() - began
     return result
 
 

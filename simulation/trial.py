@@ -59,7 +59,7 @@ class Trial:
             max_uids=2 + len(honest) + bool(hostile) + MINERS + rogues,
         )
         chain = EmbeddedChain(throwaway_key(0, OWNER).ss58_address, limits, seed)
-        self.world, self.disks = World(chain, random), disks
+        self.world, self.disks = World(chain, seed), disks
         self.owner = Member(self.world, OWNER, disks)
         self.run = self._publish(gathered=random.choice([3, 5]), scored=random.choice([1, 2]))
         self.members: list[Member] = []
@@ -102,7 +102,7 @@ class Trial:
         self.world.fired["registration"] += 1
         gone = [member for member in self.members if not member.wanted and member.hotkey not in registered]
         with suppress(ChainError):
-            if gone and self.world.random.random() < 0.5:
+            if gone and self.weather.random.random() < 0.5:
                 self.world.chain.register(gone[0].hotkey)
                 gone[0].wanted = True
             else:
@@ -110,7 +110,7 @@ class Trial:
 
     def amend(self, train_blocks: int | None = None) -> None:
         self.world.fired["amendment"] += 1
-        random, run = self.world.random, self.run
+        random, run = self.weather.random, self.run
         last = Amendment.restating(run.terms.revisions[-1], self.number + NOTICE_WINDOWS)
         phases = last.phases.model_copy(update={"train_blocks": train_blocks or random.choice([18, 20, 22])})
         terms = {"burn": random.uniform(0.05, 0.5), "k": random.choice([256, 384, 512]), "phases": phases}
@@ -129,7 +129,7 @@ class Trial:
                 self.weather.clear()
             self._storm_left = left
         elif self.number >= self._calm_since + CALM_WINDOWS:
-            self._stormy, self._storm_left = True, self.world.random.randint(2, 12)
+            self._stormy, self._storm_left = True, self.weather.random.randint(2, 12)
 
     def _play(self, window: Window, everyone: bool) -> None:
         world, chain = self.world, self.world.chain

@@ -34,7 +34,7 @@ class Weather:
     _cures: list[tuple[int, Callable[[], None]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.world, self.random = self.trial.world, self.trial.world.random
+        self.world, self.random = self.trial.world, self.trial.world.draws("weather")
         self._kinds: list[Callable[[Member, int], None]] = [
             *(partial(self._ail, ailment) for ailment in AILMENTS),
             *(self._crash_at_a_write, self._crash_at_a_write, self._kill, self._restart, self._machine_down),

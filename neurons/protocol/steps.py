@@ -76,6 +76,10 @@ class Ballot:
         posts = self.board.posts
         return {h: posts[h] for h in self.stakes if h in posts and posts[h].kind is Kind.VOTE}
 
+    def voters(self, step: str) -> list[str]:
+        """The buckets of those whose last vote is for it."""
+        return [vote.address for vote in self.standing.values() if vote.digest == step]
+
     def votes(self, window: int) -> Counter[str]:
         """Stake by step, of the votes that were cast in time."""
         close, votes = self._close(window), Counter[str]()

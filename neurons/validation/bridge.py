@@ -4,6 +4,7 @@ Such a winner is withheld by a minority that voted alone, or was lost with its o
 in how votes are counted. If the empty step wins, it is the head, and the other was never in its history.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,20 +41,21 @@ class Bridge:
         own, number = self._first_reached(ballot, footholds), self.window.number
         ahead, latest = [], max(ballot.windows(before=number), default=-1)
         if winner := ballot.winner(number - 1):
-            # Others may have got further than we. Trust only a stake that could have won that vote alone.
-            backing = ballot.votes(number - 1)[winner]
-            voters = [hotkey for hotkey in ballot.standing if ballot.stakes[hotkey] > backing]
-            ahead = [ballot.standing[h].digest for h in voters if self._is_ahead(ballot, h, own)]
+            # Others may have got further than we. Trust only stake that could have won that vote alone.
+            backing = Counter[str]()
+            for hotkey, vote in ballot.standing.items():
+                backing[vote.digest] += ballot.stakes[hotkey]
+            trusted = [digest for digest, stake in backing.most_common() if stake > backing[winner]]
+            ahead = [digest for digest in trusted if self._is_ahead(ballot, digest, own)]
         elif ballot.quorate(latest) and not ballot.winner(latest):
             # The last try was split, so we may stand on different steps. The first in line settles that.
             first = next(h for h in ballot.line(latest + 1, turn=number) if h in ballot.standing)
             ahead = [ballot.standing[first].digest]
         return self._first_reached(ballot, [*ahead, own.step])
 
-    def _is_ahead(self, ballot: Ballot, hotkey: str, head: Head) -> bool:
-        vote = ballot.standing[hotkey]
+    def _is_ahead(self, ballot: Ballot, digest: str, head: Head) -> bool:
         with suppress(NotFound):
-            step = self.replica.exchange.step([vote.address], vote.digest)
+            step = self.replica.exchange.step(ballot.voters(digest), digest)
             return head.window < step.window and head.applied < step.applied + bool(step.updates)
         return False
 

@@ -97,6 +97,15 @@ def test_one_that_comes_back_behind_first_takes_the_others_steps(tmp_path):
     assert (net.finish(8).applied(), len(net.hashes())) == (7, 1)
 
 
+def test_it_takes_steps_that_only_several_together_vouch_for(tmp_path):
+    net = won_by_a_minority(tmp_path, (22, 11, 11), away=range(4, 5))
+    net.finish(0).stop("v")
+    net.finish(3)
+    sabotage(net, [4])
+    net.boot("v", Validator)
+    assert (net.finish(6).applied(), len(net.hashes())) == (5, 1)
+
+
 def test_the_rest_go_on_when_the_majority_vanishes_with_the_only_copy_of_a_step(tmp_path):
     net = ToyNet(tmp_path, "ab", (60, 40)).finish(1)
     net.stop("w")
