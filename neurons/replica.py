@@ -54,6 +54,8 @@ class Replica:
         self.loaded: str | None = None  # the last checkpoint that the parameters came from
         self.position: Head | None = None  # of the parameters, whether or not that is the head
         self._steps: dict[str, Step] = {}  # on the way to the head, so that a second try gets further
+        self._derived = False  # whether this try began from a checkpoint, and so a mismatch is not ours
+        self._refuted = set[str]()
 
     @property
     def run(self) -> Run:
@@ -98,6 +100,7 @@ class Replica:
         except NotFound as error:
             raise Unreachable(str(error)) from error
         self._steps.clear()
+        self._refuted.clear()
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
         """The parameters at places that are drawn anew for each hotkey and step."""
@@ -111,7 +114,7 @@ class Replica:
 
     def _way_to(self, digest: str, window: int, sources: Sequence[str]) -> Way:
         """Afterwards the parameters are those that the earliest step of the way starts from."""
-        way, tried = Way(), set[str]()
+        way, tried, self._derived = Way(), set[str](), False
 
         def loads(step: Step) -> bool:
             if step.model in tried:
@@ -139,6 +142,8 @@ class Replica:
                 return way
             if step.applied % self.run.manifest.agreement.checkpoint_steps == 0 and loads(step):
                 return way
+            if digest in self._refuted:  # or each try would load a checkpoint, and find the same
+                raise Unreachable(f"step {digest[:8]} starts from a model that its history does not give")
             digest, window = step.parent, step.window
         self._load(self.run.manifest.first_model, sources)
         self.position = Head(step=self.run.id, applied=0, model=self.run.manifest.first_model)
@@ -171,13 +176,15 @@ class Replica:
             except NotFound as error:
                 faults.append(str(error))
             else:
-                self.loaded = model
+                self.loaded, self._derived = model, True
                 logger.info("Loaded checkpoint {}", model[:8])
                 return
         raise NotFound("; ".join([f"no bucket has a whole checkpoint {model[:8]}", *faults[:1]]))
 
     def _apply(self, digest: str, step: Step, sources: Sequence[str]) -> None:
         if step.model != self.head.model:
+            if self._derived:
+                self._refuted.add(digest)
             raise Unreachable(
                 f"step {digest[:8]} starts from model {step.model[:8]}, which its history does not give"
             )

@@ -17,6 +17,7 @@ from neurons.protocol.pointers import Saved
 from neurons.protocol.records import Record
 from neurons.protocol.steps import Ballot, Step
 from neurons.protocol.windows import Window
+from neurons.replica import Head
 from neurons.run import Run
 from neurons.storage import Store
 from neurons.training.devices import CPU, Compute
@@ -59,7 +60,7 @@ class Validator(Node):
         self._others: tuple[Probe, ...] = ()  # this window's, for `also`
         self._history: dict[str, dict[str, tuple[float, ...]]] = {}  # sync values, by step and hotkey
         self.vigil = Vigil(chain)
-        self._foothold: str | None = None  # the last head that we reached
+        self._foothold: Head | None = None  # the last head that we reached
         self._fruitless = 0  # tries in a row that got us no nearer to the head
 
     def live(self, stop: int | None = None) -> Waits:
@@ -118,7 +119,7 @@ class Validator(Node):
             self._fruitless = self._fruitless + 1 if stuck else 0
             self.pay()  # work that is on record is paid, even while the model cannot be followed
             raise
-        self._fruitless, self._foothold = 0, self.replica.head.step
+        self._fruitless, self._foothold = 0, self.replica.head
         self.pay(idle=window.number - (last.window + 1 if last else 0) if self.finished else 0)
         with surviving("publish a checkpoint"):
             if self.finished or self.shelf.wants(self.replica.head, self.replica.loaded):
@@ -129,10 +130,8 @@ class Validator(Node):
         if self._fruitless < STRANDED_TRIES or self.window.number >= (self.stop or math.inf):
             return
         self.announce(window)
-        last = self.journal.ledger.last
-        recorded = [last.winner, last.proposed.parent] if last else [self.run.id]
-        footholds = [self._foothold] if self._foothold else [step for step in recorded if step]
-        yield from Bridge(self.hotkey, self.chain, self.replica, window).build(footholds)
+        bridge = Bridge(self.hotkey, self.chain, self.replica, window)
+        self._foothold = yield from bridge.build(self._footholds())
 
     def pay(self, idle: int = 0) -> None:
         with surviving("set weights"):
@@ -223,6 +222,17 @@ class Validator(Node):
             with surviving("measure for the second policy"):
                 self._others = (measure(self.also),)
         return probe
+
+    def _footholds(self) -> list[str]:
+        last, position = self.journal.ledger.last, self.replica.position
+        if self._foothold:
+            steps, applied = [self._foothold.step], self._foothold.applied
+        elif last:
+            steps, applied = [*filter(None, [last.winner]), last.proposed.parent], last.proposed.applied + 1
+        else:
+            steps, applied = [self.run.id], 0
+        # As far as we got on the way to the head, unless that way led back.
+        return [position.step, *steps] if position and position.applied > applied else steps
 
     def _note(self, record: Record) -> None:
         self.payroll.note(record)

@@ -60,7 +60,7 @@ class World:
         self.random = self.draws("calls")
 
     def draws(self, *purpose: object) -> Random:
-        """Each purpose has its own, so that a seed keeps its storms when the nodes come to make other calls."""
+        """Each purpose has its own, so that a seed keeps its storms when the nodes' calls change."""
         return Random(repr((self.seed, *purpose)))
 
     def happens(self, rate: float, fault: str) -> bool:

@@ -106,6 +106,31 @@ def test_it_takes_steps_that_only_several_together_vouch_for(tmp_path):
     assert (net.finish(6).applied(), len(net.hashes())) == (5, 1)
 
 
+def test_stranded_validators_on_different_steps_agree_on_one_bridge_at_once(tmp_path):
+    net = won_by_a_minority(tmp_path, (10, 9), away=range(3, 4))
+    net.finish(0).stop("v")
+    net.finish(2)
+    sabotage(net, [3])
+    net.boot("v", Validator)
+    sabotage(net, [4, 5])
+    assert (net.applied(), len(net.hashes())) == (2, 1)
+
+
+def test_a_winner_whose_model_is_false_costs_one_download_and_not_one_a_block(tmp_path):
+    net = won_by_a_minority(tmp_path)
+    net.run_until(net.window(2).propose)
+    step = net.nodes["v"].replica.head.extended(2, 0).model_copy(update={"model": UNKNOWN})
+    net.store("z").write(net.run.keys.step(step.digest), step.encode())
+    net.vote("z", 2, step.digest)
+    loads = []
+    net.nodes["a"].store.hooks["read"] = lambda real, address, key, **options: (
+        loads.append(key),
+        real(address, key, **options),
+    )[1]
+    assert net.finish(4).applied() == 3
+    assert sum(key.endswith(".safetensors") for key in loads) == 1
+
+
 def test_the_rest_go_on_when_the_majority_vanishes_with_the_only_copy_of_a_step(tmp_path):
     net = ToyNet(tmp_path, "ab", (60, 40)).finish(1)
     net.stop("w")

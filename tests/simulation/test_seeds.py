@@ -3,7 +3,19 @@ import pytest
 from simulation.soak import attempt
 
 # Each of these once failed. As the code changes a seed takes other turns, so each fault has its own test too.
-FAILED = {4: 40, 37: 15, 60: 17, 74: 24, 87: 15, 144: 23, 215: 38, 222: 24, 264: 32}  # and how many windows it takes
+FAILED = {
+    4: 40,
+    13: 25,
+    37: 15,
+    60: 17,
+    74: 24,
+    77: 45,
+    87: 15,
+    144: 23,
+    215: 38,
+    222: 24,
+    264: 32,
+}  # and how many windows it takes
 SEEDS = dict.fromkeys([0, 1, 2, 3, 5, 6], 50) | FAILED
 
 
