@@ -25,6 +25,7 @@ from sparseloco.sharded.collectives import Device, Group
 from sparseloco.wire import PayloadError
 
 Range = range  # inside the class, `range` is a method
+ROUNDS = 32  # a round moves at most about this part of a shard, or one segment of one tensor
 LENGTH = struct.Struct("<I")
 SOUND, MISUSED, NOT_FINITE = b"s", b"m", b"n"
 
@@ -149,11 +150,11 @@ class Shards:
         """Collective: each segment's owner runs `work` on its number and values, and all get every result.
 
         If `check` raises ValueError on any rank, or their `purpose`s differ, all raise before any work.
-        `local` is read twice, a tensor at a time, so it may compute its tensors on demand.
+        `local` is read more than once, a tensor at a time, so it may compute its tensors on demand.
         """
-        tails = self._trade_heads(self._checked_heads(local, purpose, check))
+        self._require_all_sound(local, purpose, check)
 
-        def work_on(name: str, numbers: Range) -> list[bytes]:
+        def work_on(name: str, numbers: Range, tails: list[Tensor]) -> list[bytes]:
             first = self.owned(name).start
             flat = flatten(local[name])[first - self.range(name).start :].to(device)
 
@@ -161,27 +162,37 @@ class Shards:
                 segment = self.layout.segments[number]
                 values = flat[segment.start - first :][: segment.size]
                 if len(values) < segment.size:
-                    values = torch.cat([values.float(), *(tail.to(device) for tail in tails[name])])
+                    values = torch.cat([values.float(), *(tail.to(device) for tail in tails)])
                 return work(number, values)
 
             # A new thread would not be on the caller's CUDA stream.
             return backends.spread(work_on_segment, numbers, len(flat) if flat.is_cpu else 0)
 
-        ours = [
-            r for name in self.layout.shapes if (n := self._owned_numbers(name)) for r in work_on(name, n)
-        ]
+        ours = []
+        for names in self._rounds():
+            for name, tails in self._trade_heads(local, names).items():
+                if numbers := self._owned_numbers(name):
+                    ours += work_on(name, numbers, tails)
         return self._gather_results(ours)
 
-    def _checked_heads(
+    def _rounds(self) -> Iterator[list[str]]:
+        """Where tensors are small, heads make up much of a shard; so they cross a few tensors at a time."""
+        names, size, most = list[str](), 0, int(self.layout.sizes.sum()) // (ROUNDS * self.size)
+        for name, span in self.layout.spans.items():
+            names.append(name)
+            size += self.layout.segments[span[0]].size if span else 0
+            if size >= most:
+                yield names
+                names, size = [], 0
+        yield names
+
+    def _require_all_sound(
         self, local: Mapping[str, Tensor], purpose: str, check: Callable[[str, Tensor], None]
-    ) -> dict[str, Tensor]:
-        """This rank's heads, once every rank has said that its tensors are sound."""
-        heads, status = {}, SOUND
+    ) -> None:
+        status = SOUND
         try:
             for name, tensor in self._required(local):
                 check(name, tensor)
-                if length := self._head(name, self.rank)[1]:
-                    heads[name] = flatten(tensor)[:length].to(self.device, torch.float32, copy=True)
         except ValueError as error:
             status = (NOT_FINITE if isinstance(error, NonFiniteError) else MISUSED) + str(error).encode()
 
@@ -193,25 +204,28 @@ class Shards:
             for rank, report in enumerate(reports):
                 if report.startswith(call + kind):
                     raise fault(f"on rank {rank}, {report.removeprefix(call + kind).decode()}")
-        return heads
 
-    def _trade_heads(self, heads: Mapping[str, Tensor]) -> dict[str, list[Tensor]]:
+    def _trade_heads(self, local: Mapping[str, Tensor], names: list[str]) -> dict[str, list[Tensor]]:
         """Send our heads to their owners. Returns the rest of our last segment of each tensor, in order."""
         outgoing: list[list[Tensor]] = [[] for _ in range(self.size)]
-        for name, head in heads.items():
-            outgoing[self._head(name, self.rank)[0]].append(head)
+        for name in names:
+            owner, length = self._head(name, self.rank)
+            if length:
+                outgoing[owner].append(
+                    flatten(local[name])[:length].to(self.device, torch.float32, copy=True)
+                )
         expected: list[dict[str, int]] = [{} for _ in range(self.size)]
-        for name in self.layout.shapes:
+        for name in names:
             for rank in range(self.rank + 1, self.size):
                 owner, length = self._head(name, rank)
                 if owner != self.rank or not length:
                     break
                 expected[rank][name] = length
         sizes = [list(lengths.values()) for lengths in expected]
-        tails: dict[str, list[Tensor]] = {name: [] for name in self.layout.shapes}
+        tails: dict[str, list[Tensor]] = {name: [] for name in names}
         received = collectives.all_to_all(outgoing, sizes, self.group, self.device)
-        for names, tensors in zip(expected, received, strict=True):
-            for name, tensor in zip(names, tensors, strict=True):
+        for senders, tensors in zip(expected, received, strict=True):
+            for name, tensor in zip(senders, tensors, strict=True):
                 tails[name].append(tensor)
         return tails
 
