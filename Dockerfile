@@ -1,6 +1,9 @@
 # One image for every command. It has never been built; docs/operating.md says how to use it.
 FROM python:3.11-slim
 
+# Triton and torch.compile build small modules as they run.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY sparseloco sparseloco

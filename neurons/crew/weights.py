@@ -44,7 +44,7 @@ class ShardedWeights(Weights):
 
     def save(self, store: Store, keys: Keys) -> None:
         shard_bytes = 4 * int(self.layout.sizes.sum()) // self.crew.size
-        groups = checkpoints.grouped(self.layout.shapes, min(checkpoints.PART_BYTES, shard_bytes // 2))
+        groups = checkpoints.grouped(self.layout.shapes, min(checkpoints.PART_BYTES, shard_bytes // 8))
         checkpoints.publish(
             store, keys, self.hash(), ({n: self._whole(n) for n in names} for names in groups)
         )

@@ -13,15 +13,18 @@ import sparseloco
 from gauntlet.policies import LATEST
 from neurons.crew.calls import RankFailed, together
 from neurons.crew.workshop import joined
+from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import AgreementSpec
 from neurons.run import Run
 from neurons.service.roles import Means, Mining
+from neurons.storage.folder import FolderStore
 from neurons.training import checkpoints
 from neurons.training.devices import Compute
+from neurons.training.model import describe
 from neurons.training.workshop import ALONE
 from neurons.validator import Validator
 from sparseloco.sharded import all_gather_bytes
-from tests.nodes.harness import TINY, Net
+from tests.nodes.harness import TINY, Net, draft
 
 # 4,301 rows of 64 make two segments, and the shards part inside the first, in the middle of a tile.
 RUN = {
@@ -37,7 +40,7 @@ MICRO_BATCH = 2  # with batches of 5, the second rank has no row in its last pas
 
 class Meddler:
     def __init__(self, crew):
-        self.crew = crew
+        self.crew, self.since = crew, 0
 
     @together
     def spoil(self):
@@ -49,6 +52,15 @@ class Meddler:
         """Each rank's values, in the parameters of its model."""
         count = sum(shard.numel() for shard in self.crew.shared["weights"].params.values())
         return [int(data) for data in all_gather_bytes(str(count).encode(), self.crew.group)]
+
+    @together
+    def peaks(self):
+        """By how many bytes each rank's memory has peaked above what it was at the last call."""
+        status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+        peak, now = (1024 * int(status[name].split()[0]) for name in ("VmHWM", "VmRSS"))
+        Path("/proc/self/clear_refs").write_text("5")
+        grown, self.since = peak - self.since, now
+        return [int(data) for data in all_gather_bytes(str(grown).encode(), self.crew.group)]
 
     @together
     def die(self):
@@ -143,6 +155,18 @@ def as_a_validator(folder, workshop, **changes):
     return seen | {"checkpoint_loads": sparseloco.model_hash(loaded) == saved, "parts": len(parts) - 1}
 
 
+def as_a_large_model_comes_and_goes(folder, workshop, meddler):
+    """Each rank's peak while it is built, saved and loaded, as a share of the whole model."""
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 40, "num_attention_heads": 2}
+    manifest = draft(**RUN).manifest.doc.model_copy(update={"model": describe(vocab_size=256, **sizes)})
+    store, keys = FolderStore(folder, "large"), Keys("0" * 16)
+    meddler.peaks()
+    _, weights = workshop.for_validator(manifest, None, MICRO_BATCH, Compute())
+    weights.save(store, keys)
+    weights.load(store, store.address, keys, weights.hash(), precious=False)
+    return [peak / (4 * int(weights.layout.sizes.sum())) for peak in meddler.peaks()]
+
+
 def as_a_rank_dies(folder, workshop, meddler):
     net = Net(folder / "dying", "", **RUN)
     net.register("sharded")
@@ -174,6 +198,7 @@ def main(folder):
             "miner": as_a_miner(folder, workshop, meddler, log),
             "llama": as_a_validator(folder / "llama", workshop),
             "tied": as_a_validator(folder / "tied", workshop, **gpt2),
+            "peaks": as_a_large_model_comes_and_goes(folder, workshop, meddler),
             "dying": as_a_rank_dies(folder, workshop, meddler),
         }
         (folder / "seen.json").write_text(json.dumps(seen | {"log": log}))

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
@@ -21,6 +23,7 @@ def seen(tmp_path_factory):
         "WORLD_SIZE": "2",
         "GLOO_SOCKET_IFNAME": "lo",
     }
+    place["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or glibc keeps what is freed, and that would be measured too
     command = [sys.executable, "-m", "tests.crew.ranks", str(folder)]
     ranks = [
         subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | place | {"RANK": rank})
@@ -44,6 +47,10 @@ def test_each_rank_holds_half_of_the_model(seen):
     held, parameters = seen["miner"]["held"], seen["miner"]["parameters"]
     assert sum(held) == parameters
     assert held[1] < held[0] < 0.51 * parameters
+
+
+def test_no_rank_holds_the_whole_model_as_it_is_built_saved_or_loaded(seen):
+    assert all(0.4 < peak < 0.9 for peak in seen["peaks"]), seen["peaks"]
 
 
 def test_its_gradient_is_that_of_one_process(seen):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from loguru import logger
 
 import sparseloco
 from gauntlet.evidence import Code
@@ -12,7 +13,7 @@ from neurons.local.strategies import STRATEGIES, Stale
 from neurons.miner import Miner
 from neurons.protocol.commitments import Kind
 from neurons.validator import Validator
-from tests.nodes.harness import LEARNER, LIMITS, TINY, Net
+from tests.nodes.harness import LEARNER, LIMITS, TINY, Net, ToyNet
 
 
 def test_honest_miners_train_one_model_and_are_paid_on_chain(tmp_path, log):
@@ -262,3 +263,18 @@ def test_a_majority_of_tiny_or_huge_updates_changes_neither_the_model_nor_honest
     assert net.finish(1).hashes() == calm.finish(1).hashes()
     assert net.record(1).weights == calm.record(1).weights != {}
     assert net.entry(1, "x").verdict.code is Code.OUT_OF_SCALE
+
+
+def test_each_node_reports_where_its_window_went(tmp_path):
+    reports = []
+    sink = logger.add(
+        lambda line: reports.append(line.record["extra"]), filter=lambda r: r["extra"].get("event") == "time"
+    )
+    ToyNet(tmp_path, "a").finish(2)
+    logger.remove(sink)
+    spent = {
+        r["node"]: {task.removesuffix("_seconds") for task, s in r["figures"].items() if s > 0}
+        for r in reports
+    }
+    assert spent["a"] == {"compute", "compress", "upload", "wait", "download", "apply"}
+    assert spent["v"] == spent["a"] - {"compress"}

@@ -1,5 +1,6 @@
 import codecs
 import gzip
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import sparseloco
 from neurons.errors import UserError
 from neurons.protocol.manifest import ModelSpec
 from neurons.training import model, text
-from tests.nodes.harness import Net
+from neurons.training.devices import Compute
+from neurons.training.workshop import ALONE
+from tests.nodes.harness import Net, draft
 from tests.optimizer.inputs import bits, tensors
 
 PROSE = "Un café, s'il vous plaît.\nÇa coûte 3 £.\n"
@@ -107,3 +110,21 @@ def test_the_micro_batch_does_not_change_the_gradient(tmp_path):
         model.backward(network, batch, micro_batch)
         grads.append(torch.cat([param.grad.flatten() for param in network.parameters()]))
     assert torch.allclose(*grads, atol=1e-6)
+
+
+@pytest.mark.parametrize("option", ["checkpointed", "compiled", "error_on_host"])
+def test_an_option_that_saves_memory_or_time_changes_no_payload(monkeypatch, option):
+    traced, made = [], draft()
+    # Traced, but run as it is: generating code would take a compiler and half a minute.
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: traced.append(1) or graph)
+    )
+    batch, payloads, passes = torch.arange(96).view(4, 24), [], []
+    for compute in Compute(), Compute(**{option: True}):
+        trainer, _ = ALONE.for_miner(made.manifest.doc, 4, compute)
+        if option == "checkpointed":
+            model.blocks(trainer.model)[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1))
+        trainer.train(made.params, 0, [batch])
+        payloads.append(trainer.compress(made.params))
+    assert payloads[0] == payloads[1]
+    assert (bool(traced), len(passes)) == (option == "compiled", 3 * (option == "checkpointed"))

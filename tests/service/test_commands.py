@@ -1,6 +1,7 @@
 """The operator's and the owner's commands, on the real SDK and MinIO."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -226,3 +227,20 @@ def test_a_miner_process_takes_old_flags_serves_metrics_and_resumes_after_sigter
     second = run([GAUNTLET, "miner", "--log-format", "json"], "Block ")
     messages = [json.loads(line)["message"].split()[0] for line in second.splitlines()]
     assert "Resumed" in messages and "Trained" not in messages and messages[-1] == "Stopped"
+
+
+def test_torchrun_runs_a_miner_whose_ranks_all_save_on_sigterm(published):
+    published.node.advance(published.summary["start_block"] - published.node.head)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        place = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
+    torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", *place]
+    command = [*torchrun, ROOT / "neurons/miner.py", published("miner"), "--activation-checkpointing"]
+    log, env = Path("log"), os.environ | {"GLOO_SOCKET_IFNAME": "lo", "GAUNTLET_LOG_LEVEL": "debug"}
+    with log.open("w") as stream, subprocess.Popen(command, stderr=stream, env=env) as process:
+        try:
+            wait_for(log, "Block ", process)
+        finally:
+            process.terminate()
+    assert all(words in log.read_text() for words in ("over 2 ranks", "Trained 2 of 2", "Stopped by SIGTERM"))
+    saved = sorted(path.name for path in published.members["miner"].folder.rglob("*.safetensors"))
+    assert saved == ["miner-0-of-2.safetensors", "miner-1-of-2.safetensors"]
