@@ -1,11 +1,8 @@
 """The validator: check every miner, agree on a step, score a sample, and record the pay."""
 
-import math
-
 from gauntlet import scoring
 from gauntlet.evidence import Evidence, Probe
 from gauntlet.policies import Policy
-from neurons.bearing import Unreachable
 from neurons.chain import Chain
 from neurons.errors import Outage
 from neurons.events import note
@@ -17,21 +14,18 @@ from neurons.protocol.pointers import Saved
 from neurons.protocol.records import Record
 from neurons.protocol.steps import Ballot, Step
 from neurons.protocol.windows import Window
-from neurons.replica import Head
 from neurons.run import Run
 from neurons.storage import Store
 from neurons.training.devices import CPU, Compute
 from neurons.training.workshop import ALONE, Workshop
 from neurons.validation import probing
-from neurons.validation.bridge import Bridge
+from neurons.validation.bridge import Bridge, Footing
 from neurons.validation.intake import Intake
 from neurons.validation.journal import Journal
 from neurons.validation.payroll import Payroll
 from neurons.validation.shelf import Shelf
 from neurons.validation.vigil import Vigil, midway
 from neurons.validation.voting import Voting
-
-STRANDED_TRIES = 3
 
 
 class Validator(Node):
@@ -59,9 +53,7 @@ class Validator(Node):
         self.shelf = Shelf(run, key, store)
         self._others: tuple[Probe, ...] = ()  # this window's, for `also`
         self._history: dict[str, dict[str, tuple[float, ...]]] = {}  # sync values, by step and hotkey
-        self.vigil = Vigil(chain)
-        self._foothold: Head | None = None  # the last head that we reached
-        self._fruitless = 0  # tries in a row that got us no nearer to the head
+        self.vigil, self.footing = Vigil(chain), Footing(self.replica)
 
     def live(self, stop: int | None = None) -> Waits:
         for block in super().live(stop):
@@ -110,16 +102,12 @@ class Validator(Node):
             self.journal.recover(window.number)
         if last := self.journal.ledger.last:
             self.replica.aim(last.window, last.winner or last.proposed.parent)
-        before = self.replica.position
         try:
-            with self.vigil.minding(window):
+            with self.footing.trying(), self.vigil.minding(window):
                 super().follow(window)
-        except Outage as error:
-            stuck = isinstance(error, Unreachable) and self.replica.position == before
-            self._fruitless = self._fruitless + 1 if stuck else 0
+        except Outage:
             self.pay()  # work that is on record is paid, even while the model cannot be followed
             raise
-        self._fruitless, self._foothold = 0, self.replica.head
         self.pay(idle=window.number - (last.window + 1 if last else 0) if self.finished else 0)
         with surviving("publish a checkpoint"):
             if self.finished or self.shelf.wants(self.replica.head, self.replica.loaded):
@@ -127,11 +115,10 @@ class Validator(Node):
             self.replica.loaded = None
 
     def stranded(self, window: Window) -> Waits:
-        if self._fruitless < STRANDED_TRIES or self.window.number >= (self.stop or math.inf):
-            return
-        self.announce(window)
-        bridge = Bridge(self.hotkey, self.chain, self.replica, window)
-        self._foothold = yield from bridge.build(self._footholds())
+        if self.footing.lost and not self._past_stop():
+            self.announce(window)
+            bridge = Bridge(self.hotkey, self.chain, self.replica, window)
+            self.footing.head = yield from bridge.build(self.footing.steps(self.journal.ledger.last))
 
     def pay(self, idle: int = 0) -> None:
         with surviving("set weights"):
@@ -222,17 +209,6 @@ class Validator(Node):
             with surviving("measure for the second policy"):
                 self._others = (measure(self.also),)
         return probe
-
-    def _footholds(self) -> list[str]:
-        last, position = self.journal.ledger.last, self.replica.position
-        if self._foothold:
-            steps, applied = [self._foothold.step], self._foothold.applied
-        elif last:
-            steps, applied = [*filter(None, [last.winner]), last.proposed.parent], last.proposed.applied + 1
-        else:
-            steps, applied = [self.run.id], 0
-        # As far as we got on the way to the head, unless that way led back.
-        return [position.step, *steps] if position and position.applied > applied else steps
 
     def _note(self, record: Record) -> None:
         self.payroll.note(record)

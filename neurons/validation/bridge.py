@@ -6,19 +6,57 @@ in how votes are counted. If the empty step wins, it is the head, and the other 
 
 import math
 from collections import Counter
-from collections.abc import Collection, Generator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from neurons.bearing import Unreachable
 from neurons.chain import Chain
 from neurons.events import note
 from neurons.node import surviving
+from neurons.protocol.records import Record
 from neurons.protocol.steps import Ballot, Step
 from neurons.protocol.windows import Window
 from neurons.replica import Head, Replica
 from neurons.storage.fetch import NotFound
 from neurons.validation.voting import cast
+
+STRANDED_TRIES = 3
+
+
+@dataclass
+class Footing:
+    """Whether a validator is stranded, and what it could go back to."""
+
+    replica: Replica
+    head: Head | None = None  # the last that it reached
+    fruitless: int = 0  # tries in a row that got it no nearer to the next
+
+    @property
+    def lost(self) -> bool:
+        return self.fruitless >= STRANDED_TRIES
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        before, tries, self.fruitless = self.replica.position, self.fruitless, 0
+        try:
+            yield
+        except Unreachable:
+            self.fruitless = tries + 1 if self.replica.position == before else 0
+            raise
+        self.head = self.replica.head
+
+    def steps(self, last: Record | None) -> list[str]:
+        """Some that have won, latest first. `last` is our last record, for after a restart."""
+        if self.head:
+            steps, applied = [self.head.step], self.head.applied
+        elif last:
+            steps, applied = [*filter(None, [last.winner]), last.proposed.parent], last.proposed.applied + 1
+        else:
+            steps, applied = [self.replica.run.id], 0
+        # As far as we got on the way to the head, unless that way led back.
+        position = self.replica.position
+        return [position.step, *steps] if position and position.applied > applied else steps
 
 
 @dataclass(frozen=True)
