@@ -5,7 +5,7 @@ WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo localnet test soak bench fuzz poison lint format setup cuda pins
+.PHONY: demo localnet test soak bench bench-window bench-intake fuzz poison lint format setup cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
@@ -23,6 +23,13 @@ soak: $(READY)  ## Simulate 1,000 seeds of faults, and then a long run. Options:
 
 bench: $(READY)  ## Time the kernels against plain torch
 	@$(BIN)/python scripts/bench.py --baseline $(BASELINE) $(ARGS)
+
+bench-window: $(READY)  ## One real window of the 512m preset, in 16 GB of memory. Options: ARGS="--preset 150m"
+	@$(BIN)/python -m scripts.bench_window $(ARGS)
+
+bench-intake: $(READY)  ## A validator's stage 1 with 256 miners on MinIO, also when a quarter hang
+	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
+	@$(BIN)/python -m scripts.bench_intake $(ARGS)
 
 fuzz: $(READY)  ## A million mutated payloads, then every other parser. Options: ARGS="record --seed 1"
 	@$(BIN)/python -m scripts.fuzz $(ARGS)
