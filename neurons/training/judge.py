@@ -52,8 +52,10 @@ class Judge:
             for name, param in self._parameters().items():
                 flat = param.view(-1)
                 index, value = (part.to(flat.device) for part in self._sparse(update, name))
-                touched.append((flat, index, flat[index]))
-                flat[index] -= (value.double() * (scale * self.outer_lr)).float()
+                original = flat[index]
+                # In 64 bits, the indices would be two thirds of what a probe holds.
+                touched.append((flat, index.int() if len(flat) <= 2**31 else index, original))
+                flat[index] = original - value.double().mul_(scale * self.outer_lr).float()
             yield
         finally:
             for flat, index, original in touched:
