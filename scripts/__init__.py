@@ -1,0 +1,1 @@
+"""Benchmarks and experiments. They are no part of the installed package."""
