@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,10 +31,13 @@ def command(
     name: str | None,
     dry_run: bool,
     as_json: bool,
+    link_mbps: float | None = None,
 ) -> None:
     if file is None and preset is None and not (file := DEFAULT_FILE).exists():
         raise UserError("there is no run.toml here; name a file, or start with --preset tiny")
     overrides: dict[str, Any] = {} if data is None else {"data": {"path": str(data)}}
+    if link_mbps is not None:
+        overrides["timing"] = {"link_mbps": config.link_speed(link_mbps)}
     wanted = config.load(file, preset, overrides | ({} if name is None else {"name": name}))
     console = terminal.console(as_json)
     logger.remove()
@@ -50,7 +54,7 @@ def command(
                 else sizing.Room()
             )
             planned = plan.plan(wanted, room, station.finder if online else None)
-        summary = _describe(console, planned, room.block_time_s)
+        summary = _describe(console, planned, room.block_time_s) | _project(console, planned)
         if dry_run:
             console.print("\nAll checks pass. Nothing was published.")
         else:
@@ -80,6 +84,31 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
         "payload_bytes": footprint.payload_bytes,
         "phases": phases.model_dump(),
     }
+
+
+def _project(console: Console, plan: "Plan") -> dict[str, object]:
+    from neurons.owner.projection import Projection
+    from neurons.training.footprint import size
+
+    phases, every = plan.phases, plan.config.agreement.checkpoint_steps
+    cost = Projection.of(plan.config, plan.footprint, phases, plan.data.sequence_length, plan.data.uids)
+    lines = [
+        f"\nProjected for a link of {cost.link_mbps:,g} Mbps, from the shapes alone:",
+        f"Computing  at most {cost.computing_share:.0%} of the time: a miner trains in "
+        f"{phases.training_blocks} of {phases.window_blocks} blocks",
+    ]
+    for name, role in ("Miner", cost.miner), ("Validator", cost.validator):
+        lines += [
+            f"{name:11}{size(role.up_bytes)} up and {size(role.down_bytes)} down a window, at most",
+            f"{'':11}{size(role.memory_bytes)} of device memory: {role.hardware()}, "
+            f"and {size(role.host_bytes)} on the host for each",
+        ]
+    lines.append(
+        f"{'':11}a checkpoint of {size(cost.checkpoint_bytes)} up every {every} steps, "
+        f"which takes {terminal.duration(cost.checkpoint_s)}"
+    )
+    console.print("\n".join(lines), soft_wrap=True)
+    return {"projection": asdict(cost)}
 
 
 def _publish(console: Console, station: Station, plan: "Plan") -> dict[str, object]:

@@ -31,6 +31,9 @@ def _create(
         Path | None, typer.Option(metavar="DIR", help="The --out of `gauntlet data prepare`.")
     ] = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The run's name.")] = None,
+    link_mbps: Annotated[
+        float | None, _number("The link that nodes are expected to have. It sizes the last three phases.")
+    ] = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
@@ -40,7 +43,7 @@ def _create(
     """
     from neurons.cli import create
 
-    create.command(settings, file, preset, data, name, dry_run, as_json)
+    create.command(settings, file, preset, data, name, dry_run, as_json, link_mbps)
 
 
 @app.command("amend")
@@ -95,9 +98,12 @@ def _presets(
     name: Annotated[
         str | None, typer.Argument(metavar="[NAME]", help="Print this one as a run.toml.")
     ] = None,
+    link_mbps: Annotated[
+        float | None, _number("Also project each one's bytes and share of time computing, on this link.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """List the presets, with what each asks of a machine."""
     from neurons.cli import presets
 
-    presets.command(name, as_json)
+    presets.command(name, as_json, link_mbps)

@@ -3,12 +3,19 @@
 import json
 from dataclasses import asdict
 
+from rich.console import Console
+
 from neurons.cli import terminal
+from neurons.errors import UserError
 from neurons.owner import config
 
 
-def command(name: str | None, as_json: bool) -> None:
+def command(name: str | None, as_json: bool, link_mbps: float | None = None) -> None:
+    if link_mbps is not None:
+        config.link_speed(link_mbps)
     if name is not None:
+        if link_mbps is not None:
+            raise UserError("--link-mbps is for the list of presets; leave out it or the name")
         text = config.preset_text(name)
         print(json.dumps({"name": name.lower(), "toml": text}) if as_json else text.rstrip())
         return
@@ -22,5 +29,19 @@ def command(name: str | None, as_json: bool) -> None:
     console = terminal.console(as_json)
     console.print(table)
     console.print("\nThese are estimates from the shapes, for one slice. docs/owning.md has the method.")
+    projected = {} if link_mbps is None else _project(console, link_mbps)
     if as_json:
-        print(json.dumps({"presets": [asdict(needs) for needs in presets]}))
+        print(json.dumps({"presets": [asdict(needs) for needs in presets]} | projected))
+
+
+def _project(console: Console, link_mbps: float) -> dict[str, object]:
+    from neurons.owner.projection import COLUMNS, Projection
+
+    costs = {name: Projection.of_preset(name, link_mbps) for name in config.PRESETS}
+    table = terminal.table("preset", *COLUMNS, numbers=COLUMNS)
+    for name, cost in costs.items():
+        table.add_row(name, *cost.row())
+    console.print()
+    terminal.show(console, table)
+    console.print("\nThis is a projection, for one window. docs/scale.md has the formulas.")
+    return {"projections": {name: asdict(cost) for name, cost in costs.items()}}

@@ -1,6 +1,7 @@
 """run.toml: what an owner writes, over a preset if it names one."""
 
 import json
+import math
 import os
 import re
 import tomllib
@@ -20,6 +21,7 @@ from neurons.protocol.windows import Phase
 from neurons.typed import read_small, unknown
 
 PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
+LEAST_LINK_MBPS = 0.001
 
 FORMS = {
     "name": "use up to 64 letters, digits, dots, dashes and underscores",
@@ -85,6 +87,13 @@ def preset_text(name: str) -> str:
     if name.lower() not in PRESETS:
         raise UserError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
     return (resources.files(__package__) / "presets" / f"{name.lower()}.toml").read_text("utf-8")
+
+
+def link_speed(mbps: float) -> float:
+    """As given on the command line, so that a refusal names the flag and not a file."""
+    if not LEAST_LINK_MBPS <= mbps < math.inf:
+        raise UserError(f"--link-mbps is {mbps:g}; give megabits a second, from {LEAST_LINK_MBPS:g} up")
+    return mbps
 
 
 def load(path: Path | None, preset: str | None = None, overrides: Table | None = None) -> RunConfig:

@@ -30,6 +30,7 @@ class Footprint:
     token_bytes: int  # of activations in fp32
     gathered: int
     unsharded_bytes: int = 0  # of the parameters outside the layers, and of two layers
+    spared_token_bytes: int = 0  # of `token_bytes`, by activation checkpointing
 
     @classmethod
     def of(cls, spec: ModelSpec, k: int, gathered: int) -> "Footprint":
@@ -39,14 +40,17 @@ class Footprint:
         layer = ACTIVATIONS[0] * width + ACTIVATIONS[1] * (
             getattr(config, "intermediate_size", 0) or 4 * width
         )
+        depth = getattr(config, "num_hidden_layers", 1)
         layers = [sum(param.numel() for param in block.parameters()) for block in model.blocks(network)]
         return cls(
             parameters=int(layout.sizes.sum()),
             payload_bytes=sparseloco.max_payload_bytes(layout, k),
             # The logits, their softmax and its gradient.
-            token_bytes=FP32 * (getattr(config, "num_hidden_layers", 1) * layer + 3 * config.vocab_size),
+            token_bytes=FP32 * (depth * layer + 3 * config.vocab_size),
             gathered=gathered,
             unsharded_bytes=FP32 * (int(layout.sizes.sum()) - sum(layers) + sum(sorted(layers)[-2:])),
+            # Of all layers but the one in use, only the input is kept.
+            spared_token_bytes=FP32 * (depth - 1) * (layer - width),
         )
 
     @property
@@ -60,13 +64,14 @@ class Footprint:
         bf16: bool = False,
         ranks: int = 1,
         error_on_host: bool = False,
+        checkpointed: bool = False,
     ) -> int:
         """On one device: parameters and gradients; for a miner also two moments and the error feedback."""
         state = (5 - error_on_host if trains else 2) * self.model_bytes // ranks
         # Sharded, only the layers in use are whole, with their gradients.
         whole = self.model_bytes if ranks == 1 else self.unsharded_bytes
         state += 2 * whole * (ranks > 1)
-        activations = self.token_bytes * micro_batch_tokens
+        activations = (self.token_bytes - checkpointed * self.spared_token_bytes) * micro_batch_tokens
         return state + (whole + activations) // 2 if bf16 else state + activations
 
     def host_bytes(self, trains: bool, scored: int, gpu: bool, ranks: int = 1) -> int:

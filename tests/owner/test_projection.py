@@ -1,0 +1,87 @@
+"""What `run create` and docs/scale.md say that a run costs."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from neurons.cli import create, presets
+from neurons.errors import UserError
+from neurons.owner import config, projection, sizing
+from neurons.owner.projection import Projection
+from neurons.protocol.uploads import PREFIX_BYTES
+from neurons.service.settings import Settings
+from neurons.training.footprint import size
+from tests.owner.world import planned
+
+PAGE = (Path(__file__).parents[2] / "docs/scale.md").read_text("utf-8")
+of_preset, toy = cache(Projection.of_preset), cache(planned)
+
+
+def line(*cells):
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+@pytest.mark.parametrize("name", ["8b", "70b"])
+def test_the_documented_tables_are_the_codes(name):
+    for link_mbps in 500, 5000:
+        assert line(name, *of_preset(name, link_mbps).row()) in PAGE
+    for kind in "miner", "validator":
+        role = getattr(of_preset(name, 500), kind)
+        sizes = size(role.device_bytes), size(role.host_bytes)
+        assert line(name, kind, size(role.memory_bytes), role.devices, *sizes) in PAGE
+        assert role.activation_checkpointing  # as the page says of every row
+
+
+def test_a_window_fits_just_when_run_create_takes_it():
+    plan = toy()
+    for train_blocks, fits in (222, True), (223, False):
+        phases = plan.phases.model_copy(update={"train_blocks": train_blocks})
+        assert Projection.of(plan.config, plan.footprint, phases, 24, 10).fits == fits
+    longest = sizing.phases(config.TimingTable(train_blocks=222), plan.footprint, sizing.Room())
+    cost = Projection.of(plan.config, plan.footprint, longest, 24, 10)
+    assert cost.computing_share == pytest.approx(cost.best_computing_share) == 216 / 240
+    assert of_preset("70b", 0.001).best_computing_share == 0
+
+
+def test_a_small_subnet_sends_no_more_updates_than_it_has_miners():
+    plan = toy()
+    cost = Projection.of(plan.config, plan.footprint, plan.phases, 24, 3)
+    assert (
+        cost.validator.up_bytes
+        == 3 * cost.miner.up_bytes
+        == 3 * (plan.footprint.payload_bytes + PREFIX_BYTES)
+    )
+
+
+def test_layers_too_large_for_any_device_are_said_to_be():
+    plan = toy()
+    huge = replace(plan.footprint, parameters=10**12, unsharded_bytes=projection.DEVICE_BYTES)
+    miner = Projection.of(plan.config, huge, plan.phases, 24, 10).miner
+    assert (miner.devices, miner.hardware()) == (None, "no number of 80 GB devices")
+
+
+def test_a_dry_run_sizes_the_phases_for_the_link_and_prints_the_cost(monkeypatch, capsys):
+    small = {"data": {"uids": 10, "sequence_length": 24}, "model": {"config": {"vocab_size": 300}}}
+    load = config.load
+    monkeypatch.setattr(config, "load", lambda file, preset, over: load(file, preset, small | over))
+    monkeypatch.setattr("neurons.owner.plan.BUILTIN_CHARACTERS", 100_000)
+    monkeypatch.setattr("neurons.cli.create.logger.remove", lambda: None)
+    create.command(Settings(), None, "tiny", None, None, True, True, link_mbps=0.1)
+    out, err = capsys.readouterr()
+    summary = json.loads(out)
+    cost = summary["projection"]
+    assert (cost["link_mbps"], cost["miner"]["devices"]) == (0.1, 1)
+    assert summary["phases"]["propose_blocks"] > 7
+    assert cost["computing_share"] == 12 / cost["window_blocks"]
+    assert f"trains in 12 of {cost['window_blocks']} blocks" in err
+
+
+@pytest.mark.parametrize("link_mbps", [0, -1, float("nan"), float("inf")])
+def test_a_link_that_cannot_be_is_refused_by_its_flag(link_mbps):
+    with pytest.raises(UserError, match="--link-mbps is"):
+        create.command(Settings(), None, "tiny", None, None, True, False, link_mbps)
+    with pytest.raises(UserError, match="--link-mbps is"):
+        presets.command(None, False, link_mbps)
