@@ -86,9 +86,10 @@ class Replica:
     def reach(self, digest: str, ballot: Ballot, window: int) -> None:
         """Walk back from this step to a model that we hold or can load, then forward one step at a time."""
         # Others follow a validator, so damage to its parameters must not reach its next proposal.
-        if self.serves and self.position and self.weights.hash() != self.position.model:
-            logger.error("The parameters have changed since the last step; loading them again")
-            self.position = None
+        with self.stopwatch("apply"):
+            if self.serves and self.position and self.weights.hash() != self.position.model:
+                logger.error("The parameters have changed since the last step; loading them again")
+                self.position = None
         if self.position and self.position.step == digest:
             return
         addresses, own = ballot.addresses, [self.exchange.store.address] * self.serves

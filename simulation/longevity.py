@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from statistics import fmean
+from statistics import median
 from types import FunctionType, ModuleType
 
 import torch
@@ -20,6 +20,7 @@ from simulation.toy import CHECKPOINT_STEPS
 from simulation.trial import Trial, trial
 
 WARM_WINDOWS = 70  # until the caches are full, and there is a snapshot
+EVERY = 23  # windows; a prime, so that samples fall at all points between checkpoints and snapshots
 FLAT = 1.15  # the most that a figure may grow from the run's first third to its last
 CLOCKED = 1.5  # the same, for times
 # The oldest checkpoint that is kept lies up to one interval before the cut, and pruning lags by a window.
@@ -71,10 +72,11 @@ def samples(played: Trial, windows: int, every: int) -> Iterator[Sample]:
 
 
 def growth(taken: list[Sample]) -> dict[str, tuple[float, float]]:
-    """Each figure's mean over the first third of the samples, and over the last."""
+    """Each figure's median over the first third of the samples, and over the last."""
     third = max(len(taken) // 3, 1)
     columns = {field.name: [getattr(sample, field.name) for sample in taken] for field in fields(Sample)}
-    return {name: (fmean(column[:third]), fmean(column[-third:])) for name, column in columns.items()}
+    del columns["oldest_upload_windows"]  # it has a bound of its own
+    return {name: (median(column[:third]), median(column[-third:])) for name, column in columns.items()}
 
 
 def oldest_window(member: Member) -> int:
@@ -123,13 +125,15 @@ def main() -> int:
     torch.set_num_threads(1)
     logger.remove()
     with trial(0, stakes=((60, 40), 0)) as played:
-        taken = list(samples(played, max(windows, 2 * WARM_WINDOWS), every=max(windows // 60, 1)))
+        taken = list(samples(played, max(windows, 2 * WARM_WINDOWS), every=EVERY))
         print(f"{played.number:,} windows\n{'':26}{'first third':>14}{'last third':>14}{'ratio':>8}")
     grown = []
     for name, (first, last) in growth(taken).items():
         print(f"{name:26}{first:14,.1f}{last:14,.1f}{last / first:8.2f}")
         grown += [name] * (last > first * (CLOCKED if name.endswith("_ms") else FLAT))
-    if max(sample.oldest_upload_windows for sample in taken) > RETAINED_WINDOWS:
+    oldest = max(sample.oldest_upload_windows for sample in taken)
+    print(f"The oldest upload kept was {oldest} windows old; the retention allows {RETAINED_WINDOWS}.")
+    if oldest > RETAINED_WINDOWS:
         grown.append("the age of what is kept")
     print(f"Not flat: {', '.join(grown)}" if grown else "All flat.")
     return 1 if grown else 0

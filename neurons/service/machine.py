@@ -63,7 +63,9 @@ def memory(station: Station, role: str) -> str:
     ranks, here = station.ranks.size, station.ranks.local_size
     host = here * footprint.host_bytes(trains, manifest.policy.scored, gpu, ranks)
     least, usual = (
-        footprint.device_bytes(trains, count, compute.bf16, ranks, gpu and compute.error_on_host)
+        footprint.device_bytes(
+            trains, count, compute.bf16, ranks, gpu and compute.error_on_host, compute.checkpointed
+        )
         for count in (0, tokens)
     )
     pools = [("memory", _host_memory(), host + here * least, host + here * usual)]
