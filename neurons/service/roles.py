@@ -1,6 +1,7 @@
 """What running a miner or a validator adds to its loop: building it, tidying up, and putting it away."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -61,7 +62,9 @@ class Mining:
         if slices and slices > most:
             logger.warning("--slices is {}, but this run allows {}", slices, most)
         self.means, self.adapts = means, slices is None and most > 1
-        self.node = kind(
+        # Passed only if it is needed, since a subclass may not take it.
+        build = kind if means.workshop is ALONE else partial(kind, workshop=means.workshop)
+        self.node = build(
             run,
             means.key,
             means.chain,
@@ -69,7 +72,6 @@ class Mining:
             slices=min(slices or 1, most),
             micro_batch=means.micro_batch,
             compute=means.compute,
-            workshop=means.workshop,
         )
         self.saver = means.workshop.saver(self.node.trainer)
         self.path = self.saver.path(means.folder / "runs" / run.keys.run)

@@ -1,12 +1,1 @@
-import pytest
-from loguru import logger
-
-
-@pytest.fixture(autouse=True)
-def log(threads):
-    """The nodes' warnings. One thread, since the model is too small for more."""
-    threads(1)
-    lines = []
-    logger.remove()
-    logger.add(lines.append, level="WARNING", format="{message}")
-    return lines
+from tests.nodes.conftest import log  # noqa: F401 - one thread, and no lines on the terminal
