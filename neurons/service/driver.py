@@ -94,8 +94,8 @@ class Driver:
                 if self._next and final < role.node.run.terms.window(0).open:
                     return False
                 continue
-            # Finality can jump a few blocks at once, so never sleep the whole way.
-            pause = min(max((block - final - 1) / 2, 1 / POLLS_A_BLOCK), 4)
+            # Finality can jump a few blocks, so never sleep the whole way. After a stall it jumps many.
+            pause = min(max((block - final - 1) / 2, 1 / POLLS_A_BLOCK), 0.5 if final == last else 4)
             last, stalled = final, stalled + pause if final == last else 0.0
             if stalled > STALLED_BLOCKS:
                 logger.warning("The chain has finalized nothing since block {:,}", final)
