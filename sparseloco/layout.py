@@ -87,6 +87,8 @@ def _segments(name: str, shape: tuple[int, ...]) -> list[Segment]:
 class Layout:
     """The segments of a set of named tensors, in the order of their names."""
 
+    _keeps: tuple[int, Ints] | None = None
+
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = {name: tuple(map(operator.index, shapes[name])) for name in sorted(shapes)}
         self.segments: list[Segment] = []
@@ -114,9 +116,16 @@ class Layout:
         """Segment i has the tiles from `tile_bounds[i]` up to `tile_bounds[i + 1]`."""
         return np.cumsum([0, *(len(s.tiles.size) for s in self.segments)], dtype=np.int64)
 
+    def tile_keeps(self, k: int) -> Ints:
+        """The most values that each tile may send. The array is shared: do not change it."""
+        last = self._keeps  # only one k is remembered, since a hostile payload may name any
+        if last is None or last[0] != k:
+            last = self._keeps = k, kept(k, self.tile_sizes)
+        return last[1]
+
     def capacity(self, k: int) -> Ints:
         """The most values that each segment may send."""
-        return np.add.reduceat(kept(k, self.tile_sizes), self.tile_bounds[:-1])
+        return np.add.reduceat(self.tile_keeps(k), self.tile_bounds[:-1])
 
     def require(self, tensors: Mapping[str, Tensor]) -> None:
         """Raise ValueError unless these are floating-point tensors with the layout's names and shapes."""

@@ -7,6 +7,7 @@ import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,12 @@ class Frame:
     def body(self, segment: int) -> memoryview:
         return memoryview(self.data)[self.starts[segment] : self.ends[segment]]
 
+    @cached_property
+    def directory(self) -> list[list[int]]:
+        """Each segment's start, end, count and bits, as Python's integers, which are quicker to pick out."""
+        rows: list[list[int]] = np.stack([self.starts, self.ends, self.counts, self.bits], axis=1).tolist()
+        return rows
+
 
 def rice_bits(size: Ints | int, count: Ints | int) -> Ints:
     """The Rice parameter: the least b with 2^b ≥ 0.48 × the mean gap, the best for geometric gaps."""
@@ -84,8 +91,10 @@ def max_payload_bytes(layout: Layout, k: int) -> int:
 def pack(layout: Layout, k: int, segments: Sequence[Coded]) -> bytes:
     directory = np.array([(s.values, len(s.body), (s.low, s.high)) for s in segments], ENTRY)
     header = HEADER.pack(MAGIC, VERSION, k, layout.digest[:8])
-    data = b"".join([header, directory.tobytes(), *(s.body for s in segments)])
-    return data + CHECKSUM.pack(zlib.crc32(data))
+    parts, checksum = [header, directory.tobytes(), *(s.body for s in segments)], 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return b"".join([*parts, CHECKSUM.pack(checksum)])
 
 
 def unpack(data: bytes, layout: Layout) -> Frame:

@@ -5,6 +5,7 @@ for the positions inside them.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -14,16 +15,24 @@ from torch import Tensor
 from sparseloco.kernels import decoding, encoding
 from sparseloco.layout import Ints, Layout, Segment, kept
 from sparseloco.reference import FIT_ROUNDS
-from sparseloco.wire import EMPTY, MAX_LEVEL, MIN_LEVEL, Coded, Floats, Frame, rice_bits
+from sparseloco.wire import MAX_LEVEL, MIN_LEVEL, Coded, Floats, Frame
+
+# Hostile positions stay under 9 times their segment's size, so up to here an entry fits an int32.
+NARROW = 2**24
 
 
 def _raw(delta: Tensor) -> NDArray[np.int16 | np.int32]:
     """The bit patterns of fp32 or bf16 values; numpy has no bf16."""
-    return delta.view(torch.int16 if delta.dtype == torch.bfloat16 else torch.int32).numpy()
+    return delta.view(torch.int16).numpy() if delta.dtype == torch.bfloat16 else delta.numpy().view(np.int32)
 
 
+@lru_cache(maxsize=16)
 def _pattern(value: float) -> int:
     return int(np.float32(value).view(np.int32))
+
+
+def _entry(size: int) -> type[np.int32 | np.int64]:
+    return np.int32 if size <= NARROW else np.int64
 
 
 def within(delta: Tensor, limit: float) -> bool:
@@ -31,56 +40,63 @@ def within(delta: Tensor, limit: float) -> bool:
 
 
 def compress(error: Tensor, delta: Tensor, segment: Segment, k: int, beta: float) -> Coded:
-    values, tiles = error.numpy(), segment.tiles
-    encoding.accumulate(values, _raw(delta), np.float32(beta))
-    position, index = encoding.top_k(
-        values.view(np.int32),
+    tiles = segment.tiles
+    count, low, high, body = encoding.compress(
+        error.numpy(),
+        _raw(delta),
+        np.float32(beta),
         tiles.cols,
         tiles.origin,
         tiles.width,
         tiles.size,
         kept(k, tiles.size),
         _pattern(MIN_LEVEL),
+        FIT_ROUNDS,
+        MIN_LEVEL,
+        MAX_LEVEL,
     )
-    if len(index) == 0:
-        return EMPTY
-    low, high, code = encoding.quantize(values, index, FIT_ROUNDS, MIN_LEVEL, MAX_LEVEL)
-    body = encoding.encode(position, code, int(rice_bits(segment.size, len(index))))
-    return Coded(len(index), low, high, body.tobytes())
+    return Coded(count, low, high, body.tobytes())
 
 
 def survey(frame: Frame, layout: Layout) -> Ints:
-    data, sizes = np.frombuffer(frame.data, np.uint8), layout.tile_sizes
     highs: Ints = decoding.survey(
-        data,
+        np.frombuffer(frame.data, np.uint8),
         frame.starts,
         frame.ends,
         frame.counts,
         frame.bits,
         layout.tile_bounds,
-        sizes,
-        kept(frame.k, sizes),
+        layout.tile_sizes.astype(_entry(layout.sizes.max(initial=0))),
+        layout.tile_keeps(frame.k),
     )
     return highs
 
 
 def decode(frame: Frame, number: int) -> tuple[Ints, Ints]:
-    entries = np.empty(frame.counts[number], np.int64)
-    decoding.decode(np.frombuffer(frame.body(number), np.uint8), frame.bits[number], entries)
-    return entries >> 2, entries & 3
+    count, bits = frame.counts[number], frame.bits[number]
+    body = np.frombuffer(frame.body(number), np.uint8)
+    # No bit of the body adds more than 2^bits to a position.
+    entries = np.empty(count, _entry(8 * len(body) << int(bits)))
+    decoding.decode(body, bits, entries)
+    wide = entries.astype(np.int64)
+    return wide >> 2, wide & 3
 
 
 def aggregate(
     param: Tensor, segment: Segment, number: int, frames: Sequence[Frame], tables: Floats, scales: Floats
 ) -> None:
-    bodies, tiles = [frame.body(number) for frame in frames], segment.tiles
+    tiles, bodies, parts = segment.tiles, list[bytes](), list[int]()
+    for frame in frames:
+        start, end, count, bits = frame.directory[number]
+        bodies.append(frame.data[start:end])
+        parts += end - start, count, bits
     decoding.aggregate(
         param.numpy(),
         tiles.cols,
         tiles.first,
-        tiles.size,
+        tiles.size.astype(_entry(segment.size)),
         np.frombuffer(b"".join(bodies), np.uint8),
-        np.array([(len(b), f.counts[number], f.bits[number]) for b, f in zip(bodies, frames, strict=True)]),
+        np.array(parts, np.int64).reshape(-1, 3),
         tables,
         scales,
     )

@@ -3,13 +3,15 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparseloco
-from sparseloco import backends, kernels
+from sparseloco import backends, kernels, rice
+from sparseloco.kernels import decoding, encoding
 from tests.optimizer.inputs import BACKENDS, KINDS, bits, ks, shapes, tensors
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
@@ -54,6 +56,31 @@ def test_same_step(shapes, senders, lr, clip, mean, dtype):
         sparseloco.apply(params, payloads, lr, clip=clip, mean=mean, backend=name)
         results.append(bits(params))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("rice_bits", range(20))
+def test_same_code_at_every_width_and_length(rice_bits):
+    rng = np.random.default_rng(rice_bits)
+    for count in [*range(1, 42), 100, 200]:
+        gaps = rng.integers(0, 2 << rice_bits, count)
+        gaps[rng.integers(count)] = rng.choice([7, 8, 64, 70]) << rice_bits  # bytes and words with no one
+        position, code = np.cumsum(gaps + 1) - 1, rng.integers(0, 4, count)
+        body = encoding.encode(position, code, rice_bits).tobytes()
+        assert body == rice.encode(position, code, rice_bits)
+        for dtype in np.int32, np.int64:
+            entries = np.empty(count, dtype)
+            assert decoding.decode(np.frombuffer(body, np.uint8), rice_bits, entries)
+            assert entries.tolist() == (position << 2 | code).tolist()
+
+
+def test_the_kernels_for_huge_segments_give_the_same_step(monkeypatch):
+    shapes = {"w": (130, 200)}
+    payloads = [sparseloco.Compressor(shapes).compress(tensors(shapes, seed)) for seed in range(3)]
+    narrow, wide = tensors(shapes), tensors(shapes)
+    sparseloco.apply(narrow, payloads, clip=True)
+    monkeypatch.setattr(kernels, "NARROW", 0)
+    sparseloco.apply(wide, payloads, clip=True)
+    assert bits(wide) == bits(narrow)
 
 
 def test_any_thread_count_and_backend_agree_across_many_segments(threads):
