@@ -2,7 +2,8 @@ import pytest
 
 from simulation.soak import attempt
 
-# Each of these once failed. As the code changes a seed takes other turns, so each fault has its own test too.
+# Each of these has failed within this many windows. A change to the simulation can give a seed other storms,
+# so most of the faults that they found have a test of their own too.
 FAILED = {
     4: 40,
     13: 25,
@@ -12,10 +13,11 @@ FAILED = {
     77: 45,
     87: 15,
     144: 23,
-    162: 49, 215: 38,
+    162: 49,
+    215: 38,
     222: 24,
     264: 32,
-}  # and how many windows it takes
+}
 SEEDS = dict.fromkeys([0, 1, 2, 3, 5, 6], 50) | FAILED
 
 

@@ -37,7 +37,7 @@ def one_failed_read_is_blamed(patch):
     patch.setattr(blame.Case, "failed", lambda case, losses: setattr(case, "doubt", 0.0))
 
 
-def miners_are_judged_although_our_bucket_was_down(patch):
+def miners_are_judged_whatever_kept_them(patch):
     patch.setattr(Vigil, "require_fair", lambda *_: None)
 
 
@@ -54,8 +54,8 @@ def a_withheld_winner_is_awaited_for_good(patch):
     ("fault", "seed", "caught"),
     [
         (miners_sum_in_another_order, 0, "hold different models"),
-        (one_failed_read_is_blamed, 7, "penalised m. in window .* for no fault of its own.*unserved"),
-        (miners_are_judged_although_our_bucket_was_down, 1, "penalised m. .*missed"),
+        (one_failed_read_is_blamed, 2, "penalised m. in window .* for no fault of its own.*unserved"),
+        (miners_are_judged_whatever_kept_them, 20, "penalised m. .*missed"),
         (weights_are_the_last_records_alone, 0, "but its records give"),
         (a_withheld_winner_is_awaited_for_good, 5, "has not moved since the faults ended"),
     ],
