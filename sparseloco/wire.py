@@ -60,10 +60,16 @@ class Frame:
         return memoryview(self.data)[self.starts[segment] : self.ends[segment]]
 
     @cached_property
-    def directory(self) -> list[list[int]]:
-        """Each segment's start, end, count and bits, as Python's integers, which are quicker to pick out."""
-        rows: list[list[int]] = np.stack([self.starts, self.ends, self.counts, self.bits], axis=1).tolist()
-        return rows
+    def handles(self) -> list[bytes]:
+        """For each body, four int64 with which a kernel reads it in place: address, length, count, bits."""
+        addresses = np.frombuffer(self.data, np.uint8).ctypes.data + self.starts
+        rows = np.stack([addresses, self.ends - self.starts, self.counts, self.bits], axis=1)
+        handles: list[bytes] = rows.view("V32").ravel().tolist()
+        return handles
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has its bytes elsewhere, so it must not take the addresses along."""
+        return {name: value for name, value in vars(self).items() if name != "handles"}
 
 
 def rice_bits(size: Ints | int, count: Ints | int) -> Ints:

@@ -85,18 +85,13 @@ def decode(frame: Frame, number: int) -> tuple[Ints, Ints]:
 def aggregate(
     param: Tensor, segment: Segment, number: int, frames: Sequence[Frame], tables: Floats, scales: Floats
 ) -> None:
-    tiles, bodies, parts = segment.tiles, list[bytes](), list[int]()
-    for frame in frames:
-        start, end, count, bits = frame.directory[number]
-        bodies.append(frame.data[start:end])
-        parts += end - start, count, bits
+    tiles, handles = segment.tiles, b"".join([frame.handles[number] for frame in frames])
     decoding.aggregate(
         param.numpy(),
         tiles.cols,
         tiles.first,
         tiles.size.astype(_entry(segment.size)),
-        np.frombuffer(b"".join(bodies), np.uint8),
-        np.array(parts, np.int64).reshape(-1, 3),
+        np.frombuffer(handles, np.int64).reshape(-1, 4),
         tables,
         scales,
     )

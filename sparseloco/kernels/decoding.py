@@ -7,7 +7,7 @@ is from the one before; the first is counted from −1.
 import numpy as np
 from numpy.typing import NDArray
 
-from sparseloco.kernels.intrinsics import kernel, load_word, ones, prefetch, trailing_zeros
+from sparseloco.kernels.intrinsics import bytes_at, kernel, load_word, ones, prefetch, trailing_zeros
 from sparseloco.kernels.vectors import join_fields, step_row, store_eight
 from sparseloco.layout import SIDE, Ints
 from sparseloco.wire import Floats
@@ -97,8 +97,10 @@ def _fits(hops: Hops, sizes: Hops, keeps: Ints) -> bool:
             continue
         # Most tiles are full, so leap to where a full one would end, and walk back.
         last = min(taken + keeps[t], len(hops))
+        leap = hops.dtype.type(0)  # a sum as narrow as the hops fills twice the lanes
         for i in range(np.uint64(taken), np.uint64(last)):
-            position += hops[i] >> 2
+            leap = hops.dtype.type(leap + (hops[i] >> 2))
+        position += int(leap)
         if last < len(hops) and position + (hops[last] >> 2) < end:
             return False
         while position >= end:
@@ -121,9 +123,10 @@ def survey(
         if _read(data[starts[s] : ends[s]], bits[s], hops) and _fits(
             hops, sizes[first:last], keeps[first:last]
         ):
-            high = 0
+            odd = hops.dtype.type(0)
             for i in range(len(hops)):
-                high += hops[i] & 1
+                odd = hops.dtype.type(odd + (hops[i] & 1))
+            high = odd
         highs[s] = high
     return highs
 
@@ -134,27 +137,25 @@ def aggregate(
     cols: int,
     firsts: Ints,
     sizes: Hops,
-    bodies: Body,
-    parts: Ints,
+    handles: Ints,
     tables: Floats,
     scales: Floats,
 ) -> None:
-    """`parts` has a row for each payload: the length of its body, its count and its Rice parameter."""
-    payloads, room = len(parts), 0
+    """`handles` has a row for each payload, from `Frame.handles`. The frames must outlive the call."""
+    payloads, room = len(handles), 0
     cursors, positions = (
         np.empty(payloads, np.int64),
         np.empty(payloads, np.int64),
     )  # of each one's next value
     for r in range(payloads):
         cursors[r] = room
-        room += parts[r, 1] + 1
-    hops, start = np.empty(room, sizes.dtype), 0
+        room += handles[r, 2] + 1
+    hops = np.empty(room, sizes.dtype)
     for r in range(payloads):
-        last = cursors[r] + parts[r, 1]
-        _read(bodies[start : start + parts[r, 0]], parts[r, 2], hops[cursors[r] : last])
+        last = cursors[r] + handles[r, 2]
+        _read(bytes_at(handles[r, 0], handles[r, 1]), handles[r, 3], hops[cursors[r] : last])
         hops[last] = (len(param) + 1) << 2  # past every tile, so that no loop needs a count
         positions[r] = (hops[cursors[r]] >> 2) - 1
-        start += parts[r, 0]
 
     # A tile at a time, so that the sums stay in the nearest cache. No tile is larger than the first.
     by_senders = scales[0] != scales[-1]

@@ -119,3 +119,18 @@ def prefetch(_: Any, values: Any, offset: Any) -> Any:
             builder.call(hint, [builder.gep(start, [I64(line)]), I32(0), I32(2), I32(1)])
 
     return types.void(values, types.int64), emit
+
+
+@intrinsic
+def bytes_at(_: Any, address: Any, length: Any) -> Any:
+    """A read-only array over memory that the caller keeps alive."""
+    kind = types.Array(types.uint8, 1, "C", readonly=True)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, data = context.make_array(kind)(context, builder), builder.inttoptr(args[0], I8.as_pointer())
+        context.populate_array(
+            array, data=data, shape=[args[1]], strides=[I64(1)], itemsize=I64(1), meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(types.int64, types.int64), emit

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -57,6 +59,16 @@ def test_parameters_of_any_form_are_stepped_in_place():
     assert bits(odd) == bits(plain) != bits(tensors(SHAPES, 9))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+def test_a_pickled_payload_steps_from_its_own_bytes():
+    payload = sparseloco.Payload(PAYLOADS[0], sparseloco.Layout(SHAPES))
+    first, second = tensors(SHAPES), tensors(SHAPES)
+    sparseloco.apply(first, [payload])
+    copy = pickle.loads(pickle.dumps(payload))  # noqa: S301 (our own bytes)
+    assert copy.frame.handles != payload.frame.handles
+    sparseloco.apply(second, [copy])
+    assert bits(second) == bits(first)
 
 
 def test_no_payloads_change_nothing():
