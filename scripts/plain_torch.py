@@ -6,6 +6,7 @@ It does less than the product, which also quantizes, codes and checks.
 import torch
 from torch import Tensor
 
+K = 64
 Picked = dict[str, tuple[Tensor, Tensor]]
 
 
@@ -15,7 +16,7 @@ def compress(errors: dict[str, Tensor], deltas: dict[str, Tensor]) -> Picked:
         rows, cols = delta.shape
         grid = errors[name].mul_(0.95).add_(delta).view(rows // 64, 64, cols // 64, 64)
         by_tile = grid.permute(0, 2, 1, 3).reshape(-1, 4096)
-        places = torch.topk(by_tile.abs(), 64, sorted=False).indices
+        places = torch.topk(by_tile.abs(), K, sorted=False).indices
         picked[name] = places, torch.gather(by_tile, 1, places)
         errors[name].copy_(_as_matrix(by_tile.scatter_(1, places, 0.0), rows, cols))
     return picked
