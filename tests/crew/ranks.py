@@ -121,6 +121,16 @@ def as_a_miner(folder, workshop, meddler, log):
     seen["gradient_gap"] = ((ours - theirs[: len(ours)]).abs().max() / theirs.abs().max()).item()
     sharded.drop_gradient()
 
+    # And a whole update, from fresh optimizers, with the clip at work.
+    sharded.reset()
+    single.adopt(sharded.manifest)
+    updates = []
+    for trainer, node in (sharded, role.node), (single, net.nodes["a"]):
+        trainer.train(node.replica.params, 1, [node.data.batch(range(i, i + 5)) for i in (0, 5, 10)])
+        dense = sparseloco.decompress(trainer.compress(node.replica.params), node.exchange.layout.shapes)
+        updates.append(torch.cat([tensor.flatten() for tensor in dense.values()]))
+    seen["update_cosine"] = torch.cosine_similarity(*updates, dim=0).item()
+
     before = {name: tensor.clone() for name, tensor in sharded.state().items()}
     role.close()
     role = mine(net, "sharded", workshop, folder / "state")  # from a checkpoint that one process wrote

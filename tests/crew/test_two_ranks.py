@@ -53,8 +53,9 @@ def test_no_rank_holds_the_whole_model_as_it_is_built_saved_or_loaded(seen):
     assert all(0.4 < peak < 0.9 for peak in seen["peaks"]), seen["peaks"]
 
 
-def test_its_gradient_is_that_of_one_process(seen):
+def test_its_gradient_and_its_update_are_those_of_one_process(seen):
     assert max(seen["miner"]["loss_gap"], seen["miner"]["gradient_gap"]) < 1e-5
+    assert seen["miner"]["update_cosine"] > 0.99
 
 
 def test_each_rank_saves_and_resumes_its_own_state(seen):

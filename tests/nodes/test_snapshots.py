@@ -435,10 +435,15 @@ def absurd(root):
     rewrite(path, Snapshot, rows=tuple(changed(row, rating=(1e300, 1.0)) for row in held))
 
 
+def test_a_sources_absurd_snapshot_is_passed_over_for_its_records(root):
+    absurd(root)
+    heir = Desk(root, "heir", source="v").work([NEXT])
+    assert heir.ledger.payout == Desk(root).work([NEXT]).ledger.payout
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
-        absurd,
         lambda root: place(root, KEYS.record(44)).unlink(),
         lambda root: shutil.copytree(Desk(root, "w").work([1]).folder, Desk(root).folder, dirs_exist_ok=True),
     ],
