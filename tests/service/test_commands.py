@@ -234,7 +234,7 @@ def test_torchrun_runs_a_miner_whose_ranks_all_save_on_sigterm(published):
     with socket.create_server(("127.0.0.1", 0)) as server:
         place = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
     torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", *place]
-    command = [*torchrun, ROOT / "neurons/miner.py", published("miner"), "--activation-checkpointing"]
+    command = [*torchrun, "--", ROOT / "neurons/miner.py", published("miner"), "--activation-checkpointing"]
     log, env = Path("log"), os.environ | {"GLOO_SOCKET_IFNAME": "lo", "GAUNTLET_LOG_LEVEL": "debug"}
     with log.open("w") as stream, subprocess.Popen(command, stderr=stream, env=env) as process:
         try:
