@@ -46,11 +46,13 @@ class Bearing:
             if found := ballot.majority(number, ballot.votes(number) + built_on):
                 return found
             built_on += _parents(ballot, number, exchange)
-            if found := ballot.majority(number, built_on):
-                return found
             voted += ballot.votes(number).total()
-            # With the steps that we could not read, a quorum might vouch for something later than the rest.
-            if ballot.quorate(number) or (built_on.total() < voted and ballot.makes_quorum(voted)):
+            if ballot.makes_quorum(voted):  # so they may have won, and no earlier vote tells the head
+                # Unless this vote was plainly split, a step that we could not read may vouch for its winner.
+                sure = ballot.quorate(number) or built_on.total() == voted
+                for step, stake in built_on.most_common(1):
+                    if sure and 2 * stake > voted:
+                        return step
                 raise Unreachable(f"the votes since window {number} do not show the head")
         return None
 

@@ -140,8 +140,10 @@ class Replica:
                 raise
             way.append((digest, step))
             if self.position and self.position.model == step.model:
-                return way
-            if step.applied % self.run.manifest.agreement.checkpoint_steps == 0 and loads(step):
+                # The model alone is not enough: a joiner could not follow a history that has a gap.
+                if self.position.step == step.parent:
+                    return way
+            elif step.applied % self.run.manifest.agreement.checkpoint_steps == 0 and loads(step):
                 return way
             if digest in self._refuted:  # or each try would load a checkpoint, and find the same
                 raise Unreachable(f"step {digest[:8]} starts from a model that its history does not give")

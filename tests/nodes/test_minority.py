@@ -131,6 +131,16 @@ def test_a_winner_whose_model_is_false_costs_one_download_and_not_one_a_block(tm
     assert sum(key.endswith(".safetensors") for key in loads) == 1
 
 
+def test_a_winner_with_the_right_model_but_no_history_is_bridged_so_that_joiners_can_follow(tmp_path):
+    net = won_by_a_minority(tmp_path)
+    net.run_until(net.window(2).propose)
+    step = net.nodes["v"].replica.head.extended(2, 0).model_copy(update={"parent": UNKNOWN})
+    net.store("z").write(net.run.keys.step(step.digest), step.encode())
+    net.vote("z", 2, step.digest)
+    net.finish(3).add("new")
+    assert (net.finish(4).applied(), len(net.hashes())) == (3, 1)
+
+
 def test_the_rest_go_on_when_the_majority_vanishes_with_the_only_copy_of_a_step(tmp_path):
     net = ToyNet(tmp_path, "ab", (60, 40)).finish(1)
     net.stop("w")
