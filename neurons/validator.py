@@ -118,7 +118,8 @@ class Validator(Node):
         if self.footing.lost and not self._past_stop():
             self.announce(window)
             bridge = Bridge(self.hotkey, self.chain, self.replica, window)
-            self.footing.head = yield from bridge.build(self.footing.steps(self.journal.ledger.last))
+            footholds = self.footing.steps(self.journal.ledger.last, bridge.last_vote())
+            self.footing.head = yield from bridge.build(footholds)
 
     def pay(self, idle: int = 0) -> None:
         with surviving("set weights"):

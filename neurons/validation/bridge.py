@@ -46,10 +46,12 @@ class Footing:
             raise
         self.head = self.replica.head
 
-    def steps(self, last: Record | None) -> list[str]:
-        """Some that have won, latest first. `last` is our last record, for after a restart."""
+    def steps(self, last: Record | None, voted: Step | None) -> list[str]:
+        """Some that have won, latest first. Our last record and our last vote are for after a restart."""
         if self.head:
             steps, applied = [self.head.step], self.head.applied
+        elif voted and (last is None or voted.window > last.window):  # the record's step may be pruned by now
+            steps, applied = [voted.parent], voted.applied
         elif last:
             steps, applied = [*filter(None, [last.winner]), last.proposed.parent], last.proposed.applied + 1
         else:
@@ -87,6 +89,17 @@ class Bridge:
                 cast(self._on(head), exchange, self.chain, window)
                 note("bridge", f"The head cannot be had; voted to go on from step {head.applied}", "WARNING")
         return head
+
+    def last_vote(self) -> Step | None:
+        """Raises an Outage if our bucket cannot be read just now, rather than go back too far."""
+        exchange = self.replica.exchange
+        vote = exchange.run.ballot(self.chain, self.window.open).standing.get(self.hotkey)
+        if vote is None or vote.address != exchange.store.address:
+            return None
+        key, timeout_s = exchange.run.keys.step(vote.digest), exchange.short_timeout_s
+        if exchange.store.read(vote.address, key, limit=1, timeout_s=timeout_s) is None:
+            return None
+        return exchange.step([vote.address] * 2, vote.digest)
 
     def _on(self, head: Head) -> Step:
         return head.extended(self.window.number, self.replica.run.revision)

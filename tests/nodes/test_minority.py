@@ -89,6 +89,15 @@ def test_a_validator_that_restarts_behind_a_withheld_winner_loses_no_step(tmp_pa
     assert net.finish(4).applied() == 3
 
 
+def test_nor_if_the_step_of_its_last_record_has_been_pruned(tmp_path):
+    net = won_by_a_minority(tmp_path, away=range(6, 7)).finish(0)
+    net.nodes["v"].store.hooks["write"] = Failing(lambda key, data: "/records/" in key)
+    net.finish(5).path("v", net.run.keys.step(net.record(0).winner)).unlink()
+    sabotage(net, [6])
+    net.boot("v", Validator)
+    assert (net.finish(8).applied(), len(net.hashes())) == (7, 1)
+
+
 def test_one_that_comes_back_behind_first_takes_the_others_steps(tmp_path):
     net = won_by_a_minority(tmp_path, (53, 35), away=range(6, 7))
     net.finish(0).stop("v")
