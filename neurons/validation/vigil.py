@@ -50,7 +50,8 @@ class Vigil:
             raise
 
     def arrive(self, window: Window, last_recorded: int, head_inferred: bool) -> None:
-        late = self._arrived_in != window.number - 1 and self.chain.head() > midway(window)
+        unbroken = self._arrived_in == window.number - 1 and self._woke_at > 0  # else still catching up
+        late = not unbroken and self.chain.head() > midway(window)
         if late and last_recorded < window.number - 2:  # longer than a restart, so perhaps with our bucket
             self.saw(window, "we were away")
         if late or head_inferred:
