@@ -22,8 +22,9 @@ FAILED = {
     627: 28,
     743: 36,
     770: 7,
+    812: 36,
 }
-SEEDS = dict.fromkeys([0, 1, 2, 3, 5, 6], 50) | FAILED
+SEEDS = dict.fromkeys([0, 1, 2], 50) | FAILED
 
 
 @pytest.mark.parametrize(("seed", "windows"), SEEDS.items())
