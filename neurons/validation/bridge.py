@@ -51,7 +51,8 @@ class Footing:
         if self.head:
             steps, applied = [self.head.step], self.head.applied
         elif voted and (last is None or voted.window > last.window):  # the record's step may be pruned by now
-            steps, applied = [voted.parent], voted.applied
+            # So may a bridge's parent. Then the step itself, which we have checked, is the next best.
+            steps, applied = [voted.parent, voted.digest], voted.applied
         elif last:
             steps, applied = [*filter(None, [last.winner]), last.proposed.parent], last.proposed.applied + 1
         else:

@@ -23,6 +23,7 @@ FAILED = {
     743: 36,
     770: 7,
     812: 36,
+    1071: 29,
 }
 SEEDS = dict.fromkeys([0, 1, 2], 50) | FAILED
 
