@@ -82,7 +82,7 @@ class Miner(Node):
 
     def train_patiently(self, window: Window) -> Generator[int, None, bytes | None]:
         """Through a short outage of the owner's bucket or of the chain."""
-        for block in range(self.chain.finalized() + 1, (window.open + window.seal) // 2):
+        for block in range(self.chain.finalized() + 1, window.midway):
             with surviving("train"):
                 return self.train(window)
             yield block

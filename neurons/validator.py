@@ -24,7 +24,7 @@ from neurons.validation.intake import Intake
 from neurons.validation.journal import Journal
 from neurons.validation.payroll import Payroll
 from neurons.validation.shelf import Shelf
-from neurons.validation.vigil import Vigil, midway
+from neurons.validation.vigil import Vigil
 from neurons.validation.voting import Voting
 
 
@@ -186,7 +186,7 @@ class Validator(Node):
         """Stage 2, for as long as it does not hold up the next window's fast checks."""
         window = intake.window
         mirrors = [address for hotkey, address in ballot.addresses.items() if hotkey != self.hotkey]
-        until = midway(self.run.terms.window(window.number + 1))  # the rest of the time is for measuring
+        until = self.run.terms.window(window.number + 1).midway  # the rest of the time is for measuring
         intake.settle_headers(until)
         intake.search_mirrors(intake.unserved(), mirrors, until)
 

@@ -46,8 +46,7 @@ def apply(
         return
 
     frames, values = [update.frame for update in updates], tables(updates, layout, clip)
-    divisors = np.arange(len(updates) + 1).clip(1) if mean == "senders" else len(updates)
-    scales = np.full(len(updates) + 1, lr / divisors, np.float32)
+    scales = scales_by_senders(len(updates), lr, mean)
 
     def step(flat: dict[str, Tensor], numbers: Sequence[int], threaded: bool) -> None:
         def step_segment(number: int) -> None:
@@ -103,6 +102,12 @@ def checked(payloads: list[Bytes | Payload], layout: Layout, backend: backends.B
         return payload
 
     return backends.spread(check, payloads, int(layout.sizes.sum()))
+
+
+def scales_by_senders(count: int, lr: float, mean: Literal["all", "senders"]) -> Floats:
+    """What a coordinate's sum is multiplied by, for each number of the `count` payloads that may hold it."""
+    divisors = np.arange(count + 1).clip(1) if mean == "senders" else count
+    return np.full(count + 1, lr / divisors, np.float32)
 
 
 def tables(updates: Sequence[Payload], layout: Layout, clip: bool) -> Floats:

@@ -29,7 +29,7 @@ class Copier(Miner):
     """Seals what the best-paid miner sealed, and serves a copy of its upload."""
 
     def run_window(self, window: Window) -> Waits:
-        midway = (window.open + window.seal) // 2
+        midway = window.midway
         yield midway
         neurons = self.chain.metagraph(midway).neurons
         seals = self.run.board(self.chain, midway).of(Kind.SEAL, window.number)

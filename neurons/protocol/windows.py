@@ -28,6 +28,11 @@ class Window:
     propose: int  # validators have published their proposed step
     close: int  # validators have voted
 
+    @property
+    def midway(self) -> int:
+        """Of training. A miner that gets the model by this block still has time to seal something."""
+        return (self.open + self.seal) // 2
+
     def phase(self, block: int) -> tuple[str, int]:
         """The name of the phase that this block of the window lies in, and its deadline."""
         ends = {"train": self.seal, "upload": self.reveal, "propose": self.propose}

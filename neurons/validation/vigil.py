@@ -13,11 +13,6 @@ from neurons.protocol.windows import Window
 ABSENCES = Code.MISSED, Code.LATE, Code.UNSERVED, Code.STALE
 
 
-def midway(window: Window) -> int:
-    """A miner that gets the model by this block still has time to seal something."""
-    return (window.open + window.seal) // 2
-
-
 class Vigil:
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
@@ -45,13 +40,13 @@ class Vigil:
         try:
             yield
         except Outage:
-            if self.chain.head() >= midway(window):
+            if self.chain.head() >= window.midway:
                 self.saw(window, "the last step or our bucket was hard to read")
             raise
 
     def arrive(self, window: Window, last_recorded: int, head_inferred: bool) -> None:
         unbroken = self._arrived_in == window.number - 1 and self._woke_at > 0  # else still catching up
-        late = not unbroken and self.chain.head() > midway(window)
+        late = not unbroken and self.chain.head() > window.midway
         if late and last_recorded < window.number - 2:  # longer than a restart, so perhaps with our bucket
             self.saw(window, "we were away")
         if late or head_inferred:
@@ -60,9 +55,9 @@ class Vigil:
 
     def watch(self, window: Window, exchange: Exchange) -> Iterator[int]:
         """Until the reveal. Miners need our bucket for the step, and finality to begin and to upload."""
-        if self._woke_at > midway(window):
+        if self._woke_at > window.midway:
             self.saw(window, "the window's start was final too late")
-        for block in (window.open + midway(window)) // 2, midway(window), window.seal:
+        for block in (window.open + window.midway) // 2, window.midway, window.seal:
             yield block
             if 2 * exchange.canary_losses() > CANARY_READS:  # miners' retries make up for fewer
                 self.saw(window, "our bucket could not be read")

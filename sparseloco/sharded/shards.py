@@ -86,8 +86,7 @@ class Shards:
         if not updates:
             return
         frames, tables = [update.frame for update in updates], aggregate.tables(updates, self.layout, clip)
-        divisors = np.arange(len(updates) + 1).clip(1) if mean == "senders" else len(updates)
-        scales = np.full(len(updates) + 1, lr / divisors, np.float32)
+        scales = aggregate.scales_by_senders(len(updates), lr, mean)
 
         def step(name: str, flat: Tensor) -> None:
             backend, held = backends.choose("auto", flat.device), self.range(name)
