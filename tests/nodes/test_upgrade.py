@@ -16,7 +16,7 @@ from neurons import protocol
 from tests.nodes.harness import Through, ToyNet
 
 ROOT = Path(__file__).parents[2]
-LAST_RELEASE = os.environ.get("LAST_RELEASE", "987ed21")
+LAST_RELEASE = os.environ.get("LAST_RELEASE", "eaec98a")
 MODULES = "run", "service.roles", "storage.folder", "chain", "audit.replay"
 NODES = "vwab"
 
