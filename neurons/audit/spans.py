@@ -31,7 +31,10 @@ class Ranges:
     def __len__(self) -> int:
         return sum(last - first + 1 for first, last in self.pairs)
 
-    def __str__(self) -> str:
+    def listed(self) -> str:
         shown = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in self.pairs[:SHOWN])
         more = f" and {len(Ranges(self.pairs[SHOWN:]))} more" if self.pairs[SHOWN:] else ""
-        return f"window{'' if len(self) == 1 else 's'} {shown}{more}"
+        return shown + more
+
+    def __str__(self) -> str:
+        return f"window{'' if len(self) == 1 else 's'} {self.listed()}"

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from neurons.cli import auditing, operate, own, reporting
+from neurons.cli import auditing, operate, own, reporting, using
 from neurons.cli import data as corpus
 from neurons.cli.options import Json
 from neurons.errors import Outage, UserError, exit_code
@@ -158,6 +158,7 @@ def _arena(
 
 app.add_typer(auditing.app)
 app.add_typer(reporting.app)
+app.add_typer(using.app)
 app.add_typer(operate.app)
 app.add_typer(own.app, name="run")
 app.add_typer(corpus.app, name="data")

@@ -16,7 +16,7 @@ from neurons.protocol.steps import Step
 from neurons.run import Run
 from neurons.storage.fetch import NotFound
 from neurons.training import checkpoints
-from neurons.training.model import Params, overwrite
+from neurons.training.model import Params, shapes
 
 BLOCK_TIME_S = 12.0
 
@@ -29,8 +29,13 @@ class History:
         self.keys, self.layout = Keys(walk.ledger.run[:16]), sparseloco.Layout.of(params)
         self._model: str | None = None  # the hash of `params`
         self._lost: tuple[str, str] | None = None  # the last model that could not be reached, and why
+        self.damaged: dict[str, str] = {}  # what was wrong with a copy of a checkpoint, by its model's hash
         self._exchanges: dict[int, Exchange] = {}
         self._window, self._updates = -1, dict[str, Update]()  # its updates, by header digest
+
+    @property
+    def model(self) -> str | None:
+        return self._model
 
     def exchange(self, revision: int) -> Exchange:
         """Its run knows no later amendment, as a validator that made a record under this one may not have."""
@@ -88,7 +93,7 @@ class History:
     def _way_to(self, goal: Step) -> list[Step]:
         """Go back to a model that we hold or can load. The steps from there on."""
         way = [goal]
-        while (step := way[-1]).model != self._model and not self._load(step.model):
+        while (step := way[-1]).model != self._model and not self.load(step.model):
             if self._lost and self._lost[0] == step.model:  # else each gone window would walk the whole run
                 raise NotFound(self._lost[1])
             if step.parent == self.walk.ledger.run and step.model != self.walk.manifest.doc.first_model:
@@ -103,19 +108,40 @@ class History:
             raise Mismatch(step.window, f"its step follows one of window {parent.window}")
         return parent
 
-    def _load(self, model: str) -> bool:
+    def load(self, model: str) -> bool:
+        """From the first whole copy of its checkpoint. A damaged one may leave us holding no model."""
         for address in self.holdings.addresses:
-            with suppress(NotFound):
-                overwrite(
-                    self.params, checkpoints.load(self.holdings, address, self.keys, model, self.params)
-                )
-                self._model = model
-                return True
+            if self.holdings.has(address, self.keys.checkpoint_index(model)):
+                try:
+                    self._load(address, model)
+                    return True
+                except NotFound as error:
+                    self.damaged[model] = str(error)
         return False
 
-    def _apply(self, step: Step, following: Step) -> None:
-        outer = self.walk.manifest.doc.outer
-        sparseloco.apply(self.params, self.gathered(step), outer.lr, clip=outer.clip, mean=outer.mean)
+    def take(self, step: Step) -> None:
+        """Apply a step to the model that it starts from, which we must hold."""
+        outer, payloads = self.walk.manifest.doc.outer, self.gathered(step)
+        self._model = None
+        sparseloco.apply(self.params, payloads, outer.lr, clip=outer.clip, mean=outer.mean)
         self._model = sparseloco.model_hash(self.params)
+
+    def forget_losses(self) -> None:
+        """In a live run, what was not there may have come since."""
+        self._lost = None
+
+    def _load(self, address: str, model: str) -> None:
+        """Part by part, so that there is never a second model in memory."""
+        for part in checkpoints.parts(self.holdings, address, self.keys, model, shapes(self.params)):
+            self._model = None
+            while part:
+                name, tensor = part.popitem()
+                self.params[name].copy_(tensor)
+        if sparseloco.model_hash(self.params) != model:
+            raise NotFound(f"checkpoint {model[:8]} holds another model than its name says")
+        self._model = model
+
+    def _apply(self, step: Step, following: Step) -> None:
+        self.take(step)
         if self._model != following.model:
             raise Mismatch(following.window, "the model that it names is not the one that the steps give")

@@ -29,7 +29,10 @@ class Holdings:
         return list(self._places)
 
     def holder_of(self, key: str) -> str | None:
-        return next((a for a in self._places if self.read(a, key, limit=1, timeout_s=0) is not None), None)
+        return next((address for address in self._places if self.has(address, key)), None)
+
+    def has(self, address: str, key: str) -> bool:
+        return self.read(address, key, limit=1, timeout_s=0) is not None
 
     def write(self, key: str, data: bytes) -> None:
         raise StoreError(f"cannot write {key}: an audit only reads")

@@ -1,0 +1,74 @@
+"""`gauntlet export`"""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from neurons.cli import terminal
+from neurons.cli import trained_view as view
+from neurons.errors import UserError
+from neurons.storage.fetch import NotFound
+from neurons.trained import export, losses
+from neurons.trained.card import Loss
+from neurons.trained.model import Trained, Whence
+from neurons.trained.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    step: int | None
+    tokenizer_from: str | None
+    shard_bytes: int
+    measure: bool
+    device: str
+    micro_batch: int | None
+
+
+def command(whence: Whence, out: Path, request: Request, as_json: bool) -> int:
+    console = terminal.console(as_json)
+    with view.guarded():
+        trained = Trained(whence, request.device)
+        vocabulary = view.vocabulary(trained, request.tokenizer_from)
+        with export.drafting(out) as draft:
+            view.reach(console, trained, request.step)
+            loss = _loss(console, trained, request)
+            with console.status("Writing the folder"):
+                loader = export.write(trained, vocabulary, loss, draft, request.shard_bytes)
+    view.describe(console, trained)
+    view.line(console, "Held out", loss)
+    view.line(console, "Exported", out)
+    _advise(trained, vocabulary, loader, request)
+    if as_json:
+        files = sorted(path.name for path in out.iterdir())
+        result = {"out": str(out), "files": files, "loss": loss.value, "recorded_loss": trained.recorded_loss}
+        print(json.dumps(view.identity(trained) | result))
+    return 0
+
+
+def _loss(console: Console, trained: Trained, request: Request) -> Loss:
+    if trained.recorded_loss is not None or not request.measure:
+        return Loss(trained.recorded_loss, recorded=True)
+    try:
+        with console.status("Measuring the held-out loss; --no-measure skips this"):
+            value = losses.loss(trained, [trained.held_out], request.micro_batch)
+    except (UserError, NotFound) as error:  # the model is whole without it
+        view.warn(f"The held-out loss is not measured: {error}")
+        return Loss(None, recorded=False)
+    return Loss(value if math.isfinite(value) else None, recorded=False)
+
+
+def _advise(trained: Trained, vocabulary: Vocabulary, loader: str, request: Request) -> None:
+    if loader != export.AUTO:
+        view.warn(
+            f"For a {trained.manifest.model.architecture} model, AutoTokenizer splits text by rules that are "
+            f"not this run's. Load the tokenizer with {loader}, as the model card does."
+        )
+    # A tokenizer that the run trained itself has just the one.
+    if request.tokenizer_from is None and len(vocabulary.tokenizer.get_added_tokens_decoder()) > 1:
+        view.warn(
+            "A run keeps no chat template. If it began from a model that has one, "
+            "name that model with --tokenizer-from."
+        )

@@ -1,0 +1,70 @@
+"""What `gauntlet export` and `gauntlet eval` share: opening a run, and telling of it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import transformers
+from rich.console import Console
+
+from neurons import stopping
+from neurons.audit.ledger import Mismatch
+from neurons.cli import terminal
+from neurons.errors import Outage
+from neurons.service.logs import redact
+from neurons.trained.model import Trained
+from neurons.trained.vocabulary import Vocabulary
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """A mismatch becomes one message and exit 1, and a signal unwinds, so that no draft is left."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        with stopping.on_signals():
+            yield
+    except Mismatch as mismatch:
+        raise Outage(f"the run does not hold up: {mismatch}") from mismatch
+    except stopping.Stopped as stop:
+        sys.exit(128 + stop.signal)
+
+
+def vocabulary(trained: Trained, tokenizer_from: str | None) -> Vocabulary:
+    own = Vocabulary.of(trained.tokenizer_json, trained.manifest.model)
+    return own if tokenizer_from is None else own.dressed(tokenizer_from)
+
+
+def reach(console: Console, trained: Trained, step: int | None) -> None:
+    with console.status("Checking the records"):
+        trained.lineage.refresh()
+    with console.status("Loading the model"):
+        trained.reach(step)
+    if mismatch := trained.lineage.mismatch:
+        warn(f"The records do not hold up: {mismatch}. Step {trained.step} does not rest on that.")
+    for model, fault in trained.history.damaged.items():
+        warn(f"Passed over a copy of checkpoint {model[:8]}: {fault}")
+
+
+def describe(console: Console, trained: Trained) -> None:
+    line(console, "Run", f"{trained.manifest.name} ({trained.run[:16]})")
+    line(console, "Step", f"{trained.step} of {trained.manifest.outer.steps}, model {trained.hash[:16]}")
+
+
+def identity(trained: Trained) -> dict[str, object]:
+    return {
+        "run": trained.run,
+        "name": trained.manifest.name,
+        "validator": trained.walk.ledger.validator,
+        "step": trained.step,
+        "latest_step": trained.lineage.latest,
+        "model_hash": trained.hash,
+    }
+
+
+def line(console: Console, label: str, text: object) -> None:
+    console.print(terminal.plain(f"{label:<10} {text}"), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    terminal.console(as_json=True).print(terminal.plain(redact(message)), style="bold", soft_wrap=True)

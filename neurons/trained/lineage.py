@@ -1,0 +1,92 @@
+"""Which model a run had after each count of applied steps, as one validator has signed it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from neurons.audit.ledger import Mismatch
+from neurons.audit.recompute.history import History
+from neurons.protocol.documents import FormatError, read_signed
+from neurons.protocol.pointers import Catalog, Saved
+from neurons.protocol.records import Record
+from neurons.protocol.steps import Step
+from neurons.storage.fetch import NotFound, fetch
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The model after some count of applied steps."""
+
+    model: str | None = None  # its hash, which nothing names yet if its step has only just won
+    start_of: Step | None = None
+    result_of: Step | None = None
+
+
+class Lineage:
+    def __init__(self, history: History) -> None:
+        self.history, self.walk = history, history.walk
+        self.stages: dict[int, Stage] = {}  # by count of applied steps
+        self.losses: dict[str, float] = {}  # held out, as recorded, by the model's hash
+        self.mismatch: Mismatch | None = None  # `stages` has nothing from the records after it
+        self._steps: dict[str, Step] = {}  # by digest
+        self._proposed: dict[int, Step] = {}  # the last for each count, in rising order
+
+    @property
+    def latest(self) -> int:
+        return max(self.stages)
+
+    def refresh(self) -> None:
+        """Take in what is new. Call it again after an Outage."""
+        try:
+            for record, _ in self.walk.advance():
+                self._note(record)
+            self.mismatch = None
+        except Mismatch as mismatch:
+            self.mismatch = mismatch
+        won = self._won()
+        stages = {0: Stage(self.walk.manifest.doc.first_model)}
+        stages |= {saved.applied: Stage(saved.model) for saved in self._catalog()}
+        # The winners last, since a proposal may be from a branch that was given up.
+        stages |= {step.applied: Stage(step.model, step) for step in (*self._proposed.values(), *won)}
+        for step in won:
+            if step.updates:
+                stages[step.applied + 1] = replace(stages.get(step.applied + 1, Stage()), result_of=step)
+        self.stages = stages
+
+    def _note(self, record: Record) -> None:
+        step = record.proposed
+        while self._proposed and next(reversed(self._proposed)) >= step.applied:
+            self._proposed.popitem()
+        self._steps[step.digest] = self._proposed[step.applied] = step
+        self.losses[step.model] = record.loss
+
+    def _won(self) -> list[Step]:
+        """Oldest first. A winner that another validator proposed may not have been mirrored yet."""
+        if (last := self.walk.ledger.last) is None:
+            return []
+        steps = list(self._ancestors(last.winner)) if last.winner else []
+        return (steps or list(self._ancestors(last.proposed.parent)))[::-1]
+
+    def _ancestors(self, digest: str) -> Iterator[Step]:
+        """That step and those before it, as far as they are still to be had."""
+        with suppress(NotFound):
+            while digest != self.walk.ledger.run:
+                if digest not in self._steps:
+                    self._steps[digest] = self.history.step(digest)
+                yield self._steps[digest]
+                digest = self._steps[digest].parent
+
+    def _catalog(self) -> tuple[Saved, ...]:
+        """It may be ahead of the records. Without it, checkpoints are still found by their hashes."""
+        holdings, ledger = self.history.holdings, self.walk.ledger
+
+        def parse(data: bytes) -> tuple[Saved, ...]:
+            catalog = read_signed(Catalog, data).doc
+            if (catalog.run, catalog.validator) != (ledger.run, ledger.validator):
+                raise FormatError("the catalog is another's")
+            return catalog.checkpoints
+
+        places = [(address, self.history.keys.catalog) for address in holdings.addresses]
+        with suppress(NotFound):
+            return fetch(holdings, places, parse, limit=Catalog.MAX_BYTES + 1, timeout_s=0)
+        return ()

@@ -1,0 +1,27 @@
+"""A model's loss on sequences of tokens, as a validator measures it."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from neurons.trained.model import Trained
+from neurons.training.footprint import default_micro_batch
+from neurons.training.model import token_losses
+
+
+@torch.no_grad()
+def loss(trained: Trained, batches: Iterable[Tensor], micro_batch: int | None = None) -> float:
+    """In nats a token, over all batches. Their sequences may differ in length from one batch to the next."""
+    size = micro_batch or default_micro_batch(trained.manifest.data.sequence_length)
+    total, count = 0.0, 0
+    for tokens_BT in batches:
+        for part_BT in tokens_BT.split(size):
+            losses_BT = token_losses(trained.network, part_BT, trained.compute)
+            total, count = total + losses_BT.double().sum().item(), count + losses_BT.numel()
+    return total / count
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
