@@ -1,11 +1,12 @@
 BIN := .venv/bin
 READY := .venv/.ready
 TRITON := .venv/.triton
+EVAL := .venv/.eval
 WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo localnet test soak bench bench-window bench-intake fuzz poison lint format setup cuda pins
+.PHONY: demo localnet test soak bench bench-window bench-intake fuzz poison lint format setup setup-eval cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
@@ -13,7 +14,7 @@ demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book
 localnet: $(READY)  ## The same with real processes, the real SDK and MinIO. Options: ARGS="--windows 6"
 	@$(BIN)/gauntlet localnet --install $(ARGS)
 
-test: $(READY) $(TRITON)  ## The tests that need MinIO, Triton or the chain's metadata skip if those cannot be installed
+test: $(READY) $(TRITON) $(EVAL)  ## The tests that need MinIO, Triton, lm-eval or the chain's metadata skip if those cannot be installed
 	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
@@ -49,10 +50,13 @@ format: $(READY)
 
 setup: $(READY)
 
+setup-eval: $(EVAL)  ## Add lm-evaluation-harness, for `gauntlet eval --tasks`
+	@test -f $(EVAL)
+
 cuda: $(READY)  ## Replace the CPU build of torch. With ===, a build named +cpu does not count
 	$(BIN)/python -m pip install "$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
 
-pins: $(TRITON)  ## Write constraints.txt from the versions that .venv holds now
+pins: $(TRITON) $(EVAL)  ## Write constraints.txt from the versions that .venv holds now
 	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu//'; } > .venv/pins
 	mv .venv/pins constraints.txt
 
@@ -64,3 +68,7 @@ $(READY): pyproject.toml constraints.txt scripts/install.sh
 # build of torch asks for.
 $(TRITON): constraints.txt | $(READY)
 	@{ sh scripts/install.sh .venv "triton; sys_platform == 'linux'" && touch $@; } || echo "Going on without Triton." >&2
+
+# Also apart: it takes 450 MB, and the demo needs none of it.
+$(EVAL): pyproject.toml constraints.txt | $(READY)
+	@{ sh scripts/install.sh .venv --editable '.[eval]' && touch $@; } || echo "Going on without lm-eval." >&2
