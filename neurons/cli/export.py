@@ -31,7 +31,9 @@ def command(whence: Whence, out: Path, request: Request, as_json: bool) -> int:
     console = terminal.console(as_json)
     with view.guarded():
         trained = Trained(whence, request.device)
-        vocabulary = view.vocabulary(trained, request.tokenizer_from)
+        vocabulary = Vocabulary.of(trained.tokenizer_json, trained.manifest.model)
+        if request.tokenizer_from is not None:
+            vocabulary = vocabulary.dressed(request.tokenizer_from)
         with export.drafting(out) as draft:
             view.reach(console, trained, request.step)
             loss = _loss(console, trained, request)
@@ -53,7 +55,7 @@ def _loss(console: Console, trained: Trained, request: Request) -> Loss:
         return Loss(trained.recorded_loss, recorded=True)
     try:
         with console.status("Measuring the held-out loss; --no-measure skips this"):
-            value = losses.loss(trained, [trained.held_out], request.micro_batch)
+            value = losses.loss(trained, [trained.held_out()], request.micro_batch)
     except (UserError, NotFound) as error:  # the model is whole without it
         view.warn(f"The held-out loss is not measured: {error}")
         return Loss(None, recorded=False)

@@ -13,7 +13,6 @@ from neurons.cli import terminal
 from neurons.errors import Outage
 from neurons.service.logs import redact
 from neurons.trained.model import Trained
-from neurons.trained.vocabulary import Vocabulary
 
 
 @contextmanager
@@ -28,11 +27,6 @@ def guarded() -> Iterator[None]:
         raise Outage(f"the run does not hold up: {mismatch}") from mismatch
     except stopping.Stopped as stop:
         sys.exit(128 + stop.signal)
-
-
-def vocabulary(trained: Trained, tokenizer_from: str | None) -> Vocabulary:
-    own = Vocabulary.of(trained.tokenizer_json, trained.manifest.model)
-    return own if tokenizer_from is None else own.dressed(tokenizer_from)
 
 
 def reach(console: Console, trained: Trained, step: int | None) -> None:

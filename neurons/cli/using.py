@@ -7,6 +7,7 @@ import typer
 
 from neurons.cli.options import Json, option
 from neurons.cli.reporting import PLACES, LocalBuckets, RunId, Validator
+from neurons.errors import UserError
 
 app = typer.Typer()
 
@@ -75,3 +76,64 @@ def _export(
         micro_batch=micro_batch,
     )
     raise typer.Exit(export.command(whence, out, request, as_json))
+
+
+@app.command("eval")
+def _eval(
+    target: Target,
+    step: Step = None,
+    data: Annotated[
+        Path | None, option("--data", None, "PATH", "Also the loss on this text file, or folder of them.")
+    ] = None,
+    prompt: Annotated[str, option("--prompt", None, "TEXT", "The sample's start.", show_default=False)] = "",
+    tokens: Annotated[int, option("--tokens", None, "N", "The sample's length; 0 for none.", min=0)] = 48,
+    temperature: Annotated[float, option("--temperature", None, "X", "0 takes the likeliest token.")] = 0.8,
+    seed: Annotated[int, option("--seed", None, "S", "The same seed gives the same sample.")] = 0,
+    follow: Annotated[
+        bool, option("--follow", None, None, "Then a line for each new step, until the schedule ends.")
+    ] = False,
+    tasks: Annotated[
+        str | None, option("--tasks", None, "NAME,...", "lm-evaluation-harness tasks. Needs the eval extra.")
+    ] = None,
+    task_folder: Annotated[
+        Path | None, option("--task-folder", None, "DIR", "Your own tasks. Code that they name is run.")
+    ] = None,
+    limit: Annotated[int | None, option("--limit", None, "N", "Examples of each task.", min=1)] = None,
+    shots: Annotated[
+        int | None, option("--shots", None, "N", "Examples in each prompt.  [default: the task's]", min=0)
+    ] = None,
+    device: Device = "auto",
+    micro_batch: MicroBatch = None,
+    data_from: DataFrom = None,
+    run: RunId = None,
+    validator: Validator = None,
+    local_buckets: LocalBuckets = False,
+    as_json: Json = False,
+) -> None:
+    """Measure a run's model: its held-out loss, a sample of its text, and benchmark tasks.
+
+    Exits 1 if the records, or every copy of what leads to the step, are damaged.
+    """
+    names = tuple(dict.fromkeys((tasks or "").replace(",", " ").split()))
+    if not names and (tasks, task_folder, limit, shots) != (None,) * 4:
+        raise UserError("name the tasks to run, as in --tasks hellaswag,piqa")
+    if not (temperature == 0 or 0.001 <= temperature <= 100):
+        raise UserError(f"--temperature is {temperature}; choose 0, or from 0.001 to 100")
+
+    from neurons.cli import evaluate
+    from neurons.report.choice import Wanted
+    from neurons.trained.harness import Tasks
+    from neurons.trained.model import Whence
+    from neurons.trained.sampling import Sampling
+
+    whence = Whence(Wanted(target, run, validator, local_buckets), data_from or ())
+    request = evaluate.Request(
+        step=step,
+        data=data,
+        sampling=Sampling(prompt=prompt, tokens=tokens, temperature=temperature, seed=seed),
+        tasks=Tasks(names=names, folder=task_folder, limit=limit, shots=shots) if names else None,
+        follow=follow,
+        device=device,
+        micro_batch=micro_batch,
+    )
+    raise typer.Exit(evaluate.command(whence, request, as_json))

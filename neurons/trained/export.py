@@ -6,10 +6,8 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
 
 import safetensors
-from transformers import GenerationConfig, PreTrainedModel
 
 from neurons import stopping
 from neurons.errors import UserError
@@ -23,25 +21,15 @@ AUTO, EXACT = "AutoTokenizer", "PreTrainedTokenizerFast"
 
 def write(trained: Trained, vocabulary: Vocabulary, loss: card.Loss, folder: Path, shard_bytes: int) -> str:
     """Into an empty folder. Returns the class that loads its tokenizer as the run used it."""
-    network = prepared(trained, vocabulary)
-    network.save_pretrained(folder, max_shard_size=shard_bytes)
-    vocabulary.save(folder, getattr(network.config, "max_position_embeddings", None))
+    trained.network.generation_config = vocabulary.generation()
+    trained.network.save_pretrained(folder, max_shard_size=shard_bytes)
+    vocabulary.save(folder, trained.context)
     loader = AUTO if vocabulary.loads_by_auto(folder) else EXACT
     text = card.card(trained, loss, loader, bool(vocabulary.chat_template))
     (folder / card.NAME).write_text(text, "utf-8")
     for weights in folder.glob("*.safetensors"):  # the library makes them readable by their owner alone
         shutil.copymode(folder / card.NAME, weights)
     return loader
-
-
-def prepared(trained: Trained, vocabulary: Vocabulary) -> PreTrainedModel:
-    """The network, set up to generate. Its config's padding token stays, since some models compute with it."""
-    network = cast(PreTrainedModel, trained.network)
-    ends = list(vocabulary.ends) if len(vocabulary.ends) > 1 else vocabulary.id("eos")
-    network.generation_config = GenerationConfig(
-        bos_token_id=vocabulary.id("bos"), eos_token_id=ends, pad_token_id=vocabulary.id("pad")
-    )
-    return network
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Lineage:
             self.mismatch = mismatch
         won = self._won()
         stages = {0: Stage(self.walk.manifest.doc.first_model)}
-        stages |= {saved.applied: Stage(saved.model) for saved in self._catalog()}
+        stages |= {saved.applied: Stage(saved.model) for saved in self._catalog() if self._stands(saved)}
         # The winners last, since a proposal may be from a branch that was given up.
         stages |= {step.applied: Stage(step.model, step) for step in (*self._proposed.values(), *won)}
         for step in won:
@@ -75,6 +75,11 @@ class Lineage:
                     self._steps[digest] = self.history.step(digest)
                 yield self._steps[digest]
                 digest = self._steps[digest].parent
+
+    def _stands(self, saved: Saved) -> bool:
+        """Not if the validator has since gone back behind it."""
+        last = self.walk.ledger.last
+        return last is None or saved.window > last.window or saved.applied <= last.proposed.applied
 
     def _catalog(self) -> tuple[Saved, ...]:
         """It may be ahead of the records. Without it, checkpoints are still found by their hashes."""

@@ -14,13 +14,16 @@ from neurons.training.model import token_losses
 @torch.no_grad()
 def loss(trained: Trained, batches: Iterable[Tensor], micro_batch: int | None = None) -> float:
     """In nats a token, over all batches. Their sequences may differ in length from one batch to the next."""
-    size = micro_batch or default_micro_batch(trained.manifest.data.sequence_length)
     total, count = 0.0, 0
     for tokens_BT in batches:
-        for part_BT in tokens_BT.split(size):
+        for part_BT in tokens_BT.split(batch_size(trained, micro_batch)):
             losses_BT = token_losses(trained.network, part_BT, trained.compute)
             total, count = total + losses_BT.double().sum().item(), count + losses_BT.numel()
     return total / count
+
+
+def batch_size(trained: Trained, micro_batch: int | None) -> int:
+    return micro_batch or default_micro_batch(trained.manifest.data.sequence_length)
 
 
 def perplexity(loss: float) -> float:

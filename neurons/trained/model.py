@@ -1,10 +1,13 @@
 """One model in memory, which can be moved to any step of its run that the buckets still lead to."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
-from torch import Tensor
+import psutil
+import torch
+from torch import Tensor, nn
 
 from neurons.audit.ledger import Mismatch
 from neurons.audit.recompute import holdings
@@ -12,12 +15,15 @@ from neurons.audit.recompute.history import History
 from neurons.audit.spans import Ranges
 from neurons.errors import Outage, UserError
 from neurons.protocol.documents import FormatError, sha256
+from neurons.protocol.keys import Keys
+from neurons.protocol.manifest import ModelSpec
 from neurons.protocol.steps import Step
 from neurons.report.choice import Wanted, choose
 from neurons.storage.fetch import NotFound, fetch
 from neurons.trained.lineage import Lineage, Stage
 from neurons.training import model
 from neurons.training.devices import Compute
+from neurons.training.footprint import size
 from neurons.training.shards import Dataset
 
 TOKENIZER_BYTES = 256 * 2**20
@@ -26,6 +32,10 @@ DATA_FROM = "with --data-from DIR or --data-from ADDRESS"
 
 class Gone(UserError):
     """A step that the run never had, or whose checkpoints and updates are not here."""
+
+
+class Damaged(Outage):
+    """What leads to a step is here, but no copy of it passes its check."""
 
 
 @dataclass(frozen=True, repr=False)  # a bucket's address may hold a key
@@ -42,7 +52,9 @@ class Trained:
         self.walk = walk = choose(whence.records).walk
         self.run, self.manifest = walk.ledger.run, walk.manifest.doc
         self.holdings = holdings.locate(walk.source, self.run, whence.data_from, whence.records.local_buckets)
-        self.network = model.build(self.manifest.model, self.compute.device).eval()
+        self.keys = Keys(self.run[:16])
+        self.tokenizer_json = self._read_tokenizer()  # first, since building a large model takes minutes
+        self.network: Any = _built(self.manifest.model, self.compute.device)
         self.history = History(walk, self.holdings, model.parameters(self.network))
         self.lineage = Lineage(self.history)
         self.step = 0  # of `network`, once `reach` has been called
@@ -57,33 +69,32 @@ class Trained:
         """A record has the loss of the model that its window started from, so the newest model has none."""
         return self.lineage.losses.get(self.hash)
 
-    @cached_property
-    def tokenizer_json(self) -> bytes:
-        def parse(data: bytes) -> bytes:
-            if sha256(data) != self.manifest.data.tokenizer:
-                raise FormatError("the tokenizer is not the one that the manifest names")
-            return data
+    @property
+    def context(self) -> int:
+        """The most tokens that the model takes at once."""
+        most = getattr(self.network.config, "max_position_embeddings", None)
+        return most if isinstance(most, int) and most > 0 else self.manifest.data.sequence_length
 
-        key = self.history.keys.tokenizer
-        places = [(address, key) for address in self._holders(key, "tokenizer")]
-        return fetch(self.holdings, places, parse, limit=TOKENIZER_BYTES, timeout_s=0)
+    def held_out(self, final: bool = False) -> Tensor:
+        """That of which validators record the loss, or that of the final phase."""
+        keys, spec = self.keys, self.manifest.data
+        shard = spec.final.held_out if final and spec.final else spec.held_out
 
-    @cached_property
-    def held_out(self) -> Tensor:
-        keys, spec = self.history.keys, self.manifest.data
-        *others, last = self._holders(keys.shard(spec.held_out.digest), "held-out data")
+        def read(address: str) -> Tensor:
+            data = Dataset(spec, self.holdings, address, keys)
+            return data.final_held_out() if final else data.held_out()
+
+        *others, last = self._holders(keys.shard(shard.digest), "held-out data")
         for address in others:
-            try:
-                return Dataset(spec, self.holdings, address, keys).held_out()
-            except NotFound:
-                continue
-        return Dataset(spec, self.holdings, last, keys).held_out()
+            with suppress(NotFound):
+                return read(address)
+        return read(last)
 
     def reach(self, step: int | None = None) -> None:
         """Hold the model after this many applied steps, or else the latest. Refresh the lineage first."""
         lineage = self.lineage
         if lineage.mismatch and step not in lineage.stages:
-            raise Outage(f"the records do not hold up: {lineage.mismatch}. {self._choices()}")
+            raise Damaged(f"the records do not hold up: {lineage.mismatch}. {self._choices()}")
         step = lineage.latest if step is None else step
         if step > lineage.latest:
             raise Gone(f"the run has no step {step}: its latest is {lineage.latest}. {self._choices()}")
@@ -93,18 +104,30 @@ class Trained:
             raise self._failure(step, error) from error
         self.step = step
 
-    def reachable(self, trusting: bool = False) -> list[int]:
-        """By what is there, without loading it. Unless `trusting`, not through what has proved damaged."""
-        found = list[int]()
+    def checkpoints(self) -> list[int]:
+        """The steps that have one here, without those that have proved damaged."""
+        return [step for step in self._saved() if self.lineage.stages[step].model not in self.history.damaged]
+
+    def _saved(self) -> list[int]:
+        def saved(step: int) -> bool:
+            named = self.lineage.stages[step].model
+            return named is not None and self._has(self.keys.checkpoint_index(named))
+
+        steps = sorted(self.lineage.stages)
+        return [step for step, found in zip(steps, self.holdings.map(saved, steps), strict=True) if found]
+
+    def _reachable(self, saved: Sequence[int], failed: Step | None = None) -> list[int]:
+        """From these checkpoints, by what is there and without loading it."""
+        found, starts = list[int](), set(saved)
         for count, stage in sorted(self.lineage.stages.items()):
-            follows = found[-1:] == [count - 1] and stage.result_of is not None
-            if (follows and self._has_updates(stage.result_of)) or self._has_checkpoint(stage, trusting):
+            step = stage.result_of if found[-1:] == [count - 1] else None
+            if count in starts or (step and step != failed and self._has_updates(step)):
                 found.append(count)
         return found
 
     def _hold(self, stage: Stage) -> None:
         history, step = self.history, stage.result_of
-        history.forget_losses()
+        history.forget_gaps()
         if stage.model and stage.model == history.model:
             return
         # One step costs far less than a checkpoint.
@@ -119,32 +142,39 @@ class Trained:
             raise Mismatch(step.window, "its step does not give the model that the validator names next")
 
     def _failure(self, step: int, error: NotFound) -> Exception:
-        if step in self.reachable(trusting=True):
+        # The way ended at the step from the model that we are left with.
+        steps = (stage.result_of for stage in self.lineage.stages.values())
+        failed = next((each for each in steps if each and each.model == self.history.model), None)
+        if step in self._reachable(self._saved()):
             cause = next(iter(self.history.damaged.values()), error)
-            return Outage(f"step {step} cannot be reached: {cause}. {self._choices(but=step)}")
+            return Damaged(f"step {step} cannot be reached: {cause}. {self._choices(failed)}")
         return Gone(
             f"step {step} cannot be reached: the checkpoints and updates that lead to it were pruned, or are "
-            f"in another bucket, which you can name {DATA_FROM}. {self._choices()}"
+            f"in another bucket, which you can name {DATA_FROM}. {self._choices(failed)}"
         )
 
-    def _choices(self, but: int | None = None) -> str:
+    def _choices(self, failed: Step | None = None) -> str:
         steps = Ranges()
-        for step in self.reachable():
-            if step != but:
-                steps.add(step)
+        for step in self._reachable(self.checkpoints(), failed):
+            steps.add(step)
         return f"Steps that can be reached: {steps.listed() or 'none'}"
 
-    def _has_checkpoint(self, stage: Stage, trusting: bool) -> bool:
-        if stage.model is None or (stage.model in self.history.damaged and not trusting):
-            return False
-        return self.holdings.holder_of(self.history.keys.checkpoint_index(stage.model)) is not None
-
-    def _has_updates(self, step: Step | None) -> bool:
+    def _has_updates(self, step: Step) -> bool:
         """A window's updates are pruned together, so the first speaks for all."""
-        assert step
-        return (
-            self.holdings.holder_of(self.history.keys.mirror(step.window, step.updates[0].hotkey)) is not None
-        )
+        return self._has(self.keys.mirror(step.window, step.updates[0].hotkey))
+
+    def _has(self, key: str) -> bool:
+        return self.holdings.holder_of(key) is not None
+
+    def _read_tokenizer(self) -> bytes:
+        def parse(data: bytes) -> bytes:
+            if sha256(data) != self.manifest.data.tokenizer:
+                raise FormatError("the tokenizer is not the one that the manifest names")
+            return data
+
+        key = self.keys.tokenizer
+        places = [(address, key) for address in self._holders(key, "tokenizer")]
+        return fetch(self.holdings, places, parse, limit=TOKENIZER_BYTES, timeout_s=0)
 
     def _holders(self, key: str, what: str) -> list[str]:
         if not (found := [address for address in self.holdings.addresses if self.holdings.has(address, key)]):
@@ -153,3 +183,18 @@ class Trained:
                 f"name the owner's bucket {DATA_FROM}"
             )
         return found
+
+
+def _built(spec: ModelSpec, device: str) -> nn.Module:
+    """A model that cannot fit gets a message. The system would kill us, or else the node beside us."""
+    needed = sum(param.nbytes for param in model.build(spec, "meta").parameters())
+    if device == "cpu":
+        free = psutil.virtual_memory().available + psutil.swap_memory().free
+    else:
+        free, _ = torch.cuda.mem_get_info(device)
+    if needed > free:
+        raise UserError(
+            f"the run's model takes {size(needed)} in fp32, and {device} has {size(free)} free; "
+            "choose another --device, or a larger machine"
+        )
+    return model.build(spec, device).eval()

@@ -33,13 +33,13 @@ class Vocabulary:
         def named(role: str) -> list[int]:
             value = spec.config.get(f"{role}_token_id")
             ids = [i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)]
-            # A config's default may be an ordinary token, and making that special would change how text splits.
+            # A config's default may be an ordinary token. Making that special would change how text splits.
             return [i for i in ids if i in tokenizer.get_added_tokens_decoder()]
 
         usual = [i for i in map(tokenizer.token_to_id, tokenizers.USUAL_ENDS) if i is not None]
         ends = named("eos") or usual[:1]
         roles = {"eos": ends, "bos": named("bos") or ends, "pad": named("pad") or ends}
-        special = {f"{role}_token": tokenizer.id_to_token(ids[0]) for role, ids in roles.items() if ids}
+        special = {f"{role}_token": str(tokenizer.id_to_token(ids[0])) for role, ids in roles.items() if ids}
         return replace(plain, special=special, ends=tuple(ends))
 
     @cached_property
@@ -51,7 +51,13 @@ class Vocabulary:
 
     def id(self, role: str) -> int | None:
         token = self.special.get(f"{role}_token")
-        return None if token is None else int(self.tokenizer.token_to_id(token))
+        return None if token is None else self.tokenizer.token_to_id(token)
+
+    def generation(self) -> transformers.GenerationConfig:
+        ends = list(self.ends) if len(self.ends) > 1 else self.id("eos")
+        return transformers.GenerationConfig(
+            bos_token_id=self.id("bos"), eos_token_id=ends, pad_token_id=self.id("pad")
+        )
 
     def dressed(self, name: str) -> Self:
         """With the special tokens and chat template of a model or folder that has the same tokens."""
@@ -74,13 +80,13 @@ class Vocabulary:
         ends = list(dict.fromkeys([*ends, *self.ends]))
         return replace(self, special=special, ends=tuple(ends), chat_template=other.chat_template)
 
-    def save(self, folder: Path, max_length: int | None) -> None:
+    def save(self, folder: Path, max_length: int) -> None:
         config = {
             # The class that takes tokenizer.json as it is. A model's own would put its own rules over it.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
-            **({"model_max_length": max_length} if max_length else {}),
+            "model_max_length": max_length,
             **({"chat_template": self.chat_template} if self.chat_template else {}),
             **self.special,
         }
@@ -88,7 +94,7 @@ class Vocabulary:
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
     def loads_by_auto(self, folder: Path) -> bool:
-        """For a few architectures, such as qwen2, AutoTokenizer uses their own class whatever a folder says."""
+        """For a few architectures, such as qwen2, AutoTokenizer uses their own class regardless."""
         try:
             loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (ValueError, TypeError, KeyError):

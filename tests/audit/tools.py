@@ -40,10 +40,10 @@ def changed(model, /, **changes):
 
 
 class Command:
-    """`gauntlet replay` in this process, which has torch loaded already."""
+    """A command in this process, which has torch loaded already."""
 
-    def __init__(self, capsys, monkeypatch):
-        self.capsys, self.monkeypatch = capsys, monkeypatch
+    def __init__(self, capsys, monkeypatch, name="replay"):
+        self.capsys, self.monkeypatch, self.name = capsys, monkeypatch, name
 
     def __call__(self, *args, code=0):
         """All that it prints."""
@@ -54,7 +54,7 @@ class Command:
 
     def _run(self, args, code):
         self.capsys.readouterr()
-        self.monkeypatch.setattr("sys.argv", ["gauntlet", "replay", *map(str, args)])
+        self.monkeypatch.setattr("sys.argv", ["gauntlet", self.name, *map(str, args)])
         try:
             cli.main()
         except SystemExit as exit:

@@ -126,7 +126,7 @@ class History:
         sparseloco.apply(self.params, payloads, outer.lr, clip=outer.clip, mean=outer.mean)
         self._model = sparseloco.model_hash(self.params)
 
-    def forget_losses(self) -> None:
+    def forget_gaps(self) -> None:
         """In a live run, what was not there may have come since."""
         self._lost = None
 
