@@ -6,7 +6,7 @@ WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo localnet test soak bench bench-window bench-intake fuzz poison lint format setup setup-eval cuda pins
+.PHONY: demo localnet test soak bench bench-window bench-intake experiments pretrained fuzz poison lint format setup setup-eval cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
@@ -31,6 +31,12 @@ bench-window: $(READY)  ## One real window of the 512m preset, in 16 GB of memor
 bench-intake: $(READY)  ## A validator's stage 1 with 256 miners on MinIO, also when a quarter hang
 	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
 	@$(BIN)/python -m scripts.bench_intake $(ARGS)
+
+experiments: $(READY)  ## The papers' comparisons; run it again to go on after a stop. Options: ARGS="--only headline"
+	@$(BIN)/python -m scripts.experiments $(ARGS)
+
+pretrained: $(READY)  ## Continue SmolLM2-135M-Instruct through a subnet with cheats. Options: ARGS="--data book.txt"
+	@$(BIN)/python -m scripts.pretrained $(ARGS)
 
 fuzz: $(READY)  ## A million mutated payloads, then every other parser. Options: ARGS="record --seed 1"
 	@$(BIN)/python -m scripts.fuzz $(ARGS)

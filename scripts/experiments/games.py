@@ -1,0 +1,141 @@
+"""Gauntlet's claims, played by the real miner and validator on the embedded chain, at the small scale."""
+
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+import neurons.arena.strategies  # noqa: F401
+from gauntlet.evidence import Frozen
+from gauntlet.policies import VERSIONS
+from neurons.arena.field import Arena
+from neurons.arena.player import STRATEGIES, Player
+from neurons.local.recipe import Recipe
+from neurons.local.subnet import OWNER, throwaway_key
+from neurons.protocol.documents import sha256
+from neurons.protocol.manifest import InnerSpec, OuterSpec
+from neurons.protocol.uploads import Upload
+from neurons.protocol.windows import Window
+from neurons.replica import Head
+from neurons.training import model
+from neurons.training.text import Corpus
+from scripts.experiments.scale import SMALL
+
+LAG = 3
+RATED = ("honest_double", "honest", "laggard")
+HONEST = ("honest",) * 6
+CHEATS = {
+    "harmful": ("reversed", "noise", "turncoat"),
+    "selfish": ("no_feedback", "wrong_data", "fifth"),
+}
+
+
+class Laggard(Player):
+    """Trains honestly, but from the model of three steps ago, and says so."""
+
+    @cached_property
+    def past(self) -> deque[tuple[Head, model.Params]]:
+        return deque(maxlen=LAG + 1)
+
+    @contextmanager
+    def behind(self) -> Iterator[None]:
+        def become(head: Head, params: model.Params) -> None:
+            self.replica.position = head
+            model.overwrite(self.replica.params, params)
+
+        become(*self.past[0])
+        try:
+            yield
+        finally:
+            become(*self.past[-1])
+
+    def train(self, window: Window) -> bytes | None:
+        self.past.append((self.replica.head, {name: p.clone() for name, p in self.replica.params.items()}))
+        with self.behind():
+            return super().train(window)
+
+    def wrap(self, window: Window, payload: bytes) -> Upload:
+        with self.behind():
+            return super().wrap(window, payload)
+
+
+class Game(Frozen):
+    policy: str
+    field: tuple[str, ...]
+    seed: int
+    windows: int = 30
+
+    @property
+    def key(self) -> str:
+        return f"game-{sha256(self.model_dump_json().encode())[:12]}"
+
+
+class Played(BaseModel):
+    """Lists go by seat, and `ratings` then by window."""
+
+    game: Game
+    first_loss: float
+    loss: float
+    ratings: list[list[float]]
+    refused: list[int]  # windows whose verdict was not ok
+    gathered: list[int]
+    pay: list[float]  # a share of all weight
+
+    def __str__(self) -> str:
+        return f"{self.loss:.3f}  {self.game.policy} seed={self.game.seed} {' '.join(self.game.field)}"
+
+
+def play(game: Game, corpus: Corpus) -> Played:
+    """At one seed, the honest miners get the same model and data whoever else plays."""
+    sizes: dict[str, Any] = dict(SMALL.sizes)
+    recipe = Recipe(
+        outer=OuterSpec(steps=game.windows, k=128, gathered=len(HONEST)),
+        inner=InnerSpec(steps=15, batch=2, lr=SMALL.lr, warmup_steps=30),
+        policy=VERSIONS[game.policy],
+        uids=2 + len(HONEST) + max(map(len, CHEATS.values())),
+        max_slices=2,
+        vocabulary=sizes.pop("vocab_size"),
+        sizes=sizes,
+    )
+    draft = recipe.draft(corpus, throwaway_key(game.seed, OWNER), game.seed)
+    with tempfile.TemporaryDirectory() as folder, _entered("laggard", Laggard):
+        arena, records, standings = Arena(Path(folder), draft, game.field, game.seed), [], []
+        for record in arena.play():
+            records.append(record)
+            standings.append(arena.validator.journal.ledger.payout.standings)
+        hotkeys = [seat.hotkeys[0] for seat in arena.seats]
+        return Played(
+            game=game,
+            first_loss=records[0].loss,
+            loss=arena.validator.judge.held_out_loss(),
+            ratings=[
+                [
+                    round(s.rating.ordinal, 2)
+                    for each in standings
+                    for who, s in each.items()
+                    if who[0] == hotkey
+                ]
+                for hotkey in hotkeys
+            ],
+            refused=[
+                sum(not ((e := r.entry(hotkey)) and e.verdict.ok) for r in records) for hotkey in hotkeys
+            ],
+            gathered=[
+                sum(p.hotkey == hotkey for r in records for p in r.proposed.updates) for hotkey in hotkeys
+            ],
+            pay=[sum(r.weights.get(hotkey, 0.0) for r in records) / len(records) for hotkey in hotkeys],
+        )
+
+
+@contextmanager
+def _entered(name: str, kind: type[Player]) -> Iterator[None]:
+    STRATEGIES[name] = kind
+    try:
+        yield
+    finally:
+        del STRATEGIES[name]

@@ -1,0 +1,133 @@
+"""Which trials each comparison needs. Rows that are compared have had the same number of them."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+
+from scripts.experiments.scale import Scale
+from scripts.experiments.search import Run, best, search
+from scripts.experiments.trial import Row, Trial
+
+H = 15
+SEEDS = 3
+HEADLINE_TRIALS, SWEEP_TRIALS = 7, 3
+INTERVALS, REPLICAS = (30, 50, 100, 250), (2, 4)
+
+DDP, DEMO = "AdamW DDP", "DeMo"
+DILOCO, NO_MOMENTUM, LOCAL_MOMENTUM = "DiLoCo", "DiLoCo, no outer momentum", "DiLoCo, local momentum"
+PLAIN_LATE, PAYLOAD_LATE, DELTA_LATE = (
+    "no correction",
+    "ahead by its own payload",
+    "ahead by its own dense update",
+)
+
+
+def density(k: int) -> str:
+    return f"SparseLoCo {100 * k / 4096:.3g}%"
+
+
+SPARSE = density(128)
+
+
+class Studies:
+    def __init__(self, run: Run, scale: Scale) -> None:
+        self.run = run
+        local = Trial(method="diloco", lr=scale.lr, sync_every=H)
+        # Outer settings start from the paper's.
+        self.starts = {
+            DDP: Trial(method="ddp", lr=scale.lr),
+            DILOCO: local.but(beta=0.9, outer_lr=0.6),
+            NO_MOMENTUM: local,
+            DEMO: Trial(method="demo", lr=scale.lr, k=32, beta=0.999),
+            **{density(k): local.but(method="sparseloco", k=k, beta=0.95) for k in (32, 64, 128)},
+        }
+
+    async def headline(self) -> list[Row]:
+        async def local_momentum() -> Row:
+            return await self.row(
+                LOCAL_MOMENTUM, (await self.tuned(DILOCO)).but(method="local_momentum"), seeds=SEEDS
+            )
+
+        rows = [self.searched(label, SEEDS) for label in self.starts]
+        return await _all(*rows[:3], local_momentum(), *rows[3:])
+
+    async def interval(self) -> list[Row]:
+        rows = await self.sweep("sync_every", INTERVALS)
+        denser = [
+            row.best.trial.but(k=1024)
+            for row in rows
+            if row.label == SPARSE and row.best.trial.sync_every > H
+        ]
+        return rows + await _all(*(self.row(density(trial.k), trial) for trial in denser))
+
+    async def replicas(self) -> list[Row]:
+        return await self.sweep("replicas", REPLICAS)
+
+    async def ablations(self) -> list[Row]:
+        """A change that alters the size of the step gets a search for the outer rate."""
+        base, short = await self.tuned(SPARSE), SWEEP_TRIALS
+        return await _all(
+            self.row(SPARSE, base),
+            self.row("no error feedback", base.but(beta=0.0), short),
+            self.row("Random-k", base.but(random=True), short),
+            self.row("mean over senders", base.but(mean="senders", outer_lr=base.outer_lr / 4), short),
+            *(self.row(density(k), base.but(k=k), 2, down=True) for k in (256, 1024, 4096)),
+            *(self.row(f"{bits}-bit values", base.but(bits=bits)) for bits in (1, 4, 32)),
+            self.row("chunks of 256", base.but(side=16)),
+            self.row("whole tensors", base.but(side=None)),
+        )
+
+    async def delay(self) -> list[Row]:
+        base = await self.tuned(SPARSE)
+        ahead = base.outer_lr / 4
+        return await _all(
+            self.row(SPARSE, base),
+            self.row(PLAIN_LATE, base.but(late="plain"), SWEEP_TRIALS, down=True),
+            self.row(
+                PAYLOAD_LATE,
+                base.but(late="payload", ahead=ahead),
+                SWEEP_TRIALS,
+                ("outer_lr", "ahead"),
+                down=True,
+            ),
+            self.row(
+                DELTA_LATE, base.but(late="delta", ahead=0.5), SWEEP_TRIALS, ("outer_lr", "ahead"), down=True
+            ),
+        )
+
+    async def sweep(self, setting: str, values: Sequence[int]) -> list[Row]:
+        """Each method starts from its headline settings."""
+        rows = await _all(self.searched(DILOCO), self.searched(SPARSE))
+        return rows + await _all(
+            *(
+                self.row(row.label, row.best.trial.but(**{setting: value}), SWEEP_TRIALS, down=True)
+                for value in values
+                for row in rows
+            )
+        )
+
+    async def tuned(self, label: str) -> Trial:
+        return (await self.searched(label)).best.trial
+
+    async def searched(self, label: str, seeds: int = 1) -> Row:
+        start = self.starts[label]
+        knobs = ("outer_lr", "lr") if start.sync_every > 1 else ("lr",)
+        return await self.row(label, start, HEADLINE_TRIALS, knobs, seeds=seeds)
+
+    async def row(
+        self,
+        label: str,
+        start: Trial,
+        budget: int = 1,
+        knobs: Sequence[str] = ("outer_lr",),
+        *,
+        down: bool = False,
+        seeds: int = 1,
+    ) -> Row:
+        tried = await search(self.run, start, knobs, budget, down)
+        chosen = best(tried).trial
+        again = await asyncio.gather(*(self.run(chosen.but(seed=seed)) for seed in range(seeds)))
+        return Row(label=label, tried=tried, seeds=again)
+
+
+async def _all(*rows: Awaitable[Row]) -> list[Row]:
+    return await asyncio.gather(*rows)
