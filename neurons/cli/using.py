@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from neurons.cli.options import Json, option
-from neurons.cli.reporting import PLACES, LocalBuckets, RunId, Validator
+from neurons.cli.options import CHAIN, Json, option, sharing
+from neurons.cli.reporting import PLACES, RunId, Validator
 from neurons.errors import UserError
+from neurons.service.settings import Settings
 
 app = typer.Typer()
 
@@ -35,7 +36,9 @@ MicroBatch = Annotated[
 
 
 @app.command("export")
+@sharing(CHAIN)
 def _export(
+    settings: Settings,
     target: Target,
     out: Annotated[Path, option("--out", None, "FOLDER", "A new or empty folder.")],
     step: Step = None,
@@ -51,7 +54,6 @@ def _export(
     data_from: DataFrom = None,
     run: RunId = None,
     validator: Validator = None,
-    local_buckets: LocalBuckets = False,
     as_json: Json = False,
 ) -> None:
     """Write a run's model as a Hugging Face folder, with its tokenizer and a model card.
@@ -66,7 +68,7 @@ def _export(
     from neurons.report.choice import Wanted
     from neurons.trained.model import Whence
 
-    whence = Whence(Wanted(target, run, validator, local_buckets), data_from or ())
+    whence = Whence(Wanted(target, run, validator, settings.local_buckets), data_from or (), settings)
     request = export.Request(
         step=step,
         tokenizer_from=tokenizer_from,
@@ -79,7 +81,9 @@ def _export(
 
 
 @app.command("eval")
+@sharing(CHAIN)
 def _eval(
+    settings: Settings,
     target: Target,
     step: Step = None,
     data: Annotated[
@@ -107,7 +111,6 @@ def _eval(
     data_from: DataFrom = None,
     run: RunId = None,
     validator: Validator = None,
-    local_buckets: LocalBuckets = False,
     as_json: Json = False,
 ) -> None:
     """Measure a run's model: its held-out loss, a sample of its text, and benchmark tasks.
@@ -126,7 +129,7 @@ def _eval(
     from neurons.trained.model import Whence
     from neurons.trained.sampling import Sampling
 
-    whence = Whence(Wanted(target, run, validator, local_buckets), data_from or ())
+    whence = Whence(Wanted(target, run, validator, settings.local_buckets), data_from or (), settings)
     request = evaluate.Request(
         step=step,
         data=data,

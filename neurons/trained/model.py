@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from neurons.audit.ledger import Mismatch
+from neurons.audit.places import Bucket
 from neurons.audit.recompute import holdings
 from neurons.audit.recompute.history import History
 from neurons.audit.spans import Ranges
@@ -19,6 +20,7 @@ from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import ModelSpec
 from neurons.protocol.steps import Step
 from neurons.report.choice import Wanted, choose
+from neurons.service.settings import Settings
 from neurons.storage.fetch import NotFound, fetch
 from neurons.trained.lineage import Lineage, Stage
 from neurons.training import model
@@ -27,7 +29,6 @@ from neurons.training.footprint import size
 from neurons.training.shards import Dataset
 
 TOKENIZER_BYTES = 256 * 2**20
-DATA_FROM = "with --data-from DIR or --data-from ADDRESS"
 
 
 class Gone(UserError):
@@ -42,6 +43,7 @@ class Damaged(Outage):
 class Whence:
     records: Wanted
     data_from: Sequence[str] = ()
+    settings: Settings | None = None  # if they name a network, its chain knows where the buckets are
 
 
 class Trained:
@@ -51,8 +53,8 @@ class Trained:
         self.compute = Compute.choose(device, "fp32", trains=False)
         self.walk = walk = choose(whence.records).walk
         self.run, self.manifest = walk.ledger.run, walk.manifest.doc
-        self.holdings = holdings.locate(walk.source, self.run, whence.data_from, whence.records.local_buckets)
         self.keys = Keys(self.run[:16])
+        self.holdings = self._locate(whence)
         self.tokenizer_json = self._read_tokenizer()  # first, since building a large model takes minutes
         self.network: Any = _built(self.manifest.model, self.compute.device)
         self.history = History(walk, self.holdings, model.parameters(self.network))
@@ -150,7 +152,7 @@ class Trained:
             return Damaged(f"step {step} cannot be reached: {cause}. {self._choices(failed)}")
         return Gone(
             f"step {step} cannot be reached: the checkpoints and updates that lead to it were pruned, or are "
-            f"in another bucket, which you can name {DATA_FROM}. {self._choices(failed)}"
+            f"in another bucket, which you can name with --data-from. {self._choices(failed)}"
         )
 
     def _choices(self, failed: Step | None = None) -> str:
@@ -166,6 +168,20 @@ class Trained:
     def _has(self, key: str) -> bool:
         return self.holdings.holder_of(key) is not None
 
+    def _locate(self, whence: Whence) -> holdings.Holdings:
+        """The chain is asked only if the owner's bucket is not at hand."""
+        source, local, settings = self.walk.source, whence.records.local_buckets, whence.settings
+        found = holdings.locate(source, self.run, whence.data_from, local)
+        if found.holder_of(self.keys.tokenizer) or not (
+            settings and (settings.network or settings.chain_endpoint)
+        ):
+            return found
+        from neurons.trained import addresses  # the SDK is slow to load
+
+        named = addresses.on_chain(settings, self.walk.ledger.validator)
+        buckets = [Bucket.at(address, self.run, local) for address in named]
+        return holdings.locate(source, self.run, whence.data_from, local, buckets)
+
     def _read_tokenizer(self) -> bytes:
         def parse(data: bytes) -> bytes:
             if sha256(data) != self.manifest.data.tokenizer:
@@ -180,7 +196,8 @@ class Trained:
         if not (found := [address for address in self.holdings.addresses if self.holdings.has(address, key)]):
             raise UserError(
                 f"the run's {what} is not at {self.walk.source.name} or beside it; "
-                f"name the owner's bucket {DATA_FROM}"
+                "name the owner's bucket with --data-from DIR or ADDRESS, or the subnet with --network and "
+                "--netuid, or with a node's --env-file"
             )
         return found
 

@@ -99,4 +99,5 @@ class Vocabulary:
             loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (ValueError, TypeError, KeyError):
             return False
-        return bool(loaded(PROBE)["input_ids"] == self.tokenizer.encode(PROBE).ids)
+        ours = self.tokenizer.encode(PROBE, add_special_tokens=False).ids
+        return bool(loaded.encode(PROBE, add_special_tokens=False) == ours)

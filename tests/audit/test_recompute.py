@@ -178,14 +178,14 @@ def test_the_norm_of_another_mirrored_update_is_named_but_not_accused(v2, copy, 
 
 @pytest.mark.parametrize(("first", "loaded"), [(0, 0), (LAST, 3)])
 def test_one_checkpoint_is_loaded_and_it_is_the_nearest(v2, replay, monkeypatch, first, loaded):
-    models, real = [], checkpoints.load
+    models, real = [], checkpoints.parts
 
-    def load(store, address, keys, model, like):
-        params = real(store, address, keys, model, like)
+    def parts(store, address, keys, model, wanted):
+        found = real(store, address, keys, model, wanted)
         models.append(model)
-        return params
+        return found
 
-    monkeypatch.setattr(checkpoints, "load", load)
+    monkeypatch.setattr(checkpoints, "parts", parts)
     found = replay.json(v2.buckets, "--recompute", "--from-window", first)["recompute"]
     assert (found["recomputed_windows"], models) == ([[first, LAST]], [v2.record(loaded).proposed.model])
 

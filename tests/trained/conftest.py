@@ -5,6 +5,7 @@ import pytest
 
 from tests.audit.conftest import one_thread  # noqa: F401
 from tests.audit.tools import Command, Run
+from tests.service.conftest import apart, subnet  # noqa: F401
 from tests.trained.runs import played
 
 

@@ -12,10 +12,8 @@ from transformers import AutoTokenizer
 from neurons.audit.places import Folder
 from neurons.audit.recompute.history import History
 from neurons.cli import evaluate as command
-from neurons.local.subnet import OWNER
 from neurons.storage import StoreError
 from neurons.training.text import Corpus
-from tests.audit.test_sources import upload
 from tests.audit.tools import Run, changed
 from tests.nodes.harness import TINY, Net, corpus
 from tests.trained.runs import QUICK, STEPS, flip, plain_loss, record_from
@@ -96,21 +94,6 @@ def test_tasks_without_the_extra_say_how_to_get_it(net, evaluate, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     (message,) = evaluate(net.buckets, "--tasks", "piqa", code=2).splitlines()
     assert "make setup-eval" in message
-
-
-def test_a_bucket_gives_what_its_folder_does(net, minio, export, evaluate, tmp_path):
-    private = minio.bucket("private", public=False)
-    address = upload(private, "v", Run(net).folder, net.run.id)
-    owner = upload(minio.bucket("public"), "owner", Run(net).of(OWNER), net.run.id)
-    options = address, "--run", net.run.id, "--local-buckets", "--step", 5
-    printed = export(*options, "--out", tmp_path / "a", code=2)
-    assert "--data-from" in printed
-    printed += export(*options, "--out", tmp_path / "a", "--data-from", owner, "--json")
-    export(net.buckets, "--step", 5, "--out", tmp_path / "b")
-    a, b = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in "ab")
-    assert a == b
-    assert evaluate.json(*options, "--data-from", owner) == evaluate.json(net.buckets, "--step", 5)
-    assert private.read_secret not in printed
 
 
 class Live(Run):

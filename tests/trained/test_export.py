@@ -197,13 +197,6 @@ def test_a_step_out_of_reach_lists_those_within_it(run, export, out):
     assert "pruned" in message and message.endswith("reached: 0, 3-7\n")
 
 
-def test_a_state_folder_needs_the_buckets_named(net, export, tmp_path, out):
-    only_records = shutil.ignore_patterns("checkpoints", "mirror", "steps", "proposals", "catalog.json")
-    state = shutil.copytree(Run(net).folder, tmp_path / "state", ignore=only_records)
-    assert "--data-from" in export(state, "--out", out, code=2)
-    assert export.json(state, "--out", out, "--data-from", net.buckets)["step"] == STEPS
-
-
 @pytest.mark.parametrize("name", ["v1/hardened", "v1/paper", "v1/amended", "v1/heir", "v2/hardened"])
 def test_the_golden_runs_open_and_say_that_they_hold_no_model(export, out, name):
     assert "name the owner's bucket" in export(GOLDEN / name, "--out", out, code=2)

@@ -49,12 +49,14 @@ class Holdings:
         return self._widest.map(work, items)
 
 
-def locate(source: Source, run: str, data_from: Sequence[str], local_buckets: bool) -> Holdings:
-    """The validator's own place, those that the user names, and the buckets beside a folder."""
+def locate(
+    source: Source, run: str, data_from: Sequence[str], local_buckets: bool, others: Sequence[Source] = ()
+) -> Holdings:
+    """The validator's own place, those that the user names, the buckets beside a folder, and `others`."""
     places = [source, *(place for text in data_from for place in _named(text, run, local_buckets))]
     if isinstance(source, Folder):
         places += _holding(_beside(source.folder.resolve(), run))
-    return Holdings(list(dict.fromkeys(places)), Keys(run[:16]))
+    return Holdings(list(dict.fromkeys([*places, *others])), Keys(run[:16]))
 
 
 def _named(text: str, run: str, local_buckets: bool) -> Sequence[Source]:
