@@ -27,6 +27,7 @@ from neurons.run import Draft
 from neurons.storage import Store
 from neurons.training import model
 from neurons.training.text import Corpus
+from neurons.training.workshop import ALONE, Workshop
 from neurons.validator import Validator
 
 # The demo's model on a fifth of its tokens. Per token it then sends about as many values as the presets do.
@@ -76,16 +77,25 @@ def draft(
 
 class Arena:
     def __init__(
-        self, out: Path, draft: Draft, strategies: Sequence[str], seed: int, also: Policy | None = None
+        self,
+        out: Path,
+        draft: Draft,
+        strategies: Sequence[str],
+        seed: int,
+        also: Policy | None = None,
+        *,
+        micro_batch: int = MICRO_BATCH,
+        workshop: Workshop = ALONE,
     ) -> None:
-        manifest = draft.manifest.doc
+        """`workshop` builds the miners' models. The validator always has its own."""
+        manifest, self.micro_batch, self.workshop = draft.manifest.doc, micro_batch, workshop
         limits = Limits(tempo_blocks=TEMPO_BLOCKS, max_uids=manifest.data.uids)
         self.subnet, self.seed = Subnet(out / "buckets", draft, seed, limits), seed
         self.run, self.seats = self.subnet.run, [Seat(name) for name in strategies]
         self.game = Game(manifest.outer.steps, open_uploads=manifest.policy.name == "paper")
         self.burned = 0.0
         self.subnet.register("validator", STAKE_RAO)
-        self.validator = Validator(self.run, *self._means("validator"), micro_batch=MICRO_BATCH, also=also)
+        self.validator = Validator(self.run, *self._means("validator"), micro_batch=micro_batch, also=also)
         self.subnet.start("validator", self.validator.live(stop=self.game.windows))
 
     def play(self) -> Iterator[Record]:
@@ -139,7 +149,11 @@ class Arena:
                 name = f"miner-{number}-{len(seat.hotkeys)}"
                 self.subnet.register(name)
                 player = seat.kind(
-                    self.run, *self._means(name), slices=seat.kind.claims, micro_batch=MICRO_BATCH
+                    self.run,
+                    *self._means(name),
+                    slices=seat.kind.claims,
+                    micro_batch=self.micro_batch,
+                    workshop=self.workshop,
                 )
                 player.game, player.team = self.game, team
                 team.append(player)

@@ -1,0 +1,197 @@
+"""Continue a pretrained model through a local subnet of honest and cheating miners.
+
+Exits 1 unless the loss falls and the proof of own work separates them. docs/pretrained.md has the figures.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from torch import nn
+
+import neurons.arena.strategies  # noqa: F401 (importing them enters them)
+import sparseloco
+from gauntlet.payout import Payout
+from gauntlet.policies import lifts
+from neurons.arena.field import TEMPO_BLOCKS, Arena
+from neurons.cli import folders, terminal
+from neurons.cli.demo import MAX_CHARACTERS, parse_field
+from neurons.corpus.prepare import Options, prepare
+from neurons.errors import Outage, UserError
+from neurons.local.subnet import OWNER, throwaway_key
+from neurons.owner import config, plan, sizing
+from neurons.protocol.documents import sign
+from neurons.protocol.manifest import Manifest
+from neurons.protocol.records import Record
+from neurons.run import Draft
+from neurons.training.devices import Compute
+from neurons.training.text import read_corpus
+from neurons.training.workshop import Workshop
+
+NAME = "pretrained"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HONEST = "honest"
+# The cheats that coverage is meant to catch, and that leave a shared network as they found it.
+STRATEGIES = (HONEST, "wrong_data", "half", "fifth", "short_sequences", "noise")
+FIELD = "honest=3,wrong_data,half"
+PROVED = 0.8  # the coverage that honest miners must end with, and cheats must not
+MAX_TOKENS, HELD_OUT, MICRO_BATCH = 2_000_000, 64, 16
+
+RUN_FILE = """\
+name = "{name}"
+seed = {seed}
+
+[model]
+pretrained = {model}
+
+[data]
+path = "data"
+uids = {uids}
+
+[inner]
+steps = {steps}
+batch = {batch}
+lr = {lr}
+warmup_steps = 0
+final_lr_share = 1.0  # as in a few windows of a long run
+
+[outer]
+steps = {windows}
+gathered = 4
+
+[timing]
+train_blocks = 15
+"""
+ROW = "{:18}{:14}{:>6}{:>8}{:>10}{:>9}{:>9}{:>10}{:>8}"
+HEADING = ROW.format("miner", "verdict", "AUC", "memory", "coverage", "gain", "slope", "gathered", "pay")
+
+
+class SharedNetwork(Workshop):
+    """Miners take turns, and each turn begins by overwriting the working copy. So one serves them all."""
+
+    network: nn.Module | None = None
+
+    def _network(self, manifest: Manifest, compute: Compute) -> nn.Module:
+        if self.network is None:
+            self.network = super()._network(manifest, compute)
+        return self.network
+
+
+def create(out: Path, args: argparse.Namespace, miners: int) -> Draft:
+    """What `gauntlet data prepare` and `gauntlet run create` make of a text and a run.toml."""
+    model = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
+    settings = vars(args) | {"name": NAME, "model": json.dumps(model, ensure_ascii=False), "uids": 2 + miners}
+    (file := out / "run.toml").write_text(RUN_FILE.format_map(settings), "utf-8")
+    wanted = config.load(file)
+
+    if (source := args.data) is None:
+        lines = (json.dumps({"text": text}) + "\n" for text in read_corpus(None, MAX_CHARACTERS).texts)
+        (source := out / "library.jsonl").write_text("".join(lines), "utf-8")
+    options = Options(
+        tokenizer=model, sequence_length=args.sequence_length, held_out=HELD_OUT, max_tokens=MAX_TOKENS
+    )
+    prepare([source], out / "data", options)
+
+    planned = plan.plan(wanted, sizing.Room(tempo_blocks=TEMPO_BLOCKS))
+    owner, params = throwaway_key(args.seed, OWNER), planned.first_model()
+    manifest = planned.manifest(owner.ss58_address, sparseloco.model_hash(params), start_block=1)
+    return Draft(sign(manifest, owner), planned.tokenizer, planned.shards, params)
+
+
+def rows(record: Record, payout: Payout, names: Mapping[str, str]) -> Iterator[str]:
+    def shown(value: float | None, form: str) -> str:
+        return "-" if value is None else format(value, form)
+
+    def auc(lift: float | None) -> str:
+        return shown(None if lift is None else (1 + lift) / 2, ".2f")
+
+    readings = lifts.read(record.evidence.probe, dict.fromkeys(names, 1), claim_power=0.0)
+    gathered = {part.hotkey for part in record.proposed.updates}
+    for entry in record.evidence.entries:
+        if entry.hotkey in names:
+            reading = readings.get(entry.hotkey)
+            yield ROW.format(
+                names[entry.hotkey],
+                entry.verdict.code,
+                auc(reading.spans[0] if reading else None),
+                auc(reading.memory if reading else None),
+                shown(payout.merits[entry.hotkey].factors["coverage"], ".2f"),
+                shown(reading.gain if reading else None, ".4f"),
+                shown(entry.slope, ".4f"),
+                "yes" if entry.hotkey in gathered else "no",
+                shown(record.weights.get(entry.hotkey, 0.0), ".1%"),
+            )
+
+
+def misses(first_loss: float, last_loss: float, coverages: Sequence[tuple[str, float]]) -> list[str]:
+    """`coverages` has each miner's strategy and its coverage in the last window."""
+    found = [] if last_loss < first_loss else ["the held-out loss did not fall"]
+    for strategy, coverage in coverages:
+        if (coverage >= PROVED) != (strategy == HONEST):
+            found.append(f"a miner that plays {strategy} ends with a coverage of {coverage:.2f}")
+    return found
+
+
+def play(arena: Arena) -> list[str]:
+    """Print every window and the totals, and return what was missed."""
+    ledger, losses = arena.validator.journal.ledger, []
+    for record in arena.play():
+        names = {seat.hotkeys[0]: f"{uid} {seat.strategy}" for uid, seat in enumerate(arena.seats, 2)}
+        losses.append(record.loss)
+        print(f"\nWindow {record.window}: held-out loss {record.loss:.4f}, {record.burned:.1%} burned")
+        print(HEADING, *rows(record, ledger.payout, names), sep="\n", flush=True)
+
+    last_loss = arena.validator.judge.held_out_loss()
+    print(f"\nHeld-out loss: {losses[0]:.4f} at first, {last_loss:.4f} at the end")
+    print(f"From window {arena.game.midway} on, with the mean honest miner as 1:")
+    for name, result in zip(names.values(), arena.results(), strict=True):
+        print(f"{name:18}compute {result['compute']:.2f}, pay {result['pay']:.2f}: {result['why']}")
+    merits = ledger.payout.merits
+    coverages = [(seat.strategy, merits[seat.hotkeys[0]].factors["coverage"]) for seat in arena.seats]
+    return misses(losses[0], last_loss, coverages)
+
+
+def run(args: argparse.Namespace) -> list[str]:
+    field = parse_field(args.miners, STRATEGIES)
+    if HONEST not in field or set(field) == {HONEST}:
+        raise UserError(f"--miners needs an honest miner and a cheat, as in {FIELD}")
+    if args.sequence_length < 2:
+        raise UserError("--sequence-length must be at least 2")
+    if args.out is not None:
+        folders.require_free(args.out)
+    out = folders.claim(args.out, NAME)
+    with folders.logging_to(out, NAME):
+        draft = create(out, args, len(field))
+        arena = Arena(out, draft, field, args.seed, micro_batch=MICRO_BATCH, workshop=SharedNetwork())
+        del draft  # it holds a whole model
+        missed = play(arena)
+    export = terminal.pasteable("export", out, "--out", out / "model", "--tokenizer-from", args.model)
+    print(f"\nTo get the model: {export}")
+    return missed
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a Hugging Face name or folder")
+    parser.add_argument("--data", type=Path, help="text files; by default, Python's standard library")
+    parser.add_argument("--out", type=Path, help=f"a new folder; by default, {folders.RUNS}/{NAME}-N")
+    parser.add_argument("--miners", default=FIELD, help=f"of {', '.join(STRATEGIES)}")
+    parser.add_argument("--windows", type=int, default=6, help="memory is measured from the sixth on")
+    parser.add_argument("--steps", type=int, default=8, help="inner steps a window")
+    parser.add_argument("--batch", type=int, default=4, help="sequences an inner step")
+    parser.add_argument("--sequence-length", type=int, default=24)
+    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--seed", type=int, default=0)
+    try:
+        missed = run(parser.parse_args(arguments))
+    except (UserError, Outage) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    print(f"Missed: {'; '.join(missed)}." if missed else "The loss fell, and the proof separates the miners.")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
