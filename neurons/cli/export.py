@@ -44,8 +44,14 @@ def command(whence: Whence, out: Path, request: Request, as_json: bool) -> int:
     view.line(console, "Exported", out)
     _advise(trained, vocabulary, loader, request)
     if as_json:
-        files = sorted(path.name for path in out.iterdir())
-        result = {"out": str(out), "files": files, "loss": loss.value, "recorded_loss": trained.recorded_loss}
+        result = {
+            "step": trained.step,
+            "model_hash": trained.hash,
+            "loss": loss.value,
+            "recorded_loss": trained.recorded_loss,
+            "out": str(out),
+            "files": sorted(path.name for path in out.iterdir()),
+        }
         print(json.dumps(view.identity(trained) | result))
     return 0
 

@@ -50,9 +50,7 @@ def identity(trained: Trained) -> dict[str, object]:
         "run": trained.run,
         "name": trained.manifest.name,
         "validator": trained.walk.ledger.validator,
-        "step": trained.step,
         "latest_step": trained.lineage.latest,
-        "model_hash": trained.hash,
     }
 
 

@@ -2,13 +2,13 @@ import math
 import shutil
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+import sparseloco
 from neurons.audit.places import Folder
 from neurons.audit.recompute.history import History
 from neurons.cli import evaluate as command
@@ -155,6 +155,12 @@ def test_ctrl_c_ends_following_with_the_steps_so_far(live, evaluate):
     assert ([row["step"] for row in result["steps"]], result["finished"]) == ([0, 1, 2], False)
 
 
+def test_ctrl_c_in_the_middle_of_a_step_reports_the_one_before(net, evaluate, monkeypatch):
+    monkeypatch.setattr(sparseloco, "apply", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    result = evaluate.json(net.buckets, "--follow", "--step", 3, code=130)
+    assert (result["step"], result["model_hash"]) == (3, record_from(net, 3).proposed.model)
+
+
 def test_a_changed_record_ends_following(live, evaluate):
-    live.events = [live.to(2, lambda: flip(Path(live.folder, "records", "00000002.json")))]
+    live.events = [live.to(2, lambda: flip(live.folder / "records" / "00000002.json"))]
     assert "Mismatch: window 2" in evaluate(live.buckets, "--follow", code=1)

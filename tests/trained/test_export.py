@@ -18,6 +18,7 @@ from neurons.protocol.manifest import ModelSpec
 from neurons.trained import card
 from neurons.trained.vocabulary import PROBE, Vocabulary
 from neurons.training.model import parameters
+from neurons.validator import Validator
 from tests.audit.tools import Run
 from tests.nodes.harness import TINY, Net, corpus
 from tests.trained.runs import QUICK, STEPS, checkpoint, flip, held_out, plain_loss, record_from
@@ -79,6 +80,18 @@ def test_a_live_run_gives_the_step_that_has_just_won(net, export, out):
     assert (result["step"], result["loss"]) == (4, None)
     assert hash_of(out) == record_from(net, 4).proposed.model
     assert "| Held-out loss | not measured |" in (out / "README.md").read_text()
+
+
+def test_the_winning_step_is_taken_and_not_the_validators_own(tmp_path, export, out):
+    net = Net(tmp_path / "buckets", miners="ab", validator=False, **QUICK)
+    net.add("w", Validator, stake=100)
+    net.register("v", 10)
+    blind = {"read": lambda real, address, *a, **k: None if address == "folder:a" else real(address, *a, **k)}
+    net.boot("v", Validator, store=blind)
+    record = net.finish(0).record(0)
+    assert record.proposed.updates and record.winner not in (None, record.proposed.digest)
+    assert export.json(net.buckets, "--out", out, "--validator", net.hotkey("v"))["step"] == 1
+    assert {hash_of(out)} == net.hashes("w")
 
 
 @pytest.mark.parametrize(
