@@ -128,7 +128,8 @@ class Miner(Node):
         neuron = self.chain.metagraph(window.open).neurons.get(self.hotkey)
         if neuron is None:
             raise Outage(f"{self.hotkey} was not registered when the window opened")
-        sequences = self.run.assignment(self.chain, window).sequences(neuron.uid, self.slices)
+        assignment = self.run.assignment(self.chain, window, self.replica.head.applied)
+        sequences = assignment.sequences(neuron.uid, self.slices)
         steps, size = self.manifest.inner.steps, self.manifest.inner.batch * self.slices
         batches = self.data.batches(sequences[step * size : (step + 1) * size] for step in range(steps))
         for step in range(steps):

@@ -113,8 +113,9 @@ class Node(ABC):
                 logger.debug("Not at the head yet: {!a}", str(error))
             yield block
         number, head = self.window.number, self.replica.head
-        ended = "; the schedule has ended" * self.finished
-        progress = f"step {head.applied} of {self.manifest.outer.steps}, model {head.model[:8]}{ended}"
+        final = "; on the final data" * self.manifest.data.is_final(head.applied)
+        stage = "; the schedule has ended" if self.finished else final
+        progress = f"step {head.applied} of {self.manifest.outer.steps}, model {head.model[:8]}{stage}"
         note("window", f"Window {number}: {progress}", window=number, step=head.applied, model=head.model)
 
     def _enter(self, block: int) -> None:

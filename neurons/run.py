@@ -127,10 +127,10 @@ class Run:
 
         return Dataset(self.manifest.data, store, self.address, self.keys)
 
-    def assignment(self, chain: Chain, window: Window) -> Assignment:
-        if window.number == 0:
-            return Assignment(self.manifest, self.id)
-        return Assignment(self.manifest, chain.block_hash(self.terms.window(window.number - 1).seal))
+    def assignment(self, chain: Chain, window: Window, applied: int = 0) -> Assignment:
+        """`applied` is that of the head from which the window is trained."""
+        seed = chain.block_hash(self.terms.window(window.number - 1).seal) if window.number else self.id
+        return Assignment(self.manifest, seed, applied)
 
     def board(self, chain: Chain, block: int) -> Board:
         return Board.read(chain.commitments(block), self.keys.run)

@@ -96,6 +96,14 @@ class Validator(Node):
         evidence = Evidence(entries=intake.entries(slopes), probe=probe, others=self._others)
         with self.stopwatch("upload"):
             self.journal.write(intake, evidence, loss, proposal, ballot.winner(window.number))
+        if self.manifest.data.is_final(intake.assignment.applied):
+            self.report_final_loss()
+
+    def report_final_loss(self) -> None:
+        """After the record, which keeps to the first data's held-out loss and must not wait for this."""
+        with surviving("measure the loss on the final data"), self.stopwatch("compute"):
+            loss = self.judge.held_out_loss(final=True)
+            note("final_loss", f"Held-out loss on the final data: {loss:.3f}", final_held_out_loss=loss)
 
     def follow(self, window: Window) -> None:
         with self.vigil.minding(window):
@@ -198,9 +206,8 @@ class Validator(Node):
         }
         gathered = [intake.updates[part.hotkey].payload for part in choice.updates]
         deadline = self.run.terms.window(window.number + 1).seal
-        bench = probing.Bench(
-            self.judge, self.run.terms, window.number, intake.assignment.seed, intake.seal_hash
-        )
+        seed, applied = intake.assignment.seed, intake.assignment.applied
+        bench = probing.Bench(self.judge, self.run.terms, window.number, seed, intake.seal_hash, applied)
 
         def measure(policy: Policy) -> Probe:
             return bench.measure(policy, drawn, subjects, gathered, lambda: self.chain.head() < deadline)

@@ -11,7 +11,7 @@ from gauntlet import draws, gather, scoring
 from neurons.audit.replay import replay
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Commitment, Kind
-from neurons.protocol.documents import read_signed
+from neurons.protocol.documents import FormatError, read_signed
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
 from neurons.protocol.pointers import Catalog, Pointer
@@ -24,6 +24,7 @@ from neurons.training.inner import Trainer
 
 V1 = Path(__file__).parent / "golden" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
+OPTIONS = V1.with_name("v2") / "options"
 SHAPES = {"matrix": (66, 70), "vector": (130,), "scalar": ()}
 KEYS = Keys("0123456789abcdef")
 STORE = FolderStore(V1, "bucket")
@@ -135,6 +136,54 @@ def test_records_of_version_2_under_hardened_v2():
     assert all(score.trace.earlier for score in evidence.probe.scores)
     assert [probe.step for probe in evidence.others] == [0.25]
     assert [entry.sealed_at for entry in evidence.entries] == expected["sealed_at"]
+
+
+def test_documents_without_newer_options_are_written_as_they_were(tmp_path):
+    stored = (V1 / "hardened/manifest.json").read_bytes()
+    manifest = read_signed(Manifest, stored).doc
+    assert manifest.encode() in stored
+    trainer, path = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1), V1 / "miner.safetensors"
+    unsent = resume.load(path, "ab" * 32, "miner", trainer)
+    resume.save(tmp_path / "state", "ab" * 32, "miner", trainer, unsent)
+    assert (tmp_path / "state").read_bytes() == path.read_bytes()
+
+
+def test_a_manifest_of_version_2():
+    stored = (OPTIONS / "manifest.json").read_bytes()
+    manifest, expected = (
+        read_signed(Manifest, stored).doc,
+        json.loads((OPTIONS / "expected.json").read_text()),
+    )
+    assert manifest.encode() in stored
+    assert (manifest.inner.optimizer, manifest.inner.momentum, manifest.data.final.from_step) == (
+        "muon",
+        0.9,
+        7,
+    )
+    assert [manifest.learning_rate(applied, 1) for applied in range(10)] == pytest.approx(expected["rates"])
+    assert [Assignment(manifest, "seed", applied).sequences(3, 1) for applied in (6, 7)] == expected["data"]
+    assert Assignment(manifest, "seed", 7).control_sample("seal") == expected["control"]
+    with pytest.raises(FormatError, match="options that its format, 1, lacks"):
+        Manifest.from_body(manifest.body() | {"version": 1})
+
+
+def test_a_miners_state_of_version_2(tmp_path):
+    manifest, path = (
+        read_signed(Manifest, (OPTIONS / "manifest.json").read_bytes()).doc,
+        OPTIONS / resume.STATE,
+    )
+    trainer = Trainer(torch.nn.ModuleList([torch.nn.Linear(3, 2)]), manifest, micro_batch=1)
+    assert resume.load(path, "ab" * 32, "miner", trainer) is None
+    assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
+        "error/0.weight": 0.5,
+        "momentum/0.weight": 0.75,
+        "error/0.bias": 0.5,
+        "step/0.bias": 7.0,
+        "exp_avg/0.bias": 0.25,
+        "exp_avg_sq/0.bias": 0.125,
+    }
+    resume.save(tmp_path / "state", "ab" * 32, "miner", trainer, None)
+    assert (tmp_path / "state").read_bytes() == path.read_bytes()
 
 
 def test_an_origin_and_a_snapshot():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from neurons.crew.calls import Crew, together
+from neurons.crew.muon import ShardedMuon
 from neurons.crew.network import Network
 from neurons.protocol.documents import FormatError, NewerFormat
 from neurons.protocol.manifest import Manifest
@@ -36,7 +37,7 @@ class ShardedTrainer(Trainer):
         self.drop_gradient()
         loss = self.network.backward(batch)
         for name, grad in self.network.grads().items():
-            self.stepped[name].grad = grad if grad.numel() else None
+            self.stepped[name].grad = grad if grad.numel() or name in self.hidden else None
         return loss
 
     @together
@@ -57,6 +58,10 @@ class ShardedTrainer(Trainer):
 
     def _stepped(self) -> dict[str, nn.Parameter]:
         return {name: nn.Parameter(shard) for name, shard in self.network.params.items()}
+
+    def _muon(self) -> ShardedMuon:
+        inner = self.manifest.inner
+        return ShardedMuon(self.network.shards, self.hidden, inner.momentum, inner.weight_decay, self.compute)
 
     def _compressor(self, device: torch.device) -> ShardedCompressor:  # type: ignore[override]
         outer = self.manifest.outer

@@ -10,6 +10,7 @@ from neurons.protocol.manifest import Manifest
 class Assignment:
     manifest: Manifest
     seed: str  # the hash of the previous window's seal block; for window 0, the run's id
+    applied: int = 0  # steps behind the model that the window starts from; they say which data is in use
 
     def sequences(self, uid: int, slices: int) -> list[int]:
         return self._at(self._places(uid, slices))
@@ -20,9 +21,12 @@ class Assignment:
 
     def control_sample(self, seal_hash: str) -> list[int]:
         """From the part of the permutation that no uid has."""
+        return self._at(draws.sample(self.unassigned, self.manifest.policy.sample, seal_hash, "control"))
+
+    @property
+    def unassigned(self) -> range:
         data = self.manifest.data
-        places = range(data.uids * self._stride, data.sequences)
-        return self._at(draws.sample(places, self.manifest.policy.sample, seal_hash, "control"))
+        return range(data.uids * self._stride, len(data.pool(self.applied)))
 
     @property
     def _stride(self) -> int:
@@ -34,4 +38,5 @@ class Assignment:
         return range(first, first + slices * self.manifest.inner.slice_sequences)
 
     def _at(self, places: range | list[int]) -> list[int]:
-        return draws.permuted(places, self.manifest.data.sequences, self.seed, "data")
+        pool = self.manifest.data.pool(self.applied)
+        return [pool[place] for place in draws.permuted(places, len(pool), self.seed, "data")]

@@ -3,14 +3,14 @@
 import math
 import re
 from itertools import accumulate
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
-from neurons.protocol.documents import Signable
+from neurons.protocol.documents import FormatError, Grown, Signable
 from neurons.protocol.windows import Timing
 
 MAX_LAYERS = 4096
@@ -53,21 +53,50 @@ class ShardSpec(Frozen):
     sequences: Annotated[int, Field(ge=1, lt=2**32)]  # a shard's header has 32 bits for it
 
 
-class DataSpec(Frozen):
-    tokenizer: Digest
-    sequence_length: Annotated[int, Field(ge=2, le=2**24)]
-    shards: Annotated[tuple[ShardSpec, ...], Field(min_length=1, fail_fast=True)]
-    held_out: ShardSpec  # never assigned; validators report its loss
-    uids: Whole = 256  # how many get data of their own
-    max_slices: Whole = 1  # that one miner may claim
+Shards = Annotated[tuple[ShardSpec, ...], Field(min_length=1, fail_fast=True)]
+
+
+class FinalSpec(Frozen):
+    """Other data, for every window whose model has had `from_step` steps or more."""
+
+    from_step: Whole
+    shards: Shards
+    held_out: ShardSpec
 
     @property
     def sequences(self) -> int:
         return sum(shard.sequences for shard in self.shards)
 
 
-class InnerSpec(Frozen):
-    """A miner's AdamW, with linear warm-up and cosine decay."""
+class DataSpec(Grown):
+    tokenizer: Digest
+    sequence_length: Annotated[int, Field(ge=2, le=2**24)]
+    shards: Shards
+    held_out: ShardSpec  # never assigned; validators record its loss, also in the final phase
+    uids: Whole = 256  # how many get data of their own
+    max_slices: Whole = 1  # that one miner may claim
+    final: FinalSpec | None = None
+
+    @property
+    def sequences(self) -> int:
+        """Without those of the final phase."""
+        return sum(shard.sequences for shard in self.shards)
+
+    def is_final(self, applied: int) -> bool:
+        return self.final is not None and applied >= self.final.from_step
+
+    def pool(self, applied: int) -> range:
+        """The sequences in use after this many steps. The final ones are numbered after the others."""
+        if self.final and self.is_final(applied):
+            return range(self.sequences, self.sequences + self.final.sequences)
+        return range(self.sequences)
+
+    def unused(self) -> tuple[str, ...]:
+        return () if self.final else ("final",)
+
+
+class InnerSpec(Grown):
+    """A miner's optimizer, and the schedule of its rate."""
 
     steps: InnerSteps  # H
     batch: Whole  # sequences a step, for each slice
@@ -78,6 +107,20 @@ class InnerSpec(Frozen):
     eps: Rate = 1e-8
     weight_decay: Annotated[float, Field(ge=0)] = 0.1
     max_grad_norm: Rate = 1.0
+    optimizer: Literal["adamw", "muon"] = "adamw"  # Muon leaves all but the hidden matrices to AdamW
+    momentum: Momentum = 0.95  # Muon's
+    schedule: Literal["cosine", "wsd"] = "cosine"  # after a linear warm-up; wsd is stable, then linear
+    decay_share: Share = 0.2  # of the run's steps, under wsd
+
+    def decay_from(self, outer_steps: int) -> int | None:
+        """The applied step at which a stable rate starts to fall. It does not depend on H."""
+        if self.schedule != "wsd" or not self.decay_share:
+            return None
+        return outer_steps - min(max(round(self.decay_share * outer_steps), 1), outer_steps)
+
+    def unused(self) -> tuple[str, ...]:
+        muon, wsd = ("optimizer", "momentum"), ("schedule", "decay_share")
+        return muon * (self.optimizer == "adamw") + wsd * (self.schedule == "cosine")
 
     @property
     def slice_sequences(self) -> int:
@@ -110,6 +153,7 @@ class AgreementSpec(Frozen):
 
 class Manifest(Signable):
     KIND = "manifest"
+    VERSION = 2  # it adds Muon, the wsd schedule and final data
     MAX_BYTES = 16 * 2**20
     MAX_VALUES = 600_000  # three for each shard, of which 182,000 fill the bytes
     MAX_CONTAINERS = 200_000
@@ -130,25 +174,62 @@ class Manifest(Signable):
     def signer(self) -> str:
         return self.owner
 
+    @property
+    def written_version(self) -> int:
+        return (
+            2 if self.inner.optimizer != "adamw" or self.inner.schedule != "cosine" or self.data.final else 1
+        )
+
+    @classmethod
+    def _from_fields(cls, labels: dict[str, Any], fields: bytes) -> Self:
+        manifest = super()._from_fields(labels, fields)
+        if labels["version"] < manifest.written_version:
+            raise FormatError(f"the manifest has options that its format, {labels['version']}, lacks")
+        return manifest
+
     @model_validator(mode="after")
     def _has_enough_data(self) -> Self:
         needed = least_sequences(self.data.uids * self.data.max_slices, self.inner, self.policy.sample)
         # No further than is needed: this runs again for every amendment.
         if all(total < needed for total in accumulate(shard.sequences for shard in self.data.shards)):
             raise ValueError(f"the data has {self.data.sequences} sequences, and a window needs {needed}")
+        if (final := self.data.final) and all(
+            total < needed for total in accumulate(shard.sequences for shard in final.shards)
+        ):
+            raise ValueError(f"the final data has {final.sequences} sequences, and a window needs {needed}")
+        return self
+
+    @model_validator(mode="after")
+    def _reaches_its_final_data(self) -> Self:
+        if (final := self.data.final) and final.from_step >= self.outer.steps:
+            raise ValueError(f"the final data starts at step {final.from_step}, when the run has ended")
         return self
 
     def learning_rate(self, applied: int, inner_step: int) -> float:
         """It follows the count of applied steps, so an empty window does not use up the schedule."""
         inner, step = self.inner, applied * self.inner.steps + inner_step
+        if inner.schedule == "wsd":
+            # The lesser, since an amendment that lowers H can stretch the warm-up into the decay.
+            warmed = (step + 1) / max(inner.warmup_steps, 1)
+            return inner.lr * min(warmed, self._stable_then_linear(applied + inner_step / inner.steps))
         if step < inner.warmup_steps:
             return inner.lr * (step + 1) / inner.warmup_steps
         progress = (step - inner.warmup_steps) / max(self.outer.steps * inner.steps - inner.warmup_steps, 1)
         cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
         return inner.lr * (inner.final_lr_share + (1 - inner.final_lr_share) * cosine)
 
+    def _stable_then_linear(self, applied: float) -> float:
+        start = self.inner.decay_from(self.outer.steps)
+        if start is None or applied <= start:
+            return 1.0
+        progress = min((applied - start) / (self.outer.steps - start), 1.0)
+        return 1 - (1 - self.inner.final_lr_share) * progress
+
     def norm_bounds(self, applied: int, values: int) -> tuple[float, float]:
-        """For an update of up to this many values. AdamW moves each by about the learning rate in a step."""
+        """For an update of up to this many values. AdamW moves each by about the learning rate in a step.
+
+        Muon's steps are scaled to match.
+        """
         if self.policy.norm_range is None:
             return 0.0, math.inf
         least, most = (factor * math.sqrt(values) for factor in self.policy.norm_range)

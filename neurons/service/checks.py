@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from neurons.errors import Outage, UserError
 from neurons.feedback import Feedback
+from neurons.protocol import summary
 from neurons.protocol.commitments import FIXED
 from neurons.protocol.windows import writes_an_epoch
 from neurons.service.station import Station
@@ -123,7 +124,8 @@ def manifest(station: Station, role: str) -> str:
         raise Caution(
             "the run names its validators, and not this hotkey; its weights count, its votes do not"
         )
-    return f"run {run.manifest.name} ({run.keys.run}), signed by the owner"
+    training = summary.training(run.manifest.inner, run.manifest.outer.steps, run.manifest.data)
+    return f"run {run.manifest.name} ({run.keys.run}), signed by the owner: {training}"
 
 
 def address(station: Station, role: str) -> str:

@@ -90,6 +90,7 @@ def speed(station: Station, role: str) -> str:
     network = model.build(manifest.model, compute.device)
     sequence_s = pace.measure(network, manifest, station.micro_batch(station.run), compute)
     if role == "miner":
+        sequence_s += pace.of_muon(network, manifest, compute)
         takes, has = manifest.inner.slice_sequences * sequence_s, pace.training_s(manifest, block_time_s)
         found = f"one slice takes about {takes:,.1f} s of the {has:,.0f} s that there are"
         if takes > has:
@@ -135,7 +136,7 @@ def link(station: Station, role: str) -> str:
 
 
 def _footprint(manifest: Manifest) -> Footprint:
-    return Footprint.of(manifest.model, manifest.outer.k, manifest.outer.gathered)
+    return Footprint.of(manifest.model, manifest.outer.k, manifest.outer.gathered, manifest.inner.optimizer)
 
 
 def _seconds(phase_blocks: int, block_time_s: float) -> float:

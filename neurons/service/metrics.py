@@ -41,6 +41,7 @@ GAUGES = {
     "pay_share": "This miner's share of the last judged window's pay",
     "recorded_window": "The last window that the validator recorded",
     "held_out_loss": "The held-out loss at the start of that window",
+    "final_held_out_loss": "The same on the final data, once that is in use",
     "miners_passed": "Miners that passed the fast checks in that window",
     "miners_scored": "Miners scored in that window",
     "miners_gathered": "Updates in the validator's proposal for that window",

@@ -6,7 +6,9 @@ from typing import Any
 from neurons.chain import Chain, Metagraph, Neuron
 from neurons.discovery import posts
 from neurons.feedback import Feedback
+from neurons.protocol import summary
 from neurons.protocol.commitments import Kind
+from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record
 from neurons.protocol.steps import Ballot
 from neurons.run import Run
@@ -79,6 +81,7 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
         "phase_ends_in_blocks": None if finished else deadline - block,
         "step": step,
         "steps": run.manifest.outer.steps,
+        "training": _training(run.manifest, step),
         "loss": record.loss if record else None,
         "checkpoint": saved.model_dump() if saved else None,
         "recorded_window": record.window if record else None,
@@ -92,6 +95,16 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
             for hotkey, neuron in graph.neurons.items()
             if hotkey not in buckets and (hotkey != graph.owner_hotkey or hotkey in sealers)
         ],
+    }
+
+
+def _training(manifest: Manifest, step: int) -> Json:
+    inner, steps, data = manifest.inner, manifest.outer.steps, manifest.data
+    return {
+        "summary": summary.training(inner, steps, data),
+        **summary.options(inner, steps, data),
+        "learning_rate": manifest.learning_rate(step, 0),
+        "on_final_data": data.is_final(step),
     }
 
 

@@ -6,12 +6,14 @@ from typing import Any
 import sparseloco
 from neurons.protocol.manifest import ModelSpec
 from neurons.training import model
+from neurons.training.muon import hidden_matrices
 
 FP32 = 4
 RUNTIME_BYTES = 2**30  # Python, torch and our caches
 MICRO_BATCH_TOKENS = 4096
 # Kept for the backward pass, for each token and layer, as multiples of the width and the MLP's width.
 ACTIVATIONS = 12, 4
+MUON_COPIES = 5  # of a matrix, while it is orthogonalized
 
 
 def default_micro_batch(sequence_length: int) -> int:
@@ -31,9 +33,11 @@ class Footprint:
     gathered: int
     unsharded_bytes: int = 0  # of the parameters outside the layers, and of two layers
     spared_token_bytes: int = 0  # of `token_bytes`, by activation checkpointing
+    muon_bytes: int = 0  # of the parameters that have one moment, and not two
+    muon_scratch_bytes: int = 0
 
     @classmethod
-    def of(cls, spec: ModelSpec, k: int, gathered: int) -> "Footprint":
+    def of(cls, spec: ModelSpec, k: int, gathered: int, optimizer: str = "adamw") -> "Footprint":
         network: Any = model.build(spec, "meta")
         layout, config = sparseloco.Layout.of(model.parameters(network)), network.config.get_text_config()
         width = getattr(config, "hidden_size", 0)
@@ -42,6 +46,7 @@ class Footprint:
         )
         depth = getattr(config, "num_hidden_layers", 1)
         layers = [sum(param.numel() for param in block.parameters()) for block in model.blocks(network)]
+        hidden = [param.numel() for param in hidden_matrices(network).values()] if optimizer == "muon" else []
         return cls(
             parameters=int(layout.sizes.sum()),
             payload_bytes=sparseloco.max_payload_bytes(layout, k),
@@ -51,11 +56,18 @@ class Footprint:
             unsharded_bytes=FP32 * (int(layout.sizes.sum()) - sum(layers) + sum(sorted(layers)[-2:])),
             # Of all layers but the one in use, only the input is kept.
             spared_token_bytes=FP32 * (depth - 1) * (layer - width),
+            muon_bytes=FP32 * sum(hidden),
+            muon_scratch_bytes=FP32 * MUON_COPIES * max(hidden, default=0),
         )
 
     @property
     def model_bytes(self) -> int:
         return FP32 * self.parameters
+
+    @property
+    def state_bytes(self) -> int:
+        """A miner's moments and error feedback."""
+        return 3 * self.model_bytes - self.muon_bytes
 
     def device_bytes(
         self,
@@ -66,24 +78,26 @@ class Footprint:
         error_on_host: bool = False,
         checkpointed: bool = False,
     ) -> int:
-        """On one device: parameters and gradients; for a miner also two moments and the error feedback."""
-        state = (5 - error_on_host if trains else 2) * self.model_bytes // ranks
+        """On one device: parameters and gradients; for a miner also its moments and the error feedback."""
+        kept = self.state_bytes - error_on_host * self.model_bytes if trains else 0
+        state = (2 * self.model_bytes + kept) // ranks
         # Sharded, only the layers in use are whole, with their gradients.
         whole = self.model_bytes if ranks == 1 else self.unsharded_bytes
         state += 2 * whole * (ranks > 1)
         activations = (self.token_bytes - checkpointed * self.spared_token_bytes) * micro_batch_tokens
-        return state + (whole + activations) // 2 if bf16 else state + activations
+        passing = (whole + activations) // 2 if bf16 else activations
+        return state + max(passing, trains * self.muon_scratch_bytes)  # Muon steps between the passes
 
     def host_bytes(self, trains: bool, scored: int, gpu: bool, ranks: int = 1) -> int:
         """For one rank, besides its device's share: payloads, a miner's master copy, and a spare copy while a
         checkpoint loads.
 
-        A miner on a GPU also brings its three tensors of state to the host to save them.
+        A miner on a GPU also brings its state to the host to save them.
         """
-        copies = (4 if gpu else 2) if trains else 1
+        copies = self.model_bytes + trains * (self.state_bytes if gpu else self.model_bytes)
         payloads = self.gathered + (1 if trains else scored)
-        return RUNTIME_BYTES + copies * self.model_bytes // ranks + 2 * payloads * self.payload_bytes
+        return RUNTIME_BYTES + copies // ranks + 2 * payloads * self.payload_bytes
 
     def disk_bytes(self, trains: bool) -> int:
         """A miner's saved state, old and new at once. A validator keeps only its records."""
-        return RUNTIME_BYTES // 4 + (2 * (3 * self.model_bytes + self.payload_bytes) if trains else 0)
+        return RUNTIME_BYTES // 4 + (2 * (self.state_bytes + self.payload_bytes) if trains else 0)

@@ -1,4 +1,4 @@
-"""A miner's local training: AdamW steps from the shared parameters, and the payload that they make."""
+"""A miner's local training: inner steps from the shared parameters, and the payload that they make."""
 
 from collections.abc import Iterable, Mapping
 
@@ -10,6 +10,7 @@ from neurons.protocol.manifest import Manifest
 from neurons.stopping import undisturbed
 from neurons.training.devices import CPU, Compute
 from neurons.training.model import backward, overwrite, shapes
+from neurons.training.muon import MOMENTUM, Muon, hidden_matrices
 
 CPU_DEVICE = torch.device("cpu")
 ERROR = "error"
@@ -29,7 +30,10 @@ class Trainer:
         self.compressor = self._compressor(
             CPU_DEVICE if compute.error_on_host else next(model.parameters()).device
         )
-        inner, stepped = manifest.inner, self.stepped.values()
+        inner = manifest.inner
+        hidden = hidden_matrices(model) if inner.optimizer == "muon" else {}
+        self.hidden = {name: self.stepped[name] for name in hidden}  # Muon's; the rest are AdamW's
+        stepped = [param for name, param in self.stepped.items() if name not in hidden]
         self.optimizer = torch.optim.AdamW(
             [
                 {"params": [p for p in stepped if p.ndim > 1], "weight_decay": inner.weight_decay},
@@ -39,6 +43,9 @@ class Trainer:
             eps=inner.eps,
             fused=True,
         )
+        self.optimizers: list[torch.optim.Optimizer] = [self.optimizer]
+        if self.hidden:
+            self.optimizers.append(self._muon())
 
     def train(self, start: Mapping[str, Tensor], applied: int, batches: Iterable[Tensor]) -> list[float]:
         """One step for each batch. Returns their losses. The optimizer's moments carry across windows."""
@@ -53,12 +60,14 @@ class Trainer:
         overwrite(self.params, start)
 
     def step(self, batch: Tensor, lr: float) -> float:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
         loss = self.backward(batch)
         self._clip_gradient()
         with undisturbed():
-            self.optimizer.step()
+            for optimizer in self.optimizers:
+                optimizer.step()
         return loss
 
     def backward(self, batch: Tensor) -> float:
@@ -66,7 +75,8 @@ class Trainer:
 
     def drop_gradient(self) -> None:
         self.model.zero_grad()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
 
     def compress(self, start: Mapping[str, Tensor]) -> bytes:
         """θ − θ_local as a payload. Raises NonFiniteError if training diverged."""
@@ -84,27 +94,44 @@ class Trainer:
         """Views of the error feedback and the moments, as `kind/parameter`."""
         state = {f"{ERROR}/{name}": error for name, error in self.compressor.error.items()}
         for name, param in self.stepped.items():
-            state |= {f"{kind}/{name}": value for kind, value in self.optimizer.state.get(param, {}).items()}
+            held = self._optimizer_of(name).state.get(param, {})
+            state |= {f"{kind}/{name}": value for kind, value in held.items()}
         return state
+
+    def moments(self, name: str) -> dict[str, tuple[int, ...]]:
+        """The shape of each kind that its optimizer keeps for this parameter."""
+        shape = tuple(self.params[name].shape)
+        return (
+            {MOMENTUM: shape} if name in self.hidden else dict(zip(MOMENTS, ((), shape, shape), strict=True))
+        )
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """Raises ValueError, and changes nothing, unless `state` is of this model."""
         moments = {}
-        for name, param in self.stepped.items():
-            held = {kind: state[key] for kind in MOMENTS if (key := f"{kind}/{name}") in state}
-            if held and [value.shape for value in held.values()] != [(), param.shape, param.shape]:
+        for name in self.stepped:
+            held = {kind: state[key] for kind in (*MOMENTS, MOMENTUM) if (key := f"{kind}/{name}") in state}
+            if held and shapes(held) != self.moments(name):
                 raise ValueError(f"the optimizer's state for {name} is not whole")
-            moments[param] = held
+            moments[name] = held
         errors = {key.partition("/")[2]: value for key, value in state.items() if key.startswith(f"{ERROR}/")}
         self.compressor.load_state_dict(errors)
-        for param, held in moments.items():
-            self.optimizer.state[param] = {
+        for name, held in moments.items():
+            param = self.stepped[name]
+            self._optimizer_of(name).state[param] = {
                 k: v.to(param.device, torch.float32, copy=True) for k, v in held.items()
             }
 
     def reset(self) -> None:
-        self.optimizer.state.clear()
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
         self.compressor.reset()
+
+    def _optimizer_of(self, name: str) -> torch.optim.Optimizer:
+        return self.optimizers[-1] if name in self.hidden else self.optimizer
+
+    def _muon(self) -> Muon:
+        inner = self.manifest.inner
+        return Muon(self.hidden.values(), inner.momentum, inner.weight_decay, self.compute)
 
     def _stepped(self) -> dict[str, nn.Parameter]:
         return dict(self.model.named_parameters())

@@ -38,8 +38,8 @@ class Judge:
         ends = torch.cat([losses_BT[:, :quarter], losses_BT[:, -quarter:]])
         return losses_BT.mean(dim=1).tolist(), ends.mean(dim=1).tolist()
 
-    def held_out_loss(self) -> float:
-        losses = self._losses(self.data.held_out())
+    def held_out_loss(self, final: bool = False) -> float:
+        losses = self._losses(self.data.final_held_out() if final else self.data.held_out())
         if not all(map(math.isfinite, losses)):
             raise MeasurementError("the held-out loss is not finite")
         return mean(losses)

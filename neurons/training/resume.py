@@ -5,6 +5,7 @@ It is one safetensors file. The model is not in it, since that comes from the va
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import safetensors
 import safetensors.torch
@@ -12,22 +13,31 @@ import torch
 
 from gauntlet.evidence import Digest, Hotkey
 from neurons.files import replacing
-from neurons.protocol.documents import Document, FormatError
+from neurons.protocol.documents import Document, FormatError, Grown
 from neurons.protocol.uploads import Upload
-from neurons.training.inner import ERROR, MOMENTS, Trainer
+from neurons.training.inner import ERROR, Trainer
 
 STATE = "miner.safetensors"
 LABEL = "gauntlet"
 UPLOAD = "upload"
 
 
-class Label(Document):
+class Label(Document, Grown):
     KIND = "miner"
+    VERSION = 2  # it adds Muon's momentum
     MAX_BYTES = 4096
 
     run: Digest
     hotkey: Hotkey
     sealed: Digest | None  # the header of the upload that the file holds
+    optimizer: Literal["adamw", "muon"] = "adamw"
+
+    @property
+    def written_version(self) -> int:
+        return 1 if self.optimizer == "adamw" else 2
+
+    def unused(self) -> tuple[str, ...]:
+        return ("optimizer",) if self.optimizer == "adamw" else ()
 
 
 def save(path: Path, run: str, hotkey: str, trainer: Trainer, unsent: Upload | None) -> None:
@@ -35,7 +45,8 @@ def save(path: Path, run: str, hotkey: str, trainer: Trainer, unsent: Upload | N
     tensors = {name: tensor.cpu() for name, tensor in trainer.state().items()}
     if unsent:
         tensors[UPLOAD] = torch.frombuffer(bytearray(unsent.encode()), dtype=torch.uint8)
-    label = Label(run=run, hotkey=hotkey, sealed=unsent.header.digest if unsent else None)
+    sealed = unsent.header.digest if unsent else None
+    label = Label(run=run, hotkey=hotkey, sealed=sealed, optimizer=trainer.manifest.inner.optimizer)
     try:
         with replacing(path) as draft:
             safetensors.torch.save_file(tensors, draft, {LABEL: label.encode().decode()})
@@ -91,9 +102,9 @@ def _require_form(name: str, dtype: str, shape: list[int], trainer: Trainer) -> 
     kind, _, parameter = name.partition("/")
     if name == UPLOAD:
         sound = dtype == "U8" and len(shape) == 1
-    elif kind in (ERROR, *MOMENTS) and parameter in trainer.params:
-        like = trainer.compressor.error if kind == ERROR else trainer.params
-        sound = dtype == "F32" and shape == ([] if kind == "step" else [*like[parameter].shape])
+    elif parameter in trainer.params:
+        forms = {ERROR: tuple(trainer.compressor.error[parameter].shape), **trainer.moments(parameter)}
+        sound = dtype == "F32" and tuple(shape) == forms.get(kind)
     else:
         sound = False
     if not sound:

@@ -99,8 +99,9 @@ class Dataset:
 
     def __init__(self, spec: DataSpec, store: Store, address: str, keys: Keys) -> None:
         self.spec, self.store, self.address, self.keys = spec, store, address, keys
-        self._firsts = [0, *accumulate(shard.sequences for shard in spec.shards)]
-        largest = HASH_BYTES * max(shard.sequences for shard in spec.shards)
+        self._shards = spec.shards + (spec.final.shards if spec.final else ())
+        self._firsts = [0, *accumulate(shard.sequences for shard in self._shards)]
+        largest = HASH_BYTES * max(shard.sequences for shard in self._shards)
         self._table = lru_cache(max(CACHED_TABLE_BYTES // largest, 1))(self._read_table)
         self._row = lru_cache(CACHED_SEQUENCES)(self._read_row)
         self.in_background: Callable[[Callable[[], Tensor]], Future[Tensor]] = threads.in_background
@@ -108,7 +109,7 @@ class Dataset:
     def batch(self, sequences: Sequence[int]) -> Tensor:
         shards = [bisect_right(self._firsts, sequence) - 1 for sequence in sequences]
         return self._stack(
-            [(self.spec.shards[i], s - self._firsts[i]) for i, s in zip(shards, sequences, strict=True)]
+            [(self._shards[i], s - self._firsts[i]) for i, s in zip(shards, sequences, strict=True)]
         )
 
     def batches(self, groups: Iterable[Sequence[int]]) -> Iterator[Tensor]:
@@ -123,8 +124,16 @@ class Dataset:
             yield ahead.result()
 
     def held_out(self) -> Tensor:
-        self._table(self.spec.held_out)  # first, so that rows are listed only if they exist
-        return self._stack([(self.spec.held_out, row) for row in range(self.spec.held_out.sequences)])
+        return self._whole(self.spec.held_out)
+
+    def final_held_out(self) -> Tensor:
+        if self.spec.final is None:
+            raise ValueError("the run has no final data")
+        return self._whole(self.spec.final.held_out)
+
+    def _whole(self, shard: ShardSpec) -> Tensor:
+        self._table(shard)  # first, so that rows are listed only if they exist
+        return self._stack([(shard, row) for row in range(shard.sequences)])
 
     def _stack(self, rows: list[tuple[ShardSpec, int]]) -> Tensor:
         self.store.map(self._table, list(dict.fromkeys(shard for shard, _ in rows)))  # each table just once

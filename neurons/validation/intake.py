@@ -32,7 +32,7 @@ class Intake:
     ) -> None:
         self.exchange, self.run, self.window, self.history = exchange, exchange.run, window, history
         self.neurons = chain.metagraph(window.open).neurons  # whoever had a uid, and so data, at the open
-        self.assignment = self.run.assignment(chain, window)
+        self.assignment = self.run.assignment(chain, window, applied)
         self.seal_hash, self.reveal_hash = chain.block_hash(window.seal), chain.block_hash(window.reveal)
         self.control_sample = self.assignment.control_sample(self.seal_hash)
         self.norm_bounds = self.run.terms.norm_bounds(self.run.revision, applied, exchange.max_values)

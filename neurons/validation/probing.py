@@ -24,6 +24,7 @@ class Turn(NamedTuple):
     window: int
     data_seed: str
     slices: int
+    applied: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,8 @@ class Past:
 
     def note(self, record: Record) -> None:
         passed = (entry for entry in record.evidence.entries if entry.verdict.ok)
-        self._windows.appendleft(
-            {e.identity: Turn(record.window, record.data_seed, e.slices) for e in passed}
-        )
+        window, seed, applied = record.window, record.data_seed, record.proposed.applied
+        self._windows.appendleft({e.identity: Turn(window, seed, e.slices, applied) for e in passed})
 
     def subject(self, miner: Registered, slices: int, update: Payload) -> Subject:
         identity = miner.hotkey, miner.registered_at
@@ -71,6 +71,7 @@ class Bench:
     window: int
     data_seed: str
     seal_hash: str
+    applied: int = 0
 
     def measure(
         self,
@@ -81,23 +82,28 @@ class Bench:
         in_time: Callable[[], bool] = lambda: True,
     ) -> Probe:
         """`subjects` are those of the drawn who served a valid update. The rest forfeit."""
-        now, seal = self._assignment(self.window, self.data_seed, policy), self.seal_hash
+        now, seal = self._assignment(self.window, self.data_seed, self.applied, policy), self.seal_hash
         assigned = {hotkey: now.assigned_sample(s.uid, s.slices, seal) for hotkey, s in subjects.items()}
         samples = scoring.Samples(now.control_sample(seal), assigned)
         updates = {hotkey: subject.update for hotkey, subject in subjects.items()}
         if (method := policy.trace_method) is None:
             return scoring.measure(self.judge, drawn, updates, samples, policy.step, gathered, in_time)
-        recalled = {}
+        recalled, is_final = {}, now.manifest.data.is_final
         for hotkey, subject in subjects.items():
             # Counted in the miner's own turns, since its error feedback does not age while it sits out.
             for turn in subject.turns[method.memory_windows - 1 : method.memory_windows]:
-                then = self._assignment(turn.window, turn.data_seed, policy)
+                # Against a control sample of other data, an honest miner would seem to have forgotten.
+                if is_final(turn.applied) != is_final(self.applied):
+                    continue
+                then = self._assignment(turn.window, turn.data_seed, turn.applied, policy)
                 sample = then.assigned_sample(subject.uid, turn.slices, seal)[: method.sample]
-                recalled[hotkey] = tracing.Recalled(**turn._asdict(), sample=sample)
+                recalled[hotkey] = tracing.Recalled(
+                    window=turn.window, data_seed=turn.data_seed, slices=turn.slices, sample=sample
+                )
         return tracing.measure(
             self.judge, drawn, updates, samples, recalled, policy.step, method, gathered, in_time
         )
 
-    def _assignment(self, window: int, seed: str, policy: Policy) -> Assignment:
+    def _assignment(self, window: int, seed: str, applied: int, policy: Policy) -> Assignment:
         manifest = self.terms.revisions[self.terms.revision(window)]
-        return Assignment(manifest.model_copy(update={"policy": policy}), seed)
+        return Assignment(manifest.model_copy(update={"policy": policy}), seed, applied)

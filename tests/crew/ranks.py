@@ -12,6 +12,7 @@ from loguru import logger
 import sparseloco
 from gauntlet.policies import LATEST
 from neurons.crew.calls import RankFailed, together
+from neurons.crew.weights import ShardedWeights
 from neurons.crew.workshop import joined
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import AgreementSpec
@@ -20,11 +21,11 @@ from neurons.service.roles import Means, Mining
 from neurons.storage.folder import FolderStore
 from neurons.training import checkpoints
 from neurons.training.devices import Compute
-from neurons.training.model import describe
+from neurons.training.model import describe, seeded
 from neurons.training.workshop import ALONE
 from neurons.validator import Validator
 from sparseloco.sharded import all_gather_bytes
-from tests.nodes.harness import TINY, Net, draft
+from tests.nodes.harness import TINY, Net, ToyNet, draft
 
 # 4,301 rows of 64 make two segments, and the shards part inside the first, in the middle of a tile.
 RUN = {
@@ -36,6 +37,16 @@ RUN = {
     "held_out": 3,
 }
 MICRO_BATCH = 2  # with batches of 5, the second rank has no row in its last pass
+# Odd counts of rows, of matrices and of experts, so that shares differ. One expert leaves a rank none.
+LLAMA = {**TINY.sizes, "intermediate_size": 75, "vocab_size": 51, "num_key_value_heads": 2}
+MIXTRAL = LLAMA | {"intermediate_size": 64}
+STILL = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+MUON_MODELS = {
+    "llama": ("llama", LLAMA),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 51, **STILL}),
+    "three experts": ("mixtral", MIXTRAL | {"num_local_experts": 3, "num_experts_per_tok": 3}),
+    "one expert": ("mixtral", MIXTRAL | {"num_local_experts": 1, "num_experts_per_tok": 1}),
+}
 
 
 class Meddler:
@@ -61,6 +72,12 @@ class Meddler:
         Path("/proc/self/clear_refs").write_text("5")
         grown, self.since = peak - self.since, now
         return [int(data) for data in all_gather_bytes(str(grown).encode(), self.crew.group)]
+
+    @together
+    def expose(self):
+        """The trainer's own parameters, so that rank 0 can gather them."""
+        trainer = self.crew.shared["trainer"]
+        self.crew.shared["trained"] = ShardedWeights(self.crew, trainer.network.shards, trainer.params)
 
     @together
     def die(self):
@@ -146,6 +163,40 @@ def as_a_miner(folder, workshop, meddler, log):
     return seen | {"hashes": hashes(net)}
 
 
+def under_muon(folder, workshop, architecture, **sizes):
+    """Both kinds of trainer from one start, the sharded one with a restart halfway."""
+    inner, spec = (
+        TINY.inner.model_copy(update={"optimizer": "muon", "steps": 1}),
+        describe(architecture, **sizes),
+    )
+    manifest = ToyNet.draft(inner=inner, model=spec).manifest.doc
+    batches = torch.randint(50, (4, 8, 12), generator=torch.Generator().manual_seed(0))
+    start, (single, _) = seeded(spec, 0), ALONE.for_miner(manifest, 4, Compute())
+
+    def fresh():
+        trainer, weights = workshop.for_miner(manifest, 4, Compute())
+        for name, whole in start.items():
+            weights.put(name, whole)
+        return trainer, weights.params
+
+    sharded, master = fresh()
+    sharded.train(master, 1, batches[:2])
+    workshop.saver(sharded).save(folder, "ab" * 32, "miner", None)
+    sharded, master = fresh()
+    workshop.saver(sharded).load(folder, "ab" * 32, "miner")
+    sharded.train(master, 2, batches[2:])
+    single.train(start, 1, batches[:2])
+    single.train(start, 2, batches[2:])
+
+    workshop.crew.shared["meddler"].expose()
+    trained = workshop.crew.shared["trained"]
+    return {
+        name: ((trained._whole(name) - param).norm() / (param - start[name]).norm()).item()
+        for name, param in single.params.items()
+        if name in single.hidden
+    }
+
+
 def as_a_validator(folder, workshop, **changes):
     net = Net(folder, "ab", validator=False, **RUN | changes)
     net.add("v", Validator, 60, workshop=workshop, micro_batch=MICRO_BATCH)
@@ -209,6 +260,10 @@ def main(folder):
             "llama": as_a_validator(folder / "llama", workshop),
             "tied": as_a_validator(folder / "tied", workshop, **gpt2),
             "peaks": as_a_large_model_comes_and_goes(folder, workshop, meddler),
+            "muon": {
+                name: under_muon(folder / name / "state", workshop, architecture, **sizes)
+                for name, (architecture, sizes) in MUON_MODELS.items()
+            },
             "dying": as_a_rank_dies(folder, workshop, meddler),
         }
         (folder / "seen.json").write_text(json.dumps(seen | {"log": log}))

@@ -58,6 +58,15 @@ def test_its_gradient_and_its_update_are_those_of_one_process(seen):
     assert seen["miner"]["update_cosine"] > 0.99
 
 
+@pytest.mark.parametrize(
+    ("model", "matrices"), [("llama", 7), ("gpt2", 4), ("three experts", 6), ("one expert", 6)]
+)
+def test_muon_moves_each_matrix_as_in_one_process_also_after_a_restart(seen, model, matrices):
+    gaps = seen["muon"][model]
+    assert len(gaps) == matrices
+    assert all(gap < 1e-3 for gap in gaps.values()), gaps
+
+
 def test_each_rank_saves_and_resumes_its_own_state(seen):
     assert seen["miner"]["files"] == ["miner-0-of-2.safetensors", "miner-1-of-2.safetensors"]
     assert seen["miner"]["resumed"]

@@ -13,11 +13,12 @@ from types import SimpleNamespace
 import pytest
 
 from neurons import protocol
+from neurons.protocol.manifest import FinalSpec
 from tests.nodes.harness import Through, ToyNet
 
 ROOT = Path(__file__).parents[2]
 LAST_RELEASE = os.environ.get("LAST_RELEASE", "eaec98a")
-MODULES = "run", "service.roles", "storage.folder", "chain", "audit.replay"
+MODULES = "run", "service.roles", "storage.folder", "chain", "audit.replay", "errors"
 NODES = "vwab"
 
 
@@ -80,6 +81,31 @@ class Mixed(ToyNet):
         role = code.roles.Validating(run, means) if name in "vw" else code.roles.Mining(run, means, 1)
         self.roles[name], self.nodes[name] = role, role.node
         self.start(name, role.node.live())
+
+
+def opened_by(code, net):
+    store = code.folder.FolderStore(net.buckets, "a")
+    return code.run.Run.open(store, net.run.address, net.run.id, net.chain.owner_hotkey)
+
+
+def test_a_manifest_without_newer_options_has_the_bytes_that_the_release_writes(tmp_path, old):
+    net = ToyNet(tmp_path, "", stakes=())
+    assert opened_by(old, net).manifest.encode() == net.run.manifest.encode()
+
+
+@pytest.mark.parametrize("option", ["optimizer", "schedule", "final"])
+def test_the_release_says_to_update_for_a_manifest_with_one(tmp_path, old, option):
+    if hasattr(old.run.Manifest, "written_version"):
+        pytest.skip("this release has the options")
+    plain = ToyNet.draft().manifest.doc
+    final = FinalSpec(from_step=1, shards=plain.data.shards, held_out=plain.data.held_out)
+    part, value = {"optimizer": ("inner", "muon"), "schedule": ("inner", "wsd"), "final": ("data", final)}[
+        option
+    ]
+    net = ToyNet(tmp_path, "", stakes=(), **{part: getattr(plain, part).model_copy(update={option: value})})
+    with pytest.raises(old.errors.UserError, match=r"manifest format 2 .*update Gauntlet"):
+        opened_by(old, net)
+    assert opened_by(release("neurons"), net).manifest == net.run.manifest
 
 
 @pytest.fixture(scope="module")

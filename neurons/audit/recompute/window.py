@@ -38,7 +38,9 @@ class Retrial:
         self.entries = {entry.hotkey: entry for entry in record.evidence.entries}
         self.drawn = draw.due(record, self.run.manifest.timing)
         self.taken = draw.taken(record, record.evidence.probe, self.drawn)
-        self.bench = Bench(judge, self.run.terms, record.window, record.data_seed, record.seal_hash)
+        seed, applied = record.data_seed, record.proposed.applied
+        self.assignment = Assignment(self.run.manifest, seed, applied)
+        self.bench = Bench(judge, self.run.terms, record.window, seed, record.seal_hash, applied)
         self.other_norm = False
         self._scale: list[Payload] = []  # an update that has the probe's norm
         self._probes: dict[object, Probe] = {}  # rules that differ only in pay share one
@@ -47,6 +49,7 @@ class Retrial:
         record, evidence = self.record, self.record.evidence
         if missing := record.policy.lacks(evidence.probe):
             raise Mismatch(record.window, f"its probe lacks what its policy demands: {missing}")
+        self._check_phase()
         screened = [entry for entry in evidence.entries if entry.slope is not None]
         needed = [entry.hotkey for entry in screened] + [score.hotkey for score in evidence.probe.scores]
         self.history.step_to(record.proposed)  # while the last window's updates are still held
@@ -62,13 +65,21 @@ class Retrial:
 
     def measure(self, policy: Policy) -> Probe:
         """For the miners that the validator got to."""
-        if policy.sample > (most := self._unassigned()):
+        if policy.sample > (most := len(self.assignment.unassigned)):
             raise UserError(f"the run has too little data for sample={policy.sample}; choose at most {most}")
         return self._measure(policy, self.taken)
 
-    def _unassigned(self) -> int:
-        data, inner = self.run.manifest.data, self.run.manifest.inner
-        return data.sequences - data.uids * data.max_slices * inner.slice_sequences
+    def _check_phase(self) -> None:
+        """Scored on other data than it was given, a miner would prove nothing."""
+        step, data = self.record.proposed, self.run.manifest.data
+        if data.final is None:
+            return
+        with suppress(NotFound):  # the parent of the oldest step that is kept is gone
+            parent = None if step.parent == self.run.id else self.history.step(step.parent)
+            due = parent.applied + bool(parent.updates) if parent else 0
+            if data.is_final(due) != data.is_final(step.applied):
+                reason = f"it was scored on the data of step {step.applied}, but follows {due} steps"
+                raise Mismatch(self.record.window, reason)
 
     def _measure(self, policy: Policy, hotkeys: list[str]) -> Probe:
         if (method := (policy.step, policy.sample, policy.trace_method, len(hotkeys))) not in self._probes:
@@ -88,8 +99,7 @@ class Retrial:
     def _check_slopes(self, comparison: Comparison, screened: Sequence[Entry]) -> None:
         if not screened:
             return
-        control = Assignment(self.run.manifest, self.record.data_seed).control_sample(self.record.seal_hash)
-        gradient = self.judge.gradient(control)
+        gradient = self.judge.gradient(self.assignment.control_sample(self.record.seal_hash))
         for hotkey, payload in self._payloads([entry.hotkey for entry in screened]).items():
             recorded = self.entries[hotkey].slope or 0.0
             comparison.values("screen slope", recorded, scoring.slope(gradient, payload), hotkey)
