@@ -32,10 +32,13 @@ def command(
     dry_run: bool,
     as_json: bool,
     link_mbps: float | None = None,
+    final_data: Path | None = None,
 ) -> None:
     if file is None and preset is None and not (file := DEFAULT_FILE).exists():
         raise UserError("there is no run.toml here; name a file, or start with --preset tiny")
     overrides: dict[str, Any] = {} if data is None else {"data": {"path": str(data)}}
+    if final_data is not None:
+        overrides.setdefault("data", {})["final"] = {"path": str(final_data)}
     if link_mbps is not None:
         overrides["timing"] = {"link_mbps": config.link_speed(link_mbps)}
     wanted = config.load(file, preset, overrides | ({} if name is None else {"name": name}))
@@ -64,14 +67,19 @@ def command(
 
 
 def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, object]:
+    from neurons.protocol import summary
     from neurons.training.footprint import size
 
     wanted, phases, footprint = plan.config, plan.phases, plan.footprint
     tokens, window_s = plan.data.sequences * plan.data.sequence_length, phases.window_blocks * block_time_s
+    final_tokens = plan.data.final.sequences * plan.data.sequence_length if plan.data.final else 0
+    training, then = (wanted.inner, wanted.outer.steps, plan.data), f" and {final_tokens:,} final ones"
     lines = [
         f"Run     {wanted.name}, policy {wanted.policy.name}, burn {wanted.burn:.0%}",
         f"Model   {plan.model.architecture} of {footprint.parameters:,} parameters, from {plan.start}",
-        f"Data    {tokens:,} tokens, for {plan.data.uids} uids with max_slices={plan.data.max_slices}",
+        f"Data    {tokens:,} tokens{then * bool(final_tokens)}, "
+        f"for {plan.data.uids} uids with max_slices={plan.data.max_slices}",
+        f"Inner   {summary.training(*training)}",
         f"Update  H={wanted.inner.steps}, k={wanted.outer.k}: up to {size(footprint.payload_bytes)}",
         f"Window  {terminal.phases(phases)}, {terminal.duration(window_s)}",
         f"Length  {wanted.outer.steps:,} steps, at least {terminal.duration(wanted.outer.steps * window_s)}",
@@ -81,6 +89,8 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
         "name": wanted.name,
         "parameters": footprint.parameters,
         "tokens": tokens,
+        "final_tokens": final_tokens,
+        "training": summary.options(*training),
         "payload_bytes": footprint.payload_bytes,
         "phases": phases.model_dump(),
     }

@@ -36,6 +36,9 @@ def _create(
     ] = None,
     dry_run: DryRun = False,
     as_json: Json = False,
+    final_data: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Other prepared data, for the run's final phase.")
+    ] = None,
 ) -> None:
     """Check a run.toml, and publish it with its data. Nodes move to the new run by themselves.
 
@@ -43,7 +46,7 @@ def _create(
     """
     from neurons.cli import create
 
-    create.command(settings, file, preset, data, name, dry_run, as_json, link_mbps)
+    create.command(settings, file, preset, data, name, dry_run, as_json, link_mbps, final_data)
 
 
 @app.command("amend")

@@ -3,16 +3,21 @@
 import math
 from dataclasses import dataclass, field
 
+from tokenizers import Tokenizer
+
 import sparseloco
 from gauntlet.policies import DEFAULT, LATEST, Policy
 from neurons.errors import UserError
+from neurons.owner.config import suited
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import (
     AgreementSpec,
     DataSpec,
+    FinalSpec,
     InnerSpec,
     Manifest,
     OuterSpec,
+    ShardSpec,
     least_sequences,
 )
 from neurons.protocol.windows import Timing
@@ -50,20 +55,16 @@ class Recipe:
         )
     )
     agreement: AgreementSpec = field(default_factory=AgreementSpec)
+    final: tuple[int, text.Corpus] | None = None  # a step, and the text from there on
 
     def draft(self, corpus: text.Corpus, owner: Signer, seed: int) -> Draft:
         tokenizer = text.train_tokenizer(corpus.texts, self.vocabulary)
-        rows = text.sequences(corpus.texts, tokenizer, self.sequence_length)
-        needed = self.held_out + least_sequences(self.uids * self.max_slices, self.inner, self.policy.sample)
-        if len(rows) < needed:
-            tokens = needed * self.sequence_length
-            per_token = max(4, math.ceil(sum(map(len, corpus.texts)) / rows.size) if rows.size else 0)
-            raise UserError(
-                f"{corpus.name} is too small: it has {rows.size:,} tokens, and these miners need "
-                f"{tokens:,}, or up to about {per_token * tokens:,} characters; "
-                "give more text, or fewer miners"
-            )
-        training, held_out, files = shards.split(rows, self.held_out, seed)
+        training, held_out, files = self._shards(corpus, tokenizer, seed)
+        final = None
+        if self.final:
+            step, other = self.final
+            last, last_held_out, more = self._shards(other, tokenizer, seed)
+            final, files = FinalSpec(from_step=step, shards=last, held_out=last_held_out), files | more
 
         end = tokenizer.token_to_id(text.END_OF_TEXT)
         spec = model.describe(
@@ -89,12 +90,28 @@ class Recipe:
                 held_out=held_out,
                 uids=self.uids,
                 max_slices=self.max_slices,
+                final=final,
             ),
             inner=self.inner,
             outer=self.outer,
             timing=self.timing,
             agreement=self.agreement,
-            policy=self.policy,
+            policy=suited(self.policy, self.inner, given=self.policy.model_fields_set),
             burn=self.burn,
         )
         return Draft(sign(manifest, owner), tokenizer_json, files, params)
+
+    def _shards(
+        self, corpus: text.Corpus, tokenizer: Tokenizer, seed: int
+    ) -> tuple[tuple[ShardSpec, ...], ShardSpec, dict[str, bytes]]:
+        rows = text.sequences(corpus.texts, tokenizer, self.sequence_length)
+        needed = self.held_out + least_sequences(self.uids * self.max_slices, self.inner, self.policy.sample)
+        if len(rows) < needed:
+            tokens = needed * self.sequence_length
+            per_token = max(4, math.ceil(sum(map(len, corpus.texts)) / rows.size) if rows.size else 0)
+            raise UserError(
+                f"{corpus.name} is too small: it has {rows.size:,} tokens, and these miners need "
+                f"{tokens:,}, or up to about {per_token * tokens:,} characters; "
+                "give more text, or fewer miners"
+            )
+        return shards.split(rows, self.held_out, seed)

@@ -6,7 +6,7 @@ from typing import Any
 from gauntlet.policies import LATEST
 from neurons.errors import UserError
 from neurons.owner import sizing
-from neurons.owner.config import TimingTable, parse
+from neurons.owner.config import TimingTable, parse, suited
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments
 from neurons.protocol.documents import FormatError, Signer, sign
 from neurons.protocol.manifest import Manifest
@@ -48,7 +48,7 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
         raise UserError(f"--policy is {request.policy!r}; choose {' or '.join(LATEST)}")
 
     before = Amendment.restating(latest, window)
-    policy = LATEST[request.policy] if request.policy else latest.policy
+    policy = suited(LATEST[request.policy], latest.inner) if request.policy else latest.policy
     table = before.model_dump(mode="json") | request.terms
     table["policy"] = policy.model_dump(mode="json") | request.parameters
     table["phases"] |= request.phases

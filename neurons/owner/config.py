@@ -6,8 +6,10 @@ import os
 import re
 import tomllib
 import unicodedata
+from collections.abc import Container
 from importlib import resources
 from pathlib import Path
+from types import NoneType
 from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
@@ -22,13 +24,24 @@ from neurons.typed import read_small, unknown
 
 PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
 LEAST_LINK_MBPS = 0.001
+# Muon's matrices are the median, and drift less than the tensors that AdamW keeps: honest updates pass 16.
+MUON_MAX_TENSOR = 64.0
 
 FORMS = {
     "name": "use up to 64 letters, digits, dots, dashes and underscores",
     "model.checkpoint": "give at least the first 8 digits of its hash",
 }
 # Values that are words of ours, or hex digits. Paths, hotkeys and the run's name keep their case.
-CASELESS = {"policy", "policy.name", "model.architecture", "model.checkpoint"}
+CASELESS = {
+    "policy",
+    "policy.name",
+    "model.architecture",
+    "model.checkpoint",
+    "inner.optimizer",
+    "inner.schedule",
+}
+# Keys of [inner] that would do nothing without another.
+NEEDS = {"momentum": ("optimizer", "muon"), "decay_share": ("schedule", "wsd")}
 
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -52,12 +65,18 @@ class ModelTable(Frozen):
         return self
 
 
+class FinalTable(Frozen):
+    path: str  # prepared with the tokenizer and the sequence length of the first data
+    from_step: Whole | None = None  # by default, where the decay starts
+
+
 class DataTable(Frozen):
     path: str | None = None  # the --out of `gauntlet data prepare`
     builtin: bool = False  # without a path, use the source of Python's standard library
     sequence_length: Annotated[int, Field(ge=2, le=2**24)] = 2048  # prepared data has its own
     uids: Whole | None = None  # by default, as many as the subnet has room for
     max_slices: Whole = 1
+    final: FinalTable | None = None
 
 
 class TimingTable(Frozen):
@@ -117,7 +136,20 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
         if (name := policy.setdefault("name", DEFAULT)) not in list(LATEST):
             raise UserError(f"{path}: policy.name is {name!r:.60}; choose {' or '.join(LATEST)}")
         policy.setdefault("version", LATEST[name].version)
-    return parse(RunConfig, table, str(path or "the preset"))
+    run = parse(RunConfig, table, source := str(path or "the preset"))
+    for key, (other, value) in NEEDS.items():
+        if key in run.inner.model_fields_set and getattr(run.inner, other) != value:
+            raise UserError(
+                f'{source}: inner.{key} needs inner.{other} = "{value}"; set that, or leave it out'
+            )
+    return run.model_copy(update={"policy": suited(run.policy, run.inner, given=policy)})
+
+
+def suited(policy: Policy, inner: InnerSpec, given: Container[str] = ()) -> Policy:
+    """With the defaults that this optimizer needs, for the parameters that were not `given`."""
+    if inner.optimizer == "muon" and policy.tensor_ratio and "max_tensor" not in given:
+        return policy.model_copy(update={"max_tensor": MUON_MAX_TENSOR})
+    return policy
 
 
 def parse(kind: type[Model], table: Table, source: str) -> Model:
@@ -142,6 +174,8 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
 def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:
     for part in map(str, place):
         kind = type(VERSIONS[part]) if get_args(kind) else kind.model_fields[part].annotation
+        if NoneType in get_args(kind):  # a table that may be left out
+            kind = get_args(kind)[0]
     return sorted([*kind.model_fields, *["preset"] * (kind is RunConfig)])
 
 
@@ -151,8 +185,14 @@ def _read(path: Path) -> Table:
         table = _lowered(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}{_hint(text, str(error))}") from error
-    for section, key in ("data", "path"), ("model", "pretrained"), ("model", "from_run"):
-        if isinstance(part := table.get(section), dict) and isinstance(value := part.get(key), str):
+    data, model = _table(table, "data"), _table(table, "model")
+    for part, key in (
+        (data, "path"),
+        (_table(data, "final"), "path"),
+        (model, "pretrained"),
+        (model, "from_run"),
+    ):
+        if isinstance(value := part.get(key), str):
             # Unlike pathlib's, these two take any text without raising.
             nearby = path.parent / os.path.expanduser(value)  # noqa: PTH111
             part[key] = str(nearby) if key == "path" or os.path.isdir(nearby) else value  # noqa: PTH112

@@ -43,7 +43,7 @@ class Needs:
     def of(cls, name: str) -> "Needs":
         preset, room = config.load(None, name), sizing.Room()
         spec = model.describe(preset.model.architecture, **preset.model.config or {})
-        footprint = Footprint.of(spec, preset.outer.k, preset.outer.gathered)
+        footprint = Footprint.of(spec, preset.outer.k, preset.outer.gathered, preset.inner.optimizer)
         phases, length = sizing.phases(preset.timing, footprint, room), preset.data.sequence_length
         tokens, gpu = default_micro_batch(length) * length, name != "tiny"
 

@@ -1,5 +1,6 @@
 """From run.toml to all that a manifest says, with every check made before anything is published."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +14,10 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from neurons.corpus.prepared import Index, Prepared
 from neurons.discovery import Finder
 from neurons.errors import UserError
-from neurons.owner import origin, sizing
+from neurons.owner import ending, origin, sizing
 from neurons.owner.config import RunConfig
 from neurons.protocol.documents import sha256
-from neurons.protocol.manifest import DataSpec, Manifest, ModelSpec
+from neurons.protocol.manifest import DataSpec, FinalSpec, Manifest, ModelSpec
 from neurons.protocol.windows import Phases, Timing
 from neurons.training import model, shards, text
 from neurons.training.footprint import Footprint
@@ -65,9 +66,14 @@ def plan(
             raise UserError(f"agreement.validators holds {hotkey!r}, which is not a hotkey's address")
     if config.agreement.validators == ():
         raise UserError("agreement.validators is empty, so nobody could vote; name a hotkey, or leave it out")
+    ending.check_decay(config)
     source = origin.find(config.model, finder)
     prepared = _data(config, source, corpus)
-    index = prepared.index
+    index, files, final = prepared.index, prepared.shards, None
+    if table := config.data.final:
+        step, last = ending.final_step(config, table), ending.final_data(config, table, prepared)
+        final = FinalSpec(from_step=step, shards=last.index.shards, held_out=last.index.held_out)
+        files = ChainMap(files, last.shards)  # type: ignore[arg-type]  # it is only read, a shard at a time
     data = DataSpec(
         tokenizer=index.tokenizer,
         sequence_length=index.sequence_length,
@@ -75,16 +81,17 @@ def plan(
         held_out=index.held_out,
         uids=config.data.uids or room.max_uids,
         max_slices=config.data.max_slices,
+        final=final,
     )
     spec = source.spec if source else _new_model(config, index)
     _require_fit(spec, index)
-    footprint = Footprint.of(spec, config.outer.k, config.outer.gathered)
+    footprint = Footprint.of(spec, config.outer.k, config.outer.gathered, config.inner.optimizer)
     phases = sizing.phases(config.timing, footprint, room)
     sizing.check_data(data, config.inner, config.policy.sample, room)
     if len(data.model_dump_json()) > Manifest.MAX_BYTES - 2**16:
+        count = len(data.shards) + (len(final.shards) if final else 0)
         raise UserError(
-            f"{len(data.shards):,} shards are too many for a manifest; "
-            "prepare the data with a larger --shard-sequences"
+            f"{count:,} shards are too many for a manifest; prepare the data with a larger --shard-sequences"
         )
     return Plan(
         config=config,
@@ -93,7 +100,7 @@ def plan(
         first_model=source.load if source else partial(model.seeded, spec, config.seed),
         data=data,
         tokenizer=prepared.tokenizer,
-        shards=prepared.shards,
+        shards=files,
         footprint=footprint,
         phases=phases,
     )

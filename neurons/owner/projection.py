@@ -72,7 +72,10 @@ class Projection:
         """On a new subnet that is full. Unlike `run create`, it takes a window that is too long."""
         run, room = config.load(None, name, {"timing": {"link_mbps": link_mbps}}), sizing.Room()
         spec = model.describe(run.model.architecture, **run.model.config or {})
-        footprint, timing = Footprint.of(spec, run.outer.k, run.outer.gathered), run.timing
+        footprint, timing = (
+            Footprint.of(spec, run.outer.k, run.outer.gathered, run.inner.optimizer),
+            run.timing,
+        )
         least = sizing.least_phases(footprint, link_mbps, room.block_time_s)
         # Unchecked, since a slow link can ask for a longer phase than a manifest holds.
         phases = Phases.model_construct(

@@ -77,12 +77,13 @@ def check_data(data: DataSpec, inner: InnerSpec, sample: int, room: Room) -> Non
             "its own; raise it, or leave it out"
         )
     needed = least_sequences(data.uids * data.max_slices, inner, sample)
-    if data.sequences < needed:
-        raise UserError(
-            f"there is too little data for the miners: {data.sequences:,} sequences, where a window needs "
-            f"{needed:,} ({data.uids} uids x {data.max_slices} slices x {inner.steps} steps x batch "
-            f"{inner.batch}, and a control sample); add data, or lower one of those"
-        )
+    for name, part in ("data", data), ("final data", data.final):
+        if part and part.sequences < needed:
+            raise UserError(
+                f"there is too little {name} for the miners: {part.sequences:,} sequences, where a window "
+                f"needs {needed:,} ({data.uids} uids x {data.max_slices} slices x {inner.steps} steps x "
+                f"batch {inner.batch}, and a control sample); add data, or lower one of those"
+            )
 
 
 def _check_length(blocks: int, room: Room) -> None:

@@ -1,0 +1,145 @@
+"""Muon, the stable rate and the final data, from run.toml to the owner's bucket."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from neurons.cli import create
+from neurons.corpus.prepare import Options, prepare
+from neurons.errors import UserError
+from neurons.local.subnet import OWNER
+from neurons.owner import config, plan, sizing
+from neurons.owner.amend import Request, amended
+from neurons.owner.publish import Publisher
+from neurons.service.settings import Settings
+from tests.corpus.corpora import prose
+from tests.owner.world import World
+
+ROOM = sizing.Room(tempo_blocks=60)
+RUN = """
+preset = "tiny"
+[data]
+path = "first"
+uids = 4
+[inner]
+steps = 2
+batch = 2
+warmup_steps = 4
+"""
+WSD = 'schedule = "wsd"\n'
+ALL = f'optimizer = "Muon"\n{WSD}[data.final]\npath = "final"'
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("options")
+    first = Options(vocabulary=300, sequence_length=8, held_out=2)
+    same = replace(first, vocabulary=None, tokenizer=str(folder / "first" / "tokenizer.json"))
+    kinds = {
+        "first": first,
+        "final": replace(same, max_tokens=8 * 202),
+        "short": replace(same, max_tokens=8 * 12),
+        "longer": replace(same, sequence_length=16),
+        "foreign": first,
+    }
+    for seed, (name, options) in enumerate(kinds.items()):
+        (text := folder / f"{name}.txt").write_text(prose(2000, seed), "utf-8")
+        prepare([text], folder / name, options)
+    return folder
+
+
+def written(folder, text):
+    (path := folder / "run.toml").write_text(RUN + text, "utf-8")
+    return path
+
+
+def planned(folder, text):
+    return plan.plan(config.load(written(folder, text)), ROOM)
+
+
+def published(folder, tmp_path, text):
+    world = World(tmp_path)
+    Publisher(world.finder(OWNER), world.store(OWNER), world.key(OWNER)).publish(planned(folder, text))
+    world.chain.advance(3)
+    return world, world.finder().run()
+
+
+def test_nodes_find_the_options_and_the_final_data_which_starts_with_the_decay(folder, tmp_path):
+    world, run = published(folder, tmp_path, ALL)
+    inner, data = run.manifest.inner, run.manifest.data
+    assert (inner.optimizer, inner.decay_from(200), data.final.from_step) == ("muon", 160, 160)
+    assert json.loads(run.signed.data)["body"]["version"] == 2
+    dataset = run.dataset(world.store("a"))
+    assert dataset.batch(data.pool(160)).shape == (200, 8)
+    assert not dataset.final_held_out().equal(dataset.held_out())
+
+
+def test_under_cosine_it_starts_at_the_step_that_is_named(folder):
+    assert planned(folder, '[data.final]\npath = "final"\nfrom_step = 199').data.final.from_step == 199
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('optimizer = "sgd"', "inner.optimizer is 'sgd'.*'adamw' or 'muon'"),
+        ('schedule = "linear"', "inner.schedule is 'linear'.*'cosine' or 'wsd'"),
+        ("momentum = 0.95", 'inner.momentum needs inner.optimizer = "muon"'),
+        ("decay_share = 0.2", 'inner.decay_share needs inner.schedule = "wsd"'),
+        (f"{WSD}decay_share = 20", "inner.decay_share is 20"),
+        (f"{WSD}decay_share = 0.995", "warmup_steps is 4, but the decay starts after 2 inner steps"),
+        ('[data.final]\npath = "final"', "from_step is missing.*name a step"),
+        (f'{WSD}decay_share = 0\n[data.final]\npath = "final"', "from_step is missing"),
+        ("[data.final]\nfrom_step = 3", "data.final.path is missing"),
+        ('[data.final]\npath = "final"\nfrom_stp = 3', "data.final.from_stp .*did you mean from_step"),
+        ('[data.final]\npath = "final"\nfrom_step = 0', "data.final.from_step is 0"),
+        ('[data.final]\npath = "final"\nfrom_step = 200', "from_step is 200, but the run ends once 200"),
+        (f'{WSD}[data.final]\npath = "absent"', "absent does not exist"),
+        (f'{WSD}[data.final]\npath = "foreign"', "another tokenizer.*--tokenizer .*first.tokenizer.json"),
+        (f'{WSD}[data.final]\npath = "longer"', "sequences of 16 tokens.*--sequence-length 8"),
+        (f'{WSD}[data.final]\npath = "short"', "too little final data for the miners: 10 sequences"),
+    ],
+)
+def test_a_wrong_option_gets_one_message_that_names_the_cause(folder, text, message):
+    with pytest.raises(UserError, match=message):
+        planned(folder, text)
+
+
+def test_an_amendment_keeps_the_options_and_must_fit_the_final_data(folder, tmp_path):
+    world, run = published(folder, tmp_path, ALL)
+
+    def amend(**request):
+        return amended(run, Request(**request), world.key(OWNER), world.chain.head, ROOM).manifest
+
+    after = amend(terms={"inner_steps": 3})
+    assert (after.inner, after.data) == (
+        run.manifest.inner.model_copy(update={"steps": 3}),
+        run.manifest.data,
+    )
+    assert amend(policy="hardened", terms={"burn": 0.5}).policy.tensor_ratio == 64
+    with pytest.raises(UserError, match="too little final data"):
+        amend(terms={"inner_steps": 20})
+
+
+@pytest.mark.parametrize(
+    ("text", "ratio"),
+    [
+        ("", 16),
+        ('optimizer = "muon"', 64),
+        ('optimizer = "muon"\n[policy]\nmax_tensor = 16', 16),
+        ('optimizer = "muon"\n[policy]\nname = "paper"', None),
+    ],
+)
+def test_muon_widens_the_limit_on_one_tensor_unless_the_owner_sets_it(folder, text, ratio):
+    assert config.load(written(folder, text)).policy.tensor_ratio == ratio
+
+
+def test_a_dry_run_says_how_the_run_will_train(folder, monkeypatch, capsys):
+    monkeypatch.setattr("neurons.cli.create.logger.remove", lambda: None)
+    file = written(folder, f'optimizer = "muon"\n{WSD}')
+    create.command(Settings(), file, None, None, None, True, True, final_data=folder / "final")
+    out, err = capsys.readouterr()
+    summary = json.loads(out)
+    expected = {"optimizer": "muon", "schedule": "wsd", "decay_from": 160, "final_data_from": 160}
+    assert (summary["training"], summary["final_tokens"]) == (expected, 1600)
+    assert "Muon at 0.005, with a stable rate that decays from step 160; final data from step 160" in err
