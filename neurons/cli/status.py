@@ -43,6 +43,7 @@ def show(console: Console, status: Json, own: str | None) -> None:
             f"from window {change['window']}: {', '.join(change['differences']) or 'nothing'}"
             for change in status["amendments"]
         ),
+        "Training": status.get("training", {}).get("summary"),
         "Window": f"{status['window']}, {when}, at block {status['block']:,}",
         "Model": f"step {status['step']:,} of {status['steps']:,}{loss}",
         "Checkpoint": saved and f"step {saved['applied']:,}, {saved['model']}",

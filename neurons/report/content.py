@@ -51,6 +51,7 @@ def _run(chronicle: Chronicle, ledger: Ledger) -> dict[str, object]:
         "places": manifest.outer.gathered,
         "phases": dict(manifest.timing.phases),
         "amendments": changes.amendments(ledger.terms),
+        "final_from": manifest.data.final.from_step if manifest.data.final else None,
         "windows": chronicle.windows,
         "missed": chronicle.missed,
         "stepless": chronicle.stepless,

@@ -35,6 +35,7 @@ D = TypeVar("D", bound=Signable)
 
 V1, AMENDED = GOLDEN / "v1", GOLDEN / "v1" / "amended"
 RUNS = [V1 / "hardened", V1 / "paper", AMENDED, GOLDEN / "v2" / "hardened"]
+OPTIONS = GOLDEN / "v2" / "options"  # a manifest with Muon, wsd and final data, and no records
 # The golden files' signers.
 KEYS = {key.ss58_address: key for key in (throwaway_key(0, name) for name in (OWNER, "v", "validator", "a"))}
 BYTES_A_BYTE, FIXED_BYTES = 200, 2**21
@@ -179,10 +180,10 @@ def manifests() -> Signables[Manifest]:
     def use(manifest: Signed[Manifest], number: int) -> None:
         _use_terms(Terms(manifest))
         ledger = Ledger(manifest, "validator")
-        for _, record in history_of(RUNS[number])[:3]:
+        for _, record in history_of(RUNS[number])[:3] if number < len(RUNS) else ():
             ledger.payout = require_sound(ledger.settle(record.evidence))
 
-    return Signables(Manifest, [body_of(run / "manifest.json") for run in RUNS], use)
+    return Signables(Manifest, [body_of(run / "manifest.json") for run in [*RUNS, OPTIONS]], use)
 
 
 def amendments() -> Signables[Amendments]:
@@ -257,10 +258,12 @@ def _use_terms(terms: Terms) -> None:
     manifest = terms.revisions[-1]
     require(math.isfinite(manifest.learning_rate(3, 0)), "the learning rate is not finite")
     require(manifest.outer.lr <= 2**40, "`sparseloco.apply` would refuse the outer rate")
-    assignment = Assignment(manifest, "seed")
-    assignment.sequences(1, 1)
-    assignment.assigned_sample(4095, manifest.data.max_slices, "seal")
-    require(len(assignment.control_sample("seal")) == manifest.policy.sample, "the control sample is short")
+    for applied in 0, manifest.outer.steps:
+        assignment = Assignment(manifest, "seed", applied)
+        assignment.sequences(1, 1)
+        assignment.assigned_sample(4095, manifest.data.max_slices, "seal")
+        control = assignment.control_sample("seal")
+        require(len(control) == manifest.policy.sample, "the control sample is short")
 
 
 def require_sound(payout: Payout) -> Payout:

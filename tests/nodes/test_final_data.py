@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from neurons.chain import ChainError
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.manifest import FinalSpec, Manifest
+from neurons.report import write
 from neurons.run import Draft
 from neurons.service.status import look
 from neurons.training import shards
@@ -18,6 +19,7 @@ from simulation import toy
 from tests.audit.tools import Command, Run, changed
 from tests.nodes.harness import Failing, ToyNet
 from tests.nodes.test_minority import sabotage
+from tests.report.test_report import embedded
 
 FROM_STEP = 3
 HALF = toy.VOCABULARY // 2  # the first data has only the tokens below it, and the final data the rest
@@ -113,6 +115,10 @@ def test_memory_is_not_tested_across_the_switch(calm):
 def test_status_says_so(calm):
     training = look(calm.run, calm.chain.connect(calm.hotkey("a")), calm.store("a"))["training"]
     assert (training["final_data_from"], training["on_final_data"]) == (FROM_STEP, True)
+
+
+def test_the_report_says_so(calm, tmp_path):
+    assert embedded(write(str(calm.buckets), tmp_path / "report.html"))["run"]["final_from"] == FROM_STEP
 
 
 def test_records_keep_to_the_first_held_out_data_and_the_final_loss_is_reported(tmp_path):

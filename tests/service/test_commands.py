@@ -179,7 +179,8 @@ def test_create_amend_and_status(published, gauntlet):
         1,
         False,
     )
-    assert "(you)" in gauntlet("status", published("miner")).out
+    shown = gauntlet("status", published("miner")).out
+    assert "(you)" in shown and "Training   AdamW at" in shown
     one_message(gauntlet("status", *where[:4]), 1, "only https")
 
 

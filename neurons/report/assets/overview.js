@@ -43,7 +43,8 @@ function overview() {
       card(
         "loss",
         "Held-out loss",
-        "In nats a token, at the start of each window.",
+        "In nats a token, at the start of each window." +
+          (run.final_from ? ` It stays on the first data, so it may rise once the final data starts, at step ${run.final_from}.` : ""),
         seriesChart(
           "loss",
           "Held-out loss",
