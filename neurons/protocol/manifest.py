@@ -200,6 +200,13 @@ class Manifest(Signable):
         return self
 
     @model_validator(mode="after")
+    def _loses_nothing_when_written(self) -> Self:
+        for name in self.inner.unused():
+            if getattr(self.inner, name) != InnerSpec.model_fields[name].default:
+                raise ValueError(f"inner.{name} is set, but its optimizer and schedule do not use it")
+        return self
+
+    @model_validator(mode="after")
     def _reaches_its_final_data(self) -> Self:
         if (final := self.data.final) and final.from_step >= self.outer.steps:
             raise ValueError(f"the final data starts at step {final.from_step}, when the run has ended")
