@@ -25,6 +25,11 @@ def density(k: int) -> str:
     return f"SparseLoCo {100 * k / 4096:.3g}%"
 
 
+def at_density(trial: Trial, k: int) -> Trial:
+    """More values make a longer step, so the outer rate falls to match."""
+    return trial.but(k=k, outer_lr=float(f"{trial.outer_lr * (trial.k / k) ** 0.5:.3g}"))
+
+
 SPARSE = density(128)
 
 
@@ -53,7 +58,7 @@ class Studies:
     async def interval(self) -> list[Row]:
         rows = await self.sweep("sync_every", INTERVALS)
         denser = [
-            row.best.trial.but(k=1024)
+            at_density(row.best.trial, 1024)
             for row in rows
             if row.label == SPARSE and row.best.trial.sync_every > H
         ]
@@ -68,9 +73,10 @@ class Studies:
         return await _all(
             self.row(SPARSE, base),
             self.row("no error feedback", base.but(beta=0.0), short),
+            self.row("error feedback decays by 0.99", base.but(beta=0.99)),
             self.row("Random-k", base.but(random=True), short),
             self.row("mean over senders", base.but(mean="senders", outer_lr=base.outer_lr / 4), short),
-            *(self.row(density(k), base.but(k=k), 2, down=True) for k in (256, 1024, 4096)),
+            *(self.row(density(k), at_density(base, k), 2) for k in (256, 1024, 4096)),
             *(self.row(f"{bits}-bit values", base.but(bits=bits)) for bits in (1, 4, 32)),
             self.row("chunks of 256", base.but(side=16)),
             self.row("whole tensors", base.but(side=None)),

@@ -40,7 +40,7 @@ def test_the_search_spends_its_budget_and_finds_the_best():
     start = Trial(method="diloco", lr=0.004)
     for budget in (1, 2, 7, 20):
         tried = asyncio.run(search(bowl, start, ("outer_lr", "lr"), budget))
-        assert len({each.trial for each in tried}) == budget
+        assert len({(round(each.trial.lr, 6), round(each.trial.outer_lr, 4)) for each in tried}) == budget
     assert best(tried[:7]).trial == start.but(lr=0.016, outer_lr=0.5)
 
 
