@@ -96,7 +96,8 @@ class Recipe:
             outer=self.outer,
             timing=self.timing,
             agreement=self.agreement,
-            policy=suited(self.policy, self.inner, given=self.policy.model_fields_set),
+            # The tokenizer is trained on this text, so the policy's own range for norms is enough.
+            policy=suited(self.policy, self.inner, self.outer, {*self.policy.model_fields_set, "norm_range"}),
             burn=self.burn,
         )
         return Draft(sign(manifest, owner), tokenizer_json, files, params)

@@ -48,7 +48,7 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
         raise UserError(f"--policy is {request.policy!r}; choose {' or '.join(LATEST)}")
 
     before = Amendment.restating(latest, window)
-    policy = suited(LATEST[request.policy], latest.inner) if request.policy else latest.policy
+    policy = suited(LATEST[request.policy], latest.inner, latest.outer) if request.policy else latest.policy
     table = before.model_dump(mode="json") | request.terms
     table["policy"] = policy.model_dump(mode="json") | request.parameters
     table["phases"] |= request.phases

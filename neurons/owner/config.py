@@ -26,6 +26,7 @@ PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
 LEAST_LINK_MBPS = 0.001
 # Muon's matrices are the median, and drift less than the tensors that AdamW keeps: honest updates pass 16.
 MUON_MAX_TENSOR = 64.0
+NORM_SLACK = 1.25  # for weight decay, and for rounding to two bits
 
 FORMS = {
     "name": "use up to 64 letters, digits, dots, dashes and underscores",
@@ -142,14 +143,20 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
             raise UserError(
                 f'{source}: inner.{key} needs inner.{other} = "{value}"; set that, or leave it out'
             )
-    return run.model_copy(update={"policy": suited(run.policy, run.inner, given=policy)})
+    return run.model_copy(update={"policy": suited(run.policy, run.inner, run.outer, given=policy)})
 
 
-def suited(policy: Policy, inner: InnerSpec, given: Container[str] = ()) -> Policy:
-    """With the defaults that this optimizer needs, for the parameters that were not `given`."""
-    if inner.optimizer == "muon" and policy.tensor_ratio and "max_tensor" not in given:
-        return policy.model_copy(update={"max_tensor": MUON_MAX_TENSOR})
-    return policy
+def suited(policy: Policy, inner: InnerSpec, outer: OuterSpec, given: Container[str] = ()) -> Policy:
+    """With limits that this run's honest updates stay within, for the parameters that were not `given`."""
+    limits = dict[str, object]()
+    if inner.optimizer == "muon" and policy.tensor_ratio:
+        limits["max_tensor"] = MUON_MAX_TENSOR
+    if policy.norm_range:
+        # The output rows of tokens that the data lacks move one way in every step, so error feedback
+        # holds all of its windows' worth there. In a small model those rows are much of an update.
+        held = outer.steps if outer.beta == 1 else min(outer.steps, 1 / (1 - outer.beta))
+        limits["norm_range"] = policy.norm_range[0], max(policy.norm_range[1], round(NORM_SLACK * held, 1))
+    return policy.model_copy(update={name: limit for name, limit in limits.items() if name not in given})
 
 
 def parse(kind: type[Model], table: Table, source: str) -> Model:

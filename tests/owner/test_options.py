@@ -4,7 +4,10 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
+import sparseloco
+from gauntlet.policies import LATEST
 from neurons.cli import create
 from neurons.corpus.prepare import Options, prepare
 from neurons.errors import UserError
@@ -13,7 +16,10 @@ from neurons.owner import config, plan, sizing
 from neurons.owner.amend import Request, amended
 from neurons.owner.publish import Publisher
 from neurons.service.settings import Settings
+from neurons.training import model
+from neurons.training.inner import Trainer
 from tests.corpus.corpora import prose
+from tests.nodes.harness import TINY, draft
 from tests.owner.world import World
 
 ROOM = sizing.Room(tempo_blocks=60)
@@ -132,6 +138,36 @@ def test_an_amendment_keeps_the_options_and_must_fit_the_final_data(folder, tmp_
 )
 def test_muon_widens_the_limit_on_one_tensor_unless_the_owner_sets_it(folder, text, ratio):
     assert config.load(written(folder, text)).policy.tensor_ratio == ratio
+
+
+@pytest.mark.parametrize(
+    ("text", "limits"),
+    [
+        ("", (0.02, 25)),
+        ("[outer]\nbeta = 0.5", (0.02, 10)),
+        ("[outer]\nbeta = 1\nsteps = 40", (0.02, 50)),
+        ("[policy]\nnorm_range = [0.1, 5]", (0.1, 5)),
+        ('[policy]\nname = "paper"', None),
+    ],
+)
+def test_the_ceiling_on_norms_follows_what_error_feedback_can_hold(folder, text, limits):
+    assert config.load(written(folder, text)).policy.norm_range == limits
+
+
+def test_an_honest_miner_stays_under_it_when_the_data_lacks_most_tokens(folder):
+    run = config.load(written(folder, "lr = 1e-4\nfinal_lr_share = 1\n[outer]\nk = 64"))
+    manifest = draft().manifest.doc.model_copy(
+        update={key: getattr(run, key) for key in ("inner", "outer", "policy")}
+    )
+    spec = model.describe(vocab_size=2048, tie_word_embeddings=True, **TINY.sizes)
+    params, trainer = model.seeded(spec, 0), Trainer(model.build(spec), manifest, 8)
+    text = torch.randint(4, (40, 2, 4, 16), generator=torch.Generator().manual_seed(0))
+    for applied, batches in enumerate(text):
+        trainer.train(params, applied, batches)
+        update = sparseloco.Payload(trainer.compress(params), trainer.compressor.layout)
+        sparseloco.apply(params, [update])
+    unsuited = manifest.model_copy(update={"policy": LATEST["hardened"]})
+    assert unsuited.norm_bounds(40, update.count)[1] < update.norm < manifest.norm_bounds(40, update.count)[1]
 
 
 def test_a_dry_run_says_how_the_run_will_train(folder, monkeypatch, capsys):
