@@ -3,13 +3,20 @@
 Shapes: P parameters, G replicas that go together, B sequences, T tokens.
 """
 
+import sys
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.exc import ShortenTraceback
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from neurons.training import model
 from neurons.training.devices import Compute
 from scripts.experiments.scale import Scale
+
+Kernel = Callable[[Tensor, Tensor], Tensor]
 
 
 class Network:
@@ -26,6 +33,8 @@ class Network:
         self.shapes = model.shapes(dict(by_rank))
         self.sizes = [param.numel() for _, param in by_rank]
         self.decayed = sum(param.numel() for _, param in by_rank if param.ndim > 1)  # these come first
+        self.compiles = scale.compiled
+        self.kernels: dict[torch.Size, Kernel] = {}  # by the shape of the tokens
 
     def first(self, seed: int) -> Tensor:
         return self.flat(model.seeded(self.spec, seed))
@@ -40,16 +49,34 @@ class Network:
 
     def gradients(self, params_GP: Tensor, tokens_GBT: Tensor) -> Tensor:
         """Of each replica's mean loss, clipped."""
-        leaf_GP = params_GP.detach().requires_grad_()
-        for part_GBT in tokens_GBT.to(leaf_GP.device).split(self.scale.micro_batch, dim=1):
-            if len(leaf_GP) == 1:
-                total = self._summed(self.named(leaf_GP.squeeze(0)), part_GBT[0])
+        inputs = params_GP.detach().contiguous(), tokens_GBT.to(params_GP.device).contiguous()
+        if tokens_GBT.shape not in self.kernels:
+            self.kernels[tokens_GBT.shape] = self._compiled(*inputs) if self.compiles else self._gradients
+        return self.kernels[tokens_GBT.shape](*inputs)
+
+    def _compiled(self, *inputs: Tensor) -> Kernel:
+        """Traced first, so that the compiler sees one graph of plain operations."""
+        graph = make_fx(lambda params, tokens: self._gradients(params, tokens))(*inputs)  # takes no method
+        kernel: Kernel = torch.compile(graph, dynamic=False)
+        try:
+            kernel(*inputs)
+        except ShortenTraceback:  # what a failed backend raises
+            print("torch.compile failed, perhaps for lack of g++; trials will be slower", file=sys.stderr)
+            self.compiles = False
+            return self._gradients
+        return kernel
+
+    def _gradients(self, params_GP: Tensor, tokens_GBT: Tensor) -> Tensor:
+        gradient, total_GP = torch.func.grad(self._summed), torch.zeros_like(params_GP)
+        for part_GBT in tokens_GBT.split(self.scale.micro_batch, dim=1):
+            if len(params_GP) == 1:
+                named = gradient(self.named(params_GP[0]), part_GBT[0])
             else:
-                total = torch.vmap(self._summed)(self.named(leaf_GP), part_GBT).sum()
-            (total / tokens_GBT.shape[1]).backward()
-        assert leaf_GP.grad is not None
-        norm_G1 = leaf_GP.grad.norm(dim=1, keepdim=True)
-        return leaf_GP.grad.mul_((self.scale.max_grad_norm / (norm_G1 + 1e-6)).clamp(max=1.0))
+                named = torch.vmap(gradient)(self.named(params_GP), part_GBT)
+            total_GP += torch.cat([each.reshape(len(params_GP), -1) for each in named.values()], dim=1)
+        mean_GP = total_GP / tokens_GBT.shape[1]
+        norm_G1 = mean_GP.norm(dim=1, keepdim=True)
+        return mean_GP.mul_((self.scale.max_grad_norm / (norm_G1 + 1e-6)).clamp(max=1.0))
 
     def decay(self, params: Tensor, lr: float) -> None:
         params[..., : self.decayed] *= 1 - lr * self.scale.weight_decay

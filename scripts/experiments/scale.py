@@ -16,6 +16,7 @@ class Scale(Frozen):
     held_out: int  # sequences to tune on, and as many again to report
     micro_batch: int
     together: int  # replicas that share one batched pass, which makes a small model faster
+    compiled: bool = False  # pays where small operations, not matrix products, take the time
     weight_decay: float = 0.1
     max_grad_norm: float = 1.0
 
@@ -52,6 +53,7 @@ SMALL = Scale(
     held_out=1024,
     micro_batch=128,
     together=8,
+    compiled=True,
 )
 # From the hyperparameters in the SparseLoCo authors' repository.
 PAPER = Scale(

@@ -1,6 +1,7 @@
 """Each method against an identity that it must satisfy, or against a loop in plain torch."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -249,3 +250,19 @@ def test_the_large_scale_is_the_papers():
 def test_the_schedule_peaks_after_warm_up_and_ends_at_a_tenth():
     rates = [SMALL.rate(step) for step in range(SMALL.steps)]
     assert rates.index(max(rates)) == SMALL.warmup_steps - 1 and rates[-1] == pytest.approx(0.1, abs=1e-4)
+
+
+def broken(graph, inputs):
+    raise OSError("no compiler")
+
+
+@pytest.mark.parametrize("backend", ["eager", broken])
+def test_a_traced_gradient_follows_its_inputs_and_needs_no_compiler(
+    network, data, monkeypatch, capsys, backend
+):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    compiled = variant(compiled=True)
+    for seed, batch in enumerate(tokens(data, 4)[:2]):
+        params = network.first(seed).repeat(4, 1)
+        assert apart(compiled.gradients(params, batch), network.gradients(params, batch)) < 1e-6
+    assert capsys.readouterr().err.count("trials will be slower") == (backend is broken)
