@@ -36,6 +36,8 @@ def show(console: Console, status: Json, own: str | None) -> None:
     else:
         when = f"opens in {blocks(left)}" if phase == "waiting" else f"{phase} phase for {blocks(left)} more"
     loss = "" if status["loss"] is None else f", held-out loss {status['loss']:.3f}"
+    if (measured := status.get("loss_step")) not in (None, status["step"]):
+        loss += f" at step {measured:,}"
     saved, recorded = status["checkpoint"], status["recorded_window"]
     lines = {
         "Run": f"{status['name']} ({status['run'][:16]}), policy {status['policy']}",

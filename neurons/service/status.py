@@ -83,6 +83,7 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
         "steps": run.manifest.outer.steps,
         "training": _training(run.manifest, step),
         "loss": record.loss if record else None,
+        "loss_step": record.proposed.applied if record else None,  # the model that its window started from
         "checkpoint": saved.model_dump() if saved else None,
         "recorded_window": record.window if record else None,
         "recorded_by": record.validator if record else None,

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from loguru import logger
 from pydantic import ValidationError
+from rich.console import Console
 
 from neurons.chain import ChainError
+from neurons.cli.status import show
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.manifest import FinalSpec, Manifest
 from neurons.report import write
@@ -115,6 +117,14 @@ def test_memory_is_not_tested_across_the_switch(calm):
 def test_status_says_so(calm):
     training = look(calm.run, calm.chain.connect(calm.hotkey("a")), calm.store("a"))["training"]
     assert (training["final_data_from"], training["on_final_data"]) == (FROM_STEP, True)
+
+
+def test_status_names_the_step_that_its_loss_is_of(calm):
+    status = look(calm.run, calm.chain.connect(calm.hotkey("a")), calm.store("a"))
+    record, console = calm.record(status["recorded_window"]), Console(record=True)
+    assert status["loss_step"] == record.proposed.applied == status["step"] - 1
+    show(console, status, None)
+    assert f"held-out loss {record.loss:.3f} at step {record.proposed.applied}\n" in console.export_text()
 
 
 def test_the_report_says_so(calm, tmp_path):
