@@ -158,21 +158,25 @@ class Shards:
 
 class MinerStates:
     refusal: type[Exception] = FormatError
+    state, run = GOLDEN / "v1", GOLDEN / "v1" / "hardened"
 
     def __init__(self) -> None:
-        self.sound = (GOLDEN / "v1" / "miner.safetensors").read_bytes()
-        self.manifest = read_signed(Manifest, (GOLDEN / "v1/hardened/manifest.json").read_bytes()).doc
+        self.sound = (self.state / resume.STATE).read_bytes()
+        self.manifest = read_signed(Manifest, (self.run / "manifest.json").read_bytes()).doc
         self.folder = tempfile.TemporaryDirectory()
         self.parse(self.sound)()  # compile now, outside any case's time and memory
 
     def mutate(self, rng: Random) -> bytes:
         return safetensors_file(rng, self.sound)
 
+    def model(self, layer: torch.nn.Module) -> torch.nn.Module:
+        return layer
+
     def parse(self, data: bytes) -> Use:
-        path, network = Path(self.folder.name, "miner.safetensors"), torch.nn.Linear(3, 2)
+        path, layer = Path(self.folder.name, resume.STATE), torch.nn.Linear(3, 2)
         path.unlink(missing_ok=True)  # the last one may still be mapped
         path.write_bytes(data)
-        trainer = Trainer(network, self.manifest, micro_batch=1)
+        trainer = Trainer(self.model(layer), self.manifest, micro_batch=1)
         try:
             unsent = resume.load(path, "ab" * 32, "miner", trainer)
         except FormatError:
@@ -180,7 +184,7 @@ class MinerStates:
             raise
 
         def use() -> None:
-            network(torch.ones(3)).sum().backward()
+            layer(torch.ones(3)).sum().backward()
             trainer.optimizer.step()
             resume.save(path, "ab" * 32, "miner", trainer, unsent)
 
@@ -188,3 +192,10 @@ class MinerStates:
 
     def allowance(self, data: bytes) -> int:
         return FIXED_BYTES + BYTES_A_BYTE * len(data)
+
+
+class MuonStates(MinerStates):
+    state = run = GOLDEN / "v2" / "options"
+
+    def model(self, layer: torch.nn.Module) -> torch.nn.Module:
+        return torch.nn.ModuleList([layer])  # Muon steps only what is in a list of blocks

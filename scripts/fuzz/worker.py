@@ -48,6 +48,7 @@ TARGETS: dict[str, Callable[[], Target]] = {
     "checkpoint-part": partial(_make, "tensors", "Checkpoints", True),
     "shard": partial(_make, "tensors", "Shards"),
     "miner-state": partial(_make, "tensors", "MinerStates"),
+    "muon-state": partial(_make, "tensors", "MuonStates"),
 }
 
 
