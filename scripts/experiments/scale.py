@@ -55,6 +55,8 @@ SMALL = Scale(
     together=8,
     compiled=True,
 )
+# The `tiny` preset's model and batch. Python's library is too short for it.
+MEDIUM = SMALL.model_copy(update={"name": "medium", "sizes": llama(1024, 128, 2, 4, 256), "batch": 64})
 # From the hyperparameters in the SparseLoCo authors' repository.
 PAPER = Scale(
     name="512m",
@@ -68,4 +70,4 @@ PAPER = Scale(
     micro_batch=4,
     together=1,
 )
-SCALES = {scale.name: scale for scale in (SMALL, PAPER)}
+SCALES = {scale.name: scale for scale in (SMALL, MEDIUM, PAPER)}

@@ -55,6 +55,11 @@ class Studies:
         rows = [self.searched(label, SEEDS) for label in self.starts]
         return await _all(*rows[:3], local_momentum(), *rows[3:])
 
+    async def outer(self) -> list[Row]:
+        """The outer rate alone, which is few enough trials for a larger scale."""
+        local = (self.row(label, self.starts[label], SWEEP_TRIALS) for label in (DILOCO, NO_MOMENTUM, SPARSE))
+        return await _all(self.row(DDP, self.starts[DDP]), *local)
+
     async def interval(self) -> list[Row]:
         rows = await self.sweep("sync_every", INTERVALS)
         denser = [

@@ -68,6 +68,17 @@ def headline(rows: Sequence[Row]) -> str:
     )
 
 
+def outer_rates(rows: Sequence[Row]) -> str:
+    def tried(row: Row) -> str:
+        outcomes = sorted(row.tried, key=lambda each: each.trial.outer_lr)
+        return "; ".join(f"{spread([each.loss])} at {each.trial.outer_lr:.3g}" for each in outcomes)
+
+    return table(
+        ("Method", "Best loss", "By outer rate"),
+        ((row.label, _loss(row), tried(row) if len(row.tried) > 1 else "") for row in rows),
+    )
+
+
 def sweep(rows: Sequence[Row], setting: str, name: str) -> str:
     cells = {
         (getattr(row.best.trial, setting), row.label): f"{_loss(row)} ({_settings(row)})" for row in rows
@@ -151,6 +162,8 @@ def sections(results: Results) -> Iterator[tuple[str, str]]:
     if "headline" in rows:
         yield "Loss against bytes", headline(rows["headline"])
         yield f"The cosine with {DILOCO}'s global momentum", cosines(rows["headline"])
+    if "outer" in rows:
+        yield "The outer rate", outer_rates(rows["outer"])
     if "interval" in rows:
         yield "Steps between syncs", sweep(rows["interval"], "sync_every", "H")
     if "replicas" in rows:

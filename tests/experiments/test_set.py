@@ -54,6 +54,7 @@ def test_methods_that_are_compared_get_the_same_budget(rows):
     searched = [row for row in rows["headline"] if row.label != studies.LOCAL_MOMENTUM]
     assert [len(row.tried) for row in searched] == [studies.HEADLINE_TRIALS] * 7
     assert all([each.trial.seed for each in row.seeds] == [0, 1, 2] for row in rows["headline"])
+    assert [len(row.tried) for row in rows["outer"]] == [1, *[studies.SWEEP_TRIALS] * 3]
     for study, setting, values in (("interval", "sync_every", 5), ("replicas", "replicas", 3)):
         diloco, sparse = (
             {getattr(row.best.trial, setting): len(row.tried) for row in rows[study] if row.label == label}
@@ -65,7 +66,8 @@ def test_methods_that_are_compared_get_the_same_budget(rows):
 def test_every_study_gets_its_table_and_plots(rows, tmp_path):
     text = command.write(tmp_path, Results(rows=rows, played={}))
     assert "| AdamW DDP | 99.000 ± 1.000 | 200 kB | 1 MB | 1× | lr 0.016 |" in text
-    assert text.count("## ") == 7 and (tmp_path / "tables.md").read_text(encoding="utf-8") == text
+    assert "| SparseLoCo 3.12% | 95.000 | 95.000 at 0.5; 94.000 at 1; 91.000 at 2 |" in text
+    assert text.count("## ") == 8 and (tmp_path / "tables.md").read_text(encoding="utf-8") == text
     assert {path.stem for path in tmp_path.glob("*.png")} == {
         "loss-against-bytes",
         "cosine",
