@@ -15,6 +15,8 @@ class Ring(Player, name="ring"):
     pooled: Params
 
     def rows(self, window: Window) -> list[torch.Tensor]:
+        for mate in self.team:  # their turns come later, and the step decides which data is theirs
+            mate.follow(window)
         return [torch.cat(step) for step in zip(*(mate.batches(window) for mate in self.team), strict=True)]
 
     def mine(self, value: torch.Tensor) -> torch.Tensor:
