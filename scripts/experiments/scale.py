@@ -55,16 +55,6 @@ SMALL = Scale(
     together=8,
     compiled=True,
 )
-# The `tiny` preset's model, and its batch for each replica: less noise in a step, but fewer steps.
-MEDIUM = SMALL.model_copy(
-    update={
-        "name": "medium",
-        "sizes": llama(1024, 128, 2, 4, 256),
-        "batch": 64,
-        "steps": 600,
-        "warmup_steps": 60,
-    }
-)
 # From the hyperparameters in the SparseLoCo authors' repository.
 PAPER = Scale(
     name="512m",
@@ -78,4 +68,4 @@ PAPER = Scale(
     micro_batch=4,
     together=1,
 )
-SCALES = {scale.name: scale for scale in (SMALL, MEDIUM, PAPER)}
+SCALES = {scale.name: scale for scale in (SMALL, PAPER)}
