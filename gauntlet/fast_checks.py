@@ -79,12 +79,15 @@ def check_norm(norm: float, least: float, most: float) -> Verdict:
     return Verdict.against(Code.OUT_OF_SCALE, f"its norm is {norm:.3g}, outside {least:.3g} to {most:.3g}")
 
 
-def check_shape(magnitudes: Mapping[str, float], ratio: float) -> Verdict:
-    """AdamW moves every tensor's values by about as much, so an update is its own yardstick."""
+def check_shape(magnitudes: Mapping[str, float], ratio: float, drift: float = 0.0) -> Verdict:
+    """AdamW moves most tensors' values by about as much, so an update is its own yardstick.
+
+    But a tensor that moves one way in every step piles up in error feedback, so values up to `drift` pass.
+    """
     if not magnitudes:
         return PASSED
     name, usual = max(magnitudes, key=magnitudes.__getitem__), median_low(magnitudes.values())
-    if magnitudes[name] <= ratio * usual:
+    if magnitudes[name] <= max(ratio * usual, drift):
         return PASSED
     times = magnitudes[name] / usual
     return Verdict.against(Code.OUT_OF_SCALE, f"{name} is {times:.3g} times as large as its median tensor")

@@ -7,9 +7,13 @@ from gauntlet import draws
 from gauntlet.evidence import Entry
 
 
-def line_up(incentives: Mapping[str, float], seed: str) -> list[str]:
-    """Highest on-chain incentive first. The seed breaks ties, which is how a new run starts."""
-    return sorted(draws.shuffled(incentives, seed, "gather"), key=lambda hotkey: -incentives[hotkey])
+def line_up(
+    incentives: Mapping[str, float], seed: str, setbacks: Mapping[str, float] | None = None
+) -> list[str]:
+    """Least setback first, then highest on-chain incentive. The seed breaks ties, as in a new run."""
+    behind = setbacks or {}
+    lot = draws.shuffled(incentives, seed, "gather")
+    return sorted(lot, key=lambda hotkey: (behind.get(hotkey, 0.0), -incentives[hotkey]))
 
 
 def choose(line: Sequence[str], slopes: Mapping[str, float], places: int, screen: float | None) -> list[str]:

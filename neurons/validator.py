@@ -70,7 +70,7 @@ class Validator(Node):
         with self.stopwatch("compute"):
             gradient = self.judge.gradient(intake.control_sample)
             voting = Voting(self.hotkey, self.chain, self.replica.head, intake, gradient)
-            slopes = voting.screen(self.suspended(intake))
+            slopes = voting.screen(self.suspended(intake), self.setbacks(intake))
         proposal = voting.propose(slopes) if in_time else None
 
         yield window.propose
@@ -169,6 +169,15 @@ class Validator(Node):
         standings = self.journal.ledger.payout.standings
         known = {h: standings.get((h, n.registered_at)) for h, n in intake.neurons.items()}
         return {hotkey for hotkey, standing in known.items() if standing and self.policy.suspends(standing)}
+
+    def setbacks(self, intake: Intake) -> dict[str, float]:
+        payout = self.journal.ledger.payout
+        return {
+            h: self.policy.setback(
+                payout.standings.get((h, n.registered_at)), payout.merits.get(h), n.incentive
+            )
+            for h, n in intake.neurons.items()
+        }
 
     def expected(self, intake: Intake) -> set[str]:
         """The miners that sealed, or that passed in our last record."""

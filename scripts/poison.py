@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons.arena.player import Game, Player
 from neurons.chain.embedded import Limits
 from neurons.local.recipe import Recipe
@@ -33,7 +33,7 @@ TARGET = 0.02
 VICTIM = "lm_head.weight"
 INSIDE = 0.95  # of a bound: coding the update again moves its norm a little
 LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)  # incentive comes back within three windows
-DEFAULT = HardenedV2(scored=2)
+DEFAULT = HardenedV3(scored=2)
 DEFENCES = {
     "default": DEFAULT,
     "clip": DEFAULT.model_copy(update={"screen": None, "norm_range": None, "max_tensor": None}),
@@ -46,6 +46,7 @@ class Bounds:
 
     norm: float
     tensor_ratio: float
+    drift: float = 0.0
 
 
 def _norm(update: Params) -> float:
@@ -76,6 +77,13 @@ def masked(update: Params, bounds: Bounds) -> Params:
     return sly_tensor(_scaled(update, -1.0) | {VICTIM: update[VICTIM]}, bounds)
 
 
+def masked_by_drift(update: Params, bounds: Bounds) -> Params:
+    """As `masked`, with the one tensor as large as drift may make it, and the rest at their own size."""
+    victim = update[VICTIM]
+    size = float(victim[victim != 0].square().mean().sqrt())
+    return _scaled(update, -1.0) | {VICTIM: victim * (INSIDE * bounds.drift / size)}
+
+
 @dataclass(frozen=True)
 class Poison:
     tamper: Callable[[Params, Bounds], Params]
@@ -89,6 +97,7 @@ POISONS = {
     "sly_norm": Poison(sly_norm),
     "sly_tensor": Poison(sly_tensor),
     "masked_reversed": Poison(masked),
+    "drift_reversed": Poison(masked_by_drift),
     "turn_reversed": Poison(lambda update, bounds: _scaled(sly_norm(update, bounds), -1.0), turns=True),
     "turn_one_tensor": Poison(one_tensor, turns=True),
 }
@@ -105,7 +114,8 @@ class Poisoner(Player):
             return update
         guarded = self.manifest.model_copy(update={"policy": DEFAULT})
         _, most = guarded.norm_bounds(self.replica.head.applied, self.exchange.max_values)
-        return self.poison.tamper(update, Bounds(most, DEFAULT.max_tensor or 1.0))
+        drift = guarded.drift_bound(self.replica.head.applied)
+        return self.poison.tamper(update, Bounds(most, DEFAULT.max_tensor or 1.0, drift))
 
 
 class Trusting(Validator):

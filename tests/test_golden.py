@@ -138,6 +138,17 @@ def test_records_of_version_2_under_hardened_v2():
     assert [entry.sealed_at for entry in evidence.entries] == expected["sealed_at"]
 
 
+def test_a_manifest_and_amendments_under_hardened_v3():
+    folder = V1.with_name("v3")
+    result, expected = replay(folder / "hardened"), json.loads((folder / "expected.json").read_text())
+    assert (result.mismatch, result.accounts.windows) == (None, 3)
+    assert [round(miner.paid, 9) for miner in result.accounts.miners()] == expected["paid"]
+    terms = result.ledger.terms
+    assert [(m.policy.version, m.policy.gather_share) for m in terms.revisions] == [(3, 0.75), (3, 0.5)]
+    assert [terms.drift_bound(0, applied) for applied in (0, 5, 19)] == pytest.approx(expected["drift"])
+    assert terms.revisions[0].encode() in (folder / "hardened/manifest.json").read_bytes()
+
+
 def test_documents_without_newer_options_are_written_as_they_were(tmp_path):
     stored = (V1 / "hardened/manifest.json").read_bytes()
     manifest = read_signed(Manifest, stored).doc

@@ -10,6 +10,7 @@ from pydantic import Discriminator, Tag
 
 from gauntlet.policies.hardened import HardenedV1
 from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.policies.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperV1
 
 
@@ -21,10 +22,13 @@ def _tag(policy: object) -> str:
 Policy = Annotated[
     Annotated[HardenedV1, Tag("hardened v1")]
     | Annotated[HardenedV2, Tag("hardened v2")]
+    | Annotated[HardenedV3, Tag("hardened v3")]
     | Annotated[PaperV1, Tag("paper v1")],
     Discriminator(_tag),
 ]
 
-VERSIONS: dict[str, Policy] = {_tag(policy): policy for policy in (HardenedV1(), HardenedV2(), PaperV1())}
-LATEST: dict[str, Policy] = {"hardened": HardenedV2(), "paper": PaperV1()}
+VERSIONS: dict[str, Policy] = {
+    _tag(policy): policy for policy in (HardenedV1(), HardenedV2(), HardenedV3(), PaperV1())
+}
+LATEST: dict[str, Policy] = {"hardened": HardenedV3(), "paper": PaperV1()}
 DEFAULT = "hardened"

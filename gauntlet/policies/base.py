@@ -135,6 +135,15 @@ class Rules(Frozen):
         """How far one tensor's values may exceed the median tensor's, in one update."""
         return None
 
+    @property
+    def tensor_drift(self) -> float:
+        """The share of what error feedback can hold, up to which a tensor passes whatever that ratio."""
+        return 0.0
+
+    def setback(self, standing: Standing | None, merit: Merit | None, incentive: float) -> float:
+        """How far back in the gather line a miner's last record puts it. At 0 its incentive decides."""
+        return 0.0
+
     def suspends(self, standing: Standing) -> bool:
         """Whether a miner's record keeps it out of the gather set, whatever its incentive."""
         return False

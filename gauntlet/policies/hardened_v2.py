@@ -1,4 +1,4 @@
-"""The default rule: slices × worth × breadth × memory × size × standing × clear.
+"""Pay since v2: slices × worth × breadth × memory × size × standing × clear.
 
 Honest work gets 1 in every factor but the first, and nothing gets more. docs/incentives.md has the formulas.
 """

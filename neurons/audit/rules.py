@@ -27,7 +27,9 @@ LIVE = {
     "max_lag": "which updates pass the fast checks",
     "norm_range": "which updates pass the fast checks",
     "max_tensor": "which updates pass the fast checks",
+    "max_drift": "which updates pass the fast checks",
     "screen": "which updates are gathered",
+    "gather_share": "which updates are gathered",
 }
 
 

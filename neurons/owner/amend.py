@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gauntlet.policies import LATEST
+from gauntlet.policies import LATEST, VERSIONS
 from neurons.errors import UserError
 from neurons.owner import sizing
 from neurons.owner.config import TimingTable, parse, suited
@@ -48,7 +48,10 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
         raise UserError(f"--policy is {request.policy!r}; choose {' or '.join(LATEST)}")
 
     before = Amendment.restating(latest, window)
-    policy = suited(LATEST[request.policy], latest.inner, latest.outer) if request.policy else latest.policy
+    policy = latest.policy
+    if request.policy:
+        pinned = f"{request.policy} v{request.parameters.get('version')}"
+        policy = suited(VERSIONS.get(pinned, LATEST[request.policy]), latest.inner, latest.outer)
     table = before.model_dump(mode="json") | request.terms
     table["policy"] = policy.model_dump(mode="json") | request.parameters
     table["phases"] |= request.phases

@@ -149,7 +149,7 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
 def suited(policy: Policy, inner: InnerSpec, outer: OuterSpec, given: Container[str] = ()) -> Policy:
     """With limits that this run's honest updates stay within, for the parameters that were not `given`."""
     limits = dict[str, object]()
-    if inner.optimizer == "muon" and policy.tensor_ratio:
+    if inner.optimizer == "muon" and policy.tensor_ratio and not policy.tensor_drift:
         limits["max_tensor"] = MUON_MAX_TENSOR
     if policy.norm_range:
         # The output rows of tokens that the data lacks move one way in every step, so error feedback

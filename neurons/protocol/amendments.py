@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
+from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons.protocol.documents import FormatError, Signable, Signed
 from neurons.protocol.manifest import InnerSteps, Kept, Manifest
 from neurons.protocol.windows import Phases, Timing, Window
@@ -59,6 +60,7 @@ class Amendments(Signable):
     """
 
     KIND = "amendments"
+    VERSION = 2  # it adds `hardened` v3
     MAX_BYTES = 2**20
 
     run: Digest
@@ -68,6 +70,10 @@ class Amendments(Signable):
     @property
     def signer(self) -> str:
         return self.owner
+
+    @property
+    def written_version(self) -> int:
+        return 2 if any(isinstance(change.policy, HardenedV3) for change in self.changes) else 1
 
 
 class Terms:
@@ -109,11 +115,16 @@ class Terms:
         return self.window(self.revisions[bisect_right(self._opens, block)].timing.at(block).number)
 
     def norm_bounds(self, revision: int, applied: int, values: int) -> tuple[float, float]:
-        """Error feedback outlasts an amendment that lowers H, so the top goes by the largest H so far."""
-        manifest = self.revisions[revision]
-        least, most = manifest.norm_bounds(applied, values)
+        least, most = self.revisions[revision].norm_bounds(applied, values)
+        return least, most * self._shortened(revision)
+
+    def drift_bound(self, revision: int, applied: int) -> float:
+        return self.revisions[revision].drift_bound(applied) * self._shortened(revision)
+
+    def _shortened(self, revision: int) -> float:
+        """Error feedback outlasts an amendment that lowers H, so its bounds go by the largest H so far."""
         longest = max(earlier.inner.steps for earlier in self.revisions[: revision + 1])
-        return least, most * (longest / manifest.inner.steps)
+        return longest / self.revisions[revision].inner.steps
 
 
 def differences(before: Amendment, after: Amendment) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
@@ -10,6 +10,7 @@ from pydantic import Field, JsonValue, model_validator
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
+from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons.protocol.documents import FormatError, Grown, Signable
 from neurons.protocol.windows import Timing
 
@@ -18,6 +19,8 @@ MAX_INNER_STEPS = 2**16
 MAX_SLICE_SEQUENCES = 2**20
 MAX_LEARNING_RATE = 2**40  # the most that `sparseloco.apply` takes
 MAX_VALIDATORS = 4096
+MAX_HELD_WINDOWS = 1000  # by when error feedback has sent a value, even if it never decays
+FORGOTTEN = 1e-4  # of a window's update
 # The settings by which `transformers` loops as it builds a model.
 REPEATS = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|experts)")
 
@@ -153,7 +156,7 @@ class AgreementSpec(Frozen):
 
 class Manifest(Signable):
     KIND = "manifest"
-    VERSION = 2  # it adds Muon, the wsd schedule and final data
+    VERSION = 3  # 2 adds Muon, the wsd schedule and final data, and 3 adds `hardened` v3
     MAX_BYTES = 16 * 2**20
     MAX_VALUES = 600_000  # three for each shard, of which 182,000 fill the bytes
     MAX_CONTAINERS = 200_000
@@ -176,6 +179,8 @@ class Manifest(Signable):
 
     @property
     def written_version(self) -> int:
+        if isinstance(self.policy, HardenedV3):
+            return 3
         return (
             2 if self.inner.optimizer != "adamw" or self.inner.schedule != "cosine" or self.data.final else 1
         )
@@ -243,6 +248,18 @@ class Manifest(Signable):
         now = math.fsum(self.learning_rate(applied, step) for step in range(self.inner.steps))
         # Error feedback still holds what earlier, faster windows left, so the top goes by the peak rate.
         return least * now, most * self.inner.steps * self.inner.lr
+
+    def drift_bound(self, applied: int) -> float:
+        """How large a value may be that has moved one way in every step, and was never sent."""
+
+        def fastest(step: int) -> float:
+            return max(self.learning_rate(step, 0), self.learning_rate(step, self.inner.steps - 1))
+
+        # Never less than the present rate, which a miner also repeats in each window without a step.
+        now, ages = fastest(applied), range(min(self.outer.steps, MAX_HELD_WINDOWS))
+        kept = takewhile(lambda share: share > FORGOTTEN, (self.outer.beta**age for age in ages))
+        held = math.fsum(share * max(fastest(max(applied - age, 0)), now) for age, share in enumerate(kept))
+        return self.policy.tensor_drift * self.inner.steps * held
 
 
 def least_sequences(slices: int, inner: InnerSpec, sample: int) -> int:

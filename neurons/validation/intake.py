@@ -36,6 +36,7 @@ class Intake:
         self.seal_hash, self.reveal_hash = chain.block_hash(window.seal), chain.block_hash(window.reveal)
         self.control_sample = self.assignment.control_sample(self.seal_hash)
         self.norm_bounds = self.run.terms.norm_bounds(self.run.revision, applied, exchange.max_values)
+        self.drift_bound = self.run.terms.drift_bound(self.run.revision, applied)
         self.headers: dict[str, Header] = {}  # of those that passed stage 1
         self.updates: dict[str, Update] = {}  # downloaded, checked and mirrored
         self.stopwatch = Stopwatch()
@@ -218,7 +219,7 @@ class Intake:
     def _check_update(self, hotkey: str, update: Update) -> Verdict:
         verdict = fast_checks.check_norm(update.payload.norm, *self.norm_bounds)
         if verdict.ok and (ratio := self.run.manifest.policy.tensor_ratio):
-            verdict = fast_checks.check_shape(update.payload.magnitudes, ratio)
+            verdict = fast_checks.check_shape(update.payload.magnitudes, ratio, self.drift_bound)
         if verdict.ok:
             self.exchange.mirror(update)  # a failure to write is ours, and raises
             self.updates[hotkey] = update

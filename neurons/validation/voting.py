@@ -32,8 +32,10 @@ class Voting:
         self.places, self.bar = self.run.manifest.outer.gathered, self.run.manifest.policy.screen
         self.proposal: Step | None = None
 
-    def screen(self, suspended: Collection[str] = ()) -> dict[str, float]:
-        """Download updates in the order of on-chain incentive until enough point downhill. Their slopes."""
+    def screen(
+        self, suspended: Collection[str] = (), setbacks: Mapping[str, float] | None = None
+    ) -> dict[str, float]:
+        """Download updates in the order of the line until enough point downhill. Their slopes."""
 
         def while_in_time(hotkeys: Sequence[str]) -> dict[str, float]:
             updates = self.intake.download(hotkeys) if self.chain.head() < self.intake.last_download else {}
@@ -44,7 +46,7 @@ class Voting:
             hotkey for hotkey in self.intake.passed() if hotkey not in suspended
         ] or self.intake.passed()
         incentives = {hotkey: self.intake.neurons[hotkey].incentive for hotkey in passed}
-        line = gather.line_up(incentives, self.intake.reveal_hash)
+        line = gather.line_up(incentives, self.intake.reveal_hash, setbacks)
         return gather.examine(line, self.places, self.bar, while_in_time)
 
     def propose(self, slopes: Mapping[str, float]) -> Step:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons import protocol
 from neurons.protocol.manifest import FinalSpec
 from tests.nodes.harness import Through, ToyNet
@@ -106,6 +107,19 @@ def test_the_release_says_to_update_for_a_manifest_with_one(tmp_path, old, optio
     with pytest.raises(old.errors.UserError, match=r"manifest format 2 .*update Gauntlet"):
         opened_by(old, net)
     assert opened_by(release("neurons"), net).manifest == net.run.manifest
+
+
+def test_the_release_says_to_update_for_a_policy_that_it_lacks(tmp_path, old):
+    if "hardened v3" in importlib.import_module("old_gauntlet.policies").VERSIONS:
+        pytest.skip("this release has the policy")
+    policy = HardenedV3(sample=6)
+    with pytest.raises(old.errors.UserError, match=r"manifest format .*update Gauntlet"):
+        opened_by(old, ToyNet(tmp_path / "new", "", stakes=(), policy=policy))
+    net = ToyNet(tmp_path / "amended", "", stakes=())
+    store = old.folder.FolderStore(net.buckets, "a")
+    assert opened_by(old, net.amend(terms={"burn": 0.5})).refreshed(store).terms.changes
+    with pytest.raises(old.errors.UserError, match=r"amendments format .*update Gauntlet"):
+        opened_by(old, net.amend(policy="hardened", parameters={"sample": 6})).refreshed(store)
 
 
 @pytest.fixture(scope="module")

@@ -75,7 +75,7 @@ def test_nodes_find_the_options_and_the_final_data_which_starts_with_the_decay(f
     world, run = published(folder, tmp_path, ALL)
     inner, data = run.manifest.inner, run.manifest.data
     assert (inner.optimizer, inner.decay_from(200), data.final.from_step) == ("muon", 160, 160)
-    assert json.loads(run.signed.data)["body"]["version"] == 2
+    assert json.loads(run.signed.data)["body"]["version"] == 3
     dataset = run.dataset(world.store("a"))
     assert dataset.batch(data.pool(160)).shape == (200, 8)
     assert not dataset.final_held_out().equal(dataset.held_out())
@@ -122,7 +122,7 @@ def test_an_amendment_keeps_the_options_and_must_fit_the_final_data(folder, tmp_
         run.manifest.inner.model_copy(update={"steps": 3}),
         run.manifest.data,
     )
-    assert amend(policy="hardened", terms={"burn": 0.5}).policy.tensor_ratio == 64
+    assert amend(policy="hardened", parameters={"version": 2}).policy.tensor_ratio == 64
     with pytest.raises(UserError, match="too little final data"):
         amend(terms={"inner_steps": 20})
 
@@ -131,12 +131,13 @@ def test_an_amendment_keeps_the_options_and_must_fit_the_final_data(folder, tmp_
     ("text", "ratio"),
     [
         ("", 16),
-        ('optimizer = "muon"', 64),
-        ('optimizer = "muon"\n[policy]\nmax_tensor = 16', 16),
+        ('optimizer = "muon"', 16),
+        ('optimizer = "muon"\n[policy]\nversion = 2', 64),
+        ('optimizer = "muon"\n[policy]\nversion = 2\nmax_tensor = 16', 16),
         ('optimizer = "muon"\n[policy]\nname = "paper"', None),
     ],
 )
-def test_muon_widens_the_limit_on_one_tensor_unless_the_owner_sets_it(folder, text, ratio):
+def test_muon_widens_v2s_limit_on_one_tensor_unless_the_owner_sets_it(folder, text, ratio):
     assert config.load(written(folder, text)).policy.tensor_ratio == ratio
 
 

@@ -22,11 +22,16 @@ every = pytest.mark.parametrize("policy", VERSIONS.values(), ids=VERSIONS)
 def test_a_policy_is_pinned_by_name_version_and_every_parameter():
     adapter = TypeAdapter(Policy)
     pinned = LATEST[DEFAULT].model_dump()
-    assert (pinned["name"], pinned["version"]) == ("hardened", 2)
+    assert (pinned["name"], pinned["version"]) == ("hardened", 3)
     assert pinned.keys() == type(LATEST[DEFAULT]).model_fields.keys()
     assert all(adapter.validate_python(policy.model_dump()) == policy for policy in VERSIONS.values())
     assert adapter.validate_python({"name": "hardened"}) == HARDENED
-    for change in [{"version": 3}, {"version": 1}, {"name": "generous"}, {"decay": 1.5}, {"decai": 0.5}]:
+    for change in [
+        *({"version": n} for n in (1, 2, 4)),
+        {"name": "generous"},
+        {"decay": 1.5},
+        {"decai": 0.5},
+    ]:
         with pytest.raises(ValidationError):
             adapter.validate_python(pinned | change)
 

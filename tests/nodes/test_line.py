@@ -1,0 +1,89 @@
+"""Under the default policy: whose updates pass the check on a tensor's size, and whose are gathered."""
+
+import pytest
+import torch
+
+import sparseloco
+from gauntlet.evidence import Code
+from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.policies.hardened_v3 import HardenedV3
+from neurons.chain.embedded import Limits
+from neurons.miner import Miner
+from neurons.validator import Validator
+from tests.nodes.harness import LEARNER, TINY, Net, ToyNet
+
+QUICK = {"sample": 8, "trace_sample": 4, "parts": 2}
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "steps"),
+    [
+        ({}, {}, range(60)),
+        ({"schedule": "wsd", "final_lr_share": 0.0}, {}, range(60)),
+        ({"warmup_steps": 200}, {}, [3] * 40),  # no step is applied
+        ({}, {"beta": 1.0}, range(60)),
+        ({}, {"beta": 0.0}, range(60)),
+    ],
+)
+def test_a_tensor_that_moves_one_way_in_every_step_stays_just_within_the_bound(inner, outer, steps):
+    manifest = ToyNet.draft(
+        inner=TINY.inner.model_copy(update=inner),
+        outer=TINY.outer.model_copy(update={"steps": 60, **outer}),
+        policy=HardenedV3(),
+    ).manifest.doc
+    shapes = {"norm": (4096,)}
+    compressor, shares = sparseloco.Compressor(shapes, k=32, beta=manifest.outer.beta), []
+    for applied in steps:
+        moved = sum(manifest.learning_rate(applied, step) for step in range(manifest.inner.steps))
+        sent = sparseloco.decompress(compressor.compress({"norm": torch.full((4096,), moved)}), shapes)
+        shares.append(float(sent["norm"].max()) / manifest.drift_bound(applied))
+    assert 0.6 < max(shares) < 0.81
+
+
+class Swollen(Miner):
+    swells, times = "model.norm.", 30
+
+    def train(self, window):
+        shapes = self.exchange.layout.shapes
+        update = sparseloco.decompress(super().train(window), shapes)
+        update |= {name: self.times * value for name, value in update.items() if name.startswith(self.swells)}
+        return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(update)
+
+
+@pytest.mark.parametrize(("policy", "honest"), [(HardenedV2, Code.OUT_OF_SCALE), (HardenedV3, Code.OK)])
+def test_an_honest_tensor_passes_however_far_it_stands_out_and_a_swollen_one_does_not(
+    tmp_path, policy, honest
+):
+    """A limit of 1 stands for the end of a schedule, where honest updates pass 16."""
+    net = Net(tmp_path, "a", policy=policy(max_tensor=1.0, **QUICK))
+    net.add("x", Swollen)
+    net.finish(1)
+    assert [net.entry(1, name).verdict.code for name in "ax"] == [honest, Code.OUT_OF_SCALE]
+
+
+def test_the_bound_outlasts_an_amendment_that_lowers_h(tmp_path):
+    net = Net(tmp_path, "", validator=False, policy=HardenedV3(**QUICK))
+    terms = net.amend(terms={"inner_steps": 1}, window=2).run.terms
+    assert terms.drift_bound(1, 5) == pytest.approx(5 * terms.revisions[1].drift_bound(5))
+
+
+class Inflated(Swollen):
+    """Its work is honest and its update downhill, but its pay is halved."""
+
+    swells, times = "", 4
+
+
+@pytest.mark.parametrize(("share", "kept_out"), [(0.75, True), (0.0, False)])
+def test_a_weak_miner_loses_its_place_at_once_and_a_validator_without_records_follows(
+    tmp_path, share, kept_out
+):
+    policy, outer = HardenedV3(gather_share=share), TINY.outer.model_copy(update={"gathered": 3})
+    net = Net(tmp_path, limits=Limits(), **LEARNER | {"policy": policy, "outer": outer})
+    net.add("x", Inflated)
+    net.finish(1).add("w", Validator, stake=50)
+    net.finish(4)
+    assert not any(entry.incentive for entry in net.record(4).evidence.entries)
+    assert all(len(net.gathered(window)) == 3 for window in range(5))
+    assert all("x" not in net.gathered(window) for window in range(1, 5)) == kept_out
+    assert len(net.hashes()) == 1
+    assert [net.replay(name).mismatch for name in "vw"] == [None, None]
