@@ -89,7 +89,9 @@ class Rule:
         chosen = _released(name, str(self.changes.get("version", version)))
         if type(chosen) is type(own):
             return own
-        return chosen.model_copy(update={key: getattr(own, key) for key in OF_THE_RUN})
+        alike = isinstance(chosen, type(own)) or isinstance(own, type(chosen))  # versions that pay alike
+        shared = type(chosen).model_fields.keys() & type(own).model_fields.keys() - set(CHOICE)
+        return chosen.model_copy(update={key: getattr(own, key) for key in (shared if alike else OF_THE_RUN)})
 
 
 def rules(policy: str | None, settings: Sequence[str]) -> list[Rule]:

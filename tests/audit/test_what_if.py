@@ -33,10 +33,13 @@ def test_another_policy_gives_its_pay_beside_the_recorded_one(v2, replay):
     assert all(words in printed for words in ("before", "after", "gather sets stay as recorded", "max_lag"))
 
 
-def test_the_runs_own_policy_keeps_its_parameters(v2, replay):
-    result = replay.json(v2.buckets, "--policy", "hardened")
+@pytest.mark.parametrize(
+    ("name", "unshown"), [("hardened@2", []), ("hardened", ["max_drift, gather_share."])]
+)
+def test_the_runs_own_policy_keeps_its_parameters_also_as_v3(v2, replay, name, unshown):
+    result = replay.json(v2.buckets, "--policy", name)
     assert shares(result) == shares(result, "pay_share_before")
-    assert result["variants"][0]["notes"] == []
+    assert [note.partition(": ")[2] for note in result["variants"][0]["notes"]] == unshown
 
 
 def test_a_second_probe_serves_its_policy(amended, replay):

@@ -67,6 +67,15 @@ def test_the_bound_outlasts_an_amendment_that_lowers_h(tmp_path):
     assert terms.drift_bound(1, 5) == pytest.approx(5 * terms.revisions[1].drift_bound(5))
 
 
+def test_a_run_moves_from_v2_with_its_parameters_and_standings(tmp_path):
+    net = ToyNet(tmp_path, "ab").amend(parameters={"version": 3}, window=2).finish(3)
+    before, after = net.record(1).policy, net.record(2).policy
+    assert (type(before), after) == (HardenedV2, HardenedV3(**before.model_dump(exclude={"version"})))
+    replayed = net.replay()
+    assert replayed.mismatch is None
+    assert max(standing.lifts.count for standing in replayed.ledger.payout.standings.values()) > 3
+
+
 class Inflated(Swollen):
     """Its work is honest and its update downhill, but its pay is halved."""
 
