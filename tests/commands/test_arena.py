@@ -1,5 +1,6 @@
 """A small seeded arena, as a user runs it."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,8 +8,7 @@ import pytest
 import torch
 
 from neurons.arena.meter import metering
-from tests.commands.cli import gauntlet, gauntlet_json
-from tests.nodes.harness import corpus
+from tests.commands.cli import gauntlet_json
 
 ROOT = Path(__file__).parents[2]
 FIELD = "honest=3,honest_double,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,mine"
@@ -58,18 +58,17 @@ def test_its_records_replay_also_under_the_other_policy(game, folder):
     assert gauntlet_json("replay", folder / "out", "--policy", "paper")["matches"]
 
 
-def test_every_other_strategy_plays_and_is_documented(tmp_path):
-    (tmp_path / "book.txt").write_text("\n".join(corpus().texts) * 6, "utf-8")
-    names = gauntlet_json("arena", "--list")["strategies"]
+def test_every_other_strategy_plays_and_is_documented(tmp_path, here, book):
+    names = json.loads(here("arena", "--list", "--json").stdout)["strategies"]
     assert [
         name for name in names if f"`{name}`" not in (ROOT / "docs/incentives.md").read_text("utf-8")
     ] == []
     rest = [name for name in names if name not in FIELD.split(",")]
-    options = "--policy", "paper", "--set", "scored=2", "--windows", 2, "--data", "book.txt"
-    game = gauntlet_json("arena", *options, "--miners", ",".join(rest), cwd=tmp_path)
+    options = "--policy", "paper", "--set", "scored=2", "--windows", 2, "--data", book
+    game = json.loads(here("arena", *options, "--miners", ",".join(rest), "--json").stdout)
     assert [row["strategy"] for row in game["miners"]] == rest
     assert game["policy"]["scored"] == 2
-    assert [path.name for path in tmp_path.iterdir()] == ["book.txt"]
+    assert not any(tmp_path.iterdir())
 
 
 def test_the_meter_charges_only_the_gradients_that_are_computed():
@@ -94,6 +93,6 @@ def test_the_meter_charges_only_the_gradients_that_are_computed():
         (["--strategies", "nowhere.py"], "is not a file"),
     ],
 )
-def test_bad_input_gets_one_message(tmp_path, args, message):
-    done = gauntlet("arena", *args, cwd=tmp_path)
+def test_bad_input_gets_one_message(here, args, message):
+    done = here("arena", *args)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and message in done.stderr

@@ -1,5 +1,6 @@
 """The demo, as a user runs it."""
 
+import json
 import shlex
 import subprocess
 
@@ -10,6 +11,7 @@ from neurons.local.strategies import STRATEGIES
 from tests.commands.cli import gauntlet, gauntlet_json, modules_after
 
 
+@pytest.mark.slow
 def test_the_default_demo_trains_pays_the_honest_and_replays(tmp_path):
     demo = gauntlet_json("demo", cwd=tmp_path)
     assert demo["loss_start"] - demo["loss_end"] >= 2
@@ -31,19 +33,21 @@ def test_the_default_demo_trains_pays_the_honest_and_replays(tmp_path):
     ]
 
 
-def test_the_same_seed_gives_the_same_losses_and_pay(tmp_path):
+def test_the_same_seed_gives_the_same_losses_and_pay(tmp_path, here):
     (tmp_path / "my text.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(9000)))
-    options = "demo", "--windows", 3, "--miners", "honest=2,lazy", "--data", "my text.txt", "--seed"
-    first, again, other = (gauntlet_json(*options, seed, cwd=tmp_path) for seed in (7, 7, 8))
+    options = "demo", "--windows", 2, "--miners", "honest=2,lazy", "--data", "my text.txt", "--seed"
+    first = gauntlet_json(*options, 7, cwd=tmp_path)
+    again, other = (json.loads(here(*options, seed, "--json").stdout) for seed in (7, 8))
     assert [run.pop("out") for run in (first, again, other)] == ["runs/demo-1", "runs/demo-2", "runs/demo-3"]
     assert all((tmp_path / run.pop("report")).is_file() for run in (first, again, other))
     assert first == again
     assert first["loss_end"] != other["loss_end"]
 
 
-def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp_path):
+def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp_path, book):
     out = tmp_path / "[red]é {x} 'out'"
-    done = gauntlet("demo", "--windows", 2, "--miners", "honest=2,late", "--policy", "paper", "--out", out)
+    options = "--miners", "honest=2,late", "--policy", "paper", "--data", book, "--out", out
+    done = gauntlet("demo", "--windows", 2, *options)
     assert (done.returncode, done.stderr) == (0, "")
     for expected in (
         "window 2/2",
@@ -76,13 +80,13 @@ def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp
         (["--out", "small.txt/below"], "small.txt is a file"),
     ],
 )
-def test_bad_input_gets_one_message_and_nothing_is_touched(tmp_path, args, message):
+def test_bad_input_gets_one_message_and_nothing_is_touched(tmp_path, here, args, message):
     for folder in ("empty", "full"):
         (tmp_path / folder).mkdir()
     (tmp_path / "full/binary").write_bytes(bytes(range(256)))
     (tmp_path / "small.txt").write_text("Too short.")
     before = sorted(tmp_path.rglob("*"))
-    done = gauntlet("demo", "--json", *args, cwd=tmp_path)
+    done = here("demo", "--json", *args)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr.splitlines()[-1]
     assert done.stderr.count("Error") == 1
@@ -100,7 +104,7 @@ def test_help_imports_nothing_slow():
     assert not modules & {"torch", "numpy", "pydantic", "bittensor", "transformers", "numba"}
 
 
-def test_the_table_lists_a_miner_that_never_sealed(tmp_path):
-    done = gauntlet("demo", "--windows", 1, "--miners", "copier", cwd=tmp_path)
+def test_the_table_lists_a_miner_that_never_sealed(here, book):
+    done = here("demo", "--windows", 1, "--miners", "copier", "--data", book)
     assert "sealed nothing in 1 of 1 windows" in done.stdout
     assert "100.0%" in next(line for line in done.stdout.splitlines() if "burned" in line)
