@@ -6,7 +6,7 @@ WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo localnet test soak bench bench-window bench-intake experiments pretrained fuzz poison lint format setup setup-eval cuda pins
+.PHONY: demo localnet test test-slow soak bench bench-window bench-intake experiments pretrained fuzz poison lint format setup setup-eval cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
@@ -17,6 +17,9 @@ localnet: $(READY)  ## The same with real processes, the real SDK and MinIO. Opt
 test: $(READY) $(TRITON) $(EVAL)  ## The tests that need MinIO, Triton, lm-eval or the chain's metadata skip if those cannot be installed
 	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
+
+test-slow: $(READY)  ## The few long tests that `make test` leaves out
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) -m slow $(ARGS)
 
 soak: $(READY)  ## Simulate 1,000 seeds of faults, and then a long run. Options: ARGS="--seed 1000 --seeds 50"
 	$(BIN)/python -m simulation --seeds 1000 $(ARGS)
