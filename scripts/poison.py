@@ -84,6 +84,14 @@ def masked_by_drift(update: Params, bounds: Bounds) -> Params:
     return _scaled(update, -1.0) | {VICTIM: victim * (INSIDE * bounds.drift / size)}
 
 
+def masked_by_half(update: Params, bounds: Bounds) -> Params:
+    """Half of its tensors are honest and swollen, so that the median is too: the victim and the smallest."""
+    order = sorted(update, key=lambda name: (name != VICTIM, update[name].numel()))
+    honest = order[: len(order) // 2 + 1]
+    swollen = {name: bounds.tensor_ratio * update[name] for name in honest}
+    return sly_norm(_scaled(update, -1.0) | swollen, bounds)
+
+
 @dataclass(frozen=True)
 class Poison:
     tamper: Callable[[Params, Bounds], Params]
@@ -98,6 +106,7 @@ POISONS = {
     "sly_tensor": Poison(sly_tensor),
     "masked_reversed": Poison(masked),
     "drift_reversed": Poison(masked_by_drift),
+    "half_reversed": Poison(masked_by_half),
     "turn_reversed": Poison(lambda update, bounds: _scaled(sly_norm(update, bounds), -1.0), turns=True),
     "turn_one_tensor": Poison(one_tensor, turns=True),
 }
