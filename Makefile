@@ -18,7 +18,7 @@ test: $(READY) $(TRITON) $(EVAL)  ## The tests that need MinIO, Triton, lm-eval 
 	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
-test-slow: $(READY)  ## The few long tests that `make test` leaves out
+test-slow: $(READY)  ## The long tests that `make test` leaves out
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) -m slow $(ARGS)
 
 soak: $(READY)  ## Simulate 1,000 seeds of faults, and then a long run. Options: ARGS="--seed 1000 --seeds 50"

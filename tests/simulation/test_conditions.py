@@ -109,6 +109,7 @@ def test_a_run_that_stands_still_fills_no_bucket_and_can_be_joined(idle):
         assert played.referee.moved_in == played.number - 1
 
 
+@pytest.mark.slow
 def test_nothing_grows_as_a_run_gets_old():
     with trial(0, ((60, 40), 0), rogues=0) as played:
         taken = list(longevity.samples(played, longevity.WARM_WINDOWS + 72, every=24))

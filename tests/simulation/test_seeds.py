@@ -26,9 +26,10 @@ FAILED = {
     1071: 29,
 }
 SEEDS = dict.fromkeys([0, 1, 2], 50) | FAILED
+CASES = [pytest.param(s, n, marks=[pytest.mark.slow] * (s != 0 and n > 25)) for s, n in SEEDS.items()]
 
 
-@pytest.mark.parametrize(("seed", "windows"), SEEDS.items())
+@pytest.mark.parametrize(("seed", "windows"), CASES)
 def test_a_seed_breaks_no_rule(seed, windows):
     result = attempt(seed, windows)
     assert result.failure is None, result.failure
