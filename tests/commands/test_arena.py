@@ -12,6 +12,7 @@ from tests.commands.cli import gauntlet_json
 
 ROOT = Path(__file__).parents[2]
 FIELD = "honest=3,honest_double,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,mine"
+PLAYERS = "--miners", FIELD, "--strategies", "mine.py"
 
 
 @pytest.fixture(scope="module")
@@ -23,12 +24,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def game(folder):
-    options = "--miners", FIELD, "--strategies", "mine.py", "--out", "out"
-    return gauntlet_json("arena", *options, cwd=folder)
+def game(folder, book):
+    options = "--windows", 2, "--set", "scored=3", "--data", book, "--out", "out"
+    return gauntlet_json("arena", *PLAYERS, *options, cwd=folder)
 
 
-def test_honest_work_is_the_best_paid(game):
+@pytest.mark.slow
+def test_honest_work_is_the_best_paid(folder):
+    game = gauntlet_json("arena", *PLAYERS, cwd=folder)
     rows = {row["strategy"]: row for row in game["miners"]}
     assert all(0.8 <= row["pay"] <= 1.25 for row in game["miners"][:3])
     assert rows["honest_double"]["pay"] >= 1.7
@@ -38,6 +41,7 @@ def test_honest_work_is_the_best_paid(game):
     for name in "turncoat", "huge_tensor":
         assert (rows[name]["pay"], rows[name]["gathered"]) == (0, 0)
     assert rows["echo"]["pay"] < 0.02
+    assert len(rows["phoenix"]["hotkeys"]) == 6
 
 
 def test_compute_is_counted_from_the_passes(game):
@@ -50,11 +54,10 @@ def test_compute_is_counted_from_the_passes(game):
         0.75,
     ]
     assert 0.8 < compute["padded_layers"] < 0.9
-    assert len(next(row for row in game["miners"] if row["strategy"] == "phoenix")["hotkeys"]) == 6
 
 
 def test_its_records_replay_also_under_the_other_policy(game, folder):
-    assert gauntlet_json("replay", folder / "out")["windows"] == 24
+    assert gauntlet_json("replay", folder / "out")["windows"] == 2
     assert gauntlet_json("replay", folder / "out", "--policy", "paper")["matches"]
 
 

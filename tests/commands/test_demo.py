@@ -8,7 +8,7 @@ import pytest
 
 from neurons.cli.demo import STRATEGY_NAMES, parse_field
 from neurons.local.strategies import STRATEGIES
-from tests.commands.cli import gauntlet, gauntlet_json, modules_after
+from tests.commands.cli import gauntlet_json, modules_after
 
 
 @pytest.mark.slow
@@ -35,7 +35,7 @@ def test_the_default_demo_trains_pays_the_honest_and_replays(tmp_path):
 
 def test_the_same_seed_gives_the_same_losses_and_pay(tmp_path, here):
     (tmp_path / "my text.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(9000)))
-    options = "demo", "--windows", 2, "--miners", "honest=2,lazy", "--data", "my text.txt", "--seed"
+    options = "demo", "--windows", 2, "--miners", "honest,lazy", "--data", "my text.txt", "--seed"
     first = gauntlet_json(*options, 7, cwd=tmp_path)
     again, other = (json.loads(here(*options, seed, "--json").stdout) for seed in (7, 8))
     assert [run.pop("out") for run in (first, again, other)] == ["runs/demo-1", "runs/demo-2", "runs/demo-3"]
@@ -44,10 +44,10 @@ def test_the_same_seed_gives_the_same_losses_and_pay(tmp_path, here):
     assert first["loss_end"] != other["loss_end"]
 
 
-def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp_path, book):
+def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp_path, here, book):
     out = tmp_path / "[red]é {x} 'out'"
     options = "--miners", "honest=2,late", "--policy", "paper", "--data", book, "--out", out
-    done = gauntlet("demo", "--windows", 2, *options)
+    done = here("demo", "--windows", 2, *options)
     assert (done.returncode, done.stderr) == (0, "")
     for expected in (
         "window 2/2",

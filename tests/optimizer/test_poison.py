@@ -7,6 +7,7 @@ from scripts.poison import POISONERS, TARGET, play
 WINDOWS = 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("poison", "defence", "gathered"),
     [("reversed", "default", 0), ("huge_norm", "clip", POISONERS * WINDOWS)],
