@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 import sparseloco
-from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import (
     AgreementSpec,
@@ -74,7 +74,7 @@ def draft(owner: Signer, gathered: int, scored: int, **changes: object) -> Draft
         outer=OuterSpec(steps=10**6, k=512, beta=0.5, gathered=gathered),
         timing=TIMING,
         agreement=AgreementSpec(checkpoint_steps=CHECKPOINT_STEPS, sync_values=2),
-        policy=HardenedV2(scored=scored, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
+        policy=HardenedV3(scored=scored, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
         burn=0.1,
     )
     return Draft(sign(manifest.model_copy(update=changes), owner), b"", files, params)

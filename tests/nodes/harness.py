@@ -5,6 +5,7 @@ from functools import cache
 
 import sparseloco
 from gauntlet.policies.hardened import HardenedV1
+from gauntlet.policies.hardened_v2 import HardenedV2
 from neurons.audit.replay import replay
 from neurons.chain.embedded import Limits
 from neurons.local.recipe import Recipe
@@ -42,6 +43,8 @@ LEARNER = {
     "inner": InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
     "policy": HardenedV1(),
 }
+# The toy model's policy, as the last release has it.
+TOY_V2 = HardenedV2(sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0)
 LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)
 
 

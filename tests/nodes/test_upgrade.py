@@ -12,10 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons import protocol
 from neurons.protocol.manifest import FinalSpec
-from tests.nodes.harness import Through, ToyNet
+from tests.nodes.harness import TOY_V2, Through, ToyNet
 
 ROOT = Path(__file__).parents[2]
 LAST_RELEASE = os.environ.get("LAST_RELEASE", "eaec98a")
@@ -50,7 +49,7 @@ def old(tmp_path_factory):
 
 class Mixed(ToyNet):
     def __init__(self, folder, code):
-        super().__init__(folder, "", stakes=())
+        super().__init__(folder, "", stakes=(), policy=TOY_V2)
         self.roles, self.version_keys = {}, set()
         for name, stake in zip(NODES, (60, 40, 0, 0), strict=True):
             self.register(name, stake)
@@ -90,7 +89,7 @@ def opened_by(code, net):
 
 
 def test_a_manifest_without_newer_options_has_the_bytes_that_the_release_writes(tmp_path, old):
-    net = ToyNet(tmp_path, "", stakes=())
+    net = ToyNet(tmp_path, "", stakes=(), policy=TOY_V2)
     assert opened_by(old, net).manifest.encode() == net.run.manifest.encode()
 
 
@@ -103,7 +102,8 @@ def test_the_release_says_to_update_for_a_manifest_with_one(tmp_path, old, optio
     part, value = {"optimizer": ("inner", "muon"), "schedule": ("inner", "wsd"), "final": ("data", final)}[
         option
     ]
-    net = ToyNet(tmp_path, "", stakes=(), **{part: getattr(plain, part).model_copy(update={option: value})})
+    changed = {part: getattr(plain, part).model_copy(update={option: value})}
+    net = ToyNet(tmp_path, "", stakes=(), policy=TOY_V2, **changed)
     with pytest.raises(old.errors.UserError, match=r"manifest format 2 .*update Gauntlet"):
         opened_by(old, net)
     assert opened_by(release("neurons"), net).manifest == net.run.manifest
@@ -112,10 +112,9 @@ def test_the_release_says_to_update_for_a_manifest_with_one(tmp_path, old, optio
 def test_the_release_says_to_update_for_a_policy_that_it_lacks(tmp_path, old):
     if "hardened v3" in importlib.import_module("old_gauntlet.policies").VERSIONS:
         pytest.skip("this release has the policy")
-    policy = HardenedV3(sample=6)
     with pytest.raises(old.errors.UserError, match=r"manifest format .*update Gauntlet"):
-        opened_by(old, ToyNet(tmp_path / "new", "", stakes=(), policy=policy))
-    net = ToyNet(tmp_path / "amended", "", stakes=())
+        opened_by(old, ToyNet(tmp_path / "new", "", stakes=()))
+    net = ToyNet(tmp_path / "amended", "", stakes=(), policy=TOY_V2)
     store = old.folder.FolderStore(net.buckets, "a")
     assert opened_by(old, net.amend(terms={"burn": 0.5})).refreshed(store).terms.changes
     with pytest.raises(old.errors.UserError, match=r"amendments format .*update Gauntlet"):
