@@ -12,7 +12,7 @@ from gauntlet.evidence import Frozen
 from gauntlet.policies import LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Share
 from neurons.errors import UserError
-from neurons.owner.config import parse
+from neurons.owner.config import parse, require_not_newer
 from neurons.protocol.manifest import Manifest
 from neurons.typed import assignments, unknown
 
@@ -69,6 +69,7 @@ class Rule:
         notes = []
         for key in self.changes:
             if key not in known:
+                require_not_newer("--set", key, pairs[-1][1])
                 raise unknown("--set", key, known)
             if key in LIVE and any(_differs(key, own, other) for own, other in pairs if hasattr(other, key)):
                 raise UserError(

@@ -75,7 +75,8 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
     final_tokens = plan.data.final.sequences * plan.data.sequence_length if plan.data.final else 0
     training, then = (wanted.inner, wanted.outer.steps, plan.data), f" and {final_tokens:,} final ones"
     lines = [
-        f"Run     {wanted.name}, policy {wanted.policy.name}, burn {wanted.burn:.0%}",
+        f"Run     {wanted.name}, policy {wanted.policy.name} v{wanted.policy.version}, "
+        f"burn {wanted.burn:.0%}",
         f"Model   {plan.model.architecture} of {footprint.parameters:,} parameters, from {plan.start}",
         f"Data    {tokens:,} tokens{then * bool(final_tokens)}, "
         f"for {plan.data.uids} uids with max_slices={plan.data.max_slices}",

@@ -48,12 +48,8 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
         raise UserError(f"--policy is {request.policy!r}; choose {' or '.join(LATEST)}")
 
     before = Amendment.restating(latest, window)
-    policy = latest.policy
-    if request.policy:
-        pinned = f"{request.policy} v{request.parameters.get('version')}"
-        policy = suited(VERSIONS.get(pinned, LATEST[request.policy]), latest.inner, latest.outer)
     table = before.model_dump(mode="json") | request.terms
-    table["policy"] = policy.model_dump(mode="json") | request.parameters
+    table["policy"] = _policy(latest, request) | request.parameters
     table["phases"] |= request.phases
     change = parse(Amendment, table, "the amendment")
     change = change.model_copy(update={"phases": _phases(latest, change, request, room)})
@@ -69,6 +65,17 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
         return result.at(window)
     except FormatError as error:
         raise UserError(str(error)) from error
+
+
+def _policy(latest: Manifest, request: Request) -> dict[str, Any]:
+    """The parameters that the request's own go over."""
+    policy = latest.policy
+    pinned = VERSIONS.get(f"{request.policy or policy.name} v{request.parameters.get('version')}")
+    if request.policy:
+        policy = suited(pinned or LATEST[request.policy], latest.inner, latest.outer)
+    # Back to a version that pays alike, without what was added since.
+    kept = type(pinned if pinned and isinstance(policy, type(pinned)) else policy).model_fields
+    return policy.model_dump(mode="json", include=set(kept))
 
 
 def _phases(latest: Manifest, change: Amendment, request: Request, room: sizing.Room) -> Phases:

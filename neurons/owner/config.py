@@ -167,7 +167,14 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
         # A misspelled key also shows as a missing one, which says less.
         fault = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
         key = ".".join(str(part) for part in fault["loc"] if part not in VERSIONS)
+        if fault["type"] == "union_tag_invalid" and isinstance(fault["input"], dict):
+            asked = fault["ctx"]["tag"]
+            raise UserError(
+                f"{source}: there is no policy {asked!r:.60}; choose from {', '.join(VERSIONS)}"
+            ) from error
         if fault["type"] == "extra_forbidden":
+            for policy in filter(None, (VERSIONS.get(str(part)) for part in fault["loc"][:-1])):
+                require_not_newer(source, str(fault["loc"][-1]), policy)
             raise unknown(source, key, _keys(kind, fault["loc"][:-1])) from error
         if fault["type"] == "missing":
             raise UserError(f"{source}: {key} is missing; set it, or start from a preset") from error
@@ -176,6 +183,16 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
             cause = FORMS.get(key, cause)
         given = "" if isinstance(fault["input"], dict) else f" is {fault['input']!r:.60}"
         raise UserError(f"{source}: {key}{given}: {cause[0].lower()}{cause[1:]}") from error
+
+
+def require_not_newer(source: str, key: str, policy: Policy) -> None:
+    """Or a parameter that only a later version has would be taken for a misspelling."""
+    latest = LATEST[policy.name]
+    if key in type(latest).model_fields.keys() - type(policy).model_fields.keys():
+        raise UserError(
+            f"{source}: {key} is not a setting of {policy.name} v{policy.version}; "
+            f"v{latest.version} has it, so set version={latest.version}"
+        )
 
 
 def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:

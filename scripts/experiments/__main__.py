@@ -52,6 +52,8 @@ def write(out: Path, results: Results) -> str:
 
 
 def run(bench: Bench, devices: Sequence[Compute], studies: Sequence[str]) -> str:
+    if blocking := next((path for path in (bench.out, *bench.out.parents) if path.is_file()), None):
+        raise UserError(f"--out must name a folder, and {blocking} is a file")
     data = Data.open(bench.source, bench.scale)
     bench.out.mkdir(parents=True, exist_ok=True)
     with FileLock(bench.out / ".lock", timeout=0):
@@ -71,6 +73,13 @@ def default_devices(scale: Scale) -> list[str]:
     return ["cpu"] * min(torch.get_num_threads(), 16)
 
 
+def compute_on(device: str) -> Compute:
+    try:
+        return Compute.choose(device, "auto", trains=True)
+    except UserError as error:  # it names the nodes' option
+        raise UserError(str(error).replace("--device ", "--devices ")) from error
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m scripts.experiments", description=__doc__)
     parser.add_argument(
@@ -87,9 +96,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     scale, out = SCALES[args.scale], (args.out or Path("runs", f"experiments-{args.scale}")).expanduser()
     try:
-        devices = [
-            Compute.choose(name, "auto", trains=True) for name in args.devices or default_devices(scale)
-        ]
+        devices = [*map(compute_on, args.devices or default_devices(scale))]
         print(run(Bench(out, scale, args.data and args.data.expanduser(), devices[0]), devices, args.only))
     except Timeout:
         parser.exit(2, f"error: another set is running in {out}\n")

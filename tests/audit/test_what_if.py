@@ -42,6 +42,10 @@ def test_the_runs_own_policy_keeps_its_parameters_also_as_v3(v2, replay, name, u
     assert [note.partition(": ")[2] for note in result["variants"][0]["notes"]] == unshown
 
 
+def test_a_parameter_of_a_later_version_is_not_taken_for_a_misspelling(v2, replay):
+    assert "v3 has it" in replay(v2.buckets, "--set", "gather_share=0.5", code=2)
+
+
 def test_a_second_probe_serves_its_policy(amended, replay):
     assert shares(replay.json(amended.buckets, "--policy", "paper")) == by_hand(amended, PAPER)
 

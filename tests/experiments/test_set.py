@@ -143,7 +143,8 @@ def test_bad_input_gets_one_message(run, tmp_path, capsys):
     (tmp_path / "short.txt").write_text("Too little.")
     assert "tokens to train on" in refused("--data", str(tmp_path / "short.txt"))
     assert "does not exist" in refused("--data", str(tmp_path / "missing"))
-    assert "choose auto, cpu" in refused("--devices", "tpu")
+    assert "--devices is 'tpu'; choose auto, cpu" in refused("--devices", "tpu")
+    assert "short.txt is a file" in refused("--out", str(tmp_path / "short.txt" / "below"))
     with FileLock(tmp_path / ".lock"):
         assert "another set is running" in refused()
     (tmp_path / "setting.json").write_text("{}")

@@ -74,6 +74,7 @@ def test_a_run_moves_from_v2_with_its_parameters_and_standings(tmp_path):
     replayed = net.replay()
     assert replayed.mismatch is None
     assert max(standing.lifts.count for standing in replayed.ledger.payout.standings.values()) > 3
+    assert net.amend(parameters={"version": 2}).run.manifest.policy == before
 
 
 class Inflated(Swollen):

@@ -35,6 +35,8 @@ def test_a_file_goes_over_its_preset_however_it_was_saved(tmp_path, encoding):
         ("[inner]\nstep = 3", "inner.step is not a setting; did you mean steps"),
         ("[policy]\nname = 'paper'\ndoubt = 1", "policy.doubt is not a setting"),
         ("[policy]\nname = 'fair'", "choose hardened or paper"),
+        ("[policy]\nversion = 4", "no policy 'hardened v4'; choose from hardened v1"),
+        ("[policy]\nversion = 2\nmax_drift = 1", "not a setting of hardened v2; v3 has it"),
         ("[outer]\nk = 0", "outer.k is 0"),
         ("[outer]\nk = '64'", "outer.k is '64'"),
         ("burn = nan", "burn is nan"),
