@@ -53,6 +53,10 @@ def _norm(update: Params) -> float:
     return float(torch.stack([value.norm() for value in update.values()]).norm())
 
 
+def _magnitude(tensor: torch.Tensor) -> float:
+    return float(tensor[tensor != 0].square().mean().sqrt())
+
+
 def _scaled(update: Params, factor: float) -> Params:
     return {name: factor * value for name, value in update.items()}
 
@@ -66,7 +70,7 @@ def sly_norm(update: Params, bounds: Bounds) -> Params:
 
 
 def sly_tensor(update: Params, bounds: Bounds) -> Params:
-    sizes = {name: float(v[v != 0].square().mean().sqrt()) for name, v in update.items() if v.any()}
+    sizes = {name: _magnitude(v) for name, v in update.items() if v.any()}
     usual = statistics.median_low(size for name, size in sizes.items() if name != VICTIM)
     swollen = update[VICTIM] * (INSIDE * bounds.tensor_ratio * usual / sizes[VICTIM])
     return sly_norm(update | {VICTIM: swollen}, bounds)
@@ -80,8 +84,7 @@ def masked(update: Params, bounds: Bounds) -> Params:
 def masked_by_drift(update: Params, bounds: Bounds) -> Params:
     """As `masked`, with the one tensor as large as drift may make it, and the rest at their own size."""
     victim = update[VICTIM]
-    size = float(victim[victim != 0].square().mean().sqrt())
-    return _scaled(update, -1.0) | {VICTIM: victim * (INSIDE * bounds.drift / size)}
+    return _scaled(update, -1.0) | {VICTIM: victim * (INSIDE * bounds.drift / _magnitude(victim))}
 
 
 def masked_by_half(update: Params, bounds: Bounds) -> Params:

@@ -12,11 +12,16 @@ from neurons.errors import UserError
 RUNS = Path("runs")
 
 
+def file_in_the_way(out: Path) -> Path | None:
+    """What keeps `out` from being a folder: itself, or one of its parents."""
+    nearest = next(path for path in (out, *out.parents) if path.exists())
+    return None if nearest.is_dir() else nearest
+
+
 def require_free(out: Path) -> None:
     try:
-        nearest = next(path for path in (out, *out.parents) if path.exists())
-        if not nearest.is_dir():
-            raise UserError(f"{nearest} is a file; for --out, choose a new or empty folder")
+        if blocking := file_in_the_way(out):
+            raise UserError(f"{blocking} is a file; for --out, choose a new or empty folder")
         if out.exists() and any(out.iterdir()):
             raise UserError(
                 f"--out {out} already exists and is not empty; choose another folder, or remove it"

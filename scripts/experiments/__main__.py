@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from gauntlet.evidence import Frozen
+from neurons.cli.folders import file_in_the_way
 from neurons.errors import UserError
 from neurons.files import replacing, write_whole
 from neurons.training.devices import Compute
@@ -52,7 +53,7 @@ def write(out: Path, results: Results) -> str:
 
 
 def run(bench: Bench, devices: Sequence[Compute], studies: Sequence[str]) -> str:
-    if blocking := next((path for path in (bench.out, *bench.out.parents) if path.is_file()), None):
+    if blocking := file_in_the_way(bench.out):
         raise UserError(f"--out must name a folder, and {blocking} is a file")
     data = Data.open(bench.source, bench.scale)
     bench.out.mkdir(parents=True, exist_ok=True)
