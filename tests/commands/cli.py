@@ -11,7 +11,10 @@ def gauntlet(*args, cwd=None):
 
 
 def gauntlet_json(*args, code=0, cwd=None):
-    done = gauntlet(*args, "--json", cwd=cwd)
+    return printed_json(gauntlet(*args, "--json", cwd=cwd), code)
+
+
+def printed_json(done, code=0):
     assert done.returncode == code, done.stderr
     return json.loads(done.stdout)
 

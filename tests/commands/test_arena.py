@@ -1,6 +1,5 @@
 """A small seeded arena, as a user runs it."""
 
-import json
 import re
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 from neurons.arena.meter import metering
-from tests.commands.cli import gauntlet_json
+from tests.commands.cli import gauntlet_json, printed_json
 
 ROOT = Path(__file__).parents[2]
 FIELD = "honest=3,honest_double,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,mine"
@@ -62,13 +61,13 @@ def test_its_records_replay_also_under_the_other_policy(game, folder):
 
 
 def test_every_other_strategy_plays_and_is_documented(tmp_path, here, book):
-    names = json.loads(here("arena", "--list", "--json").stdout)["strategies"]
+    names = printed_json(here("arena", "--list", "--json"))["strategies"]
     assert [
         name for name in names if f"`{name}`" not in (ROOT / "docs/incentives.md").read_text("utf-8")
     ] == []
     rest = [name for name in names if name not in FIELD.split(",")]
     options = "--policy", "paper", "--set", "scored=2", "--windows", 2, "--data", book
-    game = json.loads(here("arena", *options, "--miners", ",".join(rest), "--json").stdout)
+    game = printed_json(here("arena", *options, "--miners", ",".join(rest), "--json"))
     assert [row["strategy"] for row in game["miners"]] == rest
     assert game["policy"]["scored"] == 2
     assert not any(tmp_path.iterdir())

@@ -1,6 +1,5 @@
 """The demo, as a user runs it."""
 
-import json
 import shlex
 import subprocess
 
@@ -8,7 +7,7 @@ import pytest
 
 from neurons.cli.demo import STRATEGY_NAMES, parse_field
 from neurons.local.strategies import STRATEGIES
-from tests.commands.cli import gauntlet_json, modules_after
+from tests.commands.cli import gauntlet_json, modules_after, printed_json
 
 
 @pytest.mark.slow
@@ -37,7 +36,7 @@ def test_the_same_seed_gives_the_same_losses_and_pay(tmp_path, here):
     (tmp_path / "my text.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(9000)))
     options = "demo", "--windows", 2, "--miners", "honest,lazy", "--data", "my text.txt", "--seed"
     first = gauntlet_json(*options, 7, cwd=tmp_path)
-    again, other = (json.loads(here(*options, seed, "--json").stdout) for seed in (7, 8))
+    again, other = (printed_json(here(*options, seed, "--json")) for seed in (7, 8))
     assert [run.pop("out") for run in (first, again, other)] == ["runs/demo-1", "runs/demo-2", "runs/demo-3"]
     assert all((tmp_path / run.pop("report")).is_file() for run in (first, again, other))
     assert first == again

@@ -157,8 +157,7 @@ def test_a_validator_that_cannot_read_it_blames_nobody(tmp_path):
 def test_an_audit_catches_a_record_that_claims_the_other_data(calm, tmp_path, audit):
     run = Run(calm, shutil.copytree(calm.buckets, tmp_path / "buckets"))
     run.forge(5, lambda record: changed(record, proposed=changed(record.proposed, applied=2)))
-    printed = " ".join(audit(run.folder, "--recompute", code=1).split())
-    assert f"the data of step 2, but follows {calm.record(5).proposed.applied}" in printed
+    assert "the data of step 2, but follows 4" in " ".join(audit(run.folder, "--recompute", code=1).split())
 
 
 def test_its_slices_and_control_sample_are_apart():

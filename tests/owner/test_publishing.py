@@ -108,7 +108,8 @@ def test_a_newer_protocol_says_to_update(world, where):
     else:
         kind = where.split()[0]
         key = world.finder().pointer_key if kind == "pointer" else run.keys.amendments
-        store.write(key, canonical({"body": {"kind": kind, "version": 9}, "signature": ""}))
+        following = {"pointer": 2, "amendments": 3}[kind]
+        store.write(key, canonical({"body": {"kind": kind, "version": following}, "signature": ""}))
     with pytest.raises(UserError, match=r"newer protocol.*update Gauntlet"):
         world.finder().run()
 

@@ -11,6 +11,7 @@ from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.local.members import Member, sdk_caches
 from neurons.local.subtensor import LoopbackNode
 from tests import servers
+from tests.commands.cli import GAUNTLET
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ def gauntlet(monkeypatch, capsys):
 
     def run(*args):
         before = dict(os.environ)
-        monkeypatch.setattr(sys, "argv", ["gauntlet", *map(str, args)])
+        monkeypatch.setattr(sys, "argv", [*map(str, (GAUNTLET, *args))])
         with pytest.raises(SystemExit) as stop:
             cli.main()
         os.environ.clear()
