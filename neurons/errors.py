@@ -9,6 +9,10 @@ class Outage(Exception):
     """The chain, a bucket or the run's history cannot be had just now. A node tries again next window."""
 
 
+class Caution(Exception):
+    """The node can run, but probably not as its operator wants."""
+
+
 def outdated(cause: object) -> UserError:
     return UserError(
         f"the subnet uses a newer protocol than this release ({cause}); update Gauntlet and start again: "

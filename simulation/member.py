@@ -18,7 +18,8 @@ from neurons.miner import Miner
 from neurons.node import Node
 from neurons.run import Run
 from neurons.service.driver import Driver
-from neurons.service.roles import Means, Mining, Role, Validating
+from neurons.service.roles import Means, Mining, Role
+from neurons.service.validating import Validating
 from neurons.stopping import Stopped
 from simulation.outside import Health, Killed, Site, ToyBucket, ToyChain, World
 

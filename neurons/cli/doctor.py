@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from neurons.cli import terminal
-from neurons.errors import Outage, UserError
+from neurons.errors import Caution, Outage, UserError
 from neurons.service import checks, logs
 from neurons.service.settings import Settings
 from neurons.service.station import Station
@@ -64,7 +64,7 @@ def _examine(check: checks.Check, station: Station, role: str, earlier: dict[str
         return Finding(check.name, "skip", f"needs: {lacking[0]}")
     try:
         result, message = "ok", check.test(station, role)
-    except checks.Caution as caution:
+    except Caution as caution:
         result, message = "warn", str(caution)
     except (UserError, Outage) as error:
         result, message = "fail", str(error)

@@ -11,7 +11,7 @@ from loguru import logger
 
 from gauntlet.policies import LATEST
 from neurons import stopping
-from neurons.errors import Outage, UserError, exit_code
+from neurons.errors import Caution, Outage, UserError, exit_code
 from neurons.run import Run
 from neurons.service import checks, logs, metrics
 from neurons.service.settings import Settings
@@ -138,14 +138,15 @@ def _require(wanted: Iterable[checks.Check], station: Station, role: str) -> lis
     for check in wanted:
         try:
             check.test(station, role)
-        except checks.Caution as caution:
+        except Caution as caution:
             cautions.append(str(caution))
     return cautions
 
 
 def _build(station: Station, role: str, slices: int | None, strategy: str, workshop: "Workshop") -> "Role":
     from neurons.local.strategies import STRATEGIES
-    from neurons.service.roles import Means, Mining, Validating
+    from neurons.service.roles import Means, Mining
+    from neurons.service.validating import Validating
 
     means = Means(
         key=station.key,

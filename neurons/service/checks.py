@@ -7,22 +7,16 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from neurons.errors import Outage, UserError
-from neurons.feedback import Feedback
-from neurons.protocol import summary
+from neurons.errors import Caution, Outage, UserError
 from neurons.protocol.commitments import FIXED
 from neurons.protocol.windows import writes_an_epoch
+from neurons.service import run_checks
 from neurons.service.station import Station
-from neurons.service.status import Quorum
 from neurons.storage import StoreError
 from neurons.storage.client import Refused
 
 READ_TIMEOUT_S = 15.0
 LEAST_COST_BYTES = 100  # of one commitment
-
-
-class Caution(Exception):
-    """The node can run, but probably not as its operator wants."""
 
 
 @dataclass(frozen=True)
@@ -117,17 +111,6 @@ def published_key(station: Station, role: str) -> str:
     return "it cannot write"
 
 
-def manifest(station: Station, role: str) -> str:
-    run = station.run
-    named = run.manifest.agreement.validators
-    if role == "validator" and named is not None and station.hotkey not in named:
-        raise Caution(
-            "the run names its validators, and not this hotkey; its weights count, its votes do not"
-        )
-    training = summary.training(run.manifest.inner, run.manifest.outer.steps, run.manifest.data)
-    return f"run {run.manifest.name} ({run.keys.run}), signed by the owner: {training}"
-
-
 def address(station: Station, role: str) -> str:
     """Our address goes into every commitment, and the owner's is how nodes find the run."""
     graph, store = station.graph, station.bucket
@@ -144,21 +127,6 @@ def address(station: Station, role: str) -> str:
             "use a shorter address, such as a GAUNTLET_BUCKET_PUBLIC_URL"
         )
     return f"{writes} commitments of {cost} bytes fit an epoch's {budget:,}"
-
-
-def quorum(station: Station, role: str) -> str:
-    found = Quorum.read(station.run, station.chain, joining=station.hotkey if role == "validator" else None)
-    if found.met:
-        return str(found)
-    run = station.run
-    validators = run.ballot(station.chain, station.chain.finalized()).addresses
-    catalog = next(Feedback(station.finder.store, run.id, validators).catalogs(), None)
-    if catalog and catalog.checkpoints[-1].applied >= run.manifest.outer.steps:
-        raise Caution("the run's schedule has ended, so nothing is earned until the owner publishes another")
-    raise Caution(
-        f"the run has no quorum: {found}. Until it has, the model stands still; "
-        "start a validator, or add stake to one"
-    )
 
 
 def require_owner(station: Station) -> None:
@@ -181,7 +149,7 @@ QUICK = (
     Check("coldkey", coldkey, ("registration",)),
     Check("bucket", bucket, ("wallet",)),
     Check("published key", published_key, ("bucket",)),
-    Check("manifest", manifest, ("chain",)),
+    Check("manifest", run_checks.manifest, ("chain",)),
     Check("address", address, ("bucket", "manifest")),
-    Check("quorum", quorum, ("manifest",)),
+    Check("quorum", run_checks.quorum, ("manifest",)),
 )

@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from neurons.errors import UserError
+from neurons.errors import Caution, UserError
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.service import pace
-from neurons.service.checks import Caution, Check
+from neurons.service.checks import Check
 from neurons.service.station import Station
 from neurons.training import model
 from neurons.training.footprint import Footprint, size

@@ -7,23 +7,17 @@ from typing import Protocol
 
 from loguru import logger
 
-from gauntlet.policies import Policy
 from neurons.chain import Chain
 from neurons.errors import UserError
 from neurons.miner import Miner
-from neurons.node import Node, surviving
+from neurons.node import Node
 from neurons.protocol.documents import FormatError, NewerFormat, Signer
 from neurons.run import Run
 from neurons.service import pace, retention
-from neurons.service.backfill import Backfill
-from neurons.service.copies import Copying
-from neurons.service.restore import Restore
 from neurons.storage import Bucket
 from neurons.training import resume
 from neurons.training.devices import CPU, Compute
 from neurons.training.workshop import ALONE, Workshop
-from neurons.validation.inheritance import Inheritance
-from neurons.validator import Validator
 
 STATE = resume.STATE
 
@@ -134,38 +128,3 @@ class Mining:
         if (slices := pace.slices(node.manifest, node.chain.block_time_s, sequence_s)) != node.slices:
             logger.info("Taking {} slices of data, at {:.3g} s a sequence", slices, sequence_s)
             node.slices = slices
-
-
-class Validating:
-    def __init__(
-        self, run: Run, means: Means, also: Policy | None = None, standings_from: str | None = None
-    ) -> None:
-        self.means, store = means, Copying(means.bucket, means.folder)
-        store.keep(run.keys.manifest, run.signed.data)
-        self.node = Validator(
-            run,
-            means.key,
-            means.chain,
-            store,
-            micro_batch=means.micro_batch,
-            compute=means.compute,
-            workshop=means.workshop,
-            also=also,
-        )
-        self.pruner = retention.Pruner(means.bucket, self.node)
-        journal = self.node.journal
-        self.backfill, journal.restore = Backfill(store, journal.ledger), Restore(store, journal.ledger)
-        if standings_from:
-            journal.inheritance = Inheritance(standings_from, self.node.hotkey, means.chain, means.bucket)
-
-    def tidy(self) -> None:
-        with surviving("mend the copy of our records"):
-            self.backfill.step()
-        if keep := self.means.keep_windows:
-            self.pruner.prune(self.node.window.number - keep)
-
-    def close(self) -> None:
-        """All that it knows is in its bucket already."""
-
-    def leave(self) -> None:
-        self.node.checkpoint()

@@ -20,7 +20,8 @@ from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.report.choice import Wanted
 from neurons.report.follower import Follower
 from neurons.service.backfill import AT_A_TIME
-from neurons.service.roles import Means, Validating
+from neurons.service.roles import Means
+from neurons.service.validating import Validating
 from neurons.storage import StoreError
 from neurons.storage.folder import FolderStore
 from neurons.validation.own import read_own

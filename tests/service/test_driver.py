@@ -11,8 +11,9 @@ from neurons.discovery import Finder
 from neurons.errors import UserError
 from neurons.local.subnet import OWNER
 from neurons.service.driver import Driver
-from neurons.service.roles import Means, Mining, Validating
+from neurons.service.roles import Means, Mining
 from neurons.service.status import look
+from neurons.service.validating import Validating
 from neurons.stopping import Stopped
 from tests.nodes.harness import LIMITS, Failing, Through
 from tests.owner.world import World

@@ -1,0 +1,47 @@
+"""What running a validator adds to its loop: its copy on disk, and the upkeep of its bucket."""
+
+from gauntlet.policies import Policy
+from neurons.node import surviving
+from neurons.run import Run
+from neurons.service import retention
+from neurons.service.backfill import Backfill
+from neurons.service.copies import Copying
+from neurons.service.restore import Restore
+from neurons.service.roles import Means
+from neurons.validation.inheritance import Inheritance
+from neurons.validator import Validator
+
+
+class Validating:
+    def __init__(
+        self, run: Run, means: Means, also: Policy | None = None, standings_from: str | None = None
+    ) -> None:
+        self.means, store = means, Copying(means.bucket, means.folder)
+        store.keep(run.keys.manifest, run.signed.data)
+        self.node = Validator(
+            run,
+            means.key,
+            means.chain,
+            store,
+            micro_batch=means.micro_batch,
+            compute=means.compute,
+            workshop=means.workshop,
+            also=also,
+        )
+        self.pruner = retention.Pruner(means.bucket, self.node)
+        journal = self.node.journal
+        self.backfill, journal.restore = Backfill(store, journal.ledger), Restore(store, journal.ledger)
+        if standings_from:
+            journal.inheritance = Inheritance(standings_from, self.node.hotkey, means.chain, means.bucket)
+
+    def tidy(self) -> None:
+        with surviving("mend the copy of our records"):
+            self.backfill.step()
+        if keep := self.means.keep_windows:
+            self.pruner.prune(self.node.window.number - keep)
+
+    def close(self) -> None:
+        """All that it knows is in its bucket already."""
+
+    def leave(self) -> None:
+        self.node.checkpoint()
