@@ -71,6 +71,9 @@ class Chain(Protocol):
     def commitments(self, block: int) -> Mapping[str, Slot]:
         """By hotkey, in the state at that block."""
 
+    def own_commitment(self) -> Slot | None:
+        """Ours at the best block, so it shows a write as soon as `commit` has returned."""
+
     def commit(self, data: bytes, expires: int) -> None:
         """Replace our commitment, in a block no later than `expires` or not at all."""
 

@@ -117,6 +117,10 @@ class EmbeddedChain:
             raise ChainError(f"State already discarded for block {block}")
         return self._states[bisect_right(self._states, block, key=lambda state: state.block) - 1]
 
+    def latest_commitment(self, hotkey: str) -> Slot | None:
+        """This includes a write for the next block: a real chain answers only once that block is made."""
+        return self._slots.get(hotkey)
+
     def commit(self, hotkey: str, data: bytes, expires: int) -> None:
         self._registered(hotkey)
         if self.head >= expires:
@@ -247,6 +251,9 @@ class Connection:
 
     def commitments(self, block: int) -> Mapping[str, Slot]:
         return MappingProxyType(self.chain.state(block).slots)
+
+    def own_commitment(self) -> Slot | None:
+        return self.chain.latest_commitment(self.hotkey)
 
     def commit(self, data: bytes, expires: int) -> None:
         self.chain.commit(self.hotkey, data, expires)

@@ -86,6 +86,14 @@ class SdkChain:
     def commitments(self, block: int) -> Mapping[str, Slot]:
         return self._state("the commitments", block, self._slots, reads.commitments)
 
+    def own_commitment(self) -> Slot | None:
+        hotkey = self._author().key.ss58_address
+
+        async def read(substrate: Substrate) -> Slot | None:
+            return await reads.slot(substrate, self.netuid, hotkey, await substrate.block_hash())
+
+        return self._link.call("read our commitment", read)
+
     def weights(self) -> dict[int, dict[int, float]]:
         """The revealed weights at the best block, as shares: by the validator's uid, then by the miner's."""
         return self._link.call("read the weights", lambda s: reads.weights(s, self.netuid))
