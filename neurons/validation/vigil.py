@@ -1,35 +1,54 @@
-"""Whether the miners had their chance in a window. If they may not have had, their failures go unrecorded."""
+"""Whether the miners had their chance in a window. If they may not have had, their failures go unrecorded.
+
+Miners begin, try again and upload as blocks become final, and the chain does not record when that was.
+So a validator can vouch only for the finality that it saw itself.
+"""
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from gauntlet.evidence import Code, Verdict
 from neurons.chain import Chain, ChainError
 from neurons.errors import Outage
 from neurons.exchange import CANARY_READS, Exchange
-from neurons.protocol.windows import Window
+from neurons.protocol.windows import FINALITY_BLOCKS, Window
 
 ABSENCES = Code.MISSED, Code.LATE, Code.UNSERVED, Code.STALE
+REMEMBERED_WAITS = 64  # a window has about eight; to forget one only makes us more lenient
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wait:
+    final_before: int
+    final_after: int
+    head_after: float  # infinite if it could not be read
 
 
 class Vigil:
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
-        self._woke_at = 0.0  # the head when our last wait ended; no later block was final before that
+        self._waits = deque[Wait](maxlen=REMEMBERED_WAITS)
         self._failure: tuple[int, str] | None = None  # the last window in which we saw one, and what it was
         self._arrived_in: int | None = None  # the last window that we took part in
+        self._unbroken = False  # whether we came to it straight from the one before
         self._blind_in: int | None = None  # the last window that we cannot speak for
+        self._excused_in: int | None = None  # the last window that went unrecorded for that reason
 
     def wait(self, block: int) -> Iterator[int]:
+        """Yields the block, and notes how far finality had come before and after the wait."""
+        before, head = -1, math.inf
         with suppress(ChainError):
-            if self.chain.finalized() >= block:
-                yield block
-                return
+            before = self.chain.finalized()
         yield block
-        self._woke_at = math.inf
+        after = max(before, block)
         with suppress(ChainError):
-            self._woke_at = self.chain.head()
+            if before < block:  # after a stall, finality jumps past the block that we waited for
+                after = max(self.chain.finalized(), block)
+            head = self.chain.head()
+        self._waits.append(Wait(final_before=before, final_after=after, head_after=head))
 
     def saw(self, window: Window, failure: str) -> None:
         self._failure = window.number, failure
@@ -45,26 +64,30 @@ class Vigil:
             raise
 
     def arrive(self, window: Window, last_recorded: int, head_inferred: bool) -> None:
-        unbroken = self._arrived_in == window.number - 1 and self._woke_at > 0  # else still catching up
-        late = not unbroken and self.chain.head() > window.midway
+        caught_up = any(wait.final_before < wait.final_after for wait in self._waits)
+        self._unbroken = caught_up and self._arrived_in == window.number - 1
+        self._arrived_in = window.number
+        late = not self._unbroken and self.chain.head() > window.midway
         if late and last_recorded < window.number - 2:  # longer than a restart, so perhaps with our bucket
             self.saw(window, "we were away")
         if late or head_inferred:
             self._blind_in = window.number
-        self._arrived_in = window.number
 
     def watch(self, window: Window, exchange: Exchange) -> Iterator[int]:
-        """Until the reveal. Miners need our bucket for the step, and finality to begin and to upload."""
-        if self._woke_at > window.midway:
-            self.saw(window, "the window's start was final too late")
+        """Until the reveal. Miners need our bucket for the step, and finality to train and to upload."""
         for block in (window.open + window.midway) // 2, window.midway, window.seal:
             yield block
             if 2 * exchange.canary_losses() > CANARY_READS:  # miners' retries make up for fewer
                 self.saw(window, "our bucket could not be read")
-        uploads_from = self._woke_at
         yield window.reveal
-        if 2 * (self.chain.head() - uploads_from) < window.reveal - window.seal:
-            self.saw(window, "the seal was final too late for uploads")
+
+        self._expect_final(window, window.open, by=window.midway, purpose="to begin")
+        # A miner that could not fetch the step tries again only when another block becomes final.
+        last_try = max((window.midway + window.seal) // 2, window.midway + FINALITY_BLOCKS + 1)
+        self._expect_final(window, window.midway, by=last_try, purpose="to fetch the step and train")
+        # We read the uploads now, so miners must have had half of the phase before this block.
+        uploads_from = self.chain.head() - (window.reveal - window.seal) / 2
+        self._expect_final(window, window.seal, by=uploads_from, purpose="to upload")
 
     def require_fair(
         self, window: Window, verdicts: Mapping[str, Verdict], expected: Collection[str]
@@ -74,4 +97,18 @@ class Vigil:
         if absent and self._failure and self._failure[0] == window.number:
             raise Outage(f"{self._failure[1]}, which may be why a miner failed, so we give no verdicts")
         if absent and self._blind_in == window.number and 2 * absent >= len(expected):
+            self._excused_in = window.number
             raise Outage("half the miners failed, and we cannot tell why, so we give no verdicts")
+
+    def _expect_final(self, window: Window, block: int, by: float, purpose: str) -> None:
+        """Note a failure unless we know that `block` was final while the head was `by` or less."""
+        if any(wait.final_after >= block and wait.head_after <= by for wait in self._waits):
+            return
+        if any(wait.final_before < block <= wait.final_after for wait in self._waits):
+            self.saw(window, f"block {block} was final too late for miners {purpose}")
+        elif not self._unbroken:
+            self.saw(window, f"we were away, and cannot tell if finality left miners time {purpose}")
+        elif self._excused_in != window.number - 1:
+            # We were still scoring the last window. A slow validator always is, so miners who fail on
+            # purpose must not be able to stop its records: it takes half of them, and never twice running.
+            self._blind_in = window.number

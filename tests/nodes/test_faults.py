@@ -79,7 +79,14 @@ def test_a_slow_validator_scores_fewer_and_keeps_up(tmp_path):
     net = Net(tmp_path)
     judge = net.nodes["v"].judge
     losses = judge.losses
-    judge.losses = lambda sample: (net.chain.advance(4 * (net.chain.head > 60)), losses(sample))[1]
+
+    def slowly(sample):
+        if net.chain.head > 60:  # four blocks pass, in which the miners go on without the validator
+            net.start("v", iter(()))
+            net.run_until(net.chain.head - net.chain.limits.finality_blocks + 4)
+        return losses(sample)
+
+    judge.losses = slowly
     net.finish(1)
     judge.losses = losses
     net.finish(3)
