@@ -18,7 +18,7 @@ class Mismatch(Exception):
 
     def __init__(self, window: int | None, reason: str, miner: str | None = None) -> None:
         super().__init__(reason if window is None else f"window {window}: {reason}")
-        self.window, self.miner = window, miner
+        self.window, self.reason, self.miner = window, reason, miner
 
 
 @contextmanager

@@ -33,16 +33,16 @@ def after(windows: Sequence[int], window: int) -> Sequence[int]:
 
 def _from_folder(source: Folder, windows: Sequence[int]) -> Iterator[Stored]:
     for window in windows:
-        if (data := _read(source, window)) is None:
+        if (data := record(source, window)) is None:
             raise Mismatch(window, "its record is missing: what has its name is not a file")
         yield window, data
 
 
 def _from_bucket(source: Bucket, windows: Sequence[int]) -> Iterator[Stored]:
     in_vain = 0
-    for batch in _batches(windows):
+    for batch in batches(windows):
         if in_vain >= LONGEST_SEARCH:  # a long absence, or a tip that names a far window
-            for linked in _batches(_linked(source, batch[0], windows[-1])):
+            for linked in batches(_linked(source, batch[0], windows[-1])):
                 yield from _side_by_side(source, linked)
             return
         found = _side_by_side(source, batch)
@@ -50,7 +50,7 @@ def _from_bucket(source: Bucket, windows: Sequence[int]) -> Iterator[Stored]:
         yield from found
 
 
-def _batches(windows: Sequence[int]) -> Iterator[Sequence[int]]:
+def batches(windows: Sequence[int]) -> Iterator[Sequence[int]]:
     for start in count(0, BATCH):
         if not (batch := windows[start : start + BATCH]):
             return
@@ -58,14 +58,14 @@ def _batches(windows: Sequence[int]) -> Iterator[Sequence[int]]:
 
 
 def _side_by_side(source: Bucket, windows: Sequence[int]) -> list[Stored]:
-    read = source.map(lambda window: _read(source, window), windows)
+    read = source.map(lambda window: record(source, window), windows)
     return [(window, data) for window, data in zip(windows, read, strict=True) if data is not None]
 
 
 def _linked(source: Bucket, first: int, window: int) -> list[int]:
     """The windows from `first` on that the links lead to, back from this one. The ledger judges them."""
     windows = []
-    while window >= first and (data := _read(source, window)) is not None:
+    while window >= first and (data := record(source, window)) is not None:
         windows.append(window)
         with parsing(window):
             previous = read_signed(Record, data).doc.previous
@@ -75,5 +75,5 @@ def _linked(source: Bucket, first: int, window: int) -> list[int]:
     return windows[::-1]
 
 
-def _read(source: Source, window: int) -> bytes | None:
+def record(source: Source, window: int) -> bytes | None:
     return source.read(f"{keys.RECORDS}/{keys.record_name(window)}", Record.MAX_BYTES + 1)

@@ -88,6 +88,22 @@ class Walk:
         if strays:
             raise Mismatch(None, f"{strays[0]!a} is among the records, but is named for no window")
 
+    def require_same_documents(self) -> None:
+        """Raises Mismatch unless the source still has the documents that the fold so far rests on."""
+        source, ledger = self.source, self.ledger
+        if (
+            source.read(keys.MANIFEST, Manifest.MAX_BYTES + 1) != self.manifest.data
+            and _signed(Manifest, source, keys.MANIFEST).digest != self.manifest.digest
+        ):
+            raise Mismatch(None, f"{keys.MANIFEST} was replaced by that of another run")
+        if ledger.last is None:
+            return
+        if ledger.origin and _signed(Origin, source, keys.ORIGIN).doc != ledger.origin:
+            raise Mismatch(None, f"{keys.ORIGIN} was replaced by another")
+        used = ledger.terms.changes[: ledger.last.proposed.revision]
+        if used and _signed(Amendments, source, keys.AMENDMENTS).doc.changes[: len(used)] != used:
+            raise Mismatch(None, f"{keys.AMENDMENTS} has lost an amendment that the records use")
+
     def _unseen(self, first: int) -> tuple[Sequence[int], list[str]]:
         if isinstance(self.source, Folder):
             windows, strays = listing(self.source.folder / keys.RECORDS)

@@ -23,9 +23,14 @@ def content(
     names: Mapping[str, str] | None = None,
     alert: str | None = None,
     status: str | None = None,
+    changed: bool = False,
 ) -> str:
-    """`alert` says that the records do not hold up, and `status` why a live page may be behind."""
-    document: dict[str, object] = {"alert": alert, "status": status, "codes": CODES, "run": None}
+    """`alert` says that the records do not hold up, and `changed` that they did when they were read.
+
+    `status` says why a live page may be behind.
+    """
+    document: dict[str, object] = {"alert": alert, "changed": changed, "status": status}
+    document |= {"codes": CODES, "run": None}
     if ledger and chronicle.windows:
         seats = _seats(chronicle)
         document |= {

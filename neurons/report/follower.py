@@ -7,6 +7,7 @@ from neurons.report.choice import Choice, Wanted, choose
 from neurons.report.chronicle import Chronicle
 from neurons.report.content import content
 from neurons.report.frames import frame
+from neurons.report.recheck import Changed, Recheck
 
 
 class Follower:
@@ -14,7 +15,8 @@ class Follower:
         self.wanted, self.names = wanted, names
         self.chronicle = Chronicle()
         self.choice: Choice | None = None
-        self.mismatch: Mismatch | None = None  # of the last reading; the chronicle stops before it
+        self.mismatch: Mismatch | None = None  # of the last reading; the chronicle waits until it is gone
+        self._recheck: Recheck | None = None
 
     @property
     def ledger(self) -> Ledger | None:
@@ -25,8 +27,12 @@ class Follower:
         try:
             self.choice = self.choice or choose(self.wanted)
             walk = self.choice.walk
+            self._recheck = self._recheck or Recheck(walk)
+            self._recheck.require_unchanged()
             for record, payout in walk.advance():
                 self.mismatch = None
+                assert walk.ledger.link
+                self._recheck.add(walk.ledger.link)
                 self.chronicle.add(frame(record, payout, walk.ledger.terms), walk.ledger.manifest)
                 yield record.window
             self.mismatch = None
@@ -39,4 +45,5 @@ class Follower:
 
     def content(self, status: str | None = None) -> str:
         alert = str(self.mismatch) if self.mismatch else None
-        return content(self.chronicle, self.ledger, self.names, alert, status)
+        changed = isinstance(self.mismatch, Changed)
+        return content(self.chronicle, self.ledger, self.names, alert, status, changed)

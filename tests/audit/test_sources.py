@@ -60,8 +60,8 @@ def test_a_second_process_reads_until_a_fault_which_the_first_then_names(
 ):
     folder = shutil.copytree(synthetic, tmp_path / "run")
     (folder / "records" / "00000012.json").write_text("{")
-    read, real = [], reading._read
-    monkeypatch.setattr(reading, "_read", lambda source, window: read.append(window) or real(source, window))
+    read, real = [], reading.record
+    monkeypatch.setattr(reading, "record", lambda source, window: read.append(window) or real(source, window))
     walk = Walk(Folder(folder))
     with pytest.raises(Mismatch, match="window 12: its record was changed"):
         windows(walk)
@@ -136,7 +136,7 @@ def test_a_bucket_that_refuses_is_an_outage(v2, address, settings):
 
 def test_a_second_process_reads_a_bucket(v2, address, children, monkeypatch):
     walk = Walk(*find(address, run=v2.run.id, local_buckets=True))
-    monkeypatch.setattr(reading, "_read", None)
+    monkeypatch.setattr(reading, "record", None)
     assert windows(walk) == list(range(LAST + 1))
 
 

@@ -1,5 +1,7 @@
 """The golden runs, changed and signed again. Their windows are 0 to 5, of which 3 was missed."""
 
+import os
+import re
 import shutil
 
 from gauntlet import gather
@@ -32,6 +34,13 @@ def record_file(folder, window):
 def damage(folder, window):
     path = record_file(folder, window)
     path.write_bytes(path.read_bytes().replace(b'"loss":', b'"loss":1'))
+
+
+def change_a_digit(path):
+    """In place, and with the file's size and time of modification as they were."""
+    before = path.stat()
+    path.write_bytes(re.sub(rb"(?<=0\.)[0-8]", b"9", path.read_bytes(), count=1))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def rewritten(folder, change=lambda window, evidence: evidence, windows=5, validator="v"):

@@ -1,5 +1,9 @@
 """The page, in Chromium."""
 
+import json
+import subprocess
+from contextlib import contextmanager
+
 import pytest
 
 from neurons.report import page, write
@@ -7,6 +11,7 @@ from neurons.report.choice import Wanted
 from neurons.report.content import content
 from neurons.report.follower import Follower
 from neurons.report.server import serving
+from tests.commands.cli import GAUNTLET
 from tests.report import runs, synthetic
 from tests.report.browser import DESKTOP, PHONE, chromium
 
@@ -103,6 +108,47 @@ def test_a_mismatch_is_announced(browser, tmp_path):
     page.save(out := tmp_path / "r.html", follower.content())
     assert "Window 2: its record was changed" in browser.open(out.as_uri()).text("#alert")
     assert "checked against" not in browser.text("header")
+
+
+@contextmanager
+def served(folder):
+    command = [GAUNTLET, "report", folder, "--serve", "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield json.loads(process.stdout.readline())["url"]
+        finally:
+            process.terminate()
+
+
+def is_in_sight(browser, banner):
+    """Whether its first words are on the screen, with nothing over them."""
+    return browser.ask(f"""(() => {{
+        const words = document.querySelector("{banner} strong"), box = words.getClientRects()[0];
+        return document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2) === words;
+    }})()""")
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "fragment", "words"),
+    [
+        ("records/00000001.json", DESKTOP, "", "Window 1: its record was changed"),
+        ("manifest.json", PHONE, "#miner=2", "Manifest.json was changed"),
+    ],
+)
+def test_a_changed_digit_shows_where_the_reader_is(browser, tmp_path, name, size, fragment, words):
+    path = runs.copied(tmp_path / "run") / name
+    whole = path.read_bytes()
+    with served(tmp_path) as url:
+        browser.open(url + fragment, size).until("report.run")
+        browser.ask("scrollTo(0, document.documentElement.scrollHeight)")
+        runs.change_a_digit(path)
+        browser.shows("#alert", words)
+        assert browser.ask("scrollY") > size[1] / 2 and is_in_sight(browser, "#alert")
+        assert "checked" not in browser.text("main").replace("Every miner is checked", "")
+        assert browser.ask(OVERFLOW) <= size[0]
+        path.write_bytes(whole)
+        browser.until("!document.getElementById('alert')")
+        assert "were checked" in browser.text("footer") and browser.errors() == []
 
 
 def test_a_live_page_keeps_the_readers_place(browser, tmp_path):

@@ -2,9 +2,11 @@ import functools
 import http.client
 import http.server
 import json
+import shutil
 import signal
 import subprocess
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -69,9 +71,47 @@ def test_it_waits_for_records_and_reads_each_once(tmp_path):
     assert "window 2: its record is missing" in refresh()["alert"]
 
     runs.rewritten(tmp_path)
-    runs.damage(tmp_path, 0)
     page = refresh()
     assert (page["run"]["windows"], page["alert"], page["status"]) == (5, None, None)
+
+
+def swap(path):
+    """For a document that is signed as well."""
+    shutil.copy(
+        runs.GOLDEN / "hardened" / path.relative_to(path.parents[path.parent.name == "records"]), path
+    )
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("records/00000000.json", runs.change_a_digit, "window 0: its record was changed"),
+        ("records/00000001.json", Path.unlink, "window 1: its record is missing"),
+        ("records/00000002.json", swap, "window 2: its record was replaced"),
+        ("manifest.json", runs.change_a_digit, "manifest.json was changed"),
+        ("manifest.json", Path.unlink, "manifest.json is missing"),
+        ("manifest.json", swap, "manifest.json was replaced"),
+        ("amendments.json", runs.change_a_digit, "amendments.json was changed"),
+        ("amendments.json", Path.unlink, "amendments.json is missing"),
+    ],
+)
+def test_a_change_to_what_was_checked_shows_until_it_is_undone(
+    tmp_path, bucket, monkeypatch, in_bucket, name, change, words
+):
+    monkeypatch.setattr("neurons.audit.reading.BATCH", 2)  # so that a round takes several looks
+    run = runs.records(runs.GOLDEN / "amended")[0].run
+    path = runs.copied(tmp_path / "runs" / run[:16], "amended") / name
+    refresh, _ = watching(Wanted(bucket.url, run, local_buckets=True) if in_bucket else Wanted(str(tmp_path)))
+    whole, before = path.read_bytes(), refresh()
+    assert refresh() == before and before["alert"] is None
+    change(path)
+    for _ in range(before["run"]["windows"] // 2 if in_bucket else 0):
+        refresh()
+    for page in refresh(), refresh():
+        assert words in page["alert"] and page["changed"]
+    path.write_bytes(whole)
+    assert refresh() == before
 
 
 class Bucket(http.server.SimpleHTTPRequestHandler):
@@ -79,23 +119,28 @@ class Bucket(http.server.SimpleHTTPRequestHandler):
         self.send_error(403) if self.server.refusing else super().do_GET()
 
 
-def test_it_outlasts_a_bucket_that_fails(tmp_path):
+@pytest.fixture
+def bucket(tmp_path):
+    handler = functools.partial(Bucket, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.refusing, server.url = False, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_it_outlasts_a_bucket_that_fails(tmp_path, bucket):
     run = runs.records(runs.GOLDEN / "hardened")[0].run[:16]
     folder = runs.rewritten(tmp_path / "runs" / run, windows=2)
-    handler = functools.partial(Bucket, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as bucket:
-        bucket.refusing = False
-        threading.Thread(target=bucket.serve_forever, args=(0.05,), daemon=True).start()
-        refresh, _ = watching(Wanted(f"http://127.0.0.1:{bucket.server_port}", run, local_buckets=True))
-        assert refresh()["run"]["windows"] == 2
-        runs.rewritten(folder)
-        bucket.refusing = True
-        page = refresh()
-        assert page["run"]["windows"] == 2 and (page["status"] or page["alert"])
-        bucket.refusing = False
-        page = refresh()
-        assert (page["run"]["windows"], page["alert"], page["status"]) == (5, None, None)
-        bucket.shutdown()
+    refresh, _ = watching(Wanted(bucket.url, run, local_buckets=True))
+    assert refresh()["run"]["windows"] == 2
+    runs.rewritten(folder)
+    bucket.refusing = True
+    page = refresh()
+    assert page["run"]["windows"] == 2 and (page["status"] or page["alert"])
+    bucket.refusing = False
+    page = refresh()
+    assert (page["run"]["windows"], page["alert"], page["status"]) == (5, None, None)
 
 
 def test_the_command_stops_cleanly(tmp_path):

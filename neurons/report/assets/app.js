@@ -7,9 +7,10 @@ const title = (text) => el("h1", { id: "title", tabindex: -1 }, text);
 const askedFor = () => /^#miner=(.+)$/.exec(location.hash)?.[1].replace("%40", "@");
 
 function banners() {
-  const { alert, status, run } = report;
-  const shown = run ? "Only the windows before that are shown." : "Nothing could be checked.";
-  return [
+  const { alert, changed, status, run } = report;
+  let shown = run ? "Only the windows before that are shown." : "Nothing could be checked.";
+  if (run && changed) shown = "This page shows them as they were before the change.";
+  const all = present([
     alert &&
       el(
         "p.banner.alarm",
@@ -20,7 +21,8 @@ function banners() {
     status && el("p.banner", { id: "status" }, status),
     state.offline &&
       el("p.banner.alarm", { id: "offline" }, "The server does not answer, so this page may be behind."),
-  ];
+  ]);
+  return all.length > 0 && el("div.banners", { id: "banners", tabindex: 0 }, all);
 }
 
 function view() {
@@ -41,7 +43,8 @@ function footer() {
     "footer",
     null,
     live && "This page follows the run. ",
-    "These are one validator's records. Signatures and weights were checked; losses are as it measured them.",
+    "These are one validator's records.",
+    !report.alert && " Signatures and weights were checked; losses are as it measured them.",
     idle > 0 && ` Not shown: ${counted(idle, "hotkey")} that never sealed, such as the validators'.`,
   );
 }
