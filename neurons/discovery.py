@@ -13,16 +13,16 @@ from neurons.protocol.documents import FormatError, NewerFormat, read_signed
 from neurons.protocol.pointers import Pointer
 from neurons.run import Run
 from neurons.storage import Store, StoreError
-from neurons.storage.fetch import NotFound
 
 TIMEOUT_S = 15.0
+RESTORE = "the subnet's owner can restore it with `gauntlet run create` and the settings that made the run"
 
 
 class NoRun(UserError):
     def __init__(self, netuid: int, cause: str) -> None:
         super().__init__(
             f"no run is published on subnet {netuid}: {cause}. Check --network and --netuid; "
-            "if they are right, its owner must run `gauntlet run create`"
+            "if they are right, its owner must run `gauntlet run create`, which also restores a lost run"
         )
 
 
@@ -50,8 +50,8 @@ class Finder:
             address = address or self.owner_address(block)
         try:
             run = Run.open(self.store, address, run_id, owner).refreshed(self.store)
-        except (NotFound, StoreError) as error:
-            remedy = "check --run" if named else "try again, or tell the subnet's owner"
+        except Outage as error:
+            remedy = f"{'check --run' if named else 'try again'}. If a file is lost, {RESTORE}"
             raise Outage(f"cannot open run {run_id[:16]}: {error}; {remedy}") from error
         return run.at(run.terms.at(block).number)
 
@@ -86,7 +86,7 @@ class Finder:
             raise outdated(error) from error
         except (StoreError, FormatError) as error:
             raise Outage(
-                f"cannot read the owner's bucket: {error}; try again, or tell the subnet's owner"
+                f"cannot read the owner's pointer: {error}; try again. If it is damaged, {RESTORE}"
             ) from error
         ours = self.chain.metagraph(block).owner_hotkey, self.chain.block_hash(0), self.netuid
         return pointer if pointer and (pointer.owner, pointer.genesis, pointer.netuid) == ours else None

@@ -6,7 +6,9 @@ from neurons.cli import terminal
 from neurons.errors import Outage, UserError
 from neurons.owner import sizing
 from neurons.owner.amend import Request, amended
-from neurons.protocol.amendments import Amendment, differences
+from neurons.owner.backups import Backups
+from neurons.protocol.amendments import Amendment, Amendments, differences
+from neurons.run import Run
 from neurons.service import checks
 from neurons.service.settings import Settings
 from neurons.service.station import Station
@@ -19,17 +21,16 @@ def command(settings: Settings, request: Request, dry_run: bool, as_json: bool) 
         run, chain = station.run, station.chain
         if not station.bucket.sizes(run.keys.manifest):
             raise UserError(f"run {run.keys.run} is not in this bucket; give the one that `run create` used")
-        # A cache before the bucket's public address must not make us write over the last amendment.
-        held = station.bucket.sizes(run.keys.amendments).get(run.keys.amendments, 0)
-        if held > (len(run.amendments.data) if run.amendments else 0):
-            raise Outage(
-                "the bucket's address still serves an older list of amendments; try again in a minute"
-            )
+        backups = Backups(station.finder, station.bucket, station.folder)
+        held = _whole_list(run, backups)
         room = sizing.Room.on(chain, chain.commitment_budget_bytes())
         result = amended(run, request, station.key, chain.head(), room)
         assert result.amendments
         if not dry_run:
+            backups.keep(run.keys.manifest, run.signed.data)
+            backups.keep(run.keys.amendments, held)  # so that a bad --state-dir stops us before the write
             station.bucket.write(run.keys.amendments, result.amendments.data)
+            backups.keep(run.keys.amendments, result.amendments.data)
     change = result.terms.changes[-1]
     for line in differences(Amendment.restating(run.at(change.window).manifest, change.window), change):
         console.print(line, soft_wrap=True)
@@ -46,3 +47,18 @@ def command(settings: Settings, request: Request, dry_run: bool, as_json: bool) 
     if as_json:
         summary = {"run": run.id, "revision": result.revision, "block": block, "published": not dry_run}
         print(json.dumps(summary | change.model_dump(mode="json")))
+
+
+def _whole_list(run: Run, backups: Backups) -> bytes:
+    """The run's amendments so far. Adding to a shorter list would silently undo the ones that it lacks."""
+    held = backups.in_bucket(run.keys.amendments, Amendments.MAX_BYTES + 1)
+    if held is not None and held != (run.amendments.data if run.amendments else None):
+        raise Outage("the bucket's address still serves an older list of amendments; try again in a minute")
+    longest = backups.amendments(run)
+    known = max(len(longest.doc.changes) if longest else 0, backups.revision_in_use(run))
+    if held is None or len(run.terms.changes) < known:
+        raise UserError(
+            f"the amendments of run {run.keys.run} are missing from the bucket, in whole or in part; first "
+            "restore them with `gauntlet run create` and the settings that made the run"
+        )
+    return held

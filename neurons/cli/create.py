@@ -13,9 +13,9 @@ from rich.progress import track
 from neurons.cli import terminal
 from neurons.errors import UserError
 from neurons.owner import config
-from neurons.service import checks
+from neurons.service import checks, logs
 from neurons.service.settings import Settings
-from neurons.service.station import Station
+from neurons.service.station import NAME_CHARACTERS, Station
 
 if TYPE_CHECKING:
     from neurons.owner.plan import Plan
@@ -33,6 +33,7 @@ def command(
     as_json: bool,
     link_mbps: float | None = None,
     final_data: Path | None = None,
+    replace: bool = False,
 ) -> None:
     if file is None and preset is None and not (file := DEFAULT_FILE).exists():
         raise UserError("there is no run.toml here; name a file, or start with --preset tiny")
@@ -59,9 +60,9 @@ def command(
             planned = plan.plan(wanted, room, station.finder if online else None)
         summary = _describe(console, planned, room.block_time_s) | _project(console, planned)
         if dry_run:
-            console.print("\nAll checks pass. Nothing was published.")
+            summary |= _rehearse(console, station if online else None, planned, replace)
         else:
-            summary |= _publish(console, station, planned)
+            summary |= _publish(console, station, planned, replace)
     if as_json:
         print(json.dumps({"run": None, "published": False} | summary))
 
@@ -122,7 +123,26 @@ def _project(console: Console, plan: "Plan") -> dict[str, object]:
     return {"projection": asdict(cost)}
 
 
-def _publish(console: Console, station: Station, plan: "Plan") -> dict[str, object]:
+def _rehearse(console: Console, station: Station | None, plan: "Plan", replace: bool) -> dict[str, object]:
+    """`station` is None without a network. No wallet or bucket is opened."""
+    from neurons.owner.backups import Backups
+    from neurons.owner.intent import Intent
+
+    ends = refusal = None
+    if station:
+        folder = station.settings.state_dir.expanduser() / station.graph.owner_hotkey[:NAME_CHARACTERS]
+        intent = Intent(plan, Backups(station.finder, folder=folder), replace)
+        ends, refusal = intent.ends, intent.refusal()
+        if refusal:
+            _say(console, f"\nWithout --dry-run it would be refused, since {refusal}.")
+        elif ends:
+            what = intent.objection or f"this would follow run {ends.id}, which has finished"
+            _say(console, f"\nWithout --dry-run, {what}.")
+    console.print(f"\n{'All other checks' if refusal else 'All checks'} pass. Nothing was published.")
+    return {"replaces": ends.id if ends else None, "needs_replace": refusal is not None}
+
+
+def _publish(console: Console, station: Station, plan: "Plan", replace: bool) -> dict[str, object]:
     from neurons.owner.publish import Publisher
 
     def progress(digests: list[str]) -> Iterable[str]:
@@ -130,13 +150,38 @@ def _publish(console: Console, station: Station, plan: "Plan") -> dict[str, obje
             digests, "Uploading data", console=console, transient=True, disable=not console.is_terminal
         )
 
-    published = Publisher(station.finder, station.bucket, station.key, progress).publish(plan)
-    run, start = published.run, published.run.terms.window(0).open
-    if published.was_current:
-        console.print(
-            f"\nRun {run.id} is current already. To start afresh, give another --name.", soft_wrap=True
-        )
+    publisher = Publisher(station.finder, station.bucket, station.key, progress, station.folder)
+    published = publisher.publish(plan, replace)
+    run, first = published.run, published.run.terms.window(0)
+    restored = [] if published.is_new else published.written
+    console.print()
+    if published.replaced:
+        _say(console, f"Run {published.replaced} has been replaced.")
+    if published.is_new:
+        # The manifest fixes the start, and a long or resumed upload can outlast it.
+        if first.open <= (head := station.chain.head()):
+            first = run.terms.window(run.terms.at(head).number + 1)
+        _say(console, f"Published run {run.id}. Window {first.number} opens at block {first.open:,}.")
+        if first.number:
+            _say(console, "The earlier windows passed during the upload, and used up no steps.")
+        _say(console, f"Next: {terminal.pasteable('validator')}, with the same settings")
+    elif published.was_current:
+        _say(console, f"Run {run.id} is current already. To start afresh, give another --name and --replace.")
     else:
-        console.print(f"\nPublished run {run.id}. Window 0 opens at block {start:,}.", soft_wrap=True)
-        console.print(f"Next: {terminal.pasteable('validator')}, with the same settings", soft_wrap=True)
-    return {"run": run.id, "published": not published.was_current, "start_block": start}
+        if restored:
+            _say(console, f"Restored {', '.join(restored)}.")
+        if published.committed:
+            _say(console, "The owner's commitment now names this bucket.")
+        _say(console, f"Run {run.id} goes on.")
+    return {
+        "run": run.id,
+        "published": not published.was_current,
+        "start_block": first.open,
+        "start_window": first.number,
+        "restored": restored,
+        "replaces": published.replaced,
+    }
+
+
+def _say(console: Console, line: str) -> None:
+    console.print("\n".join(map(terminal.plain, logs.redact(line).split("\n"))), soft_wrap=True)

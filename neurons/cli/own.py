@@ -5,12 +5,17 @@ from typing import Annotated, Any
 
 import typer
 
-from neurons.cli.options import BUCKET, CHAIN, RUN, WALLET, Json, sharing
+from neurons.cli.options import BUCKET, CHAIN, RUN, WALLET, Json, option, sharing
 from neurons.service.settings import Settings
 
 app = typer.Typer(no_args_is_help=True, help="Publish or amend a run, as the subnet's owner.")
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Check and show it, and publish nothing.")]
+STATE = {
+    "state_dir": option(
+        "--state-dir", "GAUNTLET_STATE_DIR", "DIR", "For copies of the run's manifest and amendments."
+    )
+}
 
 
 def _number(text: str, *flags: str) -> Any:
@@ -18,7 +23,7 @@ def _number(text: str, *flags: str) -> Any:
 
 
 @app.command("create")
-@sharing(CHAIN | WALLET | BUCKET)
+@sharing(CHAIN | WALLET | BUCKET | STATE)
 def _create(
     settings: Settings,
     file: Annotated[
@@ -39,18 +44,23 @@ def _create(
     final_data: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Other prepared data, for the run's final phase.")
     ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="End the subnet's run for good, even if it has not finished.")
+    ] = False,
 ) -> None:
     """Check a run.toml, and publish it with its data. Nodes move to the new run by themselves.
+
+    With the settings of the current run, it restores whatever that run's bucket has lost.
 
     With --dry-run it needs no wallet or bucket, and without a network it assumes a new subnet's limits.
     """
     from neurons.cli import create
 
-    create.command(settings, file, preset, data, name, dry_run, as_json, link_mbps, final_data)
+    create.command(settings, file, preset, data, name, dry_run, as_json, link_mbps, final_data, replace)
 
 
 @app.command("amend")
-@sharing(CHAIN | WALLET | BUCKET | RUN)
+@sharing(CHAIN | WALLET | BUCKET | RUN | STATE)
 def _amend(
     settings: Settings,
     window: Annotated[int | None, _number("The first window under it.  [default: the next but one]")] = None,

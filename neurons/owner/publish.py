@@ -1,14 +1,21 @@
-"""Putting a run where nodes find it. It can be stopped at any point, and run again."""
+"""Putting a run where nodes find it, or back after a loss. It can be stopped at any point, and run again."""
 
+import dataclasses
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
-import sparseloco
 from neurons import protocol
-from neurons.discovery import TIMEOUT_S, Finder, posts
-from neurons.errors import Outage, UserError
+from neurons.chain import posting
+from neurons.discovery import Finder
+from neurons.errors import UserError
+from neurons.owner import inventory
+from neurons.owner.backups import Backups
+from neurons.owner.current import LIVE_VOTE_BLOCKS
+from neurons.owner.intent import Intent, describes
 from neurons.owner.plan import Plan
 from neurons.protocol.amendments import Amendments
 from neurons.protocol.commitments import NO_DIGEST, Kind
@@ -17,19 +24,27 @@ from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.pointers import Pointer
 from neurons.protocol.windows import FINALITY_BLOCKS
-from neurons.run import Draft, Run
+from neurons.run import Run
 from neurons.storage import Bucket
+from neurons.storage.fetch import NotFound
+from neurons.training import checkpoints, model
 
 SIDE_BY_SIDE = 8  # shards in memory at once
 HELLO_BLOCKS = 16  # in which the commitment may land
-LIVE_VOTE_BLOCKS = 300  # a vote younger than this is a running validator's
 
 
 @dataclass(frozen=True)
 class Published:
     run: Run
-    was_current: bool  # nothing had to be done
+    is_new: bool  # nodes could not find it before
+    written: list[str]  # in words, what the bucket lacked
     committed: bool  # the bucket was named on chain just now
+    replaced: str | None  # the start of the id of the run that it follows
+
+    @property
+    def was_current(self) -> bool:
+        """Nothing had to be done."""
+        return not self.written and not self.committed
 
 
 @dataclass(frozen=True)
@@ -38,87 +53,144 @@ class Publisher:
     bucket: Bucket
     key: Signer
     progress: Callable[[list[str]], Iterable[str]] = iter  # wraps the digests of the shards to upload
+    folder: Path | None = None  # the owner's own under --state-dir
+    sleep: Callable[[float], None] = time.sleep
 
-    def publish(self, plan: Plan) -> Published:
-        chain, block = self.finder.chain, self.finder.chain.finalized()
-        named = self._named_on_chain(block)
-        last = None
-        with suppress(Outage):  # a damaged pointer is simply replaced
-            last = self.finder.pointer(self.bucket.address, block)
+    def publish(self, plan: Plan, replace: bool = False) -> Published:
+        """Without `replace`, it refuses to end a run that may not have finished, and writes nothing."""
+        backups = Backups(self.finder, self.bucket, self.folder)
+        intent = Intent(plan, backups, replace)
+        if refusal := intent.refusal():
+            raise refusal
+        self._require_no_vote_elsewhere(backups)
+        run = self._run(intent)
+        assert run.amendments
+        backups.keep(run.keys.manifest, run.signed.data)
+        backups.keep(run.keys.amendments, run.amendments.data)
 
-        params = plan.first_model()
-        manifest = self._manifest(plan, sparseloco.model_hash(params))
-        run = Run(manifest, self.bucket.address)
-        was_current = last is not None and last.run == run.id
-        if not was_current and self.bucket.sizes(run.keys.replaced):
-            raise UserError(
-                f"these settings made the earlier run {run.keys.run}; give another --name to start afresh, "
-                "or use model.from_run to go on from its checkpoint"
-            )
-        if not was_current:
-            self._upload_shards(run, plan)
-            empty = Amendments(run=run.id, owner=self.key.ss58_address, changes=())
-            # Present from the start, because a cache may remember that a file was missing.
-            self.bucket.write(run.keys.amendments, sign(empty, self.key).data)
-            Run.publish(self.bucket, Draft(manifest, plan.tokenizer, {}, params))
-            self._point_at(run)
-            if last:
-                self.bucket.write(Keys(last.run[:16]).replaced, run.id.encode())
-        if not named:
-            hello = run.commitment(Kind.HELLO, run.terms.window(0), NO_DIGEST, self.bucket.address)
-            chain.commit(hello, expires=chain.head() + HELLO_BLOCKS)
-        return Published(run, was_current and named, committed=not named)
+        losses = inventory.by_listing(run, self.bucket)
+        self._upload_data(run, plan, losses)
+        lacks_model = losses.first_checkpoint and not self._upload_first_model(run, intent)
+        written = (dataclasses.replace(losses, first_checkpoint=False) if lacks_model else losses).names()
+        # The manifest and the pointer go last, so whoever can read them can read the rest.
+        for name, key, data in (
+            ("the amendments", run.keys.amendments, run.amendments.data),
+            ("the manifest", run.keys.manifest, run.signed.data),
+        ):
+            if backups.in_bucket(key, len(data) + 1) != data:
+                self.bucket.write(key, data)
+                written.append(name)
+        pointer = self._pointer_to(run, backups)
+        if pointer is None:
+            pointer = self._point_at(run)
+            written.append("the pointer")
+        committed = self._name_on_chain(run, backups)
+        backups.keep(self.finder.pointer_key, pointer.data)
+        replaced = intent.ends.id if intent.ends else None
+        if replaced:
+            self.bucket.write(Keys(replaced).replaced, run.id.encode())
+            backups.keep(Keys(replaced).replaced, run.id.encode())
+        if lacks_model:  # told last, since nodes that have a later checkpoint can go on without it
+            raise _no_first_model(run, written)
+        is_new = intent.same is None or backups.owner not in backups.posts
+        return Published(run, is_new, written, committed, replaced)
 
-    def _named_on_chain(self, block: int) -> bool:
-        """Whether the owner's commitment leads here. If not, we will write it, over no live vote."""
-        hotkey = self.key.ss58_address
-        post = posts(self.finder.chain, block).get(hotkey)
-        if post is None or post.address == self.bucket.address:
-            return post is not None
-        age = block - self.finder.chain.commitments(block)[hotkey].block
-        if post.kind is Kind.VOTE and age < LIVE_VOTE_BLOCKS:
+    def _require_no_vote_elsewhere(self, backups: Backups) -> None:
+        post = backups.posts.get(backups.owner)
+        if post is None or post.address == self.bucket.address or post.kind is not Kind.VOTE:
+            return
+        age = backups.block - self.finder.chain.commitments(backups.block)[backups.owner].block
+        if age < LIVE_VOTE_BLOCKS:
             raise UserError(
                 "this hotkey validates from another bucket or read key, and nodes look for the run there; "
                 f"use the validator's bucket settings, or stop it and wait {LIVE_VOTE_BLOCKS - age} blocks"
             )
-        return False
 
-    def _manifest(self, plan: Plan, first_model: str) -> Signed[Manifest]:
+    def _run(self, intent: Intent) -> Run:
+        """The run in our bucket, with all its amendments."""
+        backups = intent.backups
+        run = Run(intent.same.signed if intent.same else self._draft(intent), self.bucket.address)
+        if intent.same is None and (
+            self.bucket.sizes(run.keys.replaced) or backups.kept(run.keys.replaced, 1)
+        ):
+            raise UserError(
+                f"these settings made the earlier run {run.keys.run}; give another --name to start afresh, "
+                "or use model.from_run to go on from its checkpoint"
+            )
+        amendments = intent.same.amendments if intent.same else backups.amendments(run)
+        if amendments is None and intent.same is None and not self.bucket.sizes(run.keys.manifest):
+            # Present from the start, so that a missing list always means a lost one.
+            amendments = sign(Amendments(run=run.id, owner=self.key.ss58_address, changes=()), self.key)
+        if (
+            amendments is None
+            or _is_cut_from_longer(backups.in_bucket(run.keys.amendments, Amendments.MAX_BYTES), amendments)
+            or len(amendments.doc.changes) < backups.revision_in_use(run)
+        ):
+            raise UserError(
+                f"the amendments of run {run.keys.run} are lost, and no whole copy is in --state-dir or a "
+                "validator's bucket; give the --state-dir of the last `run amend`, or of a validator. "
+                "Without them the run cannot go on: start another with a new --name and --replace"
+            )
+        return dataclasses.replace(run, amendments=amendments)
+
+    def _draft(self, intent: Intent) -> Signed[Manifest]:
         """The same plan gives the same run, so a second try resumes the upload and restarts nobody."""
-        owner = self.key.ss58_address
+        plan, owner, first_model = intent.plan, self.key.ss58_address, intent.first_model
         subnet = self.finder.pointer_key.removesuffix(".json")
         key = f"{subnet}/drafts/{sha256(plan.manifest(owner, first_model, 0).encode())}.json"
-        data = self.bucket.read(self.bucket.address, key, limit=Manifest.MAX_BYTES, timeout_s=10 * TIMEOUT_S)
         with suppress(FormatError):
-            earlier = read_signed(Manifest, data or b"")
-            if earlier.doc == plan.manifest(owner, first_model, earlier.doc.timing.start_block):
+            earlier = read_signed(Manifest, intent.backups.in_bucket(key, Manifest.MAX_BYTES) or b"")
+            ours = (earlier.doc.owner, earlier.doc.first_model) == (owner, first_model)
+            if ours and describes(plan, earlier.doc, earlier.digest):
                 return earlier
-        start = self._free_from() + plan.config.timing.start_in_blocks
+        last = intent.current.run if intent.current else None
+        start = self._free_from(last) + plan.config.timing.start_in_blocks
         manifest = sign(plan.manifest(owner, first_model, start), self.key)
         self.bucket.write(key, manifest.data)
         return manifest
 
-    def _free_from(self) -> int:
+    def _free_from(self, last: Run | None) -> int:
         """Nodes see a new run within half a window, and first finish the window that they are in then."""
         head = self.finder.chain.head()
-        with suppress(Outage, UserError):
-            last = self.finder.run()
-            seen = head + last.manifest.timing.window_blocks // 2 + FINALITY_BLOCKS
-            if seen >= last.terms.window(0).open:
-                return last.terms.at(seen).close
-        return head
+        if last is None:
+            return head
+        timing = last.at(last.terms.at(head).number).manifest.timing
+        seen = head + timing.window_blocks // 2 + FINALITY_BLOCKS
+        return last.terms.at(seen).close if seen >= last.terms.window(0).open else head
 
-    def _upload_shards(self, run: Run, plan: Plan) -> None:
-        """An object is whole or absent, and its name is its digest."""
-        held = self.bucket.sizes(run.keys.folder("data"))
-        wanted = [digest for digest in plan.shards if run.keys.shard(digest) not in held]
-        digests = iter(self.progress(wanted))
+    def _upload_data(self, run: Run, plan: Plan, losses: inventory.Losses) -> None:
+        digests = iter(self.progress(list(losses.shards)))
         while group := list(islice(digests, SIDE_BY_SIDE)):
             self.bucket.map(
                 lambda digest: self.bucket.write(run.keys.shard(digest), plan.shards[digest]), group
             )
+        if losses.tokenizer:
+            self.bucket.write(run.keys.tokenizer, plan.tokenizer)
 
-    def _point_at(self, run: Run) -> None:
+    def _upload_first_model(self, run: Run, intent: Intent) -> bool:
+        """False if it can be neither made again nor found."""
+        if intent.makes_first_model_of(run):
+            checkpoints.save(self.bucket, run.keys, intent.params)
+            return True
+        like = model.parameters(model.build(run.manifest.model, "meta"))
+        for store, address in intent.backups.places:
+            with suppress(NotFound):
+                params = checkpoints.load(store, address, run.keys, run.manifest.first_model, like)
+                checkpoints.save(self.bucket, run.keys, params)
+                return True
+        return False
+
+    def _pointer_to(self, run: Run, backups: Backups) -> Signed[Pointer] | None:
+        """The pointer in our bucket, if it leads to this run."""
+        with suppress(FormatError):
+            pointer = read_signed(
+                Pointer, backups.in_bucket(self.finder.pointer_key, Pointer.MAX_BYTES) or b""
+            )
+            if (pointer.doc.owner, pointer.doc.run) == (self.key.ss58_address, run.id):
+                return pointer
+        return None
+
+    def _point_at(self, run: Run) -> Signed[Pointer]:
         pointer = Pointer(
             owner=self.key.ss58_address,
             genesis=self.finder.chain.block_hash(0),
@@ -127,4 +199,36 @@ class Publisher:
             run=run.id,
             protocol=protocol.VERSION,
         )
-        self.bucket.write(self.finder.pointer_key, sign(pointer, self.key).data)
+        signed = sign(pointer, self.key)
+        self.bucket.write(self.finder.pointer_key, signed.data)
+        return signed
+
+    def _name_on_chain(self, run: Run, backups: Backups) -> bool:
+        """False if the owner's commitment leads to our bucket already."""
+        chain, address = self.finder.chain, self.bucket.address
+        post = backups.posts.get(backups.owner)
+        if post and post.address == address:
+            return False
+        if post and post.run == run.keys.run:  # it may be a vote, which must stand
+            data = dataclasses.replace(post, address=address).encode()
+        else:
+            data = run.commitment(Kind.HELLO, run.terms.window(0), NO_DIGEST, address)
+        for _ in posting.post(chain, data, expires=chain.head() + HELLO_BLOCKS):
+            self.sleep(chain.block_time_s)
+        return True
+
+
+def _is_cut_from_longer(held: bytes | None, amendments: Signed[Amendments]) -> bool:
+    """Whether the bucket holds the start of a list that was longer than this one."""
+    if held is None or not held.startswith(b'{"body":') or held.endswith(b'"}'):
+        return False
+    return len(held.partition(b'"signature"')[0]) > len(amendments.data.partition(b'"signature"')[0])
+
+
+def _no_first_model(run: Run, written: list[str]) -> UserError:
+    restored = f" Restored {', '.join(written)}." if written else ""
+    return UserError(
+        f"the first checkpoint of run {run.keys.run} is lost: these settings make another model here, and no "
+        f"copy is in --state-dir or a validator's bucket.{restored} Run this where the run was created, or "
+        "with a validator's --state-dir. To end the run and start anew, add --replace"
+    )

@@ -43,7 +43,7 @@ def test_a_node_finds_the_run_from_the_chain_alone(world):
 def test_a_second_run_needs_no_write_on_chain_and_the_same_one_no_write_at_all(world):
     first = world.publish()
     unwritable = Through(world.store(OWNER), write=Failing(lambda *_: True))
-    again, second = world.publish(unwritable), world.publish(name="second")
+    again, second = world.publish(unwritable), world.publish(name="second", replace=True)
     assert [(p.was_current, p.committed) for p in (first, again, second)] == [
         (False, True),
         (True, False),
@@ -51,7 +51,7 @@ def test_a_second_run_needs_no_write_on_chain_and_the_same_one_no_write_at_all(w
     ]
     assert again.run.id == first.run.id != second.run.id == world.finder().run().id
     with pytest.raises(UserError, match="made the earlier run"):
-        world.publish()
+        world.publish(replace=True)
 
 
 @pytest.mark.parametrize("key", ["/tokenizer.json", "index.json", "/manifest.json", "-1.json"])
@@ -73,9 +73,9 @@ def test_a_running_validators_vote_is_never_written_over(world):
     world.chain.commit(world.hotkey(OWNER), vote, 10**6)
     world.chain.advance(3)
     with pytest.raises(UserError, match="validates from another bucket"):
-        world.publish(world.store("elsewhere"), name="second")
+        world.publish(world.store("elsewhere"), name="second", replace=True)
     world.chain.advance(300)
-    world.publish(world.store("elsewhere"), name="second")
+    world.publish(world.store("elsewhere"), name="second", replace=True)
     assert world.finder().run().address == "folder:elsewhere"
 
 

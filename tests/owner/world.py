@@ -6,7 +6,7 @@ from neurons.local.subnet import OWNER, throwaway_key
 from neurons.owner import config, plan, sizing
 from neurons.owner.publish import Publisher
 from neurons.storage.folder import FolderStore
-from tests.nodes.harness import LIMITS, TINY, corpus
+from tests.nodes.harness import LIMITS, TINY, Through, corpus
 
 SMALL = {
     "model": {"config": {**TINY.sizes, "vocab_size": 300}},
@@ -29,6 +29,7 @@ class World:
         for name, stake in (OWNER, 100), ("a", 0):
             self.chain.register(self.hotkey(name), stake)
         self.chain.advance(3)
+        self.state = folder / "state" / OWNER
 
     def key(self, name):
         return throwaway_key(0, name)
@@ -42,10 +43,16 @@ class World:
     def finder(self, name="a", netuid=1):
         return Finder(self.chain.connect(self.hotkey(name)), self.store(name), netuid)
 
-    def publish(self, bucket=None, settle=True, **overrides):
-        finder = self.finder(OWNER)
-        result = Publisher(finder, bucket or self.store(OWNER), self.key(OWNER)).publish(
-            planned(finder, **overrides)
+    def publish(self, bucket=None, settle=True, replace=False, chain=None, **overrides):
+        """`chain` has hooks for the owner's connection."""
+        finder = Finder(Through(self.finder(OWNER).chain, **chain or {}), self.store(OWNER), 1)
+        publisher = Publisher(
+            finder,
+            bucket or self.store(OWNER),
+            self.key(OWNER),
+            folder=self.state,
+            sleep=lambda _: self.chain.advance(),
         )
+        result = publisher.publish(planned(finder, **overrides), replace)
         self.chain.advance(3 * settle)
         return result

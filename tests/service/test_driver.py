@@ -99,7 +99,7 @@ def test_nodes_follow_the_owner_to_a_new_run_after_finishing_their_window(stage)
     for name in OWNER, "a":
         stage.start(name)
     stage.until(stage.run.terms.window(1).open + 1)
-    old, new = stage.roles[OWNER].node, stage.publish(settle=False, name="next").run
+    old, new = stage.roles[OWNER].node, stage.publish(settle=False, name="next", replace=True).run
     stage.until(stage.chain.head + 1)
     status = look(new, stage.finder().chain, stage.store("a"))
     assert status["quorum"]["met"] and status["weights_age_blocks"] is not None
@@ -114,10 +114,10 @@ def test_nodes_follow_the_owner_to_a_new_run_after_finishing_their_window(stage)
 
 
 def test_a_run_that_has_not_begun_is_left_at_once_and_a_pinned_one_never(stage):
-    far = stage.publish(name="far", timing={"train_blocks": 12, "start_in_blocks": 10_000}).run
+    far = stage.publish(name="far", replace=True, timing={"train_blocks": 12, "start_in_blocks": 10_000}).run
     stage.start("a")
     stage.start(OWNER, pinned=far.id)
-    new = stage.publish(settle=False, name="near").run
+    new = stage.publish(settle=False, name="near", replace=True).run
     stage.until(stage.chain.head + 20)
     assert [role.node.run.id for role in stage.roles.values()] == [new.id, far.id]
 
@@ -125,7 +125,7 @@ def test_a_run_that_has_not_begun_is_left_at_once_and_a_pinned_one_never(stage):
 def test_an_outage_while_changing_runs_does_not_end_a_node(stage, log):
     stage.start("a")
     stage.before_build = fault = Failing(lambda: True, times=2, error=ChainError)
-    new = stage.publish(settle=False, name="next").run
+    new = stage.publish(settle=False, name="next", replace=True).run
     stage.until(new.terms.window(2).open)
     assert "Could not join run" in "".join(log)
     assert (fault.fired, stage.roles["a"].node.run.id) == (2, new.id)
@@ -133,7 +133,7 @@ def test_an_outage_while_changing_runs_does_not_end_a_node(stage, log):
 
 def test_an_old_pointer_leads_nobody_back(stage):
     store, key = stage.store(OWNER), stage.finder().pointer_key
-    old, new = store.path(store.address, key).read_bytes(), stage.publish(name="next").run
+    old, new = store.path(store.address, key).read_bytes(), stage.publish(name="next", replace=True).run
     stage.start("a")
     store.write(key, old)
     stage.until(new.terms.window(2).close)

@@ -1,0 +1,140 @@
+"""The owner's signed documents outside its bucket: in --state-dir, and with the validators.
+
+Every copy is checked against the owner's signature or a hash, so it does not matter who serves it.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from neurons.discovery import TIMEOUT_S, Finder, posts
+from neurons.errors import Outage, UserError, outdated
+from neurons.feedback import Feedback
+from neurons.protocol.amendments import Amendments, Terms
+from neurons.protocol.commitments import Commitment, Kind
+from neurons.protocol.documents import FormatError, NewerFormat, Signed, read_signed
+from neurons.protocol.manifest import Manifest
+from neurons.run import Run
+from neurons.storage import Bucket, Store, StoreError
+from neurons.storage.folder import SCHEME, FolderStore
+
+Place = tuple[Store, str]  # a store, and an address that it can read
+
+ASKED = 16  # validators, by stake
+# Apart from a validator's copies, which follow the bucket and so could be replaced by an older list.
+KEPT = "owner"
+
+
+@dataclass(frozen=True)
+class Backups:
+    """It shows the chain as it was when first asked, so make one for each command."""
+
+    finder: Finder
+    bucket: Bucket | None = None  # a dry run has none
+    folder: Path | None = None  # the owner's own under --state-dir
+
+    @cached_property
+    def block(self) -> int:
+        return self.finder.chain.finalized()
+
+    @cached_property
+    def owner(self) -> str:
+        return self.finder.chain.metagraph(self.block).owner_hotkey
+
+    @cached_property
+    def posts(self) -> dict[str, Commitment]:
+        return posts(self.finder.chain, self.block)
+
+    @cached_property
+    def validators(self) -> dict[str, Commitment]:
+        every = ((hotkey, post) for hotkey, post in self.posts.items() if post.kind is not Kind.SEAL)
+        return dict(islice(every, ASKED))
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """Where copies may lie: the owner's buckets, then the state folders, then validators' buckets."""
+        owners = [self.bucket.address] if self.bucket else []
+        if self.owner in self.posts:
+            owners.append(self.posts[self.owner].address)
+        others = [post.address for post in self.validators.values() if post.address not in owners]
+        return [
+            *((self.finder.store, address) for address in dict.fromkeys(owners)),
+            *self._folders(),
+            *((self.finder.store, address) for address in dict.fromkeys(others)),
+        ]
+
+    def _folders(self) -> list[Place]:
+        if self.folder is None:
+            return []
+        state_dir = self.folder.parent
+        nodes = sorted(path.parent.name for path in state_dir.glob("*/runs"))
+        stores = [FolderStore(self.folder, KEPT), *(FolderStore(state_dir, name) for name in nodes)]
+        return [(store, store.address) for store in stores]
+
+    def keep(self, key: str, data: bytes) -> None:
+        if self.folder is None or self.kept(key, len(data) + 1) == data:
+            return
+        try:
+            FolderStore(self.folder, KEPT).write(key, data)
+        except StoreError as error:
+            raise UserError(
+                f"{error}; make room for the owner's copies, or give another --state-dir"
+            ) from error
+
+    def kept(self, key: str, limit: int) -> bytes | None:
+        if self.folder is not None:
+            with suppress(StoreError):
+                return FolderStore(self.folder, KEPT).read(
+                    SCHEME + KEPT, key, limit=limit, timeout_s=TIMEOUT_S
+                )
+        return None
+
+    def in_bucket(self, key: str, limit: int) -> bytes | None:
+        """Raises an Outage if the public address does not show what the owner's bucket holds."""
+        if self.bucket is None or (size := self.bucket.sizes(key).get(key)) is None:
+            return None
+        data = self.bucket.read(self.bucket.address, key, limit=limit, timeout_s=10 * TIMEOUT_S)
+        if data is None or len(data) != min(size, limit):
+            raise Outage(f"the bucket's address still serves an older {key}; try again in a minute")
+        return data
+
+    def manifest(self, run_id: str) -> Signed[Manifest] | None:
+        def read(place: Place) -> Signed[Manifest] | None:
+            with suppress(Outage, UserError):
+                return Run.open(*place, run_id, self.owner).signed
+            return None
+
+        # The first place nearly always has it. The rest are asked side by side, since some may not answer.
+        for places in self.places[:1], self.places[1:]:
+            if found := next(filter(None, self.finder.store.map(read, places)), None):
+                return found
+        return None
+
+    def amendments(self, run: Run) -> Signed[Amendments] | None:
+        """The longest list that the owner has signed. Raises an Outage if its own bucket cannot be read."""
+        key, limit = run.keys.amendments, Amendments.MAX_BYTES + 1
+
+        def read(place: Place) -> bytes | None:
+            with suppress(StoreError):
+                return place[0].read(place[1], key, limit=limit, timeout_s=TIMEOUT_S)
+            return None
+
+        own, lists = self.in_bucket(key, limit), []
+        for data in dict.fromkeys(filter(None, [own, *self.finder.store.map(read, self.places)])):
+            try:
+                signed = read_signed(Amendments, data)
+                Terms(run.signed, signed)
+            except FormatError as error:
+                if isinstance(error, NewerFormat) and data == own:
+                    raise outdated(error) from error
+            else:
+                lists.append(signed)
+        return max(lists, key=lambda signed: len(signed.doc.changes), default=None)
+
+    def revision_in_use(self, run: Run) -> int:
+        """How many amendments there are at least, if the owner validates. A stranger's record could lie."""
+        own = {self.owner: self.posts[self.owner].address} if self.owner in self.posts else {}
+        record = Feedback(self.finder.store, run.id, own).latest_record()
+        return record.proposed.revision if record else 0

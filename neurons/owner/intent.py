@@ -1,0 +1,101 @@
+"""What `run create` is about to do: go on with the subnet's run, or publish another in its place."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import sparseloco
+from neurons.errors import Outage, UserError
+from neurons.owner import inventory
+from neurons.owner.backups import Backups
+from neurons.owner.current import Current, find_current, why_not_end
+from neurons.owner.plan import Plan
+from neurons.protocol.documents import sha256
+from neurons.protocol.manifest import Manifest
+from neurons.run import Run
+from neurons.training.model import Params
+
+
+@dataclass(frozen=True)
+class Intent:
+    """It only reads, so a dry run can ask it too."""
+
+    plan: Plan
+    backups: Backups
+    replace: bool = False  # the owner allows it to end a run that has not finished
+
+    @cached_property
+    def current(self) -> Current | None:
+        return find_current(self.backups)
+
+    @cached_property
+    def params(self) -> Params:
+        return self.plan.first_model()
+
+    @cached_property
+    def first_model(self) -> str:
+        return sparseloco.model_hash(self.params)
+
+    @cached_property
+    def _alike(self) -> list[Run]:
+        """The runs that may be current, and that the plan describes in all but their first model."""
+        runs = [self.current.run, *self.current.others] if self.current else []
+        return [run for run in runs if run and describes(self.plan, run.signed.doc, run.id)]
+
+    def makes_first_model_of(self, run: Run) -> bool:
+        try:
+            return self.first_model == run.manifest.first_model
+        except Outage:  # the checkpoint of `model.from_run` is gone
+            return False
+
+    @cached_property
+    def same(self) -> Run | None:
+        """The published run that these settings made."""
+        for run in self._alike:
+            if self.makes_first_model_of(run):
+                return run
+        # Another machine or release of torch may make another model from the same seed. A manifest does
+        # not tell that from another seed, so we take it for the same run only if that run needs restoring.
+        return next((run for run in self._alike if not self.replace and self._is_damaged(run)), None)
+
+    @cached_property
+    def ends(self) -> Current | None:
+        if self.current and self.same and self.same.keys.run == self.current.id:
+            return None
+        return self.current
+
+    @cached_property
+    def objection(self) -> str | None:
+        """Why this needs --replace, if it does."""
+        return why_not_end(self.ends, self.backups) if self.ends else None
+
+    def refusal(self) -> UserError | None:
+        if self.replace or self.ends is None or self.objection is None:
+            return None
+        if self.ends.run is None:
+            remedy = "To restore it, give its own settings, and a --state-dir that has its manifest"
+        elif self.ends.run in self._alike:
+            remedy = (
+                "These settings differ from it only in the first model, as another seed's or machine's does"
+            )
+        else:
+            remedy = "To keep or restore it, give the settings that made it"
+        return UserError(f"{self.objection}. {remedy}. To end it for good, add --replace")
+
+    def _is_damaged(self, run: Run) -> bool:
+        store = self.backups.finder.store
+        if self.backups.bucket and self.backups.bucket.address != run.address:
+            return True
+        try:
+            if Run.open(store, run.address, run.id, self.backups.owner).refreshed(store).amendments is None:
+                return True
+        except Outage:
+            return True
+        bucket = self.backups.bucket
+        losses = inventory.by_listing(run, bucket) if bucket else inventory.by_reading(run, store)
+        return bool(losses.names() or (self.current and self.current.doubt))
+
+
+def describes(plan: Plan, manifest: Manifest, run_id: str) -> bool:
+    """Whether the plan gives this run, with the run's own first model and start."""
+    ours = plan.manifest(manifest.owner, manifest.first_model, manifest.timing.start_block)
+    return sha256(ours.encode()) == run_id

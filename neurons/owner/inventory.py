@@ -1,0 +1,128 @@
+"""Which of a run's data shards, tokenizer and first checkpoint the owner's bucket has lost."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from neurons.protocol.documents import FormatError, sha256
+from neurons.protocol.manifest import DataSpec, ShardSpec
+from neurons.run import Run
+from neurons.storage import Bucket, Store
+from neurons.training import checkpoints
+from neurons.training.shards import HASH_BYTES, HEADER
+
+Item = TypeVar("Item")
+
+SAMPLE = 128  # the most training shards, or checkpoint parts, that are tried where there is no listing
+TOKEN_BYTES = 2, 4
+TOKENIZER_BYTES = 256 * 2**20
+TIMEOUT_S = 60.0
+
+
+@dataclass(frozen=True)
+class Losses:
+    """What is missing or cut short."""
+
+    shards: tuple[str, ...]  # their digests
+    tokenizer: bool
+    first_checkpoint: bool
+
+    def names(self) -> list[str]:
+        names = []
+        if count := len(self.shards):
+            names.append("1 data shard" if count == 1 else f"{count:,} data shards")
+        if self.tokenizer:
+            names.append("the tokenizer")
+        if self.first_checkpoint:
+            names.append("the first checkpoint")
+        return names
+
+
+def by_listing(run: Run, bucket: Bucket) -> Losses:
+    """Every loss, as the owner can see it. Raises StoreError."""
+    keys, data, model = run.keys, run.manifest.data, run.manifest.first_model
+    index_key = keys.checkpoint_index(model)
+    held = bucket.sizes(keys.folder("data")) | bucket.sizes(keys.tokenizer)
+    held |= bucket.sizes(index_key.rpartition("/")[0])
+
+    def read(key: str, limit: int) -> bytes:
+        """The listing has the last word, since a cache may serve an object that is gone."""
+        found = _read(bucket, run, key, limit) if key in held else b""
+        return found if len(found) == held.get(key) else b""
+
+    def has_shard(shard: ShardSpec) -> bool:
+        return held.get(keys.shard(shard.digest)) in (_size(shard, data, width) for width in TOKEN_BYTES)
+
+    parts = _parts(run, read)
+    return Losses(
+        shards=_digests([shard for shard in (*_training(data), *_held_out(data)) if not has_shard(shard)]),
+        tokenizer=not _has_tokenizer(run, read),
+        first_checkpoint=not parts or any(held.get(key) != size for key, size in parts),
+    )
+
+
+def by_reading(run: Run, store: Store) -> Losses:
+    """As anyone can see them through the public address, in a bounded number of reads. Raises StoreError."""
+    data, read = run.manifest.data, partial(_read, store, run)
+
+    def reaches(key: str, size: int) -> bool:
+        return bool(read(key, 1, start=size - 1))
+
+    def has_shard(shard: ShardSpec) -> bool:
+        key = run.keys.shard(shard.digest)
+        if len(header := read(key, HEADER.size)) < HEADER.size:
+            return False
+        width = HEADER.unpack(header)[2]
+        return width in TOKEN_BYTES and reaches(key, _size(shard, data, width))
+
+    shards = [*_held_out(data), *_sample(_training(data))]
+    whole = store.map(has_shard, shards)
+    parts = _sample(_parts(run, read))
+    return Losses(
+        shards=_digests([shard for shard, is_whole in zip(shards, whole, strict=True) if not is_whole]),
+        tokenizer=not _has_tokenizer(run, read),
+        first_checkpoint=not parts or not all(store.map(lambda part: reaches(*part), parts)),
+    )
+
+
+def _read(store: Store, run: Run, key: str, limit: int, start: int = 0) -> bytes:
+    return store.read(run.address, key, limit=limit, timeout_s=TIMEOUT_S, start=start) or b""
+
+
+def _training(data: DataSpec) -> list[ShardSpec]:
+    return [*data.shards, *(data.final.shards if data.final else ())]
+
+
+def _held_out(data: DataSpec) -> list[ShardSpec]:
+    return [data.held_out, data.final.held_out] if data.final else [data.held_out]
+
+
+def _digests(shards: Sequence[ShardSpec]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(shard.digest for shard in shards))
+
+
+def _size(shard: ShardSpec, data: DataSpec, token_bytes: int) -> int:
+    return HEADER.size + shard.sequences * (HASH_BYTES + token_bytes * data.sequence_length)
+
+
+def _sample(items: list[Item]) -> list[Item]:
+    """The first, the last, and others at random, so that each look covers new ones."""
+    if len(items) <= SAMPLE:
+        return items
+    return [items[0], items[-1], *random.sample(items[1:-1], SAMPLE - 2)]
+
+
+def _has_tokenizer(run: Run, read: Callable[[str, int], bytes]) -> bool:
+    return sha256(read(run.keys.tokenizer, TOKENIZER_BYTES)) == run.manifest.data.tokenizer
+
+
+def _parts(run: Run, read: Callable[[str, int], bytes]) -> list[tuple[str, int]]:
+    """The key and size of each part of the first checkpoint, or none if its index is lost."""
+    model = run.manifest.first_model
+    try:
+        index = checkpoints.Index.decode(read(run.keys.checkpoint_index(model), checkpoints.Index.MAX_BYTES))
+    except FormatError:
+        return []
+    return [(run.keys.checkpoint_part(model, number), part.size) for number, part in enumerate(index.parts)]
