@@ -113,6 +113,10 @@ def is_r2(host: str) -> bool:
     return host.endswith(".r2.cloudflarestorage.com")
 
 
+def is_amazon(host: str) -> bool:
+    return host.rstrip(".").endswith((".amazonaws.com", ".amazonaws.com.cn", ".api.aws"))
+
+
 def usual_region(host: str) -> str:
     if match := AMAZON.fullmatch(host):
         return match[1]

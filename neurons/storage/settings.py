@@ -5,7 +5,17 @@ from dataclasses import dataclass, field
 
 from neurons.errors import UserError
 from neurons.storage import PART, StoreError
-from neurons.storage.addresses import MAX_ADDRESS, REGION, TOKEN, AccessKey, Address, Url, is_r2, usual_region
+from neurons.storage.addresses import (
+    MAX_ADDRESS,
+    REGION,
+    TOKEN,
+    AccessKey,
+    Address,
+    Url,
+    is_amazon,
+    is_r2,
+    usual_region,
+)
 from neurons.storage.guard import is_loopback
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,61}[A-Za-z0-9]")
@@ -26,8 +36,8 @@ class BucketSettings:
 
     def __post_init__(self) -> None:
         self._check_names()
-        self._check_keys()
         self._check_endpoint()
+        self._check_keys()
         self._check_address()
 
     @property
@@ -71,6 +81,12 @@ class BucketSettings:
             raise UserError("Each part of a bucket's prefix must be letters, digits, dots and dashes.")
 
     def _check_keys(self) -> None:
+        if is_amazon(self.endpoint_url.host) and not self.public_url:
+            raise UserError(
+                "Amazon disables a key that turns up in public, so no read key of Amazon S3 goes on chain. "
+                "Make the bucket public, as docs/buckets.md shows, and set GAUNTLET_BUCKET_PUBLIC_URL. For "
+                "another provider, set GAUNTLET_BUCKET_ENDPOINT."
+            )
         values = {"KEY_ID": self.key_id, "SECRET": self.secret}
         if self.read_key_id or self.read_secret:
             values |= {"READ_KEY_ID": self.read_key_id or "", "READ_SECRET": self.read_secret or ""}

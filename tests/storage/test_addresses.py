@@ -20,14 +20,13 @@ NOWHERE = Reader(resolve=lambda name: [])
 
 def settings(**changes):
     keys = {"key_id": "write-id", "secret": "write-secret", "read_key_id": "ID", "read_secret": "a/b+c"}
-    return BucketSettings(**{"name": "runs", **keys, **changes})
+    return BucketSettings(**{"name": "runs", "endpoint": "https://s.invalid", **keys, **changes})
 
 
 @pytest.mark.parametrize(
     ("changes", "address"),
     [
-        ({}, "s3://ID:a%2Fb+c@s3.us-east-1.amazonaws.com/runs"),
-        ({"region": "eu-west-1", "prefix": "5Grw"}, "s3://ID:a%2Fb+c@s3.eu-west-1.amazonaws.com/runs/5Grw"),
+        ({"prefix": "5Grw"}, "s3://ID:a%2Fb+c@s.invalid/runs/5Grw"),
         ({"endpoint": f"https://{R2}/", "region": "us-east-1"}, f"s3://ID:a%2Fb+c@{R2}/runs"),
         (
             {"endpoint": "https://s.invalid:9000", "region": "x"},
@@ -40,6 +39,29 @@ def settings(**changes):
 def test_an_address_is_compact_and_reads_back(changes, address):
     published = settings(**changes).published
     assert (published.encode(), Address.parse(address)) == (address, published)
+
+
+@pytest.mark.parametrize(
+    "endpoint",
+    [
+        None,
+        "https://s3.amazonaws.com",
+        "https://S3.dualstack.eu-west-1.amazonaws.com.",
+        "https://s3.cn-north-1.amazonaws.com.cn",
+    ],
+)
+def test_on_amazon_only_a_public_url_goes_on_chain(endpoint):
+    with pytest.raises(
+        UserError, match=r"no read key of Amazon S3 goes on chain.*GAUNTLET_BUCKET_PUBLIC_URL"
+    ):
+        settings(endpoint=endpoint)
+    public = "https://runs.s3.eu-west-1.amazonaws.com"
+    assert settings(endpoint=endpoint, public_url=public).published.encode() == public
+
+
+def test_an_amazon_address_that_an_earlier_release_put_on_chain_still_parses():
+    address = Address.parse("s3://ID:a%2Fb+c@s3.eu-west-1.amazonaws.com/runs/5Grw")
+    assert (address.key.region, address.key.secret) == ("eu-west-1", "a/b+c")
 
 
 def test_r2_is_signed_for_the_region_auto():
@@ -56,7 +78,7 @@ def test_no_key_shows_in_a_repr():
     [
         ({"name": "s3://runs"}, "BUCKET "),
         ({"region": "eu west"}, "REGION"),
-        ({"region": "auto"}, "ENDPOINT"),
+        ({"region": "auto", "endpoint": None}, "is auto.*ENDPOINT"),
         ({"key_id": ""}, "BUCKET_KEY_ID"),
         ({"secret": "write-secret\n"}, "BUCKET_SECRET"),
         ({"endpoint": R2}, "ENDPOINT"),
@@ -67,7 +89,7 @@ def test_no_key_shows_in_a_repr():
         ({"read_secret": None}, "READ_SECRET"),
         ({"read_key_id": "write-id"}, "READ_KEY_ID is part of the write key"),
         ({"read_secret": "write-secret"}, "READ_SECRET is part of the write key"),
-        ({"read_secret": "/" * 100}, "337.*READ_SECRET"),
+        ({"read_secret": "/" * 110}, "337.*READ_SECRET"),
         ({"public_url": "https://cdn.invalid/?write-secret"}, "PUBLIC_URL"),
         ({"public_url": "https://cdn.invalid/write-secret"}, "would publish"),
         ({"public_url": "https://cdn.invalid/é"}, "PUBLIC_URL"),
