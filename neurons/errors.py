@@ -1,5 +1,7 @@
 """Failures that are not bugs. A miner's bad input is neither of these: it is a verdict."""
 
+UPDATE = "update Gauntlet and start again: in a clone, git pull && make setup"
+
 
 class UserError(Exception):
     """Bad options or input. The message names the cause and the remedy, and the command exits 2."""
@@ -14,10 +16,7 @@ class Caution(Exception):
 
 
 def outdated(cause: object) -> UserError:
-    return UserError(
-        f"the subnet uses a newer protocol than this release ({cause}); update Gauntlet and start again: "
-        "in a clone, git pull && make setup"
-    )
+    return UserError(f"the subnet uses a newer protocol than this release ({cause}); {UPDATE}")
 
 
 def exit_code(error: UserError | Outage) -> int:

@@ -17,6 +17,14 @@ class NoSubnet(ChainError):
     """The chain has no subnet with that netuid."""
 
 
+class NewerRuntime(ChainError):
+    """We cannot read the chain's answers, and its runtime is newer than this release."""
+
+
+class MayNotSetWeights(ChainError):
+    """The hotkey lacks a permit, or enough stake."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Neuron:
     uid: int

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import NamedTuple
 
-from neurons.chain import MAX_COMMITMENT_BYTES, ChainError, Metagraph, Neuron, Slot, yuma
+from bittensor.intents.weights import clip_to_max_weight
+
+from neurons.chain import MAX_COMMITMENT_BYTES, ChainError, MayNotSetWeights, Metagraph, Neuron, Slot, yuma
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,9 @@ class Limits:
     max_uids: int = 256
     max_permits: int = 64
     weights_version: int = 0
+    stake_threshold: int = 0  # in rao; on mainnet about 1,000 * 10**9
+    max_weight: float = 1.0  # as a share
+    paid_commitments: bool = False
 
 
 class _Weights(NamedTuple):
@@ -98,8 +103,8 @@ class EmbeddedChain:
             incentive=0.0,
             weights_set_at=self.head + 1,
         )
-        if self.head == 0:  # the first neurons start with their permits; later ones wait for an epoch
-            self._grant_permits()
+        if self.head == 0:  # the first stakes start with their permits; later ones wait for an epoch
+            self._grant_permits(self._largest_stakes() | {self.owner_hotkey})
         return uid
 
     def weights(self) -> dict[int, dict[int, float]]:
@@ -131,6 +136,8 @@ class EmbeddedChain:
 
     def fill_slot(self, hotkey: str, data: bytes, size_bytes: int) -> None:
         """A commitment of any kind of fields, whose sizes add up to `size_bytes`."""
+        if self.limits.paid_commitments:
+            raise ChainError("FreeCommitmentDisabled: this subnet charges for commitments")
         self._registered(hotkey)
         cost = max(size_bytes, self.limits.least_commitment_cost_bytes)
         if self._spent[hotkey] + cost > self.limits.commitment_budget_bytes:
@@ -146,6 +153,9 @@ class EmbeddedChain:
             raise ChainError("UidVecContainInvalidOne")
         if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
             raise ChainError("weights must be finite, not negative, and not all zero")
+        if self.limits.max_weight < 1 and list(weights) != [neuron.uid]:  # as the SDK does before it signs
+            clipped = clip_to_max_weight(list(weights.values()), self.limits.max_weight)
+            weights = dict(zip(weights, clipped, strict=True))
         top = max(weights.values())
         scaled = {uid: round(yuma.U16 * weight / top) for uid, weight in weights.items()}
         self._take_weights(neuron, {uid: weight for uid, weight in scaled.items() if weight})
@@ -158,8 +168,11 @@ class EmbeddedChain:
 
     def _may_set_weights(self, hotkey: str) -> Neuron:
         neuron = self._registered(hotkey)
-        if not neuron.permit:
-            raise ChainError(f"NeuronNoValidatorPermit: {hotkey}")
+        if hotkey != self.owner_hotkey:
+            if neuron.stake < self.limits.stake_threshold:
+                raise MayNotSetWeights(f"NotEnoughStakeToSetWeights: {hotkey}")
+            if not neuron.permit:
+                raise MayNotSetWeights(f"NeuronNoValidatorPermit: {hotkey}")
         if self.head + 1 - neuron.weights_set_at < self.limits.weights_interval_blocks:
             raise ChainError(f"SettingWeightsTooFast: last set in block {neuron.weights_set_at}")
         return neuron
@@ -183,11 +196,13 @@ class EmbeddedChain:
         self._weights |= {entry.validator.hotkey: entry for entry in self._unrevealed if entry.by_uid}
         self._unrevealed.clear()
         self._spent.clear()
-        self._grant_permits()
+        self._grant_permits(self._largest_stakes() | {self.owner_hotkey})
 
-    def _grant_permits(self) -> None:
-        staked = sorted((n for n in self._neurons.values() if n.stake), key=lambda n: (-n.stake, n.uid))
-        permitted = {self.owner_hotkey, *(n.hotkey for n in staked[: self.limits.max_permits])}
+    def _largest_stakes(self) -> set[str]:
+        staked = [n for n in self._neurons.values() if n.stake >= max(self.limits.stake_threshold, 1)]
+        return {n.hotkey for n in sorted(staked, key=lambda n: (-n.stake, n.uid))[: self.limits.max_permits]}
+
+    def _grant_permits(self, permitted: set[str]) -> None:
         for hotkey, neuron in self._neurons.items():
             self._neurons[hotkey] = replace(neuron, permit=hotkey in permitted)
 

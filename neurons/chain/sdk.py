@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 from bittensor.sp_core import Keypair
 
 from neurons.chain import MAX_COMMITMENT_BYTES, ChainError, Metagraph, Slot
-from neurons.chain.rpc import reads, writes
+from neurons.chain.rpc import reads, runtime, writes
 from neurons.chain.rpc.blocks import Blocks, Recent
 from neurons.chain.rpc.connection import Substrate
 from neurons.chain.rpc.endpoints import Endpoint
@@ -40,6 +40,7 @@ class SdkChain:
             raise UserError("The chain's request rate, timeout and tries must be above zero.")
         endpoint = Endpoint.of(network)
         self.endpoint, self.netuid, self._key = endpoint.public, netuid, key
+        self.requests_per_s, self._timeout_s = requests_per_s, timeout_s
         self._clock = clock or Clock()
         self._pacer = Pacer(requests_per_s, self._clock)
         self._link = Link(endpoint, self._pacer, self._clock, timeout_s, tries)
@@ -102,6 +103,24 @@ class SdkChain:
         """For each hotkey and epoch."""
         return self._link.call("read the budget for commitments", reads.commitment_budget_bytes)
 
+    def stake_threshold(self) -> int:
+        """In rao. With less, only the owner gets a permit or may set weights."""
+        return self._link.call("read the stake threshold", reads.stake_threshold)
+
+    def max_weight(self) -> float:
+        """The share to which each weight is clipped."""
+        return self._link.call("read the limit on weights", lambda s: reads.max_weight(s, self.netuid))
+
+    def commitments_are_paid(self) -> bool:
+        return self._link.call(
+            "read the price of commitments", lambda s: reads.commitments_are_paid(s, self.netuid)
+        )
+
+    def runtime(self) -> tuple[int, list[str]]:
+        """Its spec version, and the calls and storage items that we need and it lacks."""
+        metadata = self._link.call("read the runtime", lambda s: s.connection.metadata_ir())
+        return metadata.spec_version, runtime.missing(metadata)
+
     def commit(self, data: bytes, expires: int) -> None:
         if len(data) > MAX_COMMITMENT_BYTES:
             raise ChainError(f"TooManyFieldsInCommitmentInfo: {len(data)} bytes")
@@ -116,7 +135,8 @@ class SdkChain:
         fresh_s = self.block_time_s / 4
         asked_at, block = self._polled.get(what, (-math.inf, 0))
         if self._clock.now() - asked_at >= fresh_s:
-            block = self._link.call(what, call)
+            # Training asks for the head between its steps, and must not stand still through a long ban.
+            block = self._link.call(what, call, patience_s=self._timeout_s)
             self._polled[what] = self._clock.now(), block
         return block
 

@@ -8,7 +8,7 @@ from loguru import logger
 
 from gauntlet.evidence import Identity
 from neurons import protocol
-from neurons.chain import Chain, Metagraph
+from neurons.chain import Chain, MayNotSetWeights, Metagraph, Neuron
 from neurons.events import note
 from neurons.protocol.records import Record
 
@@ -28,6 +28,8 @@ class Payroll:
         longest = math.ceil(MAX_TEMPO_BLOCKS / window_blocks)
         self._recent: deque[Pay] = deque(maxlen=longest)
         self._sent_at: float = -math.inf  # the metagraph shows a write only once it is final
+        self._refused: tuple[bool, int] | None = None  # our permit and stake, when they were not enough
+        self._refused_at = 0
 
     def note(self, record: Record) -> None:
         identities = {entry.hotkey: entry.identity for entry in record.evidence.entries}
@@ -52,7 +54,7 @@ class Payroll:
         return dict(weights)
 
     def send(self, idle: int = 0) -> None:
-        """Set weights, unless the chain's rate limit would refuse them.
+        """Set weights, unless the chain would refuse them for its rate limit, or for our permit or stake.
 
         `idle` windows have passed since the schedule ended. Nobody worked in them, so their pay is burned.
         """
@@ -63,12 +65,26 @@ class Payroll:
         me = graph.neurons.get(self.hotkey)
         if me is None or head - max(me.weights_set_at, self._sent_at) < graph.weights_interval_blocks:
             return
+        if self._refused == (me.permit, me.stake) and head - self._refused_at < graph.tempo_blocks:
+            return
         # If the owner has no uid to burn to, the last weights are still valid ones.
         if weights := self._by_uid(graph, idle) or self._by_uid(graph, 0):
-            self.chain.set_weights(weights, protocol.VERSION)
-            self._sent_at = self.chain.head() + 1
-            note("weights", f"Set weights on {len(weights)} uids", weights_block=self._sent_at)
+            self._set(weights, me, head)
         elif self._recent:
             logger.warning(
                 "Nobody has earned pay, and the owner has no uid to burn it to; no weights were set"
             )
+
+    def _set(self, weights: dict[int, float], me: Neuron, head: int) -> None:
+        try:
+            self.chain.set_weights(weights, protocol.VERSION)
+        except MayNotSetWeights as error:
+            self._refused, self._refused_at = (me.permit, me.stake), head
+            logger.warning(
+                "We set no weights until this hotkey has a permit and enough stake; scoring and voting go "
+                "on, and `gauntlet doctor --role validator` has the remedy: {!a}",
+                str(error),
+            )
+        else:
+            self._sent_at = self.chain.head() + 1
+            note("weights", f"Set weights on {len(weights)} uids", weights_block=self._sent_at)

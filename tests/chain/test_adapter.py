@@ -97,7 +97,7 @@ def test_the_head_and_finality_are_asked_for_four_times_a_block(loopback):
     assert (chain.head(), chain.finalized()) == (START + 1, START - 1)
 
 
-@pytest.mark.parametrize(("commit_reveal", "for_weights"), [(False, 23), (True, 31)])
+@pytest.mark.parametrize(("commit_reveal", "for_weights"), [(False, 24), (True, 32)])
 def test_the_requests_of_each_call(loopback, commit_reveal, for_weights):
     net = loopback(commit_reveal=commit_reveal)
     chain = net.connect("validator")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from neurons.chain import ChainError, Metagraph, Neuron, Slot
+from neurons.chain import ChainError, MayNotSetWeights, Metagraph, Neuron, Slot
 from tests.chain.worlds import FAR, HOTKEYS, START
 
 A, B = HOTKEYS["a"], HOTKEYS["b"]
@@ -200,6 +200,28 @@ def test_refused_weights(subnet, commit_reveal, name, weights, version_key, erro
     with pytest.raises(ChainError, match=error):
         net.connect(name).set_weights(weights, version_key)
     net.land(net.connect("validator").set_weights, {2: 1.0}, 3)
+
+
+@either_way
+def test_stake_under_the_threshold_gets_no_permit_and_sets_no_weights(subnet, commit_reveal):
+    net = subnet(commit_reveal=commit_reveal, tempo_blocks=30, stake_threshold=10**15 + 1)
+    net.advance(10)
+    chain = net.connect("validator")
+    assert not chain.metagraph(30).neurons[HOTKEYS["validator"]].permit
+    with pytest.raises(MayNotSetWeights, match="NotEnoughStakeToSetWeights"):
+        chain.set_weights({2: 1.0}, 0)
+
+
+def test_weights_are_clipped_to_the_subnets_limit(subnet):
+    net = subnet(max_weight=0.5)
+    chain = net.connect("validator")
+    net.land(chain.set_weights, {0: 0.8, 2: 0.1, 3: 0.1}, 0)
+    assert chain.weights() == {1: pytest.approx({0: 0.5, 2: 0.25, 3: 0.25}, abs=1e-3)}
+
+
+def test_a_subnet_with_paid_commitments_refuses_a_free_one(subnet):
+    with pytest.raises(ChainError, match="FreeCommitmentDisabled: this subnet charges"):
+        subnet(paid_commitments=True).connect("a").commit(b"free", FAR)
 
 
 def test_only_so_many_commits_may_wait_for_the_epoch(subnet):

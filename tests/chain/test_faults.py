@@ -33,7 +33,7 @@ def test_a_hung_read_times_out_and_is_tried_again(loopback):
     assert net.faults.fired == {Fault.HANG: 1}
 
 
-@pytest.mark.parametrize("fault", [Fault.DROP, Fault.GARBLE, Fault.LIMIT])
+@pytest.mark.parametrize("fault", [Fault.DROP, Fault.GARBLE, Fault.LIMIT, Fault.METER])
 @pytest.mark.parametrize(
     "method",
     [
@@ -58,7 +58,7 @@ def test_a_read_survives_a_fault_at_any_request(loopback, fault, method):
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [(Fault.DROP, "connection dropped"), (Fault.GARBLE, "could not be read"), (Fault.LIMIT, "limits our")],
+    [(Fault.DROP, "connection dropped"), (Fault.GARBLE, "could not be read")],
 )
 def test_the_last_try_ends_in_one_error_and_the_next_call_works(loopback, fault, reason):
     net = loopback()
@@ -101,6 +101,28 @@ def test_a_429_is_met_by_backing_off(loopback, method, asked_s, sleeps):
     assert net.clock.sleeps == sleeps
 
 
+@pytest.mark.parametrize(
+    ("fault", "asked_s", "waited_s"),
+    [(Fault.METER, 0, 14), (Fault.LIMIT, 1, 14.25), (Fault.LIMIT, 60, 60.25)],
+)
+def test_a_read_waits_out_ten_seconds_of_refusals(loopback, fault, asked_s, waited_s):
+    net = loopback()
+    chain = connected(net, "a")
+    net.faults.retry_after_s = asked_s
+    net.faults.inject_for(fault, 10, now=net.clock.now)
+    assert len(chain.metagraph(5).neurons) == 4
+    assert sum(net.clock.sleeps) == waited_s
+
+
+def test_a_rate_limit_that_does_not_end_is_one_error_after_a_minute(loopback):
+    net = loopback()
+    chain = connected(net, "a")
+    net.faults.inject_for(Fault.METER, 3600, now=net.clock.now)
+    with pytest.raises(ChainError, match=r"it limits our requests .*Storage work"):
+        chain.metagraph(5)
+    assert net.clock.sleeps == [2, 4, 8, 16, 30]
+
+
 def test_a_long_ban_is_kept_without_blocking_the_caller(loopback):
     net = loopback()
     chain = connected(net, "a")
@@ -119,6 +141,7 @@ WRITE_FAULTS = [
     (Fault.DROP, "account_nextIndex"),
     (Fault.DROP, SUBMIT),
     (Fault.LIMIT, SUBMIT),
+    (Fault.METER, SUBMIT),
     (Fault.LOSE, SUBMIT),
     (Fault.DROP, "chain_getBlock"),
     (Fault.GARBLE, "chain_getBlock"),

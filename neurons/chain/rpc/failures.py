@@ -5,15 +5,15 @@ import re
 import bittensor as bt
 from bittensor._transport.errors import RpcPolicyRejection, StateDiscardedError, SubstrateRequestException
 
-from neurons.chain import ChainError
+from neurons.chain import ChainError, MayNotSetWeights
 
 MAX_BACK_OFF_S = 300.0
+RATE_LIMIT_CODES = (-32004, -32005)  # the SDK knows them only with certain messages
 _TOO_MANY = re.compile(r"rate limit|too many requests", re.IGNORECASE)
 # The SDK makes these checks before it signs, and leaves out the name that the chain would give.
 _NAMES = {
     bt.ErrorCode.NOT_REGISTERED: "HotKeyNotRegisteredInSubNet",
     bt.ErrorCode.RATE_LIMITED: "SettingWeightsTooFast",
-    bt.ErrorCode.NOT_AUTHORIZED: "NeuronNoValidatorPermit",
     bt.ErrorCode.INVALID_ARGUMENT: "WeightVecLengthIsLow",
 }
 
@@ -29,6 +29,8 @@ def refusal(error: BaseException) -> ChainError | None:
         return error
     if isinstance(error, StateDiscardedError):
         return ChainError("State already discarded: the block is older than this endpoint keeps")
+    if isinstance(error, bt.ChainError) and error.code == bt.ErrorCode.NOT_AUTHORIZED:
+        return MayNotSetWeights(f"NeuronNoValidatorPermit: {plain(error)}")
     if isinstance(error, bt.ChainError) and error.code in _NAMES:
         return ChainError(f"{_NAMES[error.code]}: {plain(error)}")
     if isinstance(error, bt.BittensorError):
@@ -37,9 +39,23 @@ def refusal(error: BaseException) -> ChainError | None:
 
 
 def is_rate_limit(error: BaseException) -> bool:
-    return isinstance(error, RpcPolicyRejection) or (
-        isinstance(error, SubstrateRequestException) and bool(_TOO_MANY.search(str(error)))
+    if not isinstance(error, SubstrateRequestException):
+        return False
+    return (
+        isinstance(error, RpcPolicyRejection)
+        or rpc_code(error) in RATE_LIMIT_CODES
+        or bool(_TOO_MANY.search(str(error)))
     )
+
+
+def is_unreadable(error: BaseException) -> bool:
+    """The endpoint has answered, and the SDK could make nothing of it."""
+    return not isinstance(error, SubstrateRequestException | OSError)
+
+
+def rpc_code(error: SubstrateRequestException) -> object:
+    body = (error.payload or {}).get("error")
+    return body.get("code") if isinstance(body, dict) else None
 
 
 def asked_wait_s(error: BaseException) -> float:
@@ -50,7 +66,7 @@ def asked_wait_s(error: BaseException) -> float:
 def describe(error: BaseException) -> str:
     if is_rate_limit(error):
         return f"it limits our requests ({plain(error)})"
-    if isinstance(error, SubstrateRequestException | OSError):
+    if not is_unreadable(error):
         text = plain(error).replace("could not connect to any endpoint", "no connection")
         return text.replace("RPC request failed after exhausting endpoint retries", "the connection dropped")
     return f"its answer could not be read ({type(error).__name__}: {plain(error)})"

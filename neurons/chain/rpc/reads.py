@@ -9,6 +9,8 @@ from neurons.chain.rpc import fields
 from neurons.chain.rpc.connection import Substrate
 
 PAGE_KEYS = 512  # a full subnet's commitments in one page
+# The prefix of Commitments.CommitBurnConfig. Older runtimes lack the item, so it is read without metadata.
+COMMIT_BURN_CONFIG = bytes.fromhex("ca407206ec1ab726b2636c4b145ac2878e60119d5fb711d8749d635a1fe1bf95")
 
 
 async def metagraph(substrate: Substrate, netuid: int, at: str | None) -> Metagraph:
@@ -68,6 +70,25 @@ async def weights(substrate: Substrate, netuid: int) -> dict[int, dict[int, floa
 
 async def commitment_budget_bytes(substrate: Substrate) -> int:
     return int(await substrate.query("Commitments", "MaxSpace"))
+
+
+async def stake_threshold(substrate: Substrate) -> int:
+    return int(await substrate.query("SubtensorModule", "StakeThreshold"))
+
+
+async def max_weight(substrate: Substrate, netuid: int) -> float:
+    return int(await substrate.query("SubtensorModule", "MaxWeightsLimit", [netuid])) / yuma.U16
+
+
+def commit_burn_key(netuid: int) -> bytes:
+    """For mechanism 0 and channel 0, where our commitments go."""
+    return COMMIT_BURN_CONFIG + netuid.to_bytes(2, "little") + b"\x00"
+
+
+async def commitments_are_paid(substrate: Substrate, netuid: int) -> bool:
+    key = f"0x{commit_burn_key(netuid).hex()}"
+    config = await substrate.connection.rpc_request("state_getStorageAt", [key, None])
+    return config is not None and bytes.fromhex(config[2:])[0] == 1  # its first field is `enabled`
 
 
 async def _map(substrate: Substrate, pallet: str, item: str, netuid: int, at: str) -> dict[Any, Any]:

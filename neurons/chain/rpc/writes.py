@@ -12,7 +12,7 @@ from bittensor.intents.base import BuiltCall
 from bittensor.result import chain_error_from_substrate_request
 from bittensor.sp_core import Keypair
 
-from neurons.chain import ChainError, Metagraph
+from neurons.chain import ChainError, MayNotSetWeights, Metagraph
 from neurons.chain.rpc import eras, failures, fields, reads
 from neurons.chain.rpc.blocks import Blocks
 from neurons.chain.rpc.connection import Substrate
@@ -25,6 +25,7 @@ INVALID_TRANSACTION = 1010
 SIGN_AGAIN = {"Stale", "Future", "PriorityTooLow", "Usurped", "Invalid", "BadProof", "AncientBirthBlock"}
 HINTS = {
     "AccountNotAllowedCommit": "the hotkey is not registered on this subnet",
+    "FreeCommitmentDisabled": "this subnet charges for commitments; its owner must switch that off",
     "SpaceLimitExceeded": "this epoch's budget for commitments is spent",
 }
 
@@ -109,7 +110,7 @@ class Write(ABC):
 def _rejection(error: SubstrateRequestException) -> str | None:
     """The name under which the pool turned the write away, or None if the write may still be there."""
     name = chain_error_from_substrate_request(error).name
-    is_invalid = (error.payload or {}).get("error", {}).get("code") == INVALID_TRANSACTION
+    is_invalid = failures.rpc_code(error) == INVALID_TRANSACTION
     return (name or "InvalidTransaction") if is_invalid or name in SIGN_AGAIN else None
 
 
@@ -148,6 +149,7 @@ class SetWeights(Write):
 
     async def encode(self, substrate: Substrate) -> Any:
         graph = await reads.metagraph(substrate, self.author.netuid, None)
+        await self._require_standing(substrate, graph)
         if graph.commit_reveal:
             self._require_revealable(graph)
         intent = bt.SetWeights(
@@ -163,11 +165,18 @@ class SetWeights(Write):
         me = (await reads.metagraph(substrate, self.author.netuid, at)).neurons.get(self.hotkey)
         return me.weights_set_at if me is not None and me.weights_set_at > me.registered_at else 0
 
+    async def _require_standing(self, substrate: Substrate, graph: Metagraph) -> None:
+        """The owner is exempt. Others' encrypted weights would be taken, and dropped an epoch later."""
+        me = graph.neurons.get(self.hotkey)
+        if me is None or self.hotkey == graph.owner_hotkey:
+            return
+        if me.stake < (threshold := await reads.stake_threshold(substrate)):
+            raise MayNotSetWeights(f"NotEnoughStakeToSetWeights: {me.stake:,} rao of {threshold:,}")
+        if not me.permit:
+            raise MayNotSetWeights(f"NeuronNoValidatorPermit: {self.hotkey}")
+
     def _require_revealable(self, graph: Metagraph) -> None:
         """The chain cannot see into encrypted weights. It would take these, and drop them an epoch later."""
-        me = graph.neurons.get(self.hotkey)
-        if me is not None and not me.permit and self.hotkey != graph.owner_hotkey:
-            raise ChainError(f"NeuronNoValidatorPermit: {self.hotkey}")
         if self._version_key < graph.weights_version:
             raise ChainError(f"IncorrectWeightVersionKey: the subnet asks for {graph.weights_version}")
         if not all(0 <= uid < len(graph.neurons) for uid in self._weights):

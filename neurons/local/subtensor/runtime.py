@@ -60,9 +60,11 @@ class Runtime:
 
 
 def _patch(metadata: bytes, block_time_ms: int) -> bytes:
-    """Both changes keep the length, which the metadata states."""
+    """The changes keep the length, which the metadata states."""
     at = metadata.index(_SLOT_DURATION) + len(_SLOT_DURATION)
     metadata = metadata[:at] + block_time_ms.to_bytes(8, "little") + metadata[at + 8 :]
+    # A later runtime's error takes the place of one whose name is as long, and which we never raise.
+    metadata = metadata.replace(b"CannotUseSystemAccount", b"FreeCommitmentDisabled")
     # SetWeights reads an item that this metadata lacks. This one has its key, and its default means Yuma.
     return metadata.replace(b"PendingRootAlphaDivs", b"SubnetEpochConsensus")
 

@@ -116,6 +116,8 @@ class Server:
             return _error(
                 id_, RpcError(-32005, "Too many requests", {"retry_after": self._faults.retry_after_s})
             )
+        if fault is Fault.METER:
+            return _error(id_, RpcError(-32004, "Storage work rate limit exceeded"))
         if fault is Fault.GARBLE:
             return {"jsonrpc": "2.0", "id": id_, "result": "nonsense"}
         answer = None if fault in (Fault.HANG, Fault.DROP) else self._act(session, request)

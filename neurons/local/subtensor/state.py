@@ -6,12 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 from neurons.chain import Metagraph, Slot, yuma
-from neurons.chain.rpc import fields
+from neurons.chain.rpc import fields, reads
 from neurons.local.subtensor.calls import Committed
 from neurons.local.subtensor.ledger import Ledger
 
 Rows = Iterable[tuple[list[Any], Any]]  # an item's keys, each with its value
 PREFIX_BYTES = 32  # the hashes of the pallet's name and of the item's
+BURN_ENABLED = b"\x01" + bytes(50)  # a later runtime's CommitBurnParameters: the switch, and then its prices
 
 # The items that hold one value for a subnet. Where one is missing, the SDK takes the metadata's default.
 SUBNET: dict[str, Callable[[Metagraph, int], Any]] = {
@@ -48,6 +49,8 @@ class Storage:
             "Timestamp.Now": lambda block: [([], self._genesis_ms + block * ledger.runtime.block_time_ms)],
             "Commitments.MaxSpace": lambda block: [([], ledger.chain.limits.commitment_budget_bytes)],
             "Commitments.CommitmentOf": self._commitments,
+            "SubtensorModule.StakeThreshold": lambda block: [([], ledger.chain.limits.stake_threshold)],
+            "SubtensorModule.MaxWeightsLimit": self._max_weight,
             "SubtensorModule.Uids": self._uids,
             "SubtensorModule.Weights": self._weights,
             **{f"SubtensorModule.{item}": self._subnet(value) for item, value in SUBNET.items()},
@@ -59,6 +62,8 @@ class Storage:
 
     def item(self, key: bytes, block: int) -> dict[bytes, bytes]:
         """All of the item that a key, or the start of one, belongs to."""
+        if key.startswith(reads.COMMIT_BURN_CONFIG) and self._ledger.chain.limits.paid_commitments:
+            return {reads.commit_burn_key(self._netuid): BURN_ENABLED}
         name = self._names.get(key[:PREFIX_BYTES])
         return {} if name is None else self._item(name, block)
 
@@ -87,6 +92,9 @@ class Storage:
         if isinstance(slot.data, Committed):
             return bytes(8) + slot.block.to_bytes(4, "little") + slot.data.info  # no deposit
         return {"deposit": 0, "block": slot.block, "info": {"fields": fields.split(slot.data)}}
+
+    def _max_weight(self, block: int) -> Rows:
+        return [([self._netuid], round(self._ledger.chain.limits.max_weight * yuma.U16))]
 
     def _uids(self, block: int) -> Rows:
         return [([self._netuid, n.hotkey], n.uid) for n in self._view.metagraph(block).neurons.values()]
