@@ -72,12 +72,13 @@ class Shape:
 
     def plan(self, corpus: Corpus) -> plan.Plan:
         """Raises UserError if the corpus is too small."""
+        fast = sizing.fast_phases(self.block_time_s) if self.block_time_s < sizing.FAST_BLOCK_S else {}
         overrides = {
             "name": "localnet",
             "seed": self.seed,
             "data": {"uids": self.validators + len(self.strategies) + 1},
             "outer": {"steps": self.windows, "gathered": 4},
-            "timing": TIMING,
+            "timing": TIMING | fast,
             "policy": {"name": self.policy},
         }
         room = sizing.Room(block_time_s=self.block_time_s, tempo_blocks=TEMPO_BLOCKS)

@@ -14,6 +14,10 @@ KEPT_BLOCKS = 256  # of state, on a node that is not an archive
 LONGEST_WINDOW_BLOCKS = KEPT_BLOCKS - 16  # a window reads the state at its open until its close is final
 SLACK_BLOCKS = 3  # for reading the chain at a public endpoint's rate, and for finality that is late
 COMMITMENT_BYTES = 256  # with room for an address that holds an R2 endpoint and a read-only key
+FAST_BLOCK_S = 0.5  # with shorter blocks, phases that are counted in blocks leave no time for their work
+LEAST_WORK_S = 3.0  # for each phase and for the margin, on such a chain
+LEAST_TRAINING_S = 10.0
+SLOWER_CHAIN = "start the chain with blocks of 12 s (the subtensor-localnet image takes the argument False)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +55,10 @@ def least_phases(footprint: Footprint, link_mbps: float, block_time_s: float) ->
 
 
 def phases(timing: TimingTable, footprint: Footprint, room: Room) -> Phases:
-    chosen = {}
-    for name, least in least_phases(footprint, timing.link_mbps, room.block_time_s).items():
+    chosen, needed = {}, least_phases(footprint, timing.link_mbps, room.block_time_s)
+    if room.block_time_s < FAST_BLOCK_S:
+        needed = _fit_fast_blocks(timing, needed, room.block_time_s)
+    for name, least in needed.items():
         chosen[name] = getattr(timing, name) or least
         if chosen[name] < least or least > LONGEST_WINDOW_BLOCKS:
             raise UserError(
@@ -84,6 +90,28 @@ def check_data(data: DataSpec, inner: InnerSpec, sample: int, room: Room) -> Non
                 f"needs {needed:,} ({data.uids} uids x {data.max_slices} slices x {inner.steps} steps x "
                 f"batch {inner.batch}, and a control sample); add data, or lower one of those"
             )
+
+
+def fast_phases(block_time_s: float, margin_blocks: int = 1) -> dict[str, int]:
+    """The least that leave time for their work on a chain with fast blocks, whatever the payload."""
+    work = math.ceil(LEAST_WORK_S / block_time_s)
+    margin = max(margin_blocks, work)
+    train = FINALITY_BLOCKS + math.ceil(LEAST_TRAINING_S / block_time_s) + margin
+    others = dict.fromkeys(("upload_blocks", "propose_blocks", "vote_blocks"), FINALITY_BLOCKS + work)
+    return {"train_blocks": train, "margin_blocks": margin, **others}
+
+
+def _fit_fast_blocks(timing: TimingTable, needed: dict[str, int], block_time_s: float) -> dict[str, int]:
+    """Longer phases than the payloads need. Raises UserError with the settings that would do."""
+    least = fast_phases(block_time_s, timing.margin_blocks)
+    needed = {name: max(blocks, least[name]) for name, blocks in needed.items()}
+    least |= needed
+    cause = f"this chain makes a block every {block_time_s:g} s, which is too fast for this run"
+    if least["train_blocks"] + sum(needed.values()) > LONGEST_WINDOW_BLOCKS:
+        raise UserError(f"{cause}: a window may have only {LONGEST_WINDOW_BLOCKS} blocks; {SLOWER_CHAIN}")
+    if short := [f"{name} = {n}" for name, n in least.items() if (getattr(timing, name) or n) < n]:
+        raise UserError(f"{cause}'s phases; {SLOWER_CHAIN}, or set {', '.join(short)} under [timing]")
+    return needed
 
 
 def _check_length(blocks: int, room: Room) -> None:
