@@ -34,7 +34,7 @@ CHAIN: Group = {
         "--rpc-rate",
         "GAUNTLET_RPC_RATE",
         "N",
-        "Requests a second to the chain; 0 is no limit.",
+        "Requests a second to the chain; 0 is no limit.  [default: 1, or 0 for a chain on this machine]",
         min=0,
         max=1e6,
     ),

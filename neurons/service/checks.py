@@ -5,12 +5,13 @@ Each returns what it found, or raises with the remedy.
 
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from neurons.errors import Caution, Outage, UserError
 from neurons.protocol.commitments import FIXED
 from neurons.protocol.windows import writes_an_epoch
-from neurons.service import run_checks
+from neurons.service import chain_checks, run_checks
 from neurons.service.station import Station
 from neurons.storage import StoreError
 from neurons.storage.client import Refused
@@ -42,27 +43,6 @@ def registration(station: Station, role: str) -> str:
             f"costs a fee from the coldkey: {station.btcli('subnets register')}"
         )
     return f"uid {neuron.uid}"
-
-
-def permit(station: Station, role: str) -> str:
-    graph = station.graph
-    if role != "validator":
-        return "a miner needs none"
-    if not graph.neurons[station.hotkey].permit:
-        raise UserError(
-            "this hotkey has no validator permit, so its votes and weights would not count; add stake, and "
-            f"wait for the next epoch: {station.btcli('stake add --amount 1')}"
-        )
-    if not graph.neurons[station.hotkey].stake:
-        raise Caution(
-            f"this hotkey has no stake, so its votes have no weight: {station.btcli('stake add --amount 1')}"
-        )
-    if graph.min_weights > 1:
-        raise Caution(
-            f"the subnet refuses weights on fewer than {graph.min_weights} uids, so pay cannot always be "
-            "set; its owner should set min_allowed_weights to 1"
-        )
-    return "held"
 
 
 def coldkey(station: Station, role: str) -> str:
@@ -137,15 +117,20 @@ def require_owner(station: Station) -> None:
             f"hotkey {station.hotkey} does not own subnet {station.netuid}; "
             f"give the --wallet and --wallet-hotkey of {owner}"
         )
-    for test in registration, bucket, published_key:
-        test(station, "owner")
+    for test in chain_checks.runtime, chain_checks.commitments, registration, bucket, published_key:
+        with suppress(Caution):
+            test(station, "owner")
 
 
 QUICK = (
     Check("wallet", wallet),
     Check("chain", chain),
+    Check("runtime", chain_checks.runtime, ("chain",)),
+    Check("request rate", chain_checks.request_rate, ("chain",)),
+    Check("commitments", chain_checks.commitments, ("chain",)),
     Check("registration", registration, ("wallet", "chain")),
-    Check("permit", permit, ("registration",)),
+    Check("permit", chain_checks.permit, ("runtime", "registration")),
+    Check("weights", chain_checks.weights, ("runtime", "registration")),
     Check("coldkey", coldkey, ("registration",)),
     Check("bucket", bucket, ("wallet",)),
     Check("published key", published_key, ("bucket",)),

@@ -17,7 +17,7 @@ class Settings:
     network: str | None = None
     chain_endpoint: str | None = None
     netuid: int | None = None
-    rpc_rate: float = 1.0
+    rpc_rate: float | None = None
     local_buckets: bool = False
 
     wallet: str = "default"

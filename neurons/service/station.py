@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import bittensor
-from bittensor.keyfiles import KeyfileError, WrongPasswordError
 from bittensor.sp_core import Keypair
 
-from neurons.chain import ChainError, Metagraph, NoSubnet
+from neurons.chain import ChainError, Metagraph, NewerRuntime, NoSubnet
+from neurons.chain.rpc.endpoints import Endpoint
 from neurons.chain.sdk import SdkChain
 from neurons.discovery import Finder
 from neurons.errors import Outage, UserError
 from neurons.ranks import Ranks
 from neurons.run import Run
+from neurons.service import hotkey_file
 from neurons.service.settings import KEY_VARIABLES, Settings
 from neurons.storage.reader import Reader
 from neurons.storage.s3 import BucketSettings, S3Store
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from neurons.training.devices import Compute
 
 NAME_CHARACTERS = 8  # of a hotkey, to name its folder in a bucket and on disk
+PUBLIC_RPC_RATE = 1.0  # requests a second
 
 
 class Station:
@@ -75,7 +77,7 @@ class Station:
         """The hotkey. The coldkey is never opened."""
         file = self.wallet.hotkey_file
         try:
-            return self.wallet.hotkey
+            return hotkey_file.read(file)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise UserError(
                 f"there is no hotkey at {file.path}; check --wallet, --wallet-hotkey and --wallet-path, "
@@ -83,13 +85,14 @@ class Station:
             ) from error
         except OSError as error:
             raise UserError(f"cannot read the hotkey at {file.path}; check its permissions") from error
-        except (KeyfileError, WrongPasswordError, ValueError, EOFError) as error:
-            # Not the error's text, which might quote the file.
-            remedy = (
-                f"give its password in {file.env_var_name()}"
-                if file.is_encrypted()
-                else f"restore it: {self.btcli('wallet regen-hotkey', chain=False)}"
-            )
+        except hotkey_file.NewerScheme as error:
+            raise UserError(
+                f"the hotkey at {file.path} has key scheme {error}, which is newer than this release; other "
+                "nodes verify only sr25519 and ed25519, so make and register a hotkey of one of those: "
+                f"{self.btcli('wallet new-hotkey --crypto-type sr25519', chain=False)}"
+            ) from error
+        except hotkey_file.Damaged as error:
+            remedy = f"restore it: {self.btcli('wallet regen-hotkey', chain=False)}"
             raise UserError(f"cannot open the hotkey at {file.path}; {remedy}") from error
 
     @property
@@ -99,14 +102,19 @@ class Station:
     @cached_property
     def chain(self) -> SdkChain:
         """It signs with the hotkey if that was opened first, and otherwise only reads."""
-        key, rate = self.__dict__.get("key"), self.settings.rpc_rate or None
-        chain = self._opened.enter_context(SdkChain(self.network, self.netuid, key, requests_per_s=rate))
+        key, rate = self.__dict__.get("key"), self.settings.rpc_rate
+        if rate is None and not Endpoint.of(self.network).is_loopback:
+            rate = PUBLIC_RPC_RATE
+        chain = SdkChain(self.network, self.netuid, key, requests_per_s=rate or None)
+        self._opened.enter_context(chain)
         try:
             chain.metagraph(chain.finalized())
         except NoSubnet as error:
             raise UserError(
                 f"there is no subnet {self.netuid} on {chain.endpoint}; check --netuid and --network"
             ) from error
+        except NewerRuntime as error:
+            raise UserError(str(error)) from error
         except ChainError as error:
             raise Outage(f"{error}; check --network, and that this machine can reach it") from error
         return chain

@@ -91,7 +91,7 @@ def test_doctor_passes_a_sound_node_and_warns_of_what_would_waste_it(published, 
         in doctor(gauntlet, published("kin"), "--quick")["coldkey"]
     )
     assert (
-        "fail: this hotkey has no validator permit"
+        "warn: this hotkey has no validator permit"
         in doctor(gauntlet, published("miner"), "--quick", "--role", "validator")["permit"]
     )
     monkeypatch.setattr(machine.torch.version, "cuda", None)
