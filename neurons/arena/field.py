@@ -13,7 +13,7 @@ from gauntlet.policies import Policy
 from neurons.arena.meter import metering
 from neurons.arena.player import STRATEGIES, Game, Player
 from neurons.audit import reasons
-from neurons.audit.accounts import FAULTS
+from neurons.audit.accounts import FAULTS, gathered_in
 from neurons.chain import Chain
 from neurons.chain.embedded import Limits
 from neurons.errors import Outage
@@ -175,10 +175,7 @@ class Arena:
             yield block
 
     def _credit(self, record: Record) -> None:
-        merits, gathered = (
-            self.validator.journal.ledger.payout.merits,
-            {p.hotkey for p in record.proposed.updates},
-        )
+        merits, gathered = self.validator.journal.ledger.payout.merits, gathered_in(record)
         self.burned += record.burned / (self.game.windows - self.game.midway)
         for seat in self.seats:
             seat.weight += sum(record.weights.get(hotkey, 0.0) for hotkey in seat.hotkeys)

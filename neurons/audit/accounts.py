@@ -21,6 +21,12 @@ FAULTS = {
 }
 
 
+def gathered_in(record: Record) -> set[str]:
+    """The miners whose updates the record shows to be in the model: those proposed, if that step won."""
+    won = record.winner == record.proposed.digest
+    return {part.hotkey for part in record.proposed.updates} if won else set()
+
+
 @dataclass
 class Account:
     hotkey: str
@@ -86,8 +92,8 @@ class Accounts:
                 self.update_bytes += entry.size
         for score in record.evidence.probe.scores:
             self._all[score.hotkey].scored += 1
-        for part in record.proposed.updates:
-            self._all[part.hotkey].gathered += 1
+        for hotkey in gathered_in(record):
+            self._all[hotkey].gathered += 1
 
     def __getitem__(self, hotkey: str) -> Account:
         return self._all[hotkey]

@@ -8,6 +8,7 @@ from typing import TextIO, TypeVar
 
 from gauntlet.evidence import Code
 from gauntlet.payout import Payout
+from neurons.audit.accounts import gathered_in
 from neurons.audit.replay import Replay
 from neurons.audit.rules import Rule
 from neurons.errors import UserError
@@ -65,7 +66,7 @@ def window_columns(rules: Sequence[Rule]) -> Row:
 def window_rows(record: Record, recorded: Payout, others: Sequence[Payout]) -> Iterator[Row]:
     payouts, place = _in_column_order(recorded, others), (record.run, record.validator, record.window)
     scored = {score.hotkey for score in record.evidence.probe.scores}
-    gathered = {part.hotkey for part in record.proposed.updates}
+    gathered = gathered_in(record)
     for entry in record.evidence.entries:
         hotkey, verdict = entry.hotkey, entry.verdict
         weights = [payout.weights.get(hotkey, 0.0) for payout in payouts]

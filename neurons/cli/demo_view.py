@@ -8,7 +8,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from neurons.audit.accounts import Accounts
+from neurons.audit.accounts import Accounts, gathered_in
 from neurons.cli import terminal
 from neurons.protocol.records import Record
 from neurons.run import Run
@@ -115,7 +115,7 @@ def _progress(demo: Show, record: Record) -> str:
 
 
 def _board(demo: Show, record: Record, first_loss: float) -> Group:
-    gathered = {part.hotkey for part in record.proposed.updates}
+    gathered = gathered_in(record)
     columns = "uid", "strategy", "verdict", "gathered", "incentive", "pay now", "so far", ""
     board = terminal.table(*columns, numbers=("uid", "incentive", "pay now", "so far"))
     for entry in record.evidence.entries:

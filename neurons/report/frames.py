@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gauntlet.evidence import Code, Entry, Identity, Probe, mean
 from gauntlet.payout import Payout
 from gauntlet.policies.hardened import lift
+from neurons.audit.accounts import gathered_in
 from neurons.protocol.amendments import Terms
 from neurons.protocol.records import Record
 
@@ -72,7 +73,7 @@ def frame(record: Record, payout: Payout, terms: Terms, keep: Callable[[Entry], 
 
 def _rows(record: Record, payout: Payout, terms: Terms, entries: list[Entry]) -> list[Row]:
     probe, deadline = record.evidence.probe, terms.window(record.window).seal
-    gathered = {part.hotkey for part in record.proposed.updates}
+    gathered = gathered_in(record)
     measured = _measured(probe, {entry.hotkey for entry in entries})
     yardstick = _yardstick(record, payout)
     rows = []
