@@ -25,3 +25,10 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, data: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(data)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left there. Nothing may be writing to the folder."""
+    with contextlib.suppress(OSError):
+        for draft in folder.glob("." + "[0-9a-f]" * 32):
+            draft.unlink(missing_ok=True)

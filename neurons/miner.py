@@ -1,7 +1,8 @@
 """The miner: train on the assigned data, seal the update on chain, and only then reveal it."""
 
+import itertools
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 
 from loguru import logger
@@ -9,20 +10,26 @@ from torch import Tensor
 
 import sparseloco
 from gauntlet import gather
-from neurons.chain import Chain
+from neurons.chain import Chain, ChainError
+from neurons.chain.head_clock import HeadClock
+from neurons.chain.posting import post
 from neurons.errors import Outage, UserError
 from neurons.events import note
 from neurons.feedback import Feedback
 from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import Signer, sha256, sign
+from neurons.protocol.records import Record
 from neurons.protocol.uploads import Header, Upload
 from neurons.protocol.windows import FINALITY_BLOCKS, Window
 from neurons.run import Run
-from neurons.storage import Store
+from neurons.storage import Store, StoreError
 from neurons.storage.fetch import NotFound
 from neurons.training.devices import CPU, Compute
+from neurons.training.state_folder import StateFolder
 from neurons.training.workshop import ALONE, Workshop
+
+POLLS_A_BLOCK = 4  # of the chain, while the state is being written
 
 
 class Miner(Node):
@@ -45,34 +52,92 @@ class Miner(Node):
         self.slices = slices
         self.trainer, master = workshop.for_miner(run.manifest, micro_batch, compute)
         super().__init__(run, key, chain, store, master, serves=False)
-        self.unsent: Upload | None = None  # made but not yet revealed; it outlives a restart
+        self.disk: StateFolder | None = None  # without one, nothing outlives the process
+        self.unsent: Upload | None = None  # made but not yet revealed
+        self.last_trained: int | None = None  # the last window for which this process made an update
         self.sequence_s: float | None = None  # how long one took in the last window, all told
+        self._clock = self._new_clock(self.window.open)
+        self._delivered: int | None = None  # the last window whose update this process uploaded
         self._unheard: int | None = None  # the window whose verdict is awaited
 
+    def live(self, stop: int | None = None) -> Waits:
+        """An update from before a restart comes first, since loading the model may outlast its deadline."""
+        self.stop = stop
+        if self.unsent:
+            self.window = window = self.run.terms.window(self.unsent.header.doc.window)
+            with surviving(f"deliver the saved update of window {window.number}"):
+                if self.chain.finalized() < window.reveal:
+                    yield from self.deliver(window, self.unsent)
+                else:
+                    self.abandon_unsent()
+        yield from super().live(self.stop)
+
     def run_window(self, window: Window) -> Waits:
-        resumed = self.unsent is not None and self.unsent.header.doc.window == window.number
-        if not resumed:
-            if self.unsent:
-                logger.warning("The update of window {} was never delivered", self.unsent.header.doc.window)
-            payload = yield from self.train_patiently(window)
-            self.unsent = self.wrap(window, payload) if payload else None
-        if upload := self.unsent:
-            with surviving("seal"):  # a write whose answer was lost may still land, so reveal all the same
-                if not (resumed and self.sealed(upload)):
-                    self.seal(window, upload)
-            # Until the seal is final, anyone who saw the update could still seal a blend of it.
-            yield window.seal
-            yield from self.reveal(window, upload)
-            self.unsent = None
-            logger.log("INFO" if resumed else "DEBUG", "Uploaded the update of window {}", window.number)
-            self.check_own_seal(window, upload)
+        if self.unsent and self.unsent.header.doc.window != window.number:
+            self.abandon_unsent()
+        if not self.unsent and self._delivered != window.number:
+            yield from self.make_update(window)
+        if self.unsent:
+            yield from self.deliver(window, self.unsent)
         yield window.reveal
-        with self.stopwatch("download"):
+        with surviving("fetch updates ahead of the step"), self.stopwatch("download"):
             self.prefetch(window)
-        self.hear_verdict(window)
+        with surviving("read our last verdict"):
+            self.hear_verdict(window)
         self._unheard = window.number
 
+    def make_update(self, window: Window) -> Waits:
+        """It is on disk before anything is committed, so that no kill leaves a seal without its update."""
+        if self.disk and self.disk.still_saving(timeout_s=0):
+            logger.warning("Training waits until the last state is written; give --state-dir a faster disk")
+            self.disk.finish_saving()
+        if payload := (yield from self.train_patiently(window)):
+            self.unsent, self.last_trained = self.wrap(window, payload), window.number
+            if self.disk:
+                self.disk.keep_update(self.unsent)
+
+    def deliver(self, window: Window, upload: Upload) -> Waits:
+        with surviving("seal"):  # a write whose answer was lost may still land, so reveal all the same
+            yield from self.seal(window, upload)
+        resumed = self.last_trained != window.number
+        if not resumed:
+            self.save_state(window)
+        # Until the seal is final, anyone who saw the update could still seal a blend of it.
+        yield window.seal
+        yield from self.reveal(window, upload)
+        self.unsent, self._delivered = None, window.number
+        if self.disk:
+            self.disk.drop_update()
+        logger.log("INFO" if resumed else "DEBUG", "Uploaded the update of window {}", window.number)
+        with surviving("check our seal"):
+            self.check_own_seal(window, upload)
+
+    def save_state(self, window: Window) -> None:
+        """While the seal becomes final. A write that takes longer goes on beside the upload."""
+        if self.disk is None:
+            return
+        self.disk.begin_saving(window.number)
+        with suppress(ChainError):
+            while self.disk.still_saving(self.exchange.block_time_s / POLLS_A_BLOCK):
+                if self.chain.finalized() >= window.seal:
+                    return
+
+    def abandon_unsent(self) -> None:
+        """It is too late now. Only the bucket knows if it arrived just before a kill or a lost answer."""
+        if self.unsent is None:
+            return
+        number, self.unsent = self.unsent.header.doc.window, None
+        if self.disk:
+            self.disk.drop_update()
+        place = self.store.address, self.run.keys.upload(number)
+        try:
+            if self.store.read(*place, limit=1, timeout_s=self.exchange.short_timeout_s) is None:
+                logger.warning("The update of window {} was never delivered", number)
+        except StoreError as error:
+            logger.info("Cannot tell whether the update of window {} arrived: {!a}", number, str(error))
+
     def rest(self, window: Window) -> Waits:
+        self.abandon_unsent()
         yield window.reveal
         self.hear_verdict(window)
 
@@ -82,17 +147,18 @@ class Miner(Node):
 
     def train_patiently(self, window: Window) -> Generator[int, None, bytes | None]:
         """Through a short outage of the owner's bucket or of the chain."""
-        for block in range(self.chain.finalized() + 1, window.midway):
+        final = window.open
+        with suppress(ChainError):
+            final = self.chain.finalized()
+        self._clock = self._new_clock(final)
+        for block in range(final + 1, window.midway):
             with surviving("train"):
                 return self.train(window)
             yield block
         return self.train(window)
 
     def train(self, window: Window) -> bytes | None:
-        if (
-            self.sequence_s is None
-            and 2 * self.chain.head() > window.open + window.seal + 2 * FINALITY_BLOCKS
-        ):
+        if self.sequence_s is None and self._clock.head() > window.midway + FINALITY_BLOCKS:
             # So little work would prove nothing, and would count against us.
             logger.info("Window {} is too far gone; we start with the next", window.number)
             return None
@@ -133,7 +199,7 @@ class Miner(Node):
         steps, size = self.manifest.inner.steps, self.manifest.inner.batch * self.slices
         batches = self.data.batches(sequences[step * size : (step + 1) * size] for step in range(steps))
         for step in range(steps):
-            if self.chain.head() >= window.seal - self.manifest.timing.margin_blocks:
+            if self._clock.head() >= window.seal - self.manifest.timing.margin_blocks:
                 logger.warning("Out of time in window {} after {} of {} steps", window.number, step, steps)
                 return
             with self.stopwatch("download"):  # only if reading ahead has not kept up
@@ -153,9 +219,11 @@ class Miner(Node):
         )
         return Upload(sign(header, self.key), payload)
 
-    def seal(self, window: Window, upload: Upload) -> None:
+    def seal(self, window: Window, upload: Upload) -> Waits:
+        """The first try is made at once. Waiting for the blocks that it returns makes the others."""
         seal = self.run.commitment(Kind.SEAL, window, upload.header.digest, self.store.address)
-        self.chain.commit(seal, expires=window.seal)
+        tries = post(self.chain, seal, expires=window.seal)
+        return itertools.chain(list(itertools.islice(tries, 1)), tries)
 
     def reveal(self, window: Window, upload: Upload) -> Waits:
         """A seal without its upload forfeits, so this is tried at every block that is left."""
@@ -166,10 +234,6 @@ class Miner(Node):
             yield block
         with self.stopwatch("upload"):
             self.store.write(self.run.keys.upload(window.number), upload.encode())
-
-    def sealed(self, upload: Upload) -> bool:
-        post = self.run.board(self.chain, self.chain.finalized()).posts.get(self.hotkey)
-        return post is not None and post.digest == upload.header.digest
 
     def check_own_seal(self, window: Window, upload: Upload) -> None:
         seal = self.run.board(self.chain, window.seal).of(Kind.SEAL, window.number).get(self.hotkey)
@@ -199,16 +263,18 @@ class Miner(Node):
             return
         validators = self.run.ballot(self.chain, window.open).addresses
         record = Feedback(self.store, self.run.id, validators).record(number)
+        gathered, outcome = self.outcome(number, record, validators.values())
         entry = record.entry(self.hotkey) if record else None
         if record is None or entry is None:
-            note("no_verdict", f"No validator's verdict on us for window {number} could be read", "WARNING")
+            message = f"No validator's verdict on us for window {number} could be read; {outcome}"
+            note("no_verdict", message, "WARNING", gathered=int(gathered))
             return
         verdict, pay = entry.verdict, record.weights.get(self.hotkey, 0.0)
-        gathered = any(part.hotkey == self.hotkey for part in record.proposed.updates)
+        reason = f" ({verdict.reason})" if verdict.reason else ""
         note(
             "verdict",
-            f"Verdict on window {number}: {verdict.code}{f' ({verdict.reason})' * bool(verdict.reason)}; "
-            f"{'gathered' if gathered else 'not gathered'}, {pay:.1%} of the pay, by {record.validator[:8]}",
+            f"Verdict on window {number}: {verdict.code}{reason}; "
+            f"{outcome}, {pay:.1%} of the pay, by {record.validator[:8]}",
             "INFO" if verdict.ok else "WARNING",
             verdict=verdict.code.value,
             verdict_window=number,
@@ -216,6 +282,27 @@ class Miner(Node):
             gathered=int(gathered),
             pay_share=pay,
         )
+
+    def outcome(self, number: int, record: Record | None, addresses: Iterable[str]) -> tuple[bool, str]:
+        """Whether the step that won this window holds our update, and the words for it."""
+        try:
+            winner = self.run.ballot(self.chain, self.run.terms.window(number).close).winner(number)
+        except ChainError:  # the chain may have pruned that block's state
+            if record is None:
+                return False, "the votes could not be read"
+            winner = record.winner
+        if winner is None:
+            return False, "not gathered (no step won)"
+        try:
+            proposed = record.proposed if record and record.proposed.digest == winner else None
+            step = proposed or self.exchange.step(addresses, winner)
+        except NotFound:
+            return False, "the step that won could not be read"
+        gathered = any(part.hotkey == self.hotkey for part in step.updates)
+        return gathered, "gathered" if gathered else "not gathered"
+
+    def _new_clock(self, final: int) -> HeadClock:
+        return HeadClock(self.chain, self.exchange.block_time_s, least=final + FINALITY_BLOCKS)
 
 
 if __name__ == "__main__":

@@ -67,9 +67,10 @@ class Rogue(Miner):
             return payload[:-7]
         return pickle.dumps(shapes) if self.trick == "pickle" else payload
 
-    def seal(self, window: Window, upload: Upload) -> None:
+    def seal(self, window: Window, upload: Upload) -> Waits:
         address = "http://nowhere" if self.trick == "bad address" else self.store.address
         self.chain.commit(self.run.commitment(Kind.SEAL, window, upload.header.digest, address), window.seal)
+        yield from ()  # it never tries again
 
     def prefetch(self, window: Window) -> None:
         pass

@@ -119,8 +119,9 @@ def test_amendments_a_pointer_and_a_catalog():
 def test_a_miners_state():
     manifest = read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc
     trainer = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1)
-    unsent = resume.load(V1 / "miner.safetensors", "ab" * 32, "miner", trainer)
-    assert unsent.encode() == (V1 / "upload.bin").read_bytes()
+    saved = resume.load(V1 / "miner.safetensors", "ab" * 32, "miner", trainer)
+    assert saved.upload.encode() == (V1 / "upload.bin").read_bytes()
+    assert saved.windows == (saved.upload.header.doc.window,)
     values = {"error": 0.5, "step": 7.0, "exp_avg": 0.25, "exp_avg_sq": 0.125}
     assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
         f"{kind}/{name}": value for kind, value in values.items() for name in ("weight", "bias")
@@ -149,14 +150,10 @@ def test_a_manifest_and_amendments_under_hardened_v3():
     assert terms.revisions[0].encode() in (folder / "hardened/manifest.json").read_bytes()
 
 
-def test_documents_without_newer_options_are_written_as_they_were(tmp_path):
+def test_documents_without_newer_options_are_written_as_they_were():
     stored = (V1 / "hardened/manifest.json").read_bytes()
     manifest = read_signed(Manifest, stored).doc
     assert manifest.encode() in stored
-    trainer, path = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1), V1 / "miner.safetensors"
-    unsent = resume.load(path, "ab" * 32, "miner", trainer)
-    resume.save(tmp_path / "state", "ab" * 32, "miner", trainer, unsent)
-    assert (tmp_path / "state").read_bytes() == path.read_bytes()
 
 
 def test_a_manifest_of_version_2():
@@ -178,13 +175,13 @@ def test_a_manifest_of_version_2():
         Manifest.from_body(manifest.body() | {"version": 1})
 
 
-def test_a_miners_state_of_version_2(tmp_path):
+def test_a_miners_state_of_version_2():
     manifest, path = (
         read_signed(Manifest, (OPTIONS / "manifest.json").read_bytes()).doc,
         OPTIONS / resume.STATE,
     )
     trainer = Trainer(torch.nn.ModuleList([torch.nn.Linear(3, 2)]), manifest, micro_batch=1)
-    assert resume.load(path, "ab" * 32, "miner", trainer) is None
+    assert resume.load(path, "ab" * 32, "miner", trainer) == resume.Saved(windows=(), upload=None)
     assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
         "error/0.weight": 0.5,
         "momentum/0.weight": 0.75,
@@ -193,7 +190,18 @@ def test_a_miners_state_of_version_2(tmp_path):
         "exp_avg/0.bias": 0.25,
         "exp_avg_sq/0.bias": 0.125,
     }
-    resume.save(tmp_path / "state", "ab" * 32, "miner", trainer, None)
+
+
+def test_a_miners_state_of_version_3(tmp_path):
+    manifest = read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc
+    path = V1.with_name("v3") / resume.STATE
+    trainer = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1)
+    assert resume.load(path, "ab" * 32, "miner", trainer) == resume.Saved(windows=(5,), upload=None)
+    values = {"error": 0.5, "step": 7.0, "exp_avg": 0.25, "exp_avg_sq": 0.125}
+    assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
+        f"{kind}/{name}": value for kind, value in values.items() for name in ("weight", "bias")
+    }
+    resume.save(tmp_path / "state", "ab" * 32, "miner", trainer, 5)
     assert (tmp_path / "state").read_bytes() == path.read_bytes()
 
 

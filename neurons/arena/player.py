@@ -8,6 +8,7 @@ from torch import Tensor
 
 import sparseloco
 from neurons.miner import Miner
+from neurons.node import Waits
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
 from neurons.training.model import Params
@@ -65,10 +66,11 @@ class Player(Miner):
     def unpack(self, payload: bytes) -> Params:
         return sparseloco.decompress(payload, self.exchange.layout.shapes)
 
-    def seal(self, window: Window, upload: Upload) -> None:
-        super().seal(window, upload)
+    def seal(self, window: Window, upload: Upload) -> Waits:
+        waits = super().seal(window, upload)
         if self.game.open_uploads:
             self.store.write(self.run.keys.upload(window.number), upload.encode())
+        return waits
 
     # Both only spare or inform an operator, and would take a third of the arena's time.
 

@@ -1,7 +1,10 @@
 """A miner's training on shards. Each rank has the moments and the error feedback of its own."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +14,11 @@ from neurons.crew.muon import ShardedMuon
 from neurons.crew.network import Network
 from neurons.protocol.documents import FormatError, NewerFormat
 from neurons.protocol.manifest import Manifest
-from neurons.protocol.uploads import Upload
 from neurons.training import resume
 from neurons.training.inner import Trainer
 from sparseloco.sharded import ShardedCompressor, all_gather_bytes
 
-NEWER = "newer"
+Report = dict[str, Any]  # what one rank tells the others about its file
 
 
 class ShardedTrainer(Trainer):
@@ -74,27 +76,40 @@ class ShardedTrainer(Trainer):
 
 
 class ShardedSaver(resume.Saver):
-    """A file for each rank, on that rank's own disk. They resume all together or not at all."""
+    """A file for each rank, on that rank's own disk. They resume all together or not at all.
+
+    A kill can leave some ranks a window behind. No rank's state depends on another's, so they resume too.
+    """
 
     def __init__(self, crew: Crew, trainer: ShardedTrainer) -> None:
         super().__init__(trainer)
         self.crew = crew
-        self._unsent: Upload | None = None  # on its way to or from rank 0's file
 
     def path(self, folder: Path) -> Path:
         return folder / f"miner-{self.crew.rank}-of-{self.crew.size}.safetensors"
 
-    def save(self, folder: Path, run: str, hotkey: str, unsent: Upload | None) -> None:
-        if self.crew.failed:
-            raise OSError("a rank has failed")
-        self._unsent = unsent
-        if fault := self._save(folder, run, hotkey):
-            raise OSError(fault)
+    def begin(self, folder: Path, run: str, hotkey: str, window: int | None) -> None:
+        self._require_ranks()
+        self._begin(folder, run, hotkey, window)
 
-    def load(self, folder: Path, run: str, hotkey: str) -> Upload | None:
-        if fault := self._load(folder, run, hotkey):
-            raise (NewerFormat if fault.endswith(NEWER) else FormatError)(fault)
-        return self._unsent
+    def ended(self, timeout_s: float) -> bool:
+        self._require_ranks()
+        reports = self._ended(timeout_s)
+        if not all(report["ended"] for report in reports):
+            return False
+        if fault := _first_fault(reports):
+            raise OSError(fault)
+        return True
+
+    def load(self, folder: Path, run: str, hotkey: str) -> resume.Saved | None:
+        saved, reports = self._load(folder, run, hotkey)
+        if all(report.get("missing") for report in reports):
+            return None
+        if fault := _first_fault(reports):
+            self.trainer.reset()
+            raise (NewerFormat if any(report.get("newer") for report in reports) else FormatError)(fault)
+        assert saved
+        return replace(saved, windows=tuple(sorted({n for report in reports for n in report["windows"]})))
 
     def forget(self, folder: Path) -> None:
         self._forget(folder)
@@ -104,24 +119,36 @@ class ShardedSaver(resume.Saver):
         super().forget(folder)
 
     @together
-    def _save(self, folder: Path, run: str, hotkey: str) -> str:
-        try:
-            super().save(folder, run, hotkey, self._unsent)
-        except OSError as error:
-            return self._first_fault(str(error.strerror or error))
-        return self._first_fault("")
+    def _begin(self, folder: Path, run: str, hotkey: str, window: int | None) -> None:
+        super().begin(folder, run, hotkey, window)
 
     @together
-    def _load(self, folder: Path, run: str, hotkey: str) -> str:
-        fault = ""
+    def _ended(self, timeout_s: float) -> list[Report]:
         try:
-            self._unsent = super().load(folder, run, hotkey)
-        except FormatError as error:
-            fault = NEWER if isinstance(error, NewerFormat) else str(error)
-        if fault := self._first_fault(fault):
-            self.trainer.reset()
-        return fault
+            return self._gather({"ended": super().ended(timeout_s)})
+        except OSError as error:
+            return self._gather({"ended": True, "fault": str(error.strerror or error)})
 
-    def _first_fault(self, ours: str) -> str:
-        faults = all_gather_bytes(ours.encode(), self.crew.group)
-        return next((f"on rank {rank}, {fault.decode()}" for rank, fault in enumerate(faults) if fault), "")
+    @together
+    def _load(self, folder: Path, run: str, hotkey: str) -> tuple[resume.Saved | None, list[Report]]:
+        try:
+            saved = super().load(folder, run, hotkey)
+        except FormatError as error:
+            return None, self._gather({"fault": str(error), "newer": isinstance(error, NewerFormat)})
+        if saved is None:
+            return None, self._gather({"fault": "there is no file", "missing": True})
+        return saved, self._gather({"windows": saved.windows})
+
+    def _gather(self, ours: Report) -> list[Report]:
+        return [json.loads(data) for data in all_gather_bytes(json.dumps(ours).encode(), self.crew.group)]
+
+    def _require_ranks(self) -> None:
+        if self.crew.failed:
+            raise OSError("a rank has failed")
+
+
+def _first_fault(reports: list[Report]) -> str | None:
+    faults = (
+        f"on rank {rank}, {report['fault']}" for rank, report in enumerate(reports) if "fault" in report
+    )
+    return next(faults, None)

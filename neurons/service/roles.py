@@ -8,18 +8,15 @@ from typing import Protocol
 from loguru import logger
 
 from neurons.chain import Chain
-from neurons.errors import UserError
 from neurons.miner import Miner
 from neurons.node import Node
-from neurons.protocol.documents import FormatError, NewerFormat, Signer
+from neurons.protocol.documents import Signer
 from neurons.run import Run
 from neurons.service import pace, retention
 from neurons.storage import Bucket
-from neurons.training import resume
 from neurons.training.devices import CPU, Compute
+from neurons.training.state_folder import StateFolder
 from neurons.training.workshop import ALONE, Workshop
-
-STATE = resume.STATE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +64,9 @@ class Mining:
             micro_batch=means.micro_batch,
             compute=means.compute,
         )
-        self.saver = means.workshop.saver(self.node.trainer)
-        self.path = self.saver.path(means.folder / "runs" / run.keys.run)
-        self._saved_in = run.terms.at(means.chain.finalized()).number
-        self._resume()
+        saver = means.workshop.saver(self.node.trainer)
+        self.disk = StateFolder(means.folder / "runs" / run.keys.run, run.id, self.node.hotkey, saver)
+        self.node.disk, self.node.unsent = self.disk, self.disk.resume()
         if self.adapts:
             self._adapt(pace.of_trainer(self.node.trainer, means.workshop.ranks))
 
@@ -78,50 +74,20 @@ class Mining:
         node = self.node
         if self.adapts and node.sequence_s:
             self._adapt(node.sequence_s)
-        # In case of a kill. Not while an upload is due, since a large state takes a while to write.
-        if (
-            not node.unsent
-            and node.window.number >= self._saved_in + node.manifest.agreement.checkpoint_steps
-        ):
-            self.close()
         if keep := self.means.keep_windows:
             retention.prune_miner(self.means.bucket, node.run.keys, node.window.number - keep)
 
     def close(self) -> None:
-        node, self._saved_in = self.node, self.node.window.number
-        try:
-            self.saver.save(self.path.parent, node.run.id, node.hotkey, node.unsent)
-        except OSError as error:
-            logger.error("Could not save the optimizer to {}: {}", self.path, error.strerror or error)
-            return
-        logger.info("Saved the optimizer and error feedback")
-        if node.unsent:
+        node = self.node
+        if node.unsent and self.disk.keep_update(node.unsent):  # again, in case the disk was full before
             reveal = node.run.terms.window(node.unsent.header.doc.window).reveal
             logger.warning(
                 "An update is not yet revealed; to deliver it, start again before block {}", reveal
             )
+        self.disk.close(node.last_trained)
 
     def leave(self) -> None:
-        self.saver.forget(self.path.parent)
-
-    def _resume(self) -> None:
-        node = self.node
-        if not self.path.exists():
-            if other := next(self.path.parent.glob("miner*.safetensors"), None):
-                logger.warning(
-                    "Starting with a fresh optimizer, since {} is of another count of ranks", other
-                )
-            return
-        try:
-            node.unsent = self.saver.load(self.path.parent, node.run.id, node.hotkey)
-        except NewerFormat as error:
-            raise UserError(
-                f"a later release wrote {self.path}; update Gauntlet, or remove the file"
-            ) from error
-        except FormatError as error:
-            logger.warning("Starting with a fresh optimizer, since {} is unusable: {}", self.path, error)
-        else:
-            logger.info("Resumed the optimizer and error feedback from {}", self.path)
+        self.disk.forget()
 
     def _adapt(self, sequence_s: float) -> None:
         node = self.node

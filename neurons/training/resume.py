@@ -1,61 +1,56 @@
-"""What a miner keeps across a restart: its optimizer, its error feedback, and an upload not yet revealed.
+"""The file that holds a miner's state: its optimizer and its error feedback.
 
 It is one safetensors file. The model is not in it, since that comes from the validators' checkpoints.
 """
 
+import json
+import struct
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import safetensors
-import safetensors.torch
 import torch
+from torch import Tensor
 
-from gauntlet.evidence import Digest, Hotkey
-from neurons.files import replacing
-from neurons.protocol.documents import Document, FormatError, Grown
+from gauntlet.evidence import Count, Digest, Hotkey
+from neurons.files import remove_drafts, replacing
+from neurons.protocol.documents import Document, FormatError
 from neurons.protocol.uploads import Upload
+from neurons.storage.threads import in_background
 from neurons.training.inner import ERROR, Trainer
 
 STATE = "miner.safetensors"
 LABEL = "gauntlet"
-UPLOAD = "upload"
+UPLOAD = "upload"  # a tensor of versions 1 and 2
 
 
-class Label(Document, Grown):
+class Label(Document):
     KIND = "miner"
-    VERSION = 2  # it adds Muon's momentum
+    VERSION = 3  # version 2 added Muon's momentum; version 3 names the window, and holds no upload
     MAX_BYTES = 4096
 
     run: Digest
     hotkey: Hotkey
-    sealed: Digest | None  # the header of the upload that the file holds
     optimizer: Literal["adamw", "muon"] = "adamw"
-
-    @property
-    def written_version(self) -> int:
-        return 1 if self.optimizer == "adamw" else 2
-
-    def unused(self) -> tuple[str, ...]:
-        return ("optimizer",) if self.optimizer == "adamw" else ()
+    window: Count | None = None  # the last one that was trained
+    sealed: Digest | None = None  # the header of the upload that a file of version 1 or 2 holds
 
 
-def save(path: Path, run: str, hotkey: str, trainer: Trainer, unsent: Upload | None) -> None:
-    """Raises OSError, and then leaves the last file as it was."""
-    tensors = {name: tensor.cpu() for name, tensor in trainer.state().items()}
-    if unsent:
-        tensors[UPLOAD] = torch.frombuffer(bytearray(unsent.encode()), dtype=torch.uint8)
-    sealed = unsent.header.digest if unsent else None
-    label = Label(run=run, hotkey=hotkey, sealed=sealed, optimizer=trainer.manifest.inner.optimizer)
-    try:
-        with replacing(path) as draft:
-            safetensors.torch.save_file(tensors, draft, {LABEL: label.encode().decode()})
-    except safetensors.SafetensorError as error:  # how it reports a full disk
-        raise OSError(str(error)) from error
+@dataclass(frozen=True)
+class Saved:
+    """What a file held besides the tensors."""
+
+    windows: tuple[int, ...]  # after which it was written: none if unknown, and several if ranks differ
+    upload: Upload | None
 
 
-def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> Upload | None:
-    """Returns the upload, if there is one. Raises FormatError, and then changes nothing."""
+def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> Saved:
+    """Raises FormatError, and then changes nothing."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             label = Label.decode((file.metadata() or {}).get(LABEL, "").encode())
@@ -69,32 +64,71 @@ def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> Upload | None:
     except (safetensors.SafetensorError, OSError) as error:
         raise FormatError(f"it cannot be read: {error}") from error
     data = tensors.pop(UPLOAD, torch.empty(0, dtype=torch.uint8)).numpy().tobytes()
-    unsent = Upload.decode(data, label.sealed) if label.sealed else None
+    upload = Upload.decode(data, label.sealed) if label.sealed else None
     try:
         trainer.restore(tensors)
     except ValueError as error:
         raise FormatError(str(error)) from error
-    return unsent
+    window = upload.header.doc.window if upload else label.window
+    return Saved(windows=() if window is None else (window,), upload=upload)
+
+
+def save(path: Path, run: str, hotkey: str, trainer: Trainer, window: int | None) -> None:
+    """Raises OSError, and then leaves the last file as it was."""
+    label = Label(run=run, hotkey=hotkey, optimizer=trainer.manifest.inner.optimizer, window=window)
+    tensors = dict(sorted(trainer.state().items()))
+    # One tensor at a time. The library's writer needs all of them on the host at once.
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(_header(label, tensors))
+        for tensor in tensors.values():
+            file.write(tensor.to("cpu", torch.float32).reshape(-1).contiguous().numpy().data)
 
 
 class Saver:
-    """A trainer's file, in a run's folder."""
+    """A trainer's file, in a run's folder. It is written in a thread, while the miner waits for the chain."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
+        self._writing: Future[None] | None = None
 
     def path(self, folder: Path) -> Path:
         return folder / STATE
 
-    def save(self, folder: Path, run: str, hotkey: str, unsent: Upload | None) -> None:
-        save(self.path(folder), run, hotkey, self.trainer, unsent)
+    def begin(self, folder: Path, run: str, hotkey: str, window: int | None) -> None:
+        """The trainer must not train until `ended` says so."""
+        self._writing = in_background(partial(save, self.path(folder), run, hotkey, self.trainer, window))
 
-    def load(self, folder: Path, run: str, hotkey: str) -> Upload | None:
-        return load(self.path(folder), run, hotkey, self.trainer)
+    def ended(self, timeout_s: float) -> bool:
+        """Whether the last write has ended, after waiting this long at most. Raises OSError if it failed."""
+        if self._writing is None:
+            return True
+        if not wait([self._writing], timeout_s).done:
+            return False
+        self._writing.result()
+        return True
+
+    def load(self, folder: Path, run: str, hotkey: str) -> Saved | None:
+        """None if there is no file. Raises FormatError."""
+        remove_drafts(folder)  # a kill in the middle of a write leaves one, as large as the state
+        path = self.path(folder)
+        return load(path, run, hotkey, self.trainer) if path.exists() else None
 
     def forget(self, folder: Path) -> None:
         with suppress(OSError):
             self.path(folder).unlink()
+
+
+def _header(label: Label, tensors: Mapping[str, Tensor]) -> bytes:
+    """That of a safetensors file in which these follow in order, as fp32."""
+    entries: dict[str, object] = {"__metadata__": {LABEL: label.encode().decode()}}
+    start = 0
+    for name, tensor in tensors.items():
+        end = start + torch.float32.itemsize * tensor.numel()
+        entries[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # so that the tensors are aligned
+    return struct.pack("<Q", len(text)) + text
 
 
 def _require_form(name: str, dtype: str, shape: list[int], trainer: Trainer) -> None:

@@ -178,7 +178,7 @@ class MinerStates:
         path.write_bytes(data)
         trainer = Trainer(self.model(layer), self.manifest, micro_batch=1)
         try:
-            unsent = resume.load(path, "ab" * 32, "miner", trainer)
+            resume.load(path, "ab" * 32, "miner", trainer)
         except FormatError:
             require(not any(t.any() for t in trainer.state().values()), "a refused file changed the trainer")
             raise
@@ -186,7 +186,7 @@ class MinerStates:
         def use() -> None:
             layer(torch.ones(3)).sum().backward()
             trainer.optimizer.step()
-            resume.save(path, "ab" * 32, "miner", trainer, unsent)
+            resume.save(path, "ab" * 32, "miner", trainer, 0)
 
         return use
 

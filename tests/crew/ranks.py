@@ -19,7 +19,7 @@ from neurons.protocol.manifest import AgreementSpec
 from neurons.run import Run
 from neurons.service.roles import Means, Mining
 from neurons.storage.folder import FolderStore
-from neurons.training import checkpoints
+from neurons.training import checkpoints, resume
 from neurons.training.devices import Compute
 from neurons.training.model import describe, seeded
 from neurons.training.workshop import ALONE
@@ -80,6 +80,13 @@ class Meddler:
         self.crew.shared["trained"] = ShardedWeights(self.crew, trainer.network.shards, trainer.params)
 
     @together
+    def fall_behind(self, folder, run, hotkey, window):
+        """As if the kill had come before the second rank had written its state."""
+        if self.crew.rank:
+            saver = self.crew.shared["saver"]
+            resume.save(saver.path(folder), run, hotkey, saver.trainer, window)
+
+    @together
     def die(self):
         if self.crew.rank:
             os._exit(3)
@@ -128,6 +135,8 @@ def as_a_miner(folder, workshop, meddler, log):
     net.finish(2)
     seen["held"], seen["parameters"] = meddler.held(), int(net.nodes["a"].exchange.layout.sizes.sum())
 
+    before = {name: tensor.clone() for name, tensor in role.node.trainer.state().items()}
+
     # One gradient from the same start, by both kinds of trainer.
     single, _ = ALONE.for_miner(net.run.manifest, MICRO_BATCH, Compute())
     batch, sharded = role.node.data.batch(range(5)), role.node.trainer
@@ -148,12 +157,17 @@ def as_a_miner(folder, workshop, meddler, log):
         updates.append(torch.cat([tensor.flatten() for tensor in dense.values()]))
     seen["update_cosine"] = torch.cosine_similarity(*updates, dim=0).item()
 
-    before = {name: tensor.clone() for name, tensor in sharded.state().items()}
-    role.close()
-    role = mine(net, "sharded", workshop, folder / "state")  # from a checkpoint that one process wrote
+    # As after a kill between seal and upload, and from a checkpoint that one process wrote.
+    role = mine(net, "sharded", workshop, folder / "state")
     after = role.node.trainer.state()
     seen["resumed"] = before.keys() == after.keys() and all(torch.equal(before[n], after[n]) for n in before)
-    seen["files"] = sorted(path.name for path in role.path.parent.iterdir())
+    seen["files"] = sorted(path.name for path in role.disk.folder.iterdir())
+
+    meddler.fall_behind(role.disk.folder, net.run.id, role.node.hotkey, 2)
+    seen["said"] = []
+    sink = logger.add(seen["said"].append, format="{message}", filter=lambda r: "Resumed" in r["message"])
+    mine(net, "sharded", workshop, folder / "state")
+    logger.remove(sink)
     net.finish(3)
     meddler.spoil()
     net.finish(6)
@@ -181,7 +195,8 @@ def under_muon(folder, workshop, architecture, **sizes):
 
     sharded, master = fresh()
     sharded.train(master, 1, batches[:2])
-    workshop.saver(sharded).save(folder, "ab" * 32, "miner", None)
+    workshop.saver(sharded).begin(folder, "ab" * 32, "miner", 1)
+    assert workshop.saver(sharded).ended(timeout_s=60)
     sharded, master = fresh()
     workshop.saver(sharded).load(folder, "ab" * 32, "miner")
     sharded.train(master, 2, batches[2:])

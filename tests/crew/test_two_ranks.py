@@ -68,8 +68,14 @@ def test_muon_moves_each_matrix_as_in_one_process_also_after_a_restart(seen, mod
 
 
 def test_each_rank_saves_and_resumes_its_own_state(seen):
-    assert seen["miner"]["files"] == ["miner-0-of-2.safetensors", "miner-1-of-2.safetensors"]
+    assert seen["miner"]["files"] == ["miner-0-of-2.safetensors", "miner-1-of-2.safetensors", "update.upload"]
     assert seen["miner"]["resumed"]
+
+
+def test_ranks_that_a_kill_left_a_window_apart_resume_say_so_and_deliver(seen):
+    (line,) = seen["miner"]["said"]
+    assert "of window 2 on some ranks, and on others of window 3" in line and "older than" in line
+    assert seen["miner"]["verdicts"][3] == "ok"
 
 
 def test_nan_on_one_rank_resets_both_and_the_miner_is_back_next_window(seen):

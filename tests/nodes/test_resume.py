@@ -50,7 +50,7 @@ def test_a_damaged_state_is_a_warning_and_a_fresh_start(tmp_path, log, damage):
     role = mining(net, tmp_path)
     net.finish(0)
     role.close()
-    role.path.write_bytes(damage(role.path.read_bytes()))
+    role.disk.state_path.write_bytes(damage(role.disk.state_path.read_bytes()))
     assert not mining(net, tmp_path).node.trainer.optimizer.state
     assert "fresh optimizer" in log[-1]
 

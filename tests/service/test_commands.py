@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +16,11 @@ from types import SimpleNamespace
 import pytest
 
 from neurons.local.minio import READ, WRITE, policy
+from neurons.protocol.commitments import Commitment
+from neurons.protocol.keys import Keys
+from neurons.protocol.uploads import Upload
 from neurons.service import machine, pace
+from neurons.storage.s3 import S3Store
 from tests.commands.cli import GAUNTLET
 from tests.nodes.harness import corpus
 
@@ -228,6 +233,31 @@ def test_a_miner_process_takes_old_flags_serves_metrics_and_resumes_after_sigter
     second = run([GAUNTLET, "miner", "--log-format", "json"], "Block ")
     messages = [json.loads(line)["message"].split()[0] for line in second.splitlines()]
     assert "Resumed" in messages and "Trained" not in messages and messages[-1] == "Stopped"
+
+
+def test_a_miner_process_that_is_killed_between_commitment_and_upload_delivers(published):
+    member, start, log = published.members["miner"], published.summary["start_block"], Path("log")
+    published.node.advance(start - published.node.head)
+
+    @contextmanager
+    def committed_miner():
+        command = [GAUNTLET, "miner", published("miner", GAUNTLET_LOG_LEVEL="debug")]
+        with log.open("w") as stream, subprocess.Popen(command, stderr=stream) as process:
+            try:
+                wait_for(log, "Block ", process)
+                yield process
+            finally:
+                process.kill()
+
+    with committed_miner():
+        seal = Commitment.decode(published.chain.latest_commitment(member.hotkey).data)
+    with committed_miner() as process:
+        published.node.advance(start + published.summary["phases"]["train_blocks"] - published.node.head)
+        wait_for(log, "Uploaded the update of window 0", process)
+    assert "error feedback of window 0," in log.read_text() and "Trained" not in log.read_text()
+    with closing(S3Store(member.bucket, local=True)) as bucket:
+        served = bucket.read(seal.address, Keys(seal.run).upload(0), limit=2**24, timeout_s=60)
+    assert Upload.decode(served, seal.digest).header.doc.hotkey == member.hotkey
 
 
 def test_torchrun_runs_a_miner_whose_ranks_all_save_on_sigterm(published):

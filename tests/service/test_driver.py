@@ -180,9 +180,9 @@ def test_a_node_outlasts_a_chain_outage_and_saves_when_stopped(stage, log):
     record = stage.roles[OWNER].node.journal.ledger.last
     assert (record.window, record.entry(stage.hotkey("a")).verdict.ok) == (12, True)
     assert "Could not reach the chain" in "".join(log)
-    stage.roles["a"].path.unlink(missing_ok=True)
+    stage.roles["a"].disk.state_path.unlink(missing_ok=True)
     stage.stop()
-    assert stage.roles["a"].path.exists()
+    assert stage.roles["a"].disk.state_path.exists()
 
 
 def test_a_validator_with_damaged_records_stops_with_the_remedy(stage):

@@ -31,9 +31,11 @@ def play(stall: range, away: range, with_bucket: bool):
         # With one miner of three slower than the rest, the count of failures does not give a stall away.
         slow.site.on_write = upload_slowly
         played.on_block = on_block
-        played.play(5, storms=False, must_move=False)
+        # Until a whole window has followed the stall, and has been recorded.
+        last = TIMING.at(WINDOW.open + max(stall.stop, 0)).number + 1
+        played.play(last + 2, storms=False, must_move=False)
         records = list(played.auditors[0].recent)
-    assert records[-1].window == 3
+    assert records[-1].window == last
     assert all(entry.verdict.ok for entry in records[-1].evidence.entries if entry.sealed)
     return records
 
