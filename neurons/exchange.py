@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import sparseloco
+from neurons.consensus.history import read_step
 from neurons.errors import Outage
-from neurons.protocol.documents import FormatError, Signed, sha256
+from neurons.protocol.documents import Signed
 from neurons.protocol.steps import Step
 from neurons.protocol.uploads import PREFIX_BYTES, Header, Upload, read_header
 from neurons.protocol.windows import FINALITY_BLOCKS
@@ -67,15 +68,7 @@ class Exchange:
         return Update(upload, payload)
 
     def step(self, addresses: Iterable[str], digest: str) -> Step:
-        def parse(data: bytes) -> Step:
-            if sha256(data) != digest:
-                raise FormatError("the step is not the one that was voted for")
-            if (step := Step.decode(data)).digest != digest:  # we could not serve it again
-                raise FormatError("the step is not in canonical form")
-            return step
-
-        places = [(address, self.run.keys.step(digest)) for address in addresses]
-        return fetch(self.store, places, parse, limit=Step.MAX_BYTES, timeout_s=self.short_timeout_s)
+        return read_step(self.store, self.run.keys, addresses, digest, self.short_timeout_s)
 
     def proposal(self, address: str, window: int) -> Step:
         # Both tries leave most of the vote's phase, or a bucket that hangs would cost us our vote.

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 
 from loguru import logger
@@ -19,7 +19,6 @@ from neurons.feedback import Feedback
 from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import Signer, sha256, sign
-from neurons.protocol.records import Record
 from neurons.protocol.uploads import Header, Upload
 from neurons.protocol.windows import FINALITY_BLOCKS, Window
 from neurons.run import Run
@@ -261,9 +260,8 @@ class Miner(Node):
         number, self._unheard = self._unheard, None
         if number is None:
             return
-        validators = self.run.ballot(self.chain, window.open).addresses
-        record = Feedback(self.store, self.run.id, validators).record(number)
-        gathered, outcome = self.outcome(number, record, validators.values())
+        record = Feedback(self.store, self.run.id, self.tracker.ballot.addresses).record(number)
+        gathered, outcome = self.outcome(number)
         entry = record.entry(self.hotkey) if record else None
         if record is None or entry is None:
             message = f"No validator's verdict on us for window {number} could be read; {outcome}"
@@ -283,22 +281,17 @@ class Miner(Node):
             pay_share=pay,
         )
 
-    def outcome(self, number: int, record: Record | None, addresses: Iterable[str]) -> tuple[bool, str]:
-        """Whether the step that won this window holds our update, and the words for it."""
-        try:
-            winner = self.run.ballot(self.chain, self.run.terms.window(number).close).winner(number)
-        except ChainError:  # the chain may have pruned that block's state
-            if record is None:
-                return False, "the votes could not be read"
-            winner = record.winner
-        if winner is None:
+    def outcome(self, number: int) -> tuple[bool, str]:
+        """Whether the step that won the last window holds our update, and the words for it."""
+        head = self.tracker.final
+        if self.tracker.tallied != number or self.run.terms.last_rollback(number + 1) > number:
+            return False, "it is not known to be part of the model"
+        if head.window != number:
             return False, "not gathered (no step won)"
         try:
-            proposed = record.proposed if record and record.proposed.digest == winner else None
-            step = proposed or self.exchange.step(addresses, winner)
+            gathered = any(part.hotkey == self.hotkey for part in self.history.step(head.step).updates)
         except NotFound:
             return False, "the step that won could not be read"
-        gathered = any(part.hotkey == self.hotkey for part in step.updates)
         return gathered, "gathered" if gathered else "not gathered"
 
     def _new_clock(self, final: int) -> HeadClock:

@@ -5,18 +5,22 @@ does the waiting. So one loop runs in real time on a real chain, and in virtual 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from loguru import logger
 
 from gauntlet.scoring import MeasurementError
 from neurons.chain import Chain
+from neurons.consensus import stalls
+from neurons.consensus.head import HeadTracker
+from neurons.consensus.history import HistoryReader
 from neurons.errors import Outage
 from neurons.events import note
 from neurons.exchange import Exchange
 from neurons.protocol.amendments import NOTICE_WINDOWS
 from neurons.protocol.documents import Signer
+from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.windows import Window
 from neurons.replica import Replica
 from neurons.run import Run
@@ -38,16 +42,27 @@ def surviving(what: str | Callable[[], str]) -> Iterator[None]:
 
 class Node(ABC):
     def __init__(
-        self, run: Run, key: Signer, chain: Chain, store: Store, params: Params | Weights, serves: bool
+        self,
+        run: Run,
+        key: Signer,
+        chain: Chain,
+        store: Store,
+        params: Params | Weights,
+        serves: bool,
+        homes: Sequence[str] = (),
     ) -> None:
+        """`homes` are the addresses of the node's own copies of the history."""
         self.run, self.key, self.chain, self.store = run, key, chain, store
         self.manifest, self.hotkey = run.manifest, key.ss58_address
         self.data = run.dataset(store)
         weights = Weights.of(params)
         self.exchange = Exchange(run, store, weights.layout, chain.block_time_s)
-        self.replica = Replica(self.exchange, weights, serves)
+        self.history = HistoryReader(run, store, self.exchange.short_timeout_s, homes)
+        self.tracker = HeadTracker(chain, self.history, must_be_sure=serves)
+        self.replica = Replica(self.exchange, self.history, weights, serves)
         self.stopwatch = self.replica.stopwatch
         self.window = run.terms.window(0)  # the one that it is in, or waits for
+        self.up_to_date = False  # whether it reached the head when it last tried
         self.stop: int | None = None  # it may be set while the node lives
         self._terms_known_before = 0  # a window
 
@@ -57,7 +72,7 @@ class Node(ABC):
         while True:
             yield self.window.open
             with surviving(lambda: f"finish window {self.window.number}"):
-                yield from self._catch_up()
+                yield from self.catch_up()
                 if not self._past_stop():
                     yield from self.rest(self.window) if self.finished else self.run_window(self.window)
             if self._past_stop():
@@ -72,7 +87,19 @@ class Node(ABC):
 
     def follow(self, window: Window) -> None:
         """Hold the parameters from which this window is trained."""
-        self.replica.follow(self.run.ballot(self.chain, window.open), window.number)
+        self.up_to_date = False
+        self.replica.sync_to(self.tracker.head(window), self.before_step)
+        self.up_to_date = True
+
+    def before_step(self) -> None:  # noqa: B027 (a miner has nothing to do here)
+        """The parameters are about to move on from `replica.head`."""
+
+    def report(self, stall: Stall | None) -> None:
+        """Once a window, say whether the last one moved the model."""
+        if stall:
+            note("stalled", stall.describe(), "WARNING", stalled=1, cause=stall.cause.value)
+        else:
+            note("not_stalled", "The run is not stalled", "DEBUG", stalled=0)
 
     def adopt(self, run: Run) -> None:
         """Work by another revision of the manifest. The model and all that was learned carry over."""
@@ -80,6 +107,7 @@ class Node(ABC):
             logger.info("Amendment {} holds in window {}", run.revision, self.window.number)
         self.run, self.manifest = run, run.manifest
         self.exchange = self.replica.exchange = self.exchange.under(run)
+        self.history.run, self.history.timeout_s = run, self.exchange.short_timeout_s
 
     @abstractmethod
     def run_window(self, window: Window) -> Waits: ...
@@ -88,14 +116,10 @@ class Node(ABC):
         """A window after the end of the schedule."""
         yield window.reveal
 
-    def stranded(self, window: Window) -> Waits:
-        """A window whose parameters could not be had in time."""
-        yield from ()
-
     def _past_stop(self) -> bool:
         return self.stop is not None and self.window.number >= self.stop
 
-    def _catch_up(self) -> Waits:
+    def catch_up(self) -> Waits:
         """Try at every block while there is time to train, so that a short outage costs no window."""
         block = self.chain.finalized()
         while True:
@@ -108,7 +132,8 @@ class Node(ABC):
                 break
             except Outage as error:
                 if (block := block + 1) >= self.window.seal:
-                    yield from self.stranded(self.window)
+                    cause = error.cause if isinstance(error, stalls.Stalled) else Cause.OUTAGE
+                    self.report(Stall(window=self.window.number, cause=cause, voters=(self.hotkey,)))
                     raise
                 logger.debug("Not at the head yet: {!a}", str(error))
             yield block
@@ -117,6 +142,8 @@ class Node(ABC):
         stage = "; the schedule has ended" if self.finished else final
         progress = f"step {head.applied} of {self.manifest.outer.steps}, model {head.model[:8]}{stage}"
         note("window", f"Window {number}: {progress}", window=number, step=head.applied, model=head.model)
+        self.report(stalls.diagnose(self.history, self.tracker.ballot, self.tracker.final))
+        self.history.steps.clear()
 
     def _enter(self, block: int) -> None:
         """A node that starts late or has fallen behind goes to the window that is open now."""

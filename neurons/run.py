@@ -6,14 +6,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from neurons.chain import Chain
+from neurons.consensus.tally import Ballot
 from neurons.errors import Outage, outdated
 from neurons.protocol.amendments import Amendments, Terms
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Board, Commitment, Kind
-from neurons.protocol.documents import FormatError, NewerFormat, Signed, read_signed
+from neurons.protocol.documents import FormatError, NewerFormat, Signed, Signer, read_signed, sign
+from neurons.protocol.finality import Final
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import Manifest
-from neurons.protocol.steps import Ballot
 from neurons.protocol.windows import Window
 from neurons.storage import Store
 from neurons.storage.fetch import fetch
@@ -46,7 +47,7 @@ class Run:
     revision: int = 0  # which one `manifest` gives
 
     @classmethod
-    def publish(cls, store: Store, draft: Draft) -> "Run":
+    def publish(cls, store: Store, draft: Draft, owner: Signer) -> "Run":
         """The manifest goes last, so whoever can read it can read the rest."""
         from neurons.training import checkpoints
 
@@ -55,6 +56,8 @@ class Run:
         for digest, shard in draft.shards.items():
             store.write(run.keys.shard(digest), shard)
         checkpoints.save(store, run.keys, draft.params)
+        empty = Amendments(run=run.id, owner=owner.ss58_address, changes=())
+        store.write(run.keys.amendments, sign(empty, owner).data)
         store.write(run.keys.manifest, draft.manifest.data)
         return run
 
@@ -105,6 +108,9 @@ class Run:
         """With the amendments that the owner has published by now."""
         limit = Amendments.MAX_BYTES + 1
         data = store.read(self.address, self.keys.amendments, limit=limit, timeout_s=AMENDMENTS_TIMEOUT_S)
+        if data is None and self.amendments is None and self.manifest.voters:
+            # A run has a list from its start. Without it, we might obey voters that were since removed.
+            raise Outage("the owner's bucket has lost the amendments; `gauntlet run create` restores them")
         if data is None or (self.amendments and data == self.amendments.data):
             return self
         try:
@@ -120,7 +126,7 @@ class Run:
 
     @property
     def keys(self) -> Keys:
-        return Keys(self.id[:16])
+        return Keys.of(self.signed)
 
     def dataset(self, store: Store) -> "Dataset":
         from neurons.training.shards import Dataset
@@ -136,9 +142,12 @@ class Run:
         return Board.read(chain.commitments(block), self.keys.run)
 
     def ballot(self, chain: Chain, block: int) -> Ballot:
-        return Ballot.read(self.manifest, self.board(chain, block), chain.metagraph(block), self.terms)
+        return Ballot.read(self.terms, block, self.board(chain, block), chain.metagraph(block))
 
-    def commitment(self, kind: Kind, window: Window, digest: str, address: str) -> bytes:
-        return Commitment(
-            kind=kind, run=self.keys.run, window=window.number, digest=digest, address=address
-        ).encode()
+    def commitment(
+        self, kind: Kind, window: Window, digest: str, address: str, head: Final | None = None
+    ) -> bytes:
+        post = Commitment(kind=kind, run=self.keys.run, window=window.number, digest=digest, address=address)
+        if head:
+            post = replace(post, head_window=head.window, head=head.step[:16])
+        return post.encode()

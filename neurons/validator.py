@@ -1,27 +1,34 @@
 """The validator: check every miner, agree on a step, score a sample, and record the pay."""
 
+from collections.abc import Mapping, Sequence
+
 from gauntlet import scoring
 from gauntlet.evidence import Evidence, Probe
 from gauntlet.policies import Policy
 from neurons.chain import Chain
+from neurons.chain.posting import post
+from neurons.consensus.stalls import Stalled
+from neurons.consensus.tally import Ballot
 from neurons.errors import Outage
 from neurons.events import note
 from neurons.exchange import CANARY
 from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import NO_DIGEST, Kind
-from neurons.protocol.documents import Signer
-from neurons.protocol.pointers import Saved
+from neurons.protocol.documents import Signer, sign
+from neurons.protocol.finality import Result
+from neurons.protocol.progress import Cause, Progress, Stall
 from neurons.protocol.records import Record
-from neurons.protocol.steps import Ballot, Step
+from neurons.protocol.steps import Step
 from neurons.protocol.windows import Window
 from neurons.run import Run
 from neurons.storage import Store
 from neurons.training.devices import CPU, Compute
 from neurons.training.workshop import ALONE, Workshop
 from neurons.validation import probing
-from neurons.validation.bridge import Bridge, Footing
+from neurons.validation.certifier import Certifier
 from neurons.validation.intake import Intake
 from neurons.validation.journal import Journal
+from neurons.validation.own import read_own_document
 from neurons.validation.payroll import Payroll
 from neurons.validation.shelf import Shelf
 from neurons.validation.vigil import Vigil
@@ -40,31 +47,48 @@ class Validator(Node):
         compute: Compute = CPU,
         also: Policy | None = None,
         workshop: Workshop = ALONE,
+        copies: Sequence[str] = (),
     ) -> None:
-        """It also records what the policy `also` would need, for a replay under that."""
+        """It also records what the policy `also` would need, for a replay under that.
+
+        `copies` are the addresses at which `store` reads our other copies of what we publish.
+        """
         self.judge, weights = workshop.for_validator(run.manifest, run.dataset(store), micro_batch, compute)
-        super().__init__(run, key, chain, store, weights, serves=True)
+        super().__init__(run, key, chain, store, weights, serves=True, homes=(*copies, store.address))
         self.policy, self.data = self.manifest.policy, self.judge.data
         self.payroll = Payroll(chain, self.hotkey, self.manifest.timing.window_blocks)
         self.also, self.past = also, probing.Past()
         self.journal = Journal(
             run, key, store, self._note, lambda: max(probing.PAST_RECORDS, self.payroll.held)
         )
-        self.shelf = Shelf(run, key, store)
+        self.shelf = Shelf(self.replica, key, store)
+        self.certifier = Certifier(self.history, key)
         self._others: tuple[Probe, ...] = ()  # this window's, for `also`
         self._history: dict[str, dict[str, tuple[float, ...]]] = {}  # sync values, by step and hotkey
-        self.vigil, self.footing = Vigil(chain), Footing(self.replica)
+        self.vigil = Vigil(chain)
+        self._resumed = False  # whether the tracker has the head that we knew before we started
+        self._began_late = False  # whether the last screen began after its time
 
     def live(self, stop: int | None = None) -> Waits:
         for block in super().live(stop):
             yield from self.vigil.wait(block)
 
+    def catch_up(self) -> Waits:
+        try:
+            yield from super().catch_up()
+        except Stalled:
+            # Our bucket may hold the checkpoint that ends the stall. A standing vote is evidence, and stays.
+            if self.hotkey not in self.tracker.ballot.board.posts:
+                yield from self.announce(self.window)
+            raise
+
     def run_window(self, window: Window) -> Waits:
-        self.prepare(window)
+        yield from self.prepare(window)
 
         yield from self.vigil.watch(window, self.exchange)
         intake = Intake(self.exchange, self.chain, window, self._history, self.replica.head.applied)
         intake.stopwatch = self.stopwatch
+        began = self.chain.head()
         intake.check_headers()
         in_time = self.chain.head() < window.propose  # after that, late uploads look the same as the rest
         with self.stopwatch("compute"):
@@ -72,11 +96,13 @@ class Validator(Node):
             voting = Voting(self.hotkey, self.chain, self.replica.head, intake, gradient)
             slopes = voting.screen(self.suspended(intake), self.setbacks(intake))
         proposal = voting.propose(slopes) if in_time else None
+        self.explain_empty_proposal(intake, proposal, slopes, began)
 
         yield window.propose
-        if choice := voting.leading() or proposal:
+        choice = proposal
+        if self.hotkey in self.manifest.voters and (choice := voting.leading() or proposal):
             with surviving("vote"):
-                voting.vote(choice)
+                yield from voting.vote(choice, self.tracker.final)
         del voting, gradient  # it is as large as the model
         self.hold(intake)
         if not (proposal and choice):
@@ -86,7 +112,7 @@ class Validator(Node):
         # Score before stepping: these updates were trained from the parameters that we still hold.
         yield window.close
         ballot = self.run.ballot(self.chain, window.close)
-        self.replica.bearing.take(ballot, window.number + 1, self.exchange)
+        self.tracker.tally(ballot, window.number)
         self._others = ()
         with self.stopwatch("compute"):
             probe, loss = self.score(intake, ballot, choice), self.judge.held_out_loss()
@@ -105,29 +131,69 @@ class Validator(Node):
             loss = self.judge.held_out_loss(final=True)
             note("final_loss", f"Held-out loss on the final data: {loss:.3f}", final_held_out_loss=loss)
 
+    def explain_empty_proposal(
+        self, intake: Intake, proposal: Step | None, slopes: Mapping[str, float], began: int
+    ) -> None:
+        """Publish why we have no updates to vote for in time. `began` is the block of the first check."""
+        # One late start may be due to a restart or to the chain. Two in a row are due to our own speed.
+        late = began >= intake.last_download
+        excused, self._began_late = late and not self._began_late, late
+        if proposal is None or self.chain.head() >= intake.window.close:
+            cause = Cause.TOO_SLOW
+        elif proposal.updates:
+            return
+        elif not intake.seals:
+            cause = Cause.NO_UPDATES
+        else:
+            cause = Cause.ALL_REFUSED if slopes.keys() >= set(intake.passed()) else Cause.TOO_SLOW
+        if not (excused and cause is Cause.TOO_SLOW):
+            self.publish_progress(Stall(window=intake.window.number, cause=cause, voters=(self.hotkey,)))
+
     def follow(self, window: Window) -> None:
         with self.vigil.minding(window):
             self.journal.recover(window.number)
-        if last := self.journal.ledger.last:
-            self.replica.aim(last.window, last.winner or last.proposed.parent)
+            self.resume()
         try:
-            with self.footing.trying(), self.vigil.minding(window):
+            with self.vigil.minding(window):
                 super().follow(window)
+                self.certify()
         except Outage:
             self.pay()  # work that is on record is paid, even while the model cannot be followed
             raise
+        last = self.journal.ledger.last
         self.pay(idle=window.number - (last.window + 1 if last else 0) if self.finished else 0)
         with surviving("publish a checkpoint"):
-            if self.finished or self.shelf.wants(self.replica.head, self.replica.loaded):
-                self.checkpoint(again=not self.finished)
-            self.replica.loaded = None
+            if self.shelf.is_due():
+                self.checkpoint()
 
-    def stranded(self, window: Window) -> Waits:
-        if self.footing.lost and not self._past_stop():
-            self.announce(window)
-            bridge = Bridge(self.hotkey, self.chain, self.replica, window)
-            footholds = self.footing.steps(self.journal.ledger.last, bridge.last_vote())
-            self.footing.head = yield from bridge.build(footholds)
+    def resume(self) -> None:
+        if not self._resumed:
+            progress = read_own_document(self.store, self.history.homes, self.run.keys.progress, Progress)
+            if progress and (progress.run, progress.validator) == (self.run.id, self.hotkey):
+                self.tracker.resume(progress)
+            self._resumed = True
+
+    def certify(self) -> None:
+        final, model = self.tracker.final, self.replica.head.model
+        self.certifier.certify(Result(run=self.run.id, revision=self.run.revision, final=final, model=model))
+
+    def before_step(self) -> None:
+        """A milestone cannot be had again later, so we do not leave one that is unsaved."""
+        head = self.replica.head
+        if head.applied in self.manifest.milestones and all(s.model != head.model for s in self.shelf.saved):
+            self.checkpoint()
+
+    def report(self, stall: Stall | None) -> None:
+        super().report(stall)
+        self.publish_progress(stall)
+
+    def publish_progress(self, stall: Stall | None) -> None:
+        if not self._resumed:  # we would write over a later head
+            return
+        head, tallied = self.tracker.final, self.tracker.tallied
+        progress = Progress(run=self.run.id, validator=self.hotkey, head=head, tallied=tallied, stall=stall)
+        with surviving("publish our progress"):
+            self.store.write(self.run.keys.progress, sign(progress, self.key).data)
 
     def pay(self, idle: int = 0) -> None:
         with surviving("set weights"):
@@ -138,31 +204,37 @@ class Validator(Node):
         self.policy, self.payroll.window_blocks = self.manifest.policy, self.manifest.timing.window_blocks
         self.journal.adopt(run)
 
-    def checkpoint(self, again: bool = False) -> None:
-        head = self.replica.head
-        saved = Saved(model=head.model, applied=head.applied, window=self.window.number)
+    def checkpoint(self, rewrite: bool = False) -> None:
         with self.stopwatch("upload"):
-            new = self.shelf.add(self.replica.weights, saved, again)
-        if new:
-            which = "the final checkpoint" if self.finished else "checkpoint"
+            written = self.shelf.add(rewrite)
+        if written:
+            which, head = "the final checkpoint" if self.finished else "checkpoint", self.replica.head
             note("checkpoint", f"Published {which} {head.model}", checkpoint_step=head.applied)
 
-    def announce(self, window: Window) -> None:
+    def announce(self, window: Window) -> Waits:
+        """Name our bucket on chain. The others need it to find our first proposal, and our checkpoints."""
+        named = self.tracker.ballot.board.posts.get(self.hotkey)
+        if named is None or named.kind is Kind.SEAL or named.address != self.store.address:
+            hello = self.run.commitment(Kind.HELLO, window, NO_DIGEST, self.store.address, self.tracker.final)
+            with surviving("announce our bucket"):
+                yield from post(self.chain, hello, expires=window.reveal)
+
+    def rest(self, window: Window) -> Waits:
+        yield from self.announce(window)
+        yield from super().rest(window)
+
+    def prepare(self, window: Window) -> Waits:
         self.store.write(self.run.keys.canary, CANARY)
         self.exchange.require_reads_work()  # else miners may have had no step to train from
-        if self.run.ballot(self.chain, window.open).addresses.get(self.hotkey) != self.store.address:
-            with surviving("announce our bucket"):  # the others need it to find our first proposal
-                hello = self.run.commitment(Kind.HELLO, window, NO_DIGEST, self.store.address)
-                self.chain.commit(hello, expires=window.propose)
-
-    def prepare(self, window: Window) -> None:
-        self.announce(window)
         last = self.journal.ledger.last
-        self.vigil.arrive(window, last.window if last else -1, self.replica.bearing.inferred)
+        self.vigil.arrive(window, last.window if last else -1, self.tracker.missed_a_tally)
+        if window.number in self.run.terms.rollbacks:
+            self._history.clear()
         # Noted now, because a policy may accept a miner that is still on this step after we have left it.
         hotkeys = self.chain.metagraph(window.open).neurons
         self._history[self.replica.head.step] = {h: self.replica.sync_values(h) for h in hotkeys}
         self._history = dict(list(self._history.items())[-1 - self.policy.max_lag :])
+        yield from self.announce(window)
 
     def suspended(self, intake: Intake) -> set[str]:
         """Incentive lags by hours, and our own records do not."""

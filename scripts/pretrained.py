@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -20,10 +21,10 @@ from neurons.cli import folders, terminal
 from neurons.cli.demo import MAX_CHARACTERS, parse_field
 from neurons.corpus.prepare import Options, prepare
 from neurons.errors import Outage, UserError
-from neurons.local.subnet import OWNER, throwaway_key
+from neurons.local.subnet import OWNER, VALIDATOR, hotkeys, throwaway_key
 from neurons.owner import config, plan, sizing
 from neurons.protocol.documents import sign
-from neurons.protocol.manifest import Manifest
+from neurons.protocol.manifest import AgreementSpec, Manifest
 from neurons.protocol.records import Record
 from neurons.run import Draft
 from neurons.training.devices import Compute
@@ -95,6 +96,7 @@ def create(out: Path, args: argparse.Namespace, miners: int) -> Draft:
     prepare([source], out / "data", options)
 
     planned = plan.plan(wanted, sizing.Room(tempo_blocks=TEMPO_BLOCKS))
+    planned = replace(planned, agreement=AgreementSpec(voters=hotkeys(args.seed, {VALIDATOR: 1})))
     owner, params = throwaway_key(args.seed, OWNER), planned.first_model()
     manifest = planned.manifest(owner.ss58_address, sparseloco.model_hash(params), start_block=1)
     return Draft(sign(manifest, owner), planned.tokenizer, planned.shards, params)

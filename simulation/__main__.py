@@ -1,6 +1,7 @@
 """python -m simulation: one seed, or a soak of many."""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -24,6 +25,8 @@ def main() -> int:
     seeds, began = range(options.seed, options.seed + options.seeds), time.monotonic()
     fired, outcomes, failed, cpu_s = Counter[str](), Counter[str](), [], 0.0
     play = partial(attempt, windows=options.windows, log=options.log)
+    gc.freeze()  # or each full collection walks through all of torch
+    gc.set_threshold(50_000)
     with multiprocessing.get_context("fork").Pool(min(options.jobs, len(seeds))) as pool:
         for done, result in enumerate(pool.imap(play, seeds), 1):
             cpu_s += result.cpu_s

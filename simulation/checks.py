@@ -1,68 +1,22 @@
-"""What must hold after every window. Votes and weights are counted here again, apart from the nodes' code."""
+"""What must hold of each validator's records and weights. They are worked out here again."""
 
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from itertools import chain
 
-import sparseloco
 from neurons import protocol
 from neurons.audit.ledger import Ledger, Mismatch
-from neurons.protocol.commitments import Board, Kind
 from neurons.protocol.documents import FormatError, sha256
 from neurons.protocol.records import Record
-from neurons.protocol.steps import Step
-from neurons.protocol.windows import Window
 from neurons.run import Run
 from simulation.member import Member
-from simulation.outside import World
 
-QUORUM = 0.1
 REMEMBERED = 16  # records
 
 
 class Violation(BaseException):
     """It passes through the nodes' handlers, since some checks are made within their calls."""
-
-
-class Referee:
-    """It sees every close, and so always knows the head."""
-
-    def __init__(self, world: World, run: Run) -> None:
-        self.world, self.head = world, run.id
-        self.moved_in = -1  # the last window whose winner had updates
-        self.outcomes = Counter[str]()
-
-    def close(self, run: Run, window: Window) -> None:
-        state = self.world.chain.state(window.close)
-        stakes = {hotkey: neuron.stake for hotkey, neuron in state.neurons.items() if neuron.permit}
-        votes = Counter[str]()
-        for hotkey, vote in Board.read(state.slots, run.keys.run).of(Kind.VOTE, window.number).items():
-            votes[vote.digest] += stakes.get(hotkey, 0)
-        won = [digest for digest, stake in votes.items() if 2 * stake > votes.total()]
-        if not won or votes.total() < QUORUM * sum(stakes.values()):
-            self.outcomes["no winner"] += 1
-            return
-        before, self.head = self.head, won[0]
-        copies = (site.objects.get(run.keys.step(self.head)) for site in self.world.sites.values())
-        if (data := next(filter(None, copies), None)) is None:
-            self.outcomes["withheld"] += 1
-            return
-        step = Step.decode(data)
-        self.outcomes["bridged" if step.parent != before else "step" if step.updates else "empty"] += 1
-        if step.updates:
-            self.moved_in = window.number
-
-    def require_one_model(self, members: Iterable[Member], window: Window, everyone: bool) -> None:
-        """Of those that take themselves to be up to date. With `everyone`, all must be."""
-        hashes = {}
-        for member in members:
-            replica = member.node.replica if member.node else None
-            if replica and replica.arrived and replica.bearing.window == window.number - 1:
-                hashes[member.name] = sparseloco.model_hash(replica.params)[:8]
-            elif everyone:
-                raise Violation(f"{member.name} is still not at the head")
-        if len(set(hashes.values())) > 1:
-            raise Violation(f"nodes that are up to date hold different models: {hashes}")
 
 
 class Auditor:
@@ -73,16 +27,18 @@ class Auditor:
         self.ledger = Ledger(run().signed, validator.hotkey)
         self.recent: deque[Record] = deque(maxlen=REMEMBERED)
         self.digest = ""  # of all that it has recorded
+        self._written_digests: dict[str, str] = {}  # by key, since a bucket may lose them
         validator.site.on_write, validator.site.on_weights = self._written, self._weights_set
 
     def _written(self, key: str, data: bytes) -> None:
         run, name = self.run(), self.validator.name
         if not key.startswith(run.keys.folder("records")):
             return
-        if (held := self.validator.site.objects.get(key)) is not None:
-            if held != data:
+        if key in self._written_digests:
+            if self._written_digests[key] != sha256(data):
                 raise Violation(f"{name} wrote over {key}")
             return
+        self._written_digests[key] = sha256(data)
         self.ledger.terms = run.terms
         try:
             record = self.ledger.enter(int(key.removesuffix(".json").rpartition("/")[2]), data)
@@ -120,12 +76,21 @@ class Auditor:
         neurons = world.chain.state(world.final).neurons
         uids = {(neuron.hotkey, neuron.registered_at): neuron.uid for neuron in neurons.values()}
         epoch = math.ceil(world.chain.limits.tempo_blocks / node.manifest.timing.window_blocks)
-        records, due = list(self.recent)[-epoch:], dict[int, float]()
-        for record in records:
-            paid = [(uids.get(e.identity), record.weights.get(e.hotkey)) for e in record.evidence.entries]
-            for uid, share in [*paid, (neurons[world.chain.owner_hotkey].uid, record.burned)]:
-                if uid is not None and share:
-                    due[uid] = due.get(uid, 0.0) + share / len(records)
+        owner = neurons[world.chain.owner_hotkey].uid
+        windows = [
+            [
+                *((uids.get(e.identity), r.weights.get(e.hotkey)) for e in r.evidence.entries),
+                (owner, r.burned),
+            ]
+            for r in self.recent
+        ]
+        if node.up_to_date and node.finished:  # each window since the last record burns all
+            idle = node.window.number - (self.recent[-1].window + 1 if self.recent else 0)
+            windows += [[(owner, 1.0)]] * idle
+        windows, due = windows[-epoch:], dict[int, float]()
+        for uid, share in chain.from_iterable(windows):
+            if uid is not None and share:
+                due[uid] = due.get(uid, 0.0) + share / len(windows)
         if due.keys() != weights.keys() or not all(math.isclose(weights[uid], due[uid]) for uid in due):
             raise Violation(f"{self.validator.name} set {dict(weights)}, but its records give {due}")
         if version_key != protocol.VERSION:

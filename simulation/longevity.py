@@ -25,11 +25,13 @@ FLAT = 1.15  # the most that a figure may grow from the run's first third to its
 CLOCKED = 1.5  # the same, for times
 # The oldest checkpoint that is kept lies up to one interval before the cut, and pruning lags by a window.
 RETAINED_WINDOWS = KEEP_WINDOWS + 2 * CHECKPOINT_STEPS + 3
+KEPT_FOR_GOOD = "records", "steps", "certificates"
+FOLDER_BYTES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """Records are left out of the bytes."""
+    """The bytes leave out what is kept for good: records, steps, certificates, and a bucket's checkpoints."""
 
     validator_memory_bytes: int
     miner_memory_bytes: int
@@ -43,6 +45,7 @@ class Sample:
     validator_disk_bytes: int
     miner_disk_bytes: int
     oldest_upload_windows: int  # the age of the oldest upload, mirror or proposal
+    spare_checkpoints: int  # how many more the bucket may hold, by `allowed_checkpoints`
 
 
 def samples(played: Trial, windows: int, every: int) -> Iterator[Sample]:
@@ -68,6 +71,7 @@ def samples(played: Trial, windows: int, every: int) -> Iterator[Sample]:
             validator_disk_bytes=_disk(validator),
             miner_disk_bytes=_disk(miner),
             oldest_upload_windows=played.number - min(map(oldest_window, (validator, miner))),
+            spare_checkpoints=allowed_checkpoints(played.number) - _checkpoints(validator),
         )
 
 
@@ -75,8 +79,13 @@ def growth(taken: list[Sample]) -> dict[str, tuple[float, float]]:
     """Each figure's median over the first third of the samples, and over the last."""
     third = max(len(taken) // 3, 1)
     columns = {field.name: [getattr(sample, field.name) for sample in taken] for field in fields(Sample)}
-    del columns["oldest_upload_windows"]  # it has a bound of its own
+    del columns["oldest_upload_windows"], columns["spare_checkpoints"]  # they have bounds of their own
     return {name: (median(column[:third]), median(column[-third:])) for name, column in columns.items()}
+
+
+def allowed_checkpoints(steps: int) -> int:
+    """The first, those of the retained windows, and one more each time that the run's age doubles."""
+    return 2 + RETAINED_WINDOWS // CHECKPOINT_STEPS + (steps // CHECKPOINT_STEPS).bit_length()
 
 
 def oldest_window(member: Member) -> int:
@@ -90,7 +99,7 @@ def _restart(played: Trial, member: Member) -> tuple[float, int]:
     member.tend()
     began = time.process_time()
     played.world.clock.pass_time(1e-9)
-    assert member.node and member.node.replica.arrived
+    assert member.node and member.node.up_to_date
     return 1000 * (time.process_time() - began), member.bucket.reads
 
 
@@ -106,13 +115,18 @@ def _memory(role: Role | None) -> int:
     return total
 
 
+def _checkpoints(member: Member) -> int:
+    return sum(key.endswith("/index.json") for key in member.site.objects)
+
+
 def _bucket(member: Member) -> int:
-    return sum(len(data) for key, data in member.site.objects.items() if "/records/" not in key)
+    lasting = *KEPT_FOR_GOOD, "checkpoints"
+    return sum(len(data) for key, data in member.site.objects.items() if key.split("/")[2] not in lasting)
 
 
 def _disk(member: Member) -> int:
-    files = (path for path in member.folder.rglob("*") if path.is_file() and path.parent.name != "records")
-    return sum(path.stat().st_size for path in files)
+    paths = (path for path in member.folder.rglob("*") if path.parent.name not in KEPT_FOR_GOOD)
+    return sum(path.stat().st_size if path.is_file() else FOLDER_BYTES for path in paths)
 
 
 _OUTSIDE = World, Site, EmbeddedChain, type, ModuleType, FunctionType
@@ -135,6 +149,10 @@ def main() -> int:
     print(f"The oldest upload kept was {oldest} windows old; the retention allows {RETAINED_WINDOWS}.")
     if oldest > RETAINED_WINDOWS:
         grown.append("the age of what is kept")
+    spare = min(sample.spare_checkpoints for sample in taken)
+    print(f"The bucket stayed {spare} checkpoints under what the thinning series allows.")
+    if spare < 0:
+        grown.append("the count of checkpoints")
     print(f"Not flat: {', '.join(grown)}" if grown else "All flat.")
     return 1 if grown else 0
 

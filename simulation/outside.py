@@ -7,6 +7,7 @@ from random import Random
 
 from neurons.chain import ChainError, Metagraph, Slot
 from neurons.chain.embedded import Connection, EmbeddedChain
+from neurons.protocol.documents import sha256
 from neurons.storage import Item, Result, StoreError
 from simulation.clock import Clock
 
@@ -54,6 +55,7 @@ class World:
     clock: Clock = field(default_factory=Clock)
     sites: dict[str, Site] = field(default_factory=dict)
     final: int = 0
+    steps: dict[str, bytes] = field(default_factory=dict)  # all that were ever published, by digest
     fired: Counter[str] = field(default_factory=Counter)  # faults, by kind
 
     def __post_init__(self) -> None:
@@ -96,6 +98,8 @@ class ToyBucket:
         def land() -> None:
             self.site.on_write(key, data)
             self.site.objects[key] = data
+            if "/steps/" in key:
+                self.world.steps[sha256(data)] = data
 
         if self.world.happens(self.site.health.full, "full disk"):
             raise StoreError("no space left")
@@ -191,6 +195,10 @@ class ToyChain(Connection):
     def commitments(self, block: int) -> Mapping[str, Slot]:
         self._call(block)
         return super().commitments(block)
+
+    def own_commitment(self) -> Slot | None:
+        self._call()
+        return super().own_commitment()
 
     def commit(self, data: bytes, expires: int) -> None:
         self._write(lambda: self.chain.commit(self.hotkey, data, expires))

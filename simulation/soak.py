@@ -41,7 +41,7 @@ def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result
                 f"Seed {seed} fails in window {played.number}: {cause}\n"
                 f"  To repeat it: .venv/bin/python -m simulation --seed {seed} --windows {windows} --log info"
             )
-        digests = [played.referee.head, *(auditor.digest for auditor in played.auditors)]
+        digests = [played.referee.head.step, *(auditor.digest for auditor in played.auditors)]
         result.fingerprint = sha256("".join(digests).encode())[:16]
         result.fired, result.outcomes = played.world.fired, played.referee.outcomes
         result.outcomes["records"] = sum(auditor.ledger.count for auditor in played.auditors)

@@ -1,5 +1,6 @@
 """A run whose windows take milliseconds: a table of which token follows which, on made-up text."""
 
+from collections.abc import Mapping
 from functools import cache
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, Pre
 
 import sparseloco
 from gauntlet.policies.hardened_v3 import HardenedV3
+from neurons.local.subnet import hotkeys
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import (
     AgreementSpec,
@@ -27,6 +29,7 @@ from neurons.training import shards
 NAME = "gauntlet-toy"
 VOCABULARY, LENGTH, SEQUENCES, UIDS = 64, 12, 256, 16
 CHECKPOINT_STEPS = 3
+ENDLESS = 10**6  # steps
 TIMING = Timing(start_block=4, train_blocks=18, upload_blocks=4, propose_blocks=8, vote_blocks=6)
 
 
@@ -57,10 +60,22 @@ def _data() -> tuple[tuple[ShardSpec, ...], ShardSpec, dict[str, bytes]]:
     return shards.split(tokens, held_out=4, seed=0)
 
 
-def draft(owner: Signer, gathered: int, scored: int, **changes: object) -> Draft:
-    """`changes` are to fields of the manifest."""
+def zeros() -> dict[str, Tensor]:
+    """The first model."""
+    return {"table": torch.zeros(VOCABULARY, VOCABULARY), "bias": torch.zeros(VOCABULARY)}
+
+
+def draft(
+    owner: Signer,
+    gathered: int,
+    scored: int,
+    voters: Mapping[str, int] | None,
+    steps: int = ENDLESS,
+    **changes: object,
+) -> Draft:
+    """`voters` are weights by members' names, or None for the owner alone. `changes` are to the manifest."""
     training, held_out, files = _data()
-    params = {"table": torch.zeros(VOCABULARY, VOCABULARY), "bias": torch.zeros(VOCABULARY)}
+    params = zeros()
     manifest = Manifest(
         name="toy",
         owner=owner.ss58_address,
@@ -71,10 +86,12 @@ def draft(owner: Signer, gathered: int, scored: int, **changes: object) -> Draft
         ),
         # So slow that thousands of windows still leave something to learn.
         inner=InnerSpec(steps=1, batch=6, lr=2e-3, warmup_steps=0, betas=(0.0, 0.9), eps=1e-2),
-        outer=OuterSpec(steps=10**6, k=512, beta=0.5, gathered=gathered),
+        outer=OuterSpec(steps=steps, k=512, beta=0.5, gathered=gathered),
         timing=TIMING,
         agreement=AgreementSpec(checkpoint_steps=CHECKPOINT_STEPS, sync_values=2),
         policy=HardenedV3(scored=scored, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
         burn=0.1,
     )
-    return Draft(sign(manifest.model_copy(update=changes), owner), b"", files, params)
+    manifest = manifest.model_copy(update=changes)
+    agreement = manifest.agreement.model_copy(update={"voters": voters and hotkeys(0, voters)})
+    return Draft(sign(manifest.model_copy(update={"agreement": agreement}), owner), b"", files, params)

@@ -4,15 +4,18 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from loguru import logger
 
 from neurons import protocol
 from neurons.chain import ChainError
 from neurons.chain.embedded import EmbeddedChain, Limits
-from neurons.local.subnet import OWNER, throwaway_key
+from neurons.consensus.history import HistoryReader
+from neurons.local.subnet import OWNER, hotkeys, throwaway_key
 from neurons.miner import Miner
 from neurons.protocol import keys
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments
@@ -22,13 +25,15 @@ from neurons.protocol.pointers import Pointer
 from neurons.protocol.windows import Window
 from neurons.run import Run
 from simulation import toy
-from simulation.checks import Auditor, Referee, Violation
-from simulation.hostile import Rogue, Saboteur
+from simulation.checks import Auditor, Violation
+from simulation.hostile import Rogue
 from simulation.member import NETUID, Member
-from simulation.outside import Health, World
+from simulation.outside import Health, Site, ToyBucket, World
+from simulation.referee import Referee
+from simulation.saboteur import Saboteur
 from simulation.weather import Weather
 
-# The honest validators' stakes, and a hostile one's. The honest always hold the majority.
+# The honest validators' stakes, and a hostile one's. They are also the first voters' weights.
 Stakes = tuple[tuple[int, ...], int]
 STAKES: list[Stakes] = [
     ((100,), 0),
@@ -42,34 +47,49 @@ STAKES: list[Stakes] = [
     ((30, 28, 27), 15),
     ((25, 22, 20), 33),
 ]
+SABOTEUR = "saboteur"
+IDLE_STAKE = 1000  # of each permit holder that runs no validator
 MINERS = 3  # honest ones
 RECOVERY_WINDOWS, CALM_WINDOWS = 3, 5
 MEMORY = Path("/dev/shm")  # where there is one: state files are synced to disk, which is slow
 
 
 class Trial:
-    def __init__(self, seed: int, disks: Path, stakes: Stakes | None = None, rogues: int = 1) -> None:
+    def __init__(
+        self, seed: int, disks: Path, stakes: Stakes | None = None, rogues: int = 1, **changes: Any
+    ) -> None:
+        """With `stakes`, nothing else is drawn that would disturb them. `changes` go to `toy.draft`."""
         random = Random(seed)
         honest, hostile = stakes or random.choice(STAKES)
+        idle = 0 if stakes else random.choice([0, 0, 1, 2])
+        voters = {f"v{i}": stake for i, stake in enumerate(honest)}
+        if hostile:
+            voters[SABOTEUR] = hostile
+        elif not stakes and random.random() < 0.5:
+            hostile = IDLE_STAKE  # it has most of the stake, and no vote
+        steps = random.randint(4, 25) if not stakes and random.random() < 0.15 else toy.ENDLESS
         limits = Limits(
             tempo_blocks=72,
             weights_interval_blocks=30,
             immunity_blocks=100,
             finality_blocks=random.choice([2, 3]),
-            max_uids=2 + len(honest) + bool(hostile) + MINERS + rogues,
+            max_uids=2 + len(honest) + bool(hostile) + idle + MINERS + rogues,
         )
         chain = EmbeddedChain(throwaway_key(0, OWNER).ss58_address, limits, seed)
         self.world, self.disks = World(chain, seed), disks
         self.owner = Member(self.world, OWNER, disks)
-        self.run = self._publish(gathered=random.choice([3, 5]), scored=random.choice([1, 2]))
+        sizes = {"gathered": random.choice([3, 5]), "scored": random.choice([1, 2])}
+        self.run = self._publish({"voters": voters, "steps": steps, **sizes, **changes})
         self.members: list[Member] = []
         validators = [self._join(f"v{i}", None, stake) for i, stake in enumerate(honest)]
         self.auditors = [Auditor(member, lambda: self.run, self.miners) for member in validators]
         for i in range(MINERS + rogues):
             self._join(f"m{i}", Miner if i < MINERS else Rogue)
-        self.saboteur = Saboteur(self.world, "saboteur", [v.name for v in validators]) if hostile else None
+        self.saboteur = Saboteur(self.world, SABOTEUR, [v.name for v in validators]) if hostile else None
         if self.saboteur:
             chain.register(self.saboteur.hotkey, hostile)
+        for i in range(idle):
+            chain.register(throwaway_key(0, f"idle{i}").ss58_address, IDLE_STAKE)
         self.referee, self.weather = Referee(self.world, self.run), Weather(self)
         self.on_block: Callable[[int], None] = lambda head: None
         self.number = 0  # of the window
@@ -80,6 +100,9 @@ class Trial:
     def miners(self) -> list[Member]:
         return [member for member in self.members if member.miner is Miner]
 
+    def validators(self) -> list[Member]:
+        return [member for member in self.members if member.miner is None]
+
     def play(self, windows: int, storms: bool = True, must_move: bool = True) -> None:
         """Raises Violation, or whatever a node did not survive."""
         for _ in range(windows):
@@ -89,7 +112,8 @@ class Trial:
             self._play(window, everyone=must_move and self._recovered(RECOVERY_WINDOWS))
             self.referee.close(self.run, window)
             due = must_move and self._recovered(RECOVERY_WINDOWS - 1)
-            if due and self.referee.moved_in <= self.number - RECOVERY_WINDOWS:
+            ended = self.referee.head.applied >= self.run.manifest.outer.steps
+            if due and not ended and self.referee.moved_in <= self.number - RECOVERY_WINDOWS:
                 raise Violation(f"the run has not moved since the faults ended, in window {self._calm_since}")
             self.number += 1
 
@@ -110,12 +134,33 @@ class Trial:
 
     def amend(self, train_blocks: int | None = None) -> None:
         self.world.fired["amendment"] += 1
-        random, run = self.weather.random, self.run
-        last = Amendment.restating(run.terms.revisions[-1], self.number + NOTICE_WINDOWS)
-        phases = last.phases.model_copy(update={"train_blocks": train_blocks or random.choice([18, 20, 22])})
-        terms = {"burn": random.uniform(0.05, 0.5), "k": random.choice([256, 384, 512]), "phases": phases}
-        changes = *run.terms.changes, last.model_copy(update=terms)
-        signed = sign(Amendments(run=run.id, owner=self.owner.hotkey, changes=changes), self.owner.key)
+        random, phases = self.weather.random, self.run.terms.revisions[-1].timing.phases
+        phases = phases.model_copy(update={"train_blocks": train_blocks or random.choice([18, 20, 22])})
+        self.sign_amendment(burn=random.uniform(0.05, 0.5), k=random.choice([256, 384, 512]), phases=phases)
+
+    def change_voters(self) -> None:
+        """To some of the honest validators, and perhaps the saboteur, which stays a minority."""
+        self.world.fired["change of voters"] += 1
+        random, names = self.weather.random, [member.name for member in self.validators()]
+        voters = {name: random.randint(2, 5) for name in random.sample(names, random.randint(1, len(names)))}
+        if self.saboteur and random.random() < 0.5:
+            voters[SABOTEUR] = random.randint(1, sum(voters.values()) - 1)
+        self.sign_amendment(voters=hotkeys(0, voters))
+
+    def roll_back(self, most: int = 3) -> None:
+        """To one of the latest checkpoints, as `gauntlet run amend` finds them."""
+        self.world.fired["rollback"] += 1
+        store = ToyBucket(self.world, Site(OWNER))
+        peers = [member.bucket.address for member in self.validators() if member.site.health == Health()]
+        offered = HistoryReader(self.run, store, peers=peers).final_checkpoints()
+        self.sign_amendment(back_to=self.weather.random.choice(list(islice(offered, most))))
+
+    def sign_amendment(self, **terms: object) -> None:
+        run, window = self.run, self.number + NOTICE_WINDOWS
+        last = Amendment.restating(run.terms.revisions[-1], window)
+        change = last.model_copy(update={"back_to": run.terms.rollbacks.get(window), **terms})
+        amendments = Amendments(run=run.id, owner=self.owner.hotkey, changes=(*run.terms.changes, change))
+        signed = sign(amendments, self.owner.key)
         self.run, self.owner.site.objects[run.keys.amendments] = replace(run, amendments=signed), signed.data
 
     def _recovered(self, after: int) -> bool:
@@ -145,11 +190,15 @@ class Trial:
                 for miner in self.miners():
                     miner.troubled_at = chain.head
             if self.saboteur and chain.head == window.propose - 1:
-                self.saboteur.act(self.run, window)
+                self.saboteur.act(self.run, window, self.referee.head)
             world.clock.pass_time(1)
+            members = [member for member in self.members if member.honest and member.wanted]
+            self.referee.require_final_history(members)
             if chain.head == window.propose:
-                members = [member for member in self.members if member.honest and member.wanted]
                 self.referee.require_one_model(members, window, everyone)
+                if everyone and self.number == self._calm_since + CALM_WINDOWS - 1:
+                    for validator in self.validators():
+                        self.referee.require_whole_bucket(self.run, validator)
             chain.advance()
             if not self.weather.final_held:
                 world.final = chain.head - chain.limits.finality_blocks
@@ -160,10 +209,11 @@ class Trial:
         member.down_until = self.world.chain.head + 4  # its registration must be final
         return member
 
-    def _publish(self, gathered: int, scored: int) -> Run:
+    def _publish(self, settings: dict[str, Any]) -> Run:
         chain, owner = self.world.chain, self.owner
         chain.register(owner.hotkey)
-        run, genesis = Run.publish(owner.bucket, toy.draft(owner.key, gathered, scored)), chain.block_hash(0)
+        run = Run.publish(owner.bucket, toy.draft(owner.key, **settings), owner.key)
+        genesis = chain.block_hash(0)
         pointer = Pointer(
             owner=owner.hotkey, genesis=genesis, netuid=NETUID, block=0, run=run.id, protocol=protocol.VERSION
         )
@@ -174,9 +224,9 @@ class Trial:
 
 
 @contextmanager
-def trial(seed: int, stakes: Stakes | None = None, rogues: int = 1) -> Iterator[Trial]:
+def trial(seed: int, stakes: Stakes | None = None, rogues: int = 1, **changes: Any) -> Iterator[Trial]:
     with tempfile.TemporaryDirectory(prefix="gauntlet-", dir=MEMORY if MEMORY.is_dir() else None) as disks:
-        made = Trial(seed, Path(disks), stakes, rogues)
+        made = Trial(seed, Path(disks), stakes, rogues, **changes)
         try:
             yield made
         finally:

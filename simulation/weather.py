@@ -31,6 +31,7 @@ AILMENTS: dict[str, tuple[float, ...]] = {
 class Weather:
     trial: "Trial"
     final_held: bool = False
+    _lost: dict[str, str] = field(default_factory=dict)  # in this storm: each member's "disk" or "bucket"
     _cures: list[tuple[int, Callable[[], None]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -41,6 +42,9 @@ class Weather:
             *(self._fill_disk, self._lose_disk, self._halt_chain, self._hold_finality, self._owner_down),
             lambda member, blocks: self.trial.register(),
             lambda member, blocks: self.trial.amend(),
+            lambda member, blocks: self.trial.change_voters(),
+            lambda member, blocks: self.trial.roll_back(),
+            self._lose_bucket,
         ]
         # Each seed leaves some kinds out, so that the others meet more often.
         self._kinds = self.random.sample(self._kinds, self.random.randint(4, len(self._kinds)))
@@ -55,6 +59,7 @@ class Weather:
 
     def clear(self) -> None:
         self._cure(None)
+        self._lost.clear()
         for member in self.trial.members:
             member.site.health, member.down_until = Health(), 0
 
@@ -97,7 +102,7 @@ class Weather:
     def _fill_disk(self, member: Member, blocks: int) -> None:
         """Its bucket's, or its own: a file in place of a folder refuses every write, even to root."""
         aside = member.folder.with_name(f"{member.name}.aside")
-        if member.folder.is_dir() and self.random.random() < 0.5:
+        if member.folder.is_dir() and self.random.random() < 0.5 and self._may_lose(member, "disk"):
             self.world.fired["full state folder"] += 1
             member.folder.rename(aside)
             member.folder.touch()
@@ -106,9 +111,31 @@ class Weather:
             self._ail("full", member, blocks, True)
 
     def _lose_disk(self, member: Member, blocks: int) -> None:
-        self.world.fired["lost disk"] += 1
         self._kill(member, blocks)
-        shutil.rmtree(member.folder, ignore_errors=True)
+        if self._may_lose(member, "disk"):
+            self.world.fired["lost disk"] += 1
+            shutil.rmtree(member.folder, ignore_errors=True)
+
+    def _lose_bucket(self, member: Member, blocks: int) -> None:
+        """All that is in it, or only the checkpoints and updates. Sometimes its node is killed too."""
+        objects = member.site.objects
+        copied = all(
+            (member.folder / key).exists() for key in objects if "/records/" in key or "/steps/" in key
+        )
+        if not (member.miner or copied) or not self._may_lose(member, "bucket"):
+            return
+        self.world.fired["lost bucket"] += 1
+        parts = self.random.choice([("/",), ("/checkpoints/", "/mirror/")])
+        self._for(0, f"{member.name} loses every object with {' or '.join(parts)} in its key")
+        for key in [key for key in objects if any(part in key for part in parts)]:
+            del objects[key]
+        member.troubled_at = self.world.chain.head
+        if self.random.random() < 0.5:
+            self._kill(member, blocks)
+
+    def _may_lose(self, member: Member, what: str) -> bool:
+        """Not both of its copies in one storm, which nothing could survive."""
+        return self._lost.setdefault(member.name, what) == what
 
     def _halt_chain(self, member: Member, blocks: int) -> None:
         self.world.fired["chain halted"] += 1

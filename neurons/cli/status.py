@@ -24,13 +24,18 @@ def command(settings: Settings, as_json: bool) -> None:
         print(json.dumps(status))
 
 
+def _quorum(quorum: Json, window: int) -> str:
+    if window == 0 and not quorum["met"]:
+        return "no vote is due yet"
+    state = "met" if quorum["met"] else "NOT met"
+    return f"{state}: {quorum['share']:.0%} of the voters' weight is voting, and a step needs over half"
+
+
 def show(console: Console, status: Json, own: str | None) -> None:
     def blocks(count: int) -> str:
         return f"{count:,} block{'s' * (count != 1)} ({terminal.duration(count * status['block_time_s'])})"
 
-    phase, left, age, quorum = (
-        status[k] for k in ("phase", "phase_ends_in_blocks", "weights_age_blocks", "quorum")
-    )
+    phase, left, age = (status[key] for key in ("phase", "phase_ends_in_blocks", "weights_age_blocks"))
     if phase == "finished":
         when = "the schedule has ended"
     else:
@@ -38,9 +43,12 @@ def show(console: Console, status: Json, own: str | None) -> None:
     loss = "" if status["loss"] is None else f", held-out loss {status['loss']:.3f}"
     if (measured := status.get("loss_step")) not in (None, status["step"]):
         loss += f" at step {measured:,}"
+    stall = status["stalled"]
     saved, recorded = status["checkpoint"], status["recorded_window"]
     lines = {
         "Run": f"{status['name']} ({status['run'][:16]}), policy {status['policy']}",
+        "Stalled": stall
+        and terminal.plain(f"in window {stall['window']}: {stall['reason']}. {stall['remedy']}"),
         "Amended": f"\n{'':11}".join(
             f"from window {change['window']}: {', '.join(change['differences']) or 'nothing'}"
             for change in status["amendments"]
@@ -49,9 +57,8 @@ def show(console: Console, status: Json, own: str | None) -> None:
         "Window": f"{status['window']}, {when}, at block {status['block']:,}",
         "Model": f"step {status['step']:,} of {status['steps']:,}{loss}",
         "Checkpoint": saved and f"step {saved['applied']:,}, {saved['model']}",
-        "Quorum": phase != "finished"
-        and f"{'met' if quorum['met'] else 'NOT met'}: {quorum['share']:.0%} of the stake is voting, "
-        f"and {quorum['needed']:.0%} is needed",
+        "Voters": terminal.plain(", ".join(status["voters"])),
+        "Quorum": phase != "finished" and _quorum(status["quorum"], status["window"]),
         "Weights": "none accepted yet" if age is None else f"last accepted {blocks(age)} ago",
         "Verdicts": "none yet"
         if recorded is None
@@ -66,12 +73,13 @@ def show(console: Console, status: Json, own: str | None) -> None:
         return f"{row['hotkey'][:8]}{' (you)' * (row['hotkey'] == own)}"
 
     validators = terminal.table(
-        "uid", "validator", "stake", "voting", "last weights", numbers=("uid", "stake")
+        "uid", "validator", "stake", "vote", "voting", "last weights", numbers=("uid", "stake", "vote")
     )
     for row in status["validators"]:
         weights = "never" if row["weights_age_blocks"] is None else f"{blocks(row['weights_age_blocks'])} ago"
         voting = "yes" if row["voting"] else "no"
-        validators.add_row(str(row["uid"]), name(row), f"{row['stake_share']:.0%}", voting, weights)
+        shares = f"{row['stake_share']:.0%}", f"{row['vote_share']:.0%}"
+        validators.add_row(str(row["uid"]), name(row), *shares, voting, weights)
     columns = "uid", "miner", "pay", "incentive", "immune for", "verdict"
     miners = terminal.table(*columns, numbers=("uid", "pay", "incentive", "immune for"))
     for row in status["miners"]:

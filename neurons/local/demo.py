@@ -11,7 +11,7 @@ from neurons.chain.embedded import Limits
 from neurons.errors import Outage
 from neurons.local.recipe import Recipe
 from neurons.local.strategies import STRATEGIES
-from neurons.local.subnet import OWNER, Subnet, throwaway_key
+from neurons.local.subnet import OWNER, VALIDATOR, Subnet, throwaway_key
 from neurons.miner import Miner
 from neurons.protocol.manifest import OuterSpec
 from neurons.protocol.records import Record
@@ -38,7 +38,7 @@ class Demo:
         self.subnet = Subnet(out / "buckets", draft, seed, LIMITS)
         self.run = self.subnet.run
         self.windows, self.tempo_blocks = self.run.manifest.outer.steps, LIMITS.tempo_blocks
-        self.validator = self._join("validator", Validator, STAKE_RAO)
+        self.validator = self._join(VALIDATOR, Validator, STAKE_RAO)
         self.validator.also = next(p for name, p in LATEST.items() if name != self.run.manifest.policy.name)
         self.miners = [self._join(f"miner-{uid}", STRATEGIES[name]) for uid, name in enumerate(strategies, 2)]
         self.strategies = {miner.hotkey: name for miner, name in zip(self.miners, strategies, strict=True)}

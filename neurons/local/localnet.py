@@ -16,6 +16,8 @@ from neurons.audit.accounts import Accounts
 from neurons.audit.ledger import Ledger, Mismatch
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.chain.sdk import SdkChain
+from neurons.consensus.head import HeadTracker
+from neurons.consensus.history import HistoryReader
 from neurons.discovery import Finder
 from neurons.errors import Outage
 from neurons.exchange import Exchange
@@ -23,6 +25,7 @@ from neurons.local import drill, tools
 from neurons.local.members import NETUID, Member, sdk_caches
 from neurons.local.minio import Minio
 from neurons.local.processes import Processes, removed_after
+from neurons.local.subnet import hotkeys
 from neurons.local.subtensor import LoopbackNode
 from neurons.local.supervisor import Supervisor
 from neurons.local.witness import Findings, Witness
@@ -37,6 +40,7 @@ from neurons.storage.s3 import S3Store
 from neurons.training import model
 from neurons.training.judge import Judge
 from neurons.training.text import Corpus
+from neurons.training.weights import Weights
 
 GUEST = "guest"
 STAKE_RAO = 10**12
@@ -73,12 +77,14 @@ class Shape:
     def plan(self, corpus: Corpus) -> plan.Plan:
         """Raises UserError if the corpus is too small."""
         fast = sizing.fast_phases(self.block_time_s) if self.block_time_s < sizing.FAST_BLOCK_S else {}
+        voters = hotkeys(self.seed, dict.fromkeys(drill.validator_names(self.validators), 1))
         overrides = {
             "name": "localnet",
             "seed": self.seed,
             "data": {"uids": self.validators + len(self.strategies) + 1},
             "outer": {"steps": self.windows, "gathered": 4},
             "timing": TIMING | fast,
+            "agreement": {"validators": list(voters)},
             "policy": {"name": self.policy},
         }
         room = sizing.Room(block_time_s=self.block_time_s, tempo_blocks=TEMPO_BLOCKS)
@@ -213,8 +219,10 @@ class Localnet:
         run, store = self.finder.run(self.run.id), self.finder.store
         network = model.build(run.manifest.model)
         params = model.parameters(network)
-        replica = Replica(Exchange(run, store, sparseloco.Layout.of(params), self.chain.block_time_s), params)
-        replica.follow(run.ballot(self.chain, run.terms.window(window).open), window)
+        history = HistoryReader(run, store)
+        exchange = Exchange(run, store, sparseloco.Layout.of(params), self.chain.block_time_s)
+        replica = Replica(exchange, history, Weights(params))
+        replica.sync_to(HeadTracker(self.chain, history, must_be_sure=False).head(run.terms.window(window)))
         loss = Judge(network, run.dataset(store), run.manifest.outer.lr, micro_batch=16).held_out_loss()
         return loss, replica.head.model
 

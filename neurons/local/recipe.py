@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 import sparseloco
 from gauntlet.policies import DEFAULT, LATEST, Policy
 from neurons.errors import UserError
+from neurons.local.subnet import VALIDATOR, hotkeys
 from neurons.owner.config import suited
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import (
@@ -55,6 +56,7 @@ class Recipe:
         )
     )
     agreement: AgreementSpec = field(default_factory=AgreementSpec)
+    voters: dict[str, int] = field(default_factory=lambda: {VALIDATOR: 1})  # weights, by members' names
     final: tuple[int, text.Corpus] | None = None  # a step, and the text from there on
 
     def draft(self, corpus: text.Corpus, owner: Signer, seed: int) -> Draft:
@@ -95,7 +97,7 @@ class Recipe:
             inner=self.inner,
             outer=self.outer,
             timing=self.timing,
-            agreement=self.agreement,
+            agreement=self.agreement.model_copy(update={"voters": hotkeys(seed, self.voters)}),
             # The tokenizer is trained on this text, so the policy's own range for norms is enough.
             policy=suited(self.policy, self.inner, self.outer, {*self.policy.model_fields_set, "norm_range"}),
             burn=self.burn,

@@ -1,6 +1,7 @@
 """An embedded chain, a folder of buckets, and the nodes that take turns on them."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from bittensor.sp_core import Keypair
@@ -13,11 +14,17 @@ from neurons.run import Draft, Run
 from neurons.storage.folder import FolderStore
 
 OWNER = "owner"
+VALIDATOR = "validator"
 
 
 def throwaway_key(seed: int, name: str) -> Keypair:
     """Anyone can derive it, so it is for local networks alone."""
     return Keypair.create_from_seed(hashlib.sha256(f"local/{seed}/{name}".encode()).digest())
+
+
+def hotkeys(seed: int, weights: Mapping[str, int]) -> dict[str, int]:
+    """Voters' weights by name, as a manifest has them."""
+    return {throwaway_key(seed, name).ss58_address: weight for name, weight in weights.items()}
 
 
 class Subnet:
@@ -30,7 +37,7 @@ class Subnet:
         self.chain = EmbeddedChain(self.key(OWNER).ss58_address, limits, seed)
         self._waiting: dict[str, tuple[Waits, int]] = {}
         self.register(OWNER, owner_stake)
-        self.run = Run.publish(self.store(OWNER), draft)
+        self.run = Run.publish(self.store(OWNER), draft, self.key(OWNER))
 
     def key(self, name: str) -> Signer:
         key: Signer = throwaway_key(self.seed, name)

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gauntlet.policies import LATEST, VERSIONS
+from neurons.consensus.history import HistoryReader
 from neurons.errors import UserError
 from neurons.owner import sizing
 from neurons.owner.config import TimingTable, parse, suited
-from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments
+from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments, Checkpoint
 from neurons.protocol.documents import FormatError, Signer, sign
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.windows import Phases
@@ -15,6 +16,7 @@ from neurons.run import Run
 from neurons.training.footprint import Footprint
 
 ANY_LINK_MBPS = 1e9
+LISTED_STEPS = 40  # in a message
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,8 @@ class Request:
     terms: dict[str, Any] = field(default_factory=dict)  # burn, inner_steps and k
     phases: dict[str, int] = field(default_factory=dict)
     link_mbps: float | None = None  # if given, the phases that are left out are sized for it
+    voters: dict[str, int] | None = None
+    back_to: Checkpoint | None = None
 
 
 def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Room) -> Run:
@@ -47,10 +51,17 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
     if request.policy not in (None, *LATEST):
         raise UserError(f"--policy is {request.policy!r}; choose {' or '.join(LATEST)}")
 
-    before = Amendment.restating(latest, window)
+    # This one replaces any other for the same window, so it must repeat that one's rollback.
+    before = Amendment.restating(latest, window).model_copy(
+        update={"back_to": run.terms.rollbacks.get(window)}
+    )
     table = before.model_dump(mode="json") | request.terms
     table["policy"] = _policy(latest, request) | request.parameters
     table["phases"] |= request.phases
+    if request.voters:
+        table["voters"] = request.voters
+    if request.back_to:
+        table["back_to"] = request.back_to.model_dump()
     change = parse(Amendment, table, "the amendment")
     change = change.model_copy(update={"phases": _phases(latest, change, request, room)})
     if change == before and not later:
@@ -65,6 +76,19 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
         return result.at(window)
     except FormatError as error:
         raise UserError(str(error)) from error
+
+
+def checkpoint_at(history: HistoryReader, applied: int) -> Checkpoint:
+    """The one on the final history with this many applied steps."""
+    steps = []
+    for checkpoint in history.final_checkpoints():
+        if checkpoint.applied == applied:
+            return checkpoint
+        steps.append(checkpoint.applied)
+    raise UserError(
+        f"--back-to is {applied}, but no validator offers a final checkpoint of that step; "
+        f"choose from {', '.join(map(str, sorted(steps)[-LISTED_STEPS:]))}"
+    )
 
 
 def _policy(latest: Manifest, request: Request) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from gauntlet.evidence import Count, Frozen
 from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Share
 from neurons.errors import UserError
-from neurons.protocol.manifest import AgreementSpec, InnerSpec, Name, OuterSpec, Rate, Whole
+from neurons.protocol.manifest import InnerSpec, Name, OuterSpec, Rate, SyncSpec, Whole
 from neurons.protocol.windows import Phase
 from neurons.typed import read_small, unknown
 
@@ -90,6 +90,10 @@ class TimingTable(Frozen):
     start_in_blocks: Count = 10
 
 
+class AgreementTable(SyncSpec):
+    validators: tuple[str, ...] | None = None  # those that vote; by default the owner's hotkey alone
+
+
 class RunConfig(Frozen):
     name: Name
     seed: int = 0
@@ -99,7 +103,7 @@ class RunConfig(Frozen):
     inner: InnerSpec
     outer: OuterSpec
     timing: TimingTable
-    agreement: AgreementSpec = AgreementSpec()
+    agreement: AgreementTable = AgreementTable()
     policy: Policy
 
 
@@ -129,6 +133,11 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
             del base["data"]["sequence_length"]  # prepared data has its own
         table = _merged(base, table)
     table = _merged(table, overrides or {})
+    if "quorum" in _table(table, "agreement"):
+        raise UserError(
+            f"{path}: agreement.quorum is no longer a setting, since a step needs over half of all the "
+            "voters' weight; remove it, and name the voters in agreement.validators"
+        )
     if isinstance(table.get("policy"), str):
         table["policy"] = {"name": table["policy"]}
     if "architecture" in (own := _table(table, "model")) and not own.keys() & {"pretrained", "from_run"}:

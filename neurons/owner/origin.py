@@ -1,7 +1,7 @@
 """Where a run's first model comes from: a seed, a pretrained model, or another run's checkpoint."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +12,18 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+from neurons.consensus.history import HistoryReader
 from neurons.corpus import tokenizer as tokenizers
 from neurons.discovery import Finder, posts
 from neurons.errors import Outage, UserError
 from neurons.feedback import Feedback
 from neurons.owner.config import ModelTable
 from neurons.protocol import keys
+from neurons.protocol.amendments import Checkpoint
 from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import FormatError, read_signed, sha256
-from neurons.protocol.manifest import Manifest, ModelSpec
-from neurons.protocol.pointers import Catalog
+from neurons.protocol.manifest import Manifest, ModelSpec, StakeAgreement
+from neurons.protocol.pointers import Catalog, Saved
 from neurons.run import Run
 from neurons.storage import Store
 from neurons.storage.fetch import NotFound, fetch
@@ -96,12 +98,17 @@ def _pretrained(name: str) -> Origin:
 
 def _on_chain(finder: Finder, named: str, checkpoint: str | None) -> Origin:
     run, block = finder.run(named), finder.chain.finalized()
-    neurons, allowed = finder.chain.metagraph(block).neurons, run.manifest.agreement.validators
+    neurons, agreement = finder.chain.metagraph(block).neurons, run.manifest.agreement
+    may_validate = {hotkey for hotkey, neuron in neurons.items() if neuron.permit}
+    if not isinstance(agreement, StakeAgreement):
+        may_validate |= {hotkey for revision in run.terms.revisions for hotkey in revision.voters}
+    elif agreement.validators is not None:
+        may_validate &= set(agreement.validators)
     # They may have moved on to a later run, but their buckets are the same.
     validators = {
         hotkey: post.address
         for hotkey, post in posts(finder.chain, block).items()
-        if neurons[hotkey].permit and post.kind is not Kind.SEAL and (allowed is None or hotkey in allowed)
+        if hotkey in may_validate and post.kind is not Kind.SEAL
     }
     catalog = next(Feedback(finder.store, run.id, validators).catalogs(), None)
     return _checkpoint(finder.store, run, [*validators.values(), run.address], catalog, checkpoint)
@@ -120,7 +127,7 @@ def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
     home, owner = found[0].parent, found[0].parents[2]
     store, catalogs = FolderStore(owner.parent, owner.name), []
     try:
-        run = Run(read_signed(Manifest, (home / keys.MANIFEST).read_bytes()), store.address)
+        run = Run(read_signed(Manifest, (home / keys.MANIFEST).read_bytes()), store.address).refreshed(store)
         for path in store.root.glob(f"*/{run.keys.catalog}"):
             catalogs.append(read_signed(Catalog, path.read_bytes()).doc)
     except (OSError, FormatError) as error:
@@ -133,10 +140,14 @@ def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
 def _checkpoint(
     store: Store, run: Run, addresses: Sequence[str], catalog: Catalog | None, named: str | None
 ) -> Origin:
-    listed = (
-        [saved for saved in catalog.checkpoints if saved.model.startswith(named or "")] if catalog else []
-    )
-    wanted = listed[-1].model if listed else named or ""
+    offered: Iterable[Saved | Checkpoint]
+    if run.manifest.voters:
+        offered = HistoryReader(run, store, peers=addresses).final_checkpoints()
+    else:  # a run of protocol 1 has no certificates, so a validator's word must do
+        offered = reversed(catalog.checkpoints if catalog else ())
+    # The first model is taken only if it is asked for: it is what is left when the buckets cannot be read.
+    listed = next((c for c in offered if c.model.startswith(named or "") and (named or c.applied)), None)
+    wanted = listed.model if listed else named or ""
     if len(wanted) < 64:
         raise UserError(
             f"no validator lists such a checkpoint of run {run.keys.run}; "
@@ -157,5 +168,5 @@ def _checkpoint(
 
     place = run.address, run.keys.tokenizer
     tokenizer = fetch(store, [place], parse, limit=TOKENIZER_BYTES, timeout_s=TOKENIZER_TIMEOUT_S)
-    step = f", at step {listed[-1].applied}" if listed else ""
+    step = f", at step {listed.applied}" if listed else ""
     return Origin(f"checkpoint {wanted[:8]} of run {run.keys.run}{step}", run.manifest.model, tokenizer, load)

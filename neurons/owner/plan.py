@@ -7,17 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bittensor._transport.codec import is_valid_ss58_address
 from tokenizers import Tokenizer
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from neurons.corpus.prepared import Index, Prepared
 from neurons.discovery import Finder
 from neurons.errors import UserError
-from neurons.owner import ending, origin, sizing
+from neurons.owner import ending, origin, sizing, voters
 from neurons.owner.config import RunConfig
 from neurons.protocol.documents import sha256
-from neurons.protocol.manifest import DataSpec, FinalSpec, Manifest, ModelSpec
+from neurons.protocol.manifest import AgreementSpec, DataSpec, FinalSpec, Manifest, ModelSpec
 from neurons.protocol.windows import Phases, Timing
 from neurons.training import model, shards, text
 from neurons.training.footprint import Footprint
@@ -40,6 +39,7 @@ class Plan:
     shards: Mapping[str, bytes]
     footprint: Footprint
     phases: Phases
+    agreement: AgreementSpec
 
     def manifest(self, owner: str, first_model: str, start_block: int) -> Manifest:
         return Manifest(
@@ -51,7 +51,7 @@ class Plan:
             inner=self.config.inner,
             outer=self.config.outer,
             timing=Timing(start_block=start_block, **dict(self.phases)),
-            agreement=self.config.agreement,
+            agreement=self.agreement,
             policy=self.config.policy,
             burn=self.config.burn,
         )
@@ -61,11 +61,7 @@ def plan(
     config: RunConfig, room: sizing.Room, finder: Finder | None = None, corpus: text.Corpus | None = None
 ) -> Plan:
     """Raises UserError for whatever could not make a working run. `corpus` replaces the built-in text."""
-    for hotkey in config.agreement.validators or ():
-        if not is_valid_ss58_address(hotkey):
-            raise UserError(f"agreement.validators holds {hotkey!r}, which is not a hotkey's address")
-    if config.agreement.validators == ():
-        raise UserError("agreement.validators is empty, so nobody could vote; name a hotkey, or leave it out")
+    agreement = _agreement(config, finder)
     ending.check_decay(config)
     source = origin.find(config.model, finder)
     prepared = _data(config, source, corpus)
@@ -103,7 +99,17 @@ def plan(
         shards=files,
         footprint=footprint,
         phases=phases,
+        agreement=agreement,
     )
+
+
+def _agreement(config: RunConfig, finder: Finder | None) -> AgreementSpec:
+    table, named = config.agreement, None
+    if table.validators is not None:
+        named = voters.parse(table.validators, "agreement.validators")
+        if finder:
+            voters.require_registered(named, finder.chain.metagraph(finder.chain.finalized()))
+    return AgreementSpec(voters=named, checkpoint_steps=table.checkpoint_steps, sync_values=table.sync_values)
 
 
 def _data(config: RunConfig, source: origin.Origin | None, corpus: text.Corpus | None) -> Prepared:

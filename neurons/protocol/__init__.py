@@ -1,3 +1,3 @@
 """What nodes say to each other and store: the formats, and what follows from them. No torch, and no I/O."""
 
-VERSION = 1  # goes on chain with weights, as their version key
+VERSION = 2  # goes on chain with weights, as their version key

@@ -1,6 +1,7 @@
 """Amendments: the owner's signed changes to a running run, and the terms that hold in each window."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from typing import Annotated, Self
 
 from pydantic import Field, ValidationError
@@ -8,14 +9,21 @@ from pydantic import Field, ValidationError
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
-from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons.protocol.documents import FormatError, Signable, Signed
-from neurons.protocol.manifest import InnerSteps, Kept, Manifest
+from neurons.protocol.manifest import InnerSteps, Kept, Manifest, Voters
 from neurons.protocol.windows import Phases, Timing, Window
 
 # An amendment made in window w starts no sooner than w + 2. So a node that read them in w knows w + 1.
 NOTICE_WINDOWS = 2
 MAX_CHANGES = 1000
+
+
+class Checkpoint(Frozen):
+    """A model, and its place in the history."""
+
+    step: Digest  # the step that gave it, or the run's id
+    applied: Count
+    model: Digest
 
 
 class Amendment(Frozen):
@@ -27,6 +35,8 @@ class Amendment(Frozen):
     inner_steps: InnerSteps  # H
     k: Kept
     phases: Phases
+    voters: Voters | None = None  # None in a run of protocol 1
+    back_to: Checkpoint | None = None  # it acts once, as the window opens
 
     @classmethod
     def restating(cls, manifest: Manifest, window: int) -> Self:
@@ -37,16 +47,19 @@ class Amendment(Frozen):
             inner_steps=manifest.inner.steps,
             k=manifest.outer.k,
             phases=manifest.timing.phases,
+            voters=manifest.voters or None,
         )
 
     def applied_to(self, manifest: Manifest) -> Manifest:
         """Raises ValidationError if the result is no manifest, as when its data is too little for H."""
-        changes = {
+        changes: dict[str, object] = {
             "policy": self.policy,
             "burn": self.burn,
             "inner": manifest.inner.model_copy(update={"steps": self.inner_steps}),
             "outer": manifest.outer.model_copy(update={"k": self.k}),
         }
+        if self.voters:
+            changes["agreement"] = manifest.agreement.model_copy(update={"voters": self.voters})
         # The start is moved, even to before block 0, so that this window still opens as the last one closes.
         start = manifest.timing.window(self.window).open - self.window * self.phases.window_blocks
         timing = Timing(start_block=0, **dict(self.phases)).model_copy(update={"start_block": start})
@@ -60,7 +73,7 @@ class Amendments(Signable):
     """
 
     KIND = "amendments"
-    VERSION = 2  # it adds `hardened` v3
+    VERSION = 3  # 2 adds `hardened` v3, and 3 the voters and rollbacks
     MAX_BYTES = 2**20
 
     run: Digest
@@ -70,10 +83,6 @@ class Amendments(Signable):
     @property
     def signer(self) -> str:
         return self.owner
-
-    @property
-    def written_version(self) -> int:
-        return 2 if any(isinstance(change.policy, HardenedV3) for change in self.changes) else 1
 
 
 class Terms:
@@ -92,12 +101,31 @@ class Terms:
                 cause = error.errors()[0]["msg"].removeprefix("Value error, ")
                 raise FormatError(f"amendment {len(self.revisions)} cannot hold: {cause}") from error
             self._firsts = [min(first, change.window) for first in (*self._firsts, change.window)]
+        self._voters = [revision.voters for revision in self.revisions]
         self._opens = [self.window(number).open for number in self._firsts]
 
     @property
     def effective(self) -> list[Amendment]:
         """Without those that were replaced before they began."""
         return [c for revision, c in enumerate(self.changes, 1) if self.revision(c.window) == revision]
+
+    @property
+    def rollbacks(self) -> dict[int, Checkpoint]:
+        """By the window from which each holds, earliest first."""
+        return {change.window: change.back_to for change in self.effective if change.back_to}
+
+    def last_rollback(self, window: int) -> int:
+        """The window of the last rollback up to this one, or 0. Votes before it no longer count."""
+        return max((number for number in self.rollbacks if number <= window), default=0)
+
+    def voters(self, window: int) -> dict[str, int]:
+        return self._voters[self.revision(window)]
+
+    def ever_held(self, revision: int) -> bool:
+        """False for an amendment that is unknown, or was replaced before it began."""
+        if not 0 < revision <= len(self.changes):
+            return revision == 0
+        return self.revision(self.changes[revision - 1].window) == revision
 
     def describe(self, change: Amendment) -> list[str]:
         """What differs from the window before it."""
@@ -134,7 +162,16 @@ def differences(before: Amendment, after: Amendment) -> list[str]:
         policy = change.policy.model_dump(mode="json")
         named = {"policy": f"{policy.pop('name')} v{policy.pop('version')}"}
         terms = change.model_dump(include={"burn", "inner_steps", "k"}) | dict(change.phases)
+        terms["voters"] = describe_voters(change.voters or {})
         return named | terms | (policy if type(before.policy) is type(after.policy) else {})
 
     old = flat(before)
-    return [f"{key}: {old[key]} -> {value}" for key, value in flat(after).items() if old[key] != value]
+    lines = [f"{key}: {old[key]} -> {value}" for key, value in flat(after).items() if old[key] != value]
+    if after.back_to:
+        lines.append(f"back to step {after.back_to.applied}, model {after.back_to.model[:8]}")
+    return lines
+
+
+def describe_voters(voters: Mapping[str, int]) -> str:
+    total = sum(voters.values())
+    return ", ".join(f"{hotkey} ({100 * weight / total:.4g}%)" for hotkey, weight in sorted(voters.items()))

@@ -1,5 +1,6 @@
 """What a hotkey puts in its one slot on chain. With no history there, each write says everything."""
 
+import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from neurons.chain import MAX_COMMITMENT_BYTES, Slot
 from neurons.protocol.documents import FormatError, NewerFormat
 
 MAGIC = b"G"
-VERSION = 1
-FIXED = struct.Struct("<cBB8sI32s")  # magic, version, kind, the start of the run's id, window, digest
+VERSION = 2  # it adds the head
+FIXED_V1 = struct.Struct("<cBB8sI32s")  # magic, version, kind, the start of the run's id, window, digest
+FIXED = struct.Struct(FIXED_V1.format + "i8s")  # and the head's window, and the start of its digest
 MAX_ADDRESS_BYTES = MAX_COMMITMENT_BYTES - FIXED.size
 NO_DIGEST = "00" * 32
 
@@ -28,29 +30,42 @@ class Commitment:
     window: int
     digest: str
     address: str
+    # The last final step that a voter knew as this window opened: its window, and 16 hex digits of it.
+    head_window: int = -1
+    head: str = NO_DIGEST[:16]
 
     def encode(self) -> bytes:
         _require_address(self.address)
-        run, digest = bytes.fromhex(self.run), bytes.fromhex(self.digest)
-        return FIXED.pack(MAGIC, VERSION, self.kind, run, self.window, digest) + self.address.encode()
+        run, digest, head = map(bytes.fromhex, (self.run, self.digest, self.head))
+        fixed = FIXED.pack(MAGIC, VERSION, self.kind, run, self.window, digest, self.head_window, head)
+        return fixed + self.address.encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Commitment":
-        if len(data) < FIXED.size or not data.startswith(MAGIC):
+        if len(data) < FIXED_V1.size or not data.startswith(MAGIC):
             raise FormatError("it is not a Gauntlet commitment")
-        _, version, kind, run, window, digest = FIXED.unpack_from(data)
-        if version != VERSION:
+        _, version, kind, run, window, digest = FIXED_V1.unpack_from(data)
+        if not 1 <= version <= VERSION:
             fault = NewerFormat if version > VERSION else FormatError
             raise fault(f"commitment format {version} is unknown; this release reads {VERSION}")
         if kind not in list(Kind):
             raise FormatError(f"commitment kind {kind} is unknown")
-        address = data[FIXED.size :].decode("latin-1")
+        address = data[(FIXED_V1 if version == 1 else FIXED).size :].decode("latin-1")
         _require_address(address)
-        return cls(kind=Kind(kind), run=run.hex(), window=window, digest=digest.hex(), address=address)
+        head_window, head = (-1, bytes(8)) if version == 1 else FIXED.unpack_from(data)[-2:]
+        return cls(
+            kind=Kind(kind),
+            run=run.hex(),
+            window=window,
+            digest=digest.hex(),
+            address=address,
+            head_window=head_window,
+            head=head.hex(),
+        )
 
 
 def _require_address(address: str) -> None:
-    if not 0 < len(address) <= MAX_ADDRESS_BYTES or not all("!" <= c <= "~" for c in address):
+    if len(address) > MAX_ADDRESS_BYTES or not re.fullmatch("[!-~]+", address):
         raise FormatError(f"a bucket's address is 1 to {MAX_ADDRESS_BYTES} ASCII characters, without spaces")
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from bittensor.sp_core import CRYPTO_ED25519, CRYPTO_SR25519, verify
@@ -129,7 +130,11 @@ class Signed(Generic[D]):
 def sign(doc: D, key: Signer) -> Signed[D]:
     body = doc.body()
     digest = sha256(canonical(body))
-    return Signed(doc, digest, canonical({"body": body, "signature": key.sign(_message(digest)).hex()}))
+    return Signed(doc, digest, canonical({"body": body, "signature": signature_of(digest, key)}))
+
+
+def signature_of(digest: str, key: Signer) -> str:
+    return key.sign(_message(digest)).hex()
 
 
 @dataclass(frozen=True)
@@ -144,7 +149,7 @@ class Envelope:
 
     def open(self, kind: type[D]) -> Signed[D]:
         doc = kind._from_fields(self.labels, self.fields)
-        if not _verified(_message(self.digest), self.signature, doc.signer):
+        if not is_signed(self.digest, self.signature, doc.signer):
             raise FormatError(f"the {kind.KIND} does not carry the signature of {doc.signer}")
         return Signed(doc, self.digest, self.data)
 
@@ -195,13 +200,15 @@ def _message(digest: str) -> bytes:
     return b"gauntlet:" + digest.encode()
 
 
-def _verified(message: bytes, signature: str, hotkey: str) -> bool:
+@lru_cache(maxsize=1024)  # certificates and catalogs are read again in every window
+def is_signed(digest: str, signature: str, hotkey: str) -> bool:
     if not re.fullmatch("[0-9a-f]{128}", signature):
         return False
     try:
         # An address does not tell its scheme.
         return any(
-            verify(message, bytes.fromhex(signature), hotkey, s) for s in (CRYPTO_SR25519, CRYPTO_ED25519)
+            verify(_message(digest), bytes.fromhex(signature), hotkey, s)
+            for s in (CRYPTO_SR25519, CRYPTO_ED25519)
         )
     except ValueError:  # not an address
         return False

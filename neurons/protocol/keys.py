@@ -1,6 +1,10 @@
 """Where a run's objects lie in a bucket. Every part of a key is a number, a digest or a hotkey."""
 
 from dataclasses import dataclass
+from typing import Self
+
+from neurons.protocol.documents import Signed
+from neurons.protocol.manifest import Manifest
 
 MANIFEST = "manifest.json"
 AMENDMENTS = "amendments.json"
@@ -8,6 +12,7 @@ TIP = "tip.json"
 SNAPSHOT = "snapshot.json"
 ORIGIN = "origin.json"
 RECORDS = "records"
+PROGRESS = "progress.json"
 
 
 def pointer(genesis: str, netuid: int) -> str:
@@ -21,6 +26,16 @@ def record_name(window: int) -> str:
 @dataclass(frozen=True)
 class Keys:
     run: str  # the first 16 hex digits of its id
+    # Protocol 1 used .bin, for which a CDN caches the answer that an object is missing.
+    upload_extension: str = ".upload"
+
+    @classmethod
+    def of(cls, manifest: Signed[Manifest]) -> Self:
+        return cls(manifest.digest[:16]) if manifest.doc.voters else cls(manifest.digest[:16], ".bin")
+
+    @property
+    def root(self) -> str:
+        return self._key("")
 
     def folder(self, name: str) -> str:
         return self._key(name, "")
@@ -59,7 +74,7 @@ class Keys:
     # A miner's
 
     def upload(self, window: int) -> str:
-        return self._key("uploads", f"{window:08d}.bin")
+        return self._key("uploads", f"{window:08d}{self.upload_extension}")
 
     # A validator's, which also holds the manifest, its amendments and checkpoints
 
@@ -83,11 +98,22 @@ class Keys:
     def origin(self) -> str:
         return self._key(ORIGIN)
 
+    @property
+    def progress(self) -> str:
+        return self._key(PROGRESS)
+
+    @property
+    def latest_certificates(self) -> str:
+        return self._key("certificates.json")
+
+    def certificate(self, step: str) -> str:
+        return self._key("certificates", f"{step}.json")
+
     def record(self, window: int) -> str:
         return self._key(RECORDS, record_name(window))
 
     def mirror(self, window: int, hotkey: str) -> str:
-        return self._key("mirror", f"{window:08d}", f"{hotkey}.bin")
+        return self._key("mirror", f"{window:08d}", f"{hotkey}{self.upload_extension}")
 
     def proposal(self, window: int) -> str:
         return self._key("proposals", f"{window:08d}.json")

@@ -10,15 +10,14 @@ from pydantic import Field, JsonValue, model_validator
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
-from gauntlet.policies.hardened_v3 import HardenedV3
-from neurons.protocol.documents import FormatError, Grown, Signable
+from neurons.protocol.documents import FormatError, Signable
 from neurons.protocol.windows import Timing
 
 MAX_LAYERS = 4096
 MAX_INNER_STEPS = 2**16
 MAX_SLICE_SEQUENCES = 2**20
 MAX_LEARNING_RATE = 2**40  # the most that `sparseloco.apply` takes
-MAX_VALIDATORS = 4096
+MAX_VOTERS = 256
 MAX_HELD_WINDOWS = 1000  # by when error feedback has sent a value, even if it never decays
 FORGOTTEN = 1e-4  # of a window's update
 # The settings by which `transformers` loops as it builds a model.
@@ -31,6 +30,7 @@ Rate = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
 Kept = Annotated[int, Field(ge=1, le=4096)]  # values of each tile
 Momentum = Annotated[float, Field(ge=0, lt=1)]
+Voters = Annotated[dict[Hotkey, Whole], Field(min_length=1, max_length=MAX_VOTERS)]  # with their weights
 
 
 class ModelSpec(Frozen):
@@ -71,7 +71,7 @@ class FinalSpec(Frozen):
         return sum(shard.sequences for shard in self.shards)
 
 
-class DataSpec(Grown):
+class DataSpec(Frozen):
     tokenizer: Digest
     sequence_length: Annotated[int, Field(ge=2, le=2**24)]
     shards: Shards
@@ -94,11 +94,8 @@ class DataSpec(Grown):
             return range(self.sequences, self.sequences + self.final.sequences)
         return range(self.sequences)
 
-    def unused(self) -> tuple[str, ...]:
-        return () if self.final else ("final",)
 
-
-class InnerSpec(Grown):
+class InnerSpec(Frozen):
     """A miner's optimizer, and the schedule of its rate."""
 
     steps: InnerSteps  # H
@@ -121,10 +118,6 @@ class InnerSpec(Grown):
             return None
         return outer_steps - min(max(round(self.decay_share * outer_steps), 1), outer_steps)
 
-    def unused(self) -> tuple[str, ...]:
-        muon, wsd = ("optimizer", "momentum"), ("schedule", "decay_share")
-        return muon * (self.optimizer == "adamw") + wsd * (self.schedule == "cosine")
-
     @property
     def slice_sequences(self) -> int:
         return self.steps * self.batch
@@ -146,17 +139,25 @@ class OuterSpec(Frozen):
     gathered: Annotated[int, Field(ge=1, le=1024)] = 20  # G
 
 
-class AgreementSpec(Frozen):
-    quorum: Share = 0.1  # of the stake that may vote
-    # If named, only these vote.
-    validators: Annotated[tuple[Hotkey, ...], Field(max_length=MAX_VALIDATORS)] | None = None
+class SyncSpec(Frozen):
     checkpoint_steps: Whole = 10
     sync_values: Annotated[int, Field(ge=1, le=256)] = 64
 
 
+class AgreementSpec(SyncSpec):
+    voters: Voters | None = None  # None is the owner alone
+
+
+class StakeAgreement(SyncSpec):
+    """That of manifests up to version 3, whose steps were chosen by stake. Such a run is only read."""
+
+    quorum: Share
+    validators: Annotated[tuple[Hotkey, ...], Field(max_length=4096)] | None
+
+
 class Manifest(Signable):
     KIND = "manifest"
-    VERSION = 3  # 2 adds Muon, the wsd schedule and final data, and 3 adds `hardened` v3
+    VERSION = 4  # 2 adds Muon, the wsd schedule and final data, 3 `hardened` v3, and 4 the voters
     MAX_BYTES = 16 * 2**20
     MAX_VALUES = 600_000  # three for each shard, of which 182,000 fill the bytes
     MAX_CONTAINERS = 200_000
@@ -169,7 +170,7 @@ class Manifest(Signable):
     inner: InnerSpec
     outer: OuterSpec
     timing: Timing
-    agreement: AgreementSpec = AgreementSpec()
+    agreement: AgreementSpec | StakeAgreement = AgreementSpec()
     policy: Policy
     burn: Share = 0.0
 
@@ -178,18 +179,24 @@ class Manifest(Signable):
         return self.owner
 
     @property
-    def written_version(self) -> int:
-        if isinstance(self.policy, HardenedV3):
-            return 3
-        return (
-            2 if self.inner.optimizer != "adamw" or self.inner.schedule != "cosine" or self.data.final else 1
-        )
+    def voters(self) -> dict[str, int]:
+        """Their weights, heaviest first. A run of protocol 1 has none."""
+        if isinstance(self.agreement, StakeAgreement):
+            return {}
+        named = self.agreement.voters or {self.owner: 1}
+        return dict(sorted(named.items(), key=lambda voter: (-voter[1], voter[0])))
+
+    @property
+    def milestones(self) -> set[int]:
+        """The counts of applied steps whose checkpoints are kept for good."""
+        decay, final = self.inner.decay_from(self.outer.steps), self.data.final
+        return {0, decay or 0, final.from_step if final else 0, self.outer.steps}
 
     @classmethod
     def _from_fields(cls, labels: dict[str, Any], fields: bytes) -> Self:
         manifest = super()._from_fields(labels, fields)
-        if labels["version"] < manifest.written_version:
-            raise FormatError(f"the manifest has options that its format, {labels['version']}, lacks")
+        if (labels["version"] >= 4) != bool(manifest.voters):
+            raise FormatError(f"the manifest's agreement is not that of its format, {labels['version']}")
         return manifest
 
     @model_validator(mode="after")
@@ -202,13 +209,6 @@ class Manifest(Signable):
             total < needed for total in accumulate(shard.sequences for shard in final.shards)
         ):
             raise ValueError(f"the final data has {final.sequences} sequences, and a window needs {needed}")
-        return self
-
-    @model_validator(mode="after")
-    def _loses_nothing_when_written(self) -> Self:
-        for name in self.inner.unused():
-            if getattr(self.inner, name) != InnerSpec.model_fields[name].default:
-                raise ValueError(f"inner.{name} is set, but its optimizer and schedule do not use it")
         return self
 
     @model_validator(mode="after")

@@ -16,6 +16,8 @@ _MARKS = bytes(_KINDS.get(byte, ord(".")) for byte in range(256))
 def excess(data: bytes, max_values: int, max_containers: int) -> str | None:
     """The limit that the text is past, if any. Whether it is JSON at all is for the parser to say."""
     marks, quoted, depth, values, containers = _marks(data), False, 0, 0, 0
+    if len(marks) <= min(max_values, max_containers) and marks.count(OPEN) <= MAX_DEPTH and LONG not in marks:
+        return None  # most documents are too small to pass a limit
     for start in range(0, len(marks), CHUNK_BYTES):
         chunk = np.frombuffer(marks, np.uint8)[start : start + CHUNK_BYTES]
         inside = np.logical_xor.accumulate(chunk == QUOTE) ^ quoted

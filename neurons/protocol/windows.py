@@ -10,6 +10,7 @@ from gauntlet.evidence import Count, Frozen
 
 Phase = Annotated[int, Field(ge=4, le=10_000)]  # finality takes two or three blocks, and a write one more
 FINALITY_BLOCKS = 3
+STALLED_BLOCKS = 25  # finality that is this late has stalled
 
 
 def writes_an_epoch(tempo_blocks: int, window_blocks: int) -> int:

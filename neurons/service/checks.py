@@ -136,5 +136,6 @@ QUICK = (
     Check("published key", published_key, ("bucket",)),
     Check("manifest", run_checks.manifest, ("chain",)),
     Check("address", address, ("bucket", "manifest")),
-    Check("quorum", run_checks.quorum, ("manifest",)),
+    Check("voter", run_checks.voter, ("wallet", "manifest")),
+    Check("quorum", run_checks.quorum, ("wallet", "manifest")),
 )

@@ -13,12 +13,13 @@ from neurons.discovery import Finder, NoRun
 from neurons.errors import UserError
 from neurons.events import note
 from neurons.node import surviving
+from neurons.protocol.progress import Cause, Stall
+from neurons.protocol.windows import STALLED_BLOCKS
 from neurons.run import Run
 from neurons.service.roles import Role
 
 POLLS_A_BLOCK = 4  # once the awaited block is near
 TIDY_BLOCKS = 2  # the least wait that leaves time for it
-STALLED_BLOCKS = 25
 RETRY_S = 3.0
 
 
@@ -98,7 +99,9 @@ class Driver:
             pause = min(max((block - final - 1) / 2, 1 / POLLS_A_BLOCK), 0.5 if final == last else 4)
             last, stalled = final, stalled + pause if final == last else 0.0
             if stalled > STALLED_BLOCKS:
-                logger.warning("The chain has finalized nothing since block {:,}", final)
+                remedy = Stall(window=role.node.window.number, cause=Cause.NO_FINALITY).remedy
+                message = f"The chain has finalized nothing since block {final:,}. {remedy}"
+                note("stalled", message, "WARNING", stalled=1, cause=Cause.NO_FINALITY.value)
                 stalled = -4.0 * STALLED_BLOCKS
             self.sleep(pause * block_time_s)
 

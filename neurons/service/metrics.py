@@ -20,6 +20,7 @@ GAUGES = {
     "block": "The last final block that the node looked at",
     "window": "The window that the node is in",
     "step": "Steps with updates that the node has applied",
+    "stalled": "1 if the last window did not move the model, or the node cannot follow it",
     "incentive": "This hotkey's incentive on chain",
     "immune_blocks": "Blocks until this hotkey can be evicted",
     "weights_age_blocks": "Blocks since the chain accepted this hotkey's weights, or its registration",

@@ -1,81 +1,58 @@
-"""Deleting what no node needs any more. Records, data and the first model are never deleted."""
+"""Deleting what no node needs any more. Records, steps, certificates and data are never deleted."""
 
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 
+from neurons.protocol.amendments import Terms
 from neurons.protocol.keys import Keys
+from neurons.protocol.pointers import Saved
 from neurons.storage import Bucket
-from neurons.storage.fetch import NotFound
-from neurons.validation.shelf import Shelf
+from neurons.validation.shelf import kept_for_good
 from neurons.validator import Validator
 
 # A node may be halfway through the older one when a newer appears.
 KEPT_CHECKPOINTS = 2
-STEPS_READ = 256  # in one pass, so that a long backlog holds up no window
 
 
 def prune_miner(bucket: Bucket, keys: Keys, before: int) -> None:
     _delete_windows(bucket, keys.folder("uploads"), range(before))
 
 
-def prune_validator(bucket: Bucket, shelf: Shelf, before: int) -> None:
+def prune_validator(bucket: Bucket, node: Validator, before: int) -> None:
     """A joiner needs a checkpoint and every update since, however old those are."""
-    if cut := _unlist(shelf, before):
-        _delete_before(bucket, shelf, cut)
-
-
-class Pruner:
-    """As `prune_validator`, and also the steps, and what is left of windows in which no step won."""
-
-    def __init__(self, bucket: Bucket, node: Validator) -> None:
-        self.bucket, self.node = bucket, node
-        self._windows: dict[str, int] = {}  # of the steps in the bucket, whose keys do not tell
-
-    def prune(self, before: int) -> None:
-        replica, shelf = self.node.replica, self.node.shelf
-        cut = _unlist(shelf, before)
-        fruitless = range(replica.head.window + 1, before) if replica.arrived else range(0)
-        # Steps go first: a node that finds one counts on its updates.
-        if cut or fruitless:
-            self.bucket.delete([key for key, w in self._steps().items() if w < cut or w in fruitless])
-        if cut:
-            _delete_before(self.bucket, shelf, cut)
-        if fruitless:
-            _delete_updates(self.bucket, shelf.run.keys, fruitless)
-
-    def _steps(self) -> dict[str, int]:
-        folder = self.node.run.keys.folder("steps")
-
-        def read(key: str) -> None:
-            with suppress(NotFound):
-                digest = key.removeprefix(folder).removesuffix(".json")
-                self._windows[key] = self.node.exchange.step([self.bucket.address], digest).window
-
-        held = self.bucket.sizes(folder)
-        self._windows = {key: window for key, window in self._windows.items() if key in held}
-        self.bucket.map(read, [key for key in held if key not in self._windows][:STEPS_READ])
-        return self._windows
-
-
-def _unlist(shelf: Shelf, before: int) -> int:
-    """The first window that must be kept."""
+    if not node.up_to_date or not (saved := node.shelf.saved):
+        return
     # The last checkpoint before the cut stays too, so that every window after the cut can be worked through.
-    older = sum(saved.window <= before for saved in shelf.saved)
-    if len(shelf.saved) < KEPT_CHECKPOINTS or not older:
-        return 0
-    shelf.unlist(min(older - 1, len(shelf.saved) - KEPT_CHECKPOINTS))
-    return shelf.saved[0].window
+    older = sum(each.window <= before for each in saved)
+    recent = saved[max(min(older - 1, len(saved) - KEPT_CHECKPOINTS), 0) :]
+    if _kept(saved, recent, node.run.terms) != list(saved):
+        # The owner may just have named one to go back to.
+        kept = _kept(saved, recent, node.run.refreshed(node.store).terms)
+        # The files go first, since only the catalog tells which of them we meant to delete.
+        delete_checkpoints(bucket, node.run.keys, {each.model for each in saved} - {e.model for e in kept})
+        node.shelf.publish(kept)
+    delete_updates(bucket, node, min(recent[0].window, before), before)
 
 
-def _delete_before(bucket: Bucket, shelf: Shelf, cut: int) -> None:
-    kept = {shelf.run.manifest.first_model, *(saved.model for saved in shelf.saved)}
-    folder = shelf.run.keys.folder("checkpoints")
-    bucket.delete([key for key in bucket.sizes(folder) if key.removeprefix(folder).split("/")[0] not in kept])
-    _delete_updates(bucket, shelf.run.keys, range(cut))
+def delete_checkpoints(bucket: Bucket, keys: Keys, models: Collection[str]) -> None:
+    """Also what is left of any that was never finished."""
+    folder = keys.folder("checkpoints")
+    held = {key: key.removeprefix(folder).partition("/")[0] for key in bucket.sizes(folder)}
+    bucket.delete(
+        [key for key, model in held.items() if model in models or keys.checkpoint_index(model) not in held]
+    )
 
 
-def _delete_updates(bucket: Bucket, keys: Keys, windows: range) -> None:
-    for name in "mirror", "proposals":
-        _delete_windows(bucket, keys.folder(name), windows)
+def delete_updates(bucket: Bucket, node: Validator, cut: int, before: int) -> None:
+    """Those of windows before `cut`, and of windows before `before` that came after the last winner."""
+    fruitless = range(node.tracker.final.window + 1, min(before, node.tracker.tallied + 1))
+    for windows in range(cut), fruitless:
+        for name in ("mirror", "proposals") if windows else ():
+            _delete_windows(bucket, node.run.keys.folder(name), windows)
+
+
+def _kept(saved: Sequence[Saved], recent: Sequence[Saved], terms: Terms) -> list[Saved]:
+    lasting = kept_for_good(saved, terms) | set(recent)
+    return [each for each in saved if each in lasting]
 
 
 def _delete_windows(bucket: Bucket, folder: str, windows: range) -> None:

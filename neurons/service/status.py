@@ -1,16 +1,23 @@
 """A run as anyone can see it, from the chain and the validators' buckets."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from neurons.chain import Chain, Metagraph, Neuron
+from neurons.consensus import stalls
+from neurons.consensus.head import HeadTracker
+from neurons.consensus.history import HistoryReader
+from neurons.consensus.tally import Ballot
 from neurons.discovery import posts
 from neurons.feedback import Feedback
 from neurons.protocol import summary
 from neurons.protocol.commitments import Kind
+from neurons.protocol.finality import is_majority
 from neurons.protocol.manifest import Manifest
+from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.records import Record
-from neurons.protocol.steps import Ballot
+from neurons.protocol.windows import STALLED_BLOCKS
 from neurons.run import Run
 from neurons.storage import Store
 
@@ -21,32 +28,53 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Quorum:
-    active: tuple[str, ...]  # hotkeys
-    share: float  # theirs, of the stake that may vote
-    needed: float
+    active: tuple[str, ...]  # the voters that have voted lately
+    absent: tuple[str, ...]
+    share: float  # of the voters' weight that is active
     met: bool
 
     @classmethod
     def read(cls, run: Run, chain: Chain, joining: str | None = None) -> "Quorum":
-        block = chain.finalized()
-        ballot, slots = run.ballot(chain, block), chain.commitments(block)
+        block, voters = chain.finalized(), run.manifest.voters
+        slots = chain.commitments(block)
         since = block - ACTIVE_WINDOWS * run.manifest.timing.window_blocks
         # Votes alone, since an owner who never validates has named a bucket too. Those in the last run
         # count, since their validators are on their way to this one.
         heard = {
             h for h, post in posts(chain, block).items() if post.kind is Kind.VOTE and slots[h].block >= since
         }
-        active = tuple(hotkey for hotkey in ballot.stakes if hotkey in heard or hotkey == joining)
-        stake = sum(ballot.stakes[hotkey] for hotkey in active)
-        share = stake / sum(ballot.stakes.values()) if stake else 0.0
-        return cls(active, share, run.manifest.agreement.quorum, ballot.makes_quorum(stake))
+        active = tuple(hotkey for hotkey in voters if hotkey in heard or hotkey == joining)
+        absent = tuple(hotkey for hotkey in voters if hotkey not in active)
+        return cls(active, absent, _share(active, voters), is_majority(active, voters))
 
     def __str__(self) -> str:
         if not self.active:
-            return "no validator with stake has voted lately"
-        return (
-            f"validators with {self.share:.0%} of the stake are voting, and the quorum is {self.needed:.0%}"
-        )
+            return "no voter has voted lately"
+        return f"voters with {self.share:.0%} of the weight are voting, and a step needs over half"
+
+
+@dataclass(frozen=True)
+class RunProgress:
+    """How far the model has come, found as a node that joins would find it."""
+
+    step: int
+    stall: Stall | None = None
+
+    @classmethod
+    def read(cls, run: Run, chain: Chain, store: Store) -> "RunProgress":
+        block = chain.finalized()
+        window = run.terms.at(block)
+        if block < window.open:
+            return cls(0)
+        history = HistoryReader(run, store)
+        tracker = HeadTracker(chain, history, must_be_sure=True)
+        try:
+            head = tracker.head(window)
+        except stalls.Stalled as error:
+            return cls(tracker.final.applied, Stall(window=window.number, cause=error.cause))
+        if head.applied < run.manifest.outer.steps and chain.head() - block > STALLED_BLOCKS:
+            return cls(head.applied, Stall(window=window.number, cause=Cause.NO_FINALITY))
+        return cls(head.applied, stalls.diagnose(history, tracker.ballot, head))
 
 
 def look(run: Run, chain: Chain, store: Store) -> Json:
@@ -56,13 +84,17 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
     feedback, quorum = Feedback(store, run.id, ballot.addresses), Quorum.read(run, chain)
     record, catalog = feedback.latest_record(), next(feedback.catalogs(), None)
     saved = catalog.checkpoints[-1] if catalog else None
-    step = max(_step_after(record), saved.applied if saved else 0)
+    if run.manifest.voters:
+        progress = RunProgress.read(run, chain, store)
+    else:  # a run of protocol 1 has no certificates
+        progress = RunProgress(max(_step_after(record), saved.applied if saved else 0))
+    step, stall = progress.step, progress.stall
     phase, deadline = window.phase(block) if block >= window.open else ("waiting", window.open)
     finished = step >= run.manifest.outer.steps
-    every = posts(chain, block)
-    buckets = {h: every[h].address for h in ballot.stakes if h in every and every[h].kind is not Kind.SEAL}
+    every, may_validate = posts(chain, block), {*ballot.voters, *ballot.permitted}
+    buckets = {h: every[h].address for h in every if h in may_validate and every[h].kind is not Kind.SEAL}
     validators = [
-        _validator(graph.neurons[h], ballot, quorum, block) | {"address": buckets[h]} for h in buckets
+        _validator(graph.neurons[h], graph, ballot, quorum, block) | {"address": buckets[h]} for h in buckets
     ]
     ages = [v["weights_age_blocks"] for v in validators if v["weights_age_blocks"] is not None]
     sealers = every.keys() - buckets.keys()
@@ -88,7 +120,9 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
         "recorded_window": record.window if record else None,
         "recorded_by": record.validator if record else None,
         "burned_share": record.burned if record else None,
-        "quorum": {"met": quorum.met, "share": quorum.share, "needed": quorum.needed},
+        "quorum": {"met": quorum.met, "share": quorum.share, "needed": 0.5},
+        "voters": list(ballot.voters),
+        "stalled": stall and stall.model_dump(mode="json") | {"reason": stall.reason, "remedy": stall.remedy},
         "weights_age_blocks": min(ages, default=None),
         "validators": validators,
         "miners": [
@@ -116,12 +150,18 @@ def _step_after(record: Record | None) -> int:
     return proposed.applied + (record.winner == proposed.digest and bool(proposed.updates))
 
 
-def _validator(neuron: Neuron, ballot: Ballot, quorum: Quorum, block: int) -> Json:
+def _share(hotkeys: Iterable[str], weights: Mapping[str, int]) -> float:
+    held = sum(weights.get(hotkey, 0) for hotkey in hotkeys)
+    return held / sum(weights.values()) if held else 0.0
+
+
+def _validator(neuron: Neuron, graph: Metagraph, ballot: Ballot, quorum: Quorum, block: int) -> Json:
     has_set = neuron.weights_set_at > neuron.registered_at
     return {
         "uid": neuron.uid,
         "hotkey": neuron.hotkey,
-        "stake_share": neuron.stake / sum(ballot.stakes.values()),
+        "stake_share": _share([neuron.hotkey], {h: graph.neurons[h].stake for h in ballot.permitted}),
+        "vote_share": _share([neuron.hotkey], ballot.voters),
         "voting": neuron.hotkey in quorum.active,
         "weights_age_blocks": block - neuron.weights_set_at if has_set else None,
     }

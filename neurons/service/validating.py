@@ -5,7 +5,8 @@ from neurons.node import surviving
 from neurons.run import Run
 from neurons.service import retention
 from neurons.service.backfill import Backfill
-from neurons.service.copies import Copying
+from neurons.service.copies import DISK, Copying
+from neurons.service.repair import Repair
 from neurons.service.restore import Restore
 from neurons.service.roles import Means
 from neurons.validation.inheritance import Inheritance
@@ -27,21 +28,28 @@ class Validating:
             compute=means.compute,
             workshop=means.workshop,
             also=also,
+            copies=[DISK],
         )
-        self.pruner = retention.Pruner(means.bucket, self.node)
+        self.repair = Repair(self.node, means.bucket, store)
         journal = self.node.journal
         self.backfill, journal.restore = Backfill(store, journal.ledger), Restore(store, journal.ledger)
         if standings_from:
             journal.inheritance = Inheritance(standings_from, self.node.hotkey, means.chain, means.bucket)
 
     def tidy(self) -> None:
+        with surviving("collect the voters' signatures"):
+            self.node.certifier.collect()
+        with surviving("check what we have published"):
+            self.repair.check()
         with surviving("mend the copy of our records"):
             self.backfill.step()
         if keep := self.means.keep_windows:
-            self.pruner.prune(self.node.window.number - keep)
+            retention.prune_validator(self.means.bucket, self.node, self.node.window.number - keep)
 
     def close(self) -> None:
         """All that it knows is in its bucket already."""
 
     def leave(self) -> None:
-        self.node.checkpoint()
+        if self.node.up_to_date:
+            self.node.checkpoint()
+            self.node.certifier.collect()

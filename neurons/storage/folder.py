@@ -52,10 +52,11 @@ class FolderStore:
         home, sizes = self.root / self.address.removeprefix(SCHEME), {}
         above = prefix.rpartition("/")[0]
         for folder, _, names in os.walk(self.path(self.address, above) if above else home, onerror=fail):
-            for path in (Path(folder, name) for name in names if PART.fullmatch(name)):
-                if (key := path.relative_to(home).as_posix()).startswith(prefix):
+            within = Path(folder).relative_to(home).parts
+            for name in filter(PART.fullmatch, names):
+                if (key := "/".join((*within, name))).startswith(prefix):
                     try:
-                        sizes[key] = path.stat().st_size
+                        sizes[key] = Path(folder, name).stat().st_size
                     except OSError as error:
                         fail(error)
         return dict(sorted(sizes.items()))

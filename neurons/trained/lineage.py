@@ -1,4 +1,7 @@
-"""Which model a run had after each count of applied steps, as one validator has signed it."""
+"""Which model a run had after each count of applied steps, on the history that its voters have signed.
+
+A run of protocol 1 has no voters. Its history is the one that a validator's records tell.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,10 +9,13 @@ from dataclasses import dataclass, replace
 
 from neurons.audit.ledger import Mismatch
 from neurons.audit.recompute.history import History
+from neurons.consensus.history import HistoryReader
+from neurons.protocol.amendments import Amendments
 from neurons.protocol.documents import FormatError, read_signed
 from neurons.protocol.pointers import Catalog, Saved
 from neurons.protocol.records import Record
 from neurons.protocol.steps import Step
+from neurons.run import Run
 from neurons.storage.fetch import NotFound, fetch
 
 
@@ -18,7 +24,6 @@ class Stage:
     """The model after some count of applied steps."""
 
     model: str | None = None  # its hash, which nothing names yet if its step has only just won
-    start_of: Step | None = None
     result_of: Step | None = None
 
 
@@ -35,6 +40,11 @@ class Lineage:
     def latest(self) -> int:
         return max(self.stages)
 
+    @property
+    def recorded(self) -> int:
+        """How far the validator's records say that the run has come."""
+        return max(self._proposed, default=0)
+
     def refresh(self) -> None:
         """Take in what is new. Call it again after an Outage."""
         try:
@@ -43,15 +53,42 @@ class Lineage:
             self.mismatch = None
         except Mismatch as mismatch:
             self.mismatch = mismatch
+        self.stages = self._certified_stages() if self.walk.manifest.doc.voters else self._recorded_stages()
+
+    def _certified_stages(self) -> dict[int, Stage]:
+        holdings = self.history.holdings
+        stages = {0: Stage(self.walk.manifest.doc.first_model)}
+        for result in HistoryReader(self._amended_run(), holdings, peers=holdings.addresses).certified()[:1]:
+            stages[result.final.applied] = Stage(result.model)
+            for step in self._ancestors(result.final.step):
+                if step.updates:
+                    stages[step.applied + 1] = replace(stages[step.applied + 1], result_of=step)
+                    stages[step.applied] = Stage(step.model)
+        return stages
+
+    def _amended_run(self) -> Run:
+        """With the longest list of amendments at hand, since a removed voter would show a shorter one."""
+        holdings = self.history.holdings
+        runs = [Run(self.walk.manifest, holdings.address)]
+        for address in holdings.addresses:
+            key, limit = self.history.keys.amendments, Amendments.MAX_BYTES + 1
+            if data := holdings.read(address, key, limit=limit, timeout_s=0):
+                with suppress(FormatError):
+                    run = replace(runs[0], amendments=read_signed(Amendments, data))
+                    if run.terms.changes:
+                        runs.append(run)
+        return max(runs, key=lambda run: len(run.terms.changes))
+
+    def _recorded_stages(self) -> dict[int, Stage]:
         won = self._won()
         stages = {0: Stage(self.walk.manifest.doc.first_model)}
         stages |= {saved.applied: Stage(saved.model) for saved in self._catalog() if self._stands(saved)}
         # The winners last, since a proposal may be from a branch that was given up.
-        stages |= {step.applied: Stage(step.model, step) for step in (*self._proposed.values(), *won)}
+        stages |= {step.applied: Stage(step.model) for step in (*self._proposed.values(), *won)}
         for step in won:
             if step.updates:
                 stages[step.applied + 1] = replace(stages.get(step.applied + 1, Stage()), result_of=step)
-        self.stages = stages
+        return stages
 
     def _note(self, record: Record) -> None:
         step = record.proposed

@@ -53,7 +53,7 @@ class Trained:
         self.compute = Compute.choose(device, "fp32", trains=False)
         self.walk = walk = choose(whence.records).walk
         self.run, self.manifest = walk.ledger.run, walk.manifest.doc
-        self.keys = Keys(self.run[:16])
+        self.keys = Keys.of(walk.manifest)
         self.holdings = self._locate(whence)
         self.tokenizer_json = self._read_tokenizer()  # first, since building a large model takes minutes
         self.network: Any = _built(self.manifest.model, self.compute.device)
@@ -97,6 +97,11 @@ class Trained:
         lineage = self.lineage
         if lineage.mismatch and step not in lineage.stages:
             raise Damaged(f"the records do not hold up: {lineage.mismatch}. {self._choices()}")
+        if step is None and lineage.latest == 0 and lineage.recorded > 1:
+            raise Gone(
+                f"the records at {self.walk.source.name} reach step {lineage.recorded}, but no certificate "
+                "of the run's voters is there, so no model can be shown to be final; name a voter's bucket"
+            )
         step = lineage.latest if step is None else step
         if step > lineage.latest:
             raise Gone(f"the run has no step {step}: its latest is {lineage.latest}. {self._choices()}")

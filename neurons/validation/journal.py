@@ -48,7 +48,7 @@ class Journal:
         self._copied = 0  # amendments that lie beside our records
         self._tip: Tip | None = None
         self._saved_at: int | None = None  # the `next_window` of the last snapshot that we wrote
-        self._recovered = False
+        self.recovered = False
 
     def adopt(self, run: Run) -> None:
         self.run, self.ledger.terms = run, run.terms
@@ -64,9 +64,9 @@ class Journal:
         self._copy_amendments()
         # Or a long spell without records would be searched at every restart. Not straight after a start,
         # when `recall` may still ask for every record that was folded.
-        if self._recovered and unread < window:
+        if self.recovered and unread < window:
             self._save(tip)
-        self._recovered = True
+        self.recovered = True
 
     def write(
         self, intake: Intake, evidence: Evidence, loss: float, proposed: Step, winner: str | None
@@ -210,6 +210,3 @@ def _announce(record: Record) -> None:
         miners_gathered=gathered,
         burned_share=record.burned,
     )
-    if record.winner is None:
-        cause = "the vote was split, or had no quorum; `gauntlet status` tells which"
-        note("no_step", f"No step won window {record.window}: {cause}", "WARNING")

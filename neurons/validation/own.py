@@ -1,11 +1,13 @@
 """Reading an object of our own, where a read that was cut off must not be taken for damage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
+from loguru import logger
+
 from neurons.errors import Outage
-from neurons.protocol.documents import FormatError
+from neurons.protocol.documents import D, FormatError, read_signed
 from neurons.storage import Store, StoreError
 
 Parsed = TypeVar("Parsed")
@@ -14,6 +16,17 @@ READ_TIMEOUT_S = 60.0
 READS = 8
 FAILED_READS = 3  # fewer, since each may have taken the whole timeout
 ALIKE = 3  # reads running that must give the same bad bytes
+
+
+def read_own_document(store: Store, homes: Sequence[str], key: str, kind: type[D]) -> D | None:
+    """From our bucket or, if it is missing or damaged there, from our other copies."""
+    for address in dict.fromkeys([store.address, *homes]):
+        try:
+            if signed := read_own(store, key, partial(read_signed, kind), kind.MAX_BYTES, address):
+                return signed.doc
+        except FormatError as error:
+            logger.warning("A copy of our {} is damaged: {}", key, error)
+    return None
 
 
 def read_own(

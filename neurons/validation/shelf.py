@@ -1,67 +1,100 @@
-"""A validator's checkpoints, and the signed catalog that lists them."""
+"""A validator's checkpoints, the signed catalog that lists them, and which of them are kept for good."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections import defaultdict
+from collections.abc import Sequence
 
-from loguru import logger
-from torch import Tensor
-
-from neurons.protocol.documents import FormatError, Signer, read_signed, sign
+from neurons.protocol.amendments import Terms
+from neurons.protocol.documents import Signer, sign
 from neurons.protocol.pointers import Catalog, Saved
-from neurons.replica import Head
-from neurons.run import Run
+from neurons.replica import Head, Replica
 from neurons.storage import Store
-from neurons.training.weights import Weights
-from neurons.validation.own import read_own
+from neurons.validation.own import read_own_document
 
-LISTED = 1000  # the newest; older ones stay in the bucket until they are pruned
+LISTED = 1000  # the newest, besides those that are kept for good; only an archive has more
 
 
 class Shelf:
-    def __init__(self, run: Run, key: Signer, store: Store) -> None:
-        self.run, self.key, self.store = run, key, store
+    def __init__(self, replica: Replica, key: Signer, store: Store) -> None:
+        self.replica = replica
+        self.key = key
+        self.store = store
         self._saved: tuple[Saved, ...] | None = None
 
     @property
     def saved(self) -> tuple[Saved, ...]:
+        """Oldest first."""
         if self._saved is None:
-            key = self.run.keys.catalog
-            try:
-                catalog = read_own(self.store, key, partial(read_signed, Catalog), Catalog.MAX_BYTES)
-                self._saved = catalog.doc.checkpoints if catalog else ()
-            except FormatError as error:
-                logger.warning("Our {} is damaged, and is begun again: {}", key, error)
-                self._saved = ()
+            homes, key = self.replica.history.homes, self.replica.run.keys.catalog
+            catalog = read_own_document(self.store, homes, key, Catalog)
+            self._saved = catalog.checkpoints if catalog else ()
         return self._saved
 
-    def wants(self, head: Head, loaded: str | None) -> bool:
-        """`loaded` is the checkpoint, if any, through which we came to this head since we were last asked."""
-        every, first = self.run.manifest.agreement.checkpoint_steps, self.run.manifest.first_model
-        last = self.saved[-1] if self.saved else Saved(model=first, applied=0, window=0)
-        if head.window < last.window:
-            return False
-        # Our bucket alone must lead a joiner to the head, and a jump by checkpoint leaves a gap in it.
-        if head.model != last.model and (head.applied % every == 0 or loaded not in (None, last.model)):
+    def is_due(self) -> bool:
+        """Whether the model that we hold needs a checkpoint, or a later entry in the catalog."""
+        head, manifest = self.replica.head, self.replica.run.manifest
+        every = manifest.agreement.checkpoint_steps
+        if not self.saved or self._came_by_another_checkpoint():
             return True
-        # Also when the model stands still, or else nothing could be pruned.
+        last = self.saved[-1]
+        if head.model != last.model and (
+            head.applied in manifest.milestones or head.applied // every != last.applied // every
+        ):
+            return True
+        # Also when the model stands still, or a joiner would walk through ever more empty steps.
         return head.window - last.window >= 2 * every
 
-    def add(self, params: Mapping[str, Tensor] | Weights, saved: Saved, again: bool = False) -> bool:
-        """False if it is there already. With `again`, it is then listed once more, for the later window."""
-        new = saved.model not in (self.run.manifest.first_model, *(old.model for old in self.saved))
-        if new:
-            Weights.of(params).save(self.store, self.run.keys)
-        if new or again:
-            self._publish((*self.saved, saved)[-LISTED:])
-        return new
+    def add(self, rewrite: bool = False) -> bool:
+        """List the model that we hold. False if its files were there already, and so were not written."""
+        head = self.replica.head
+        is_listed = bool(self.saved) and self.saved[-1].model == head.model
+        writes = rewrite or not is_listed or self._came_by_another_checkpoint()
+        if writes:
+            self.replica.weights.save(self.store, self.replica.run.keys)
+        listed = (*(saved for saved in self.saved if saved != _entry(head)), _entry(head))
+        lasting = kept_for_good(listed, self.replica.run.terms)
+        self.publish([*(saved for saved in listed[:-LISTED] if saved in lasting), *listed[-LISTED:]])
+        self.replica.loaded = None
+        return writes
 
-    def unlist(self, count: int) -> None:
-        """Drop the oldest from the catalog, before their files are deleted."""
-        if count:
-            self._publish(self.saved[count:])
-
-    def _publish(self, saved: tuple[Saved, ...]) -> None:
-        catalog = Catalog(run=self.run.id, validator=self.key.ss58_address, checkpoints=saved)
+    def publish(self, saved: Sequence[Saved]) -> None:
+        run = self.replica.run
+        catalog = Catalog(run=run.id, validator=self.key.ss58_address, checkpoints=tuple(saved))
         self._saved = None  # if the write fails, it may have landed all the same
-        self.store.write(self.run.keys.catalog, sign(catalog, self.key).data)
-        self._saved = saved
+        self.store.write(run.keys.catalog, sign(catalog, self.key).data)
+        self._saved = catalog.checkpoints
+
+    def _came_by_another_checkpoint(self) -> bool:
+        """Then our bucket alone does not lead a joiner from our last one to the head."""
+        return self.replica.loaded not in (None, self.saved[-1].model)
+
+
+def kept_for_good(saved: Sequence[Saved], terms: Terms) -> set[Saved]:
+    """The milestones, the targets of rollbacks, and a series whose gaps double with age.
+
+    A branch that a rollback has left keeps its series and its last checkpoint, in case that was a mistake.
+    """
+    manifest = terms.revisions[0]
+    targets = {target.model for target in terms.rollbacks.values()}
+    branches = defaultdict[int, list[Saved]](list)
+    # A model that stood still is listed several times, and its first entry stands for all.
+    for each in sorted({entry.model: entry for entry in reversed(saved)}.values(), key=lambda s: s.window):
+        branches[terms.last_rollback(each.window)].append(each)
+    kept = set[Saved]()
+    for branch in branches.values():
+        kept |= {each for each in branch if each.applied in manifest.milestones or each.model in targets}
+        kept |= {branch[-1], *_thinned(branch, manifest.agreement.checkpoint_steps)}
+    return kept
+
+
+def _thinned(branch: Sequence[Saved], span: int) -> set[Saved]:
+    """Cut the steps into spans, and keep the first checkpoint of the last two. Again with twice the span."""
+    kept, latest = set[Saved](), branch[-1].applied
+    while span <= latest:
+        firsts = {each.applied // span: each for each in reversed(branch)}
+        kept |= {first for number, first in firsts.items() if number >= latest // span - 1}
+        span *= 2
+    return kept
+
+
+def _entry(head: Head) -> Saved:
+    return Saved(model=head.model, applied=head.applied, window=head.window + 1)

@@ -1,17 +1,18 @@
 """A validator's part in choosing one window's step."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from loguru import logger
 
 from gauntlet import gather, scoring
 from neurons.chain import Chain
-from neurons.exchange import LEAST_TIMEOUT_S, Exchange
+from neurons.chain.posting import post
+from neurons.exchange import LEAST_TIMEOUT_S
 from neurons.protocol.commitments import Kind
+from neurons.protocol.finality import Final
 from neurons.protocol.steps import Contribution, Step
-from neurons.protocol.windows import Window
 from neurons.replica import Head
 from neurons.validation.intake import Intake
 from sparseloco import Payload
@@ -66,15 +67,16 @@ class Voting:
         by showing each of us another proposal, loses the lead; and one that serves well keeps it.
         """
         ballot = self.run.ballot(self.chain, self.window.propose)
-        addresses, number = ballot.addresses, self.window.number
+        number, voters = self.window.number, self.run.manifest.voters
+        addresses = {hotkey: address for hotkey, address in ballot.addresses.items() if hotkey in voters}
         # After a restart, our own bucket may hold one that we have yet to check again.
         unread = {h: address for h, address in addresses.items() if not (self.proposal and h == self.hotkey)}
         proposals = self.intake.exchange.proposals(unread, number)
         proposals = {hotkey: step for hotkey, step in proposals.items() if self._well_formed(step)}
         if self.proposal and self.hotkey in addresses:
             proposals[self.hotkey] = self.proposal
-        line = [hotkey for hotkey in ballot.line(number, number - self.head.applied) if hotkey in proposals]
-        common = _common(proposals, ballot.stakes)
+        line = [hotkey for hotkey in ballot.proposer_order(number - self.head.applied) if hotkey in proposals]
+        common = _common(proposals, voters)
         for hotkey in sorted(line, key=lambda hotkey: not _mostly(common, proposals[hotkey])):
             if self.proposal and hotkey == self.hotkey:
                 break
@@ -83,10 +85,11 @@ class Voting:
             logger.warning("The proposal of {} does not pass our checks", hotkey)
         return None
 
-    better_staked = leading
-
-    def vote(self, step: Step) -> None:
-        cast(step, self.intake.exchange, self.chain, self.window)
+    def vote(self, step: Step, head: Final) -> Iterator[int]:
+        """The step goes into our bucket first, so that whoever sees the vote can fetch it."""
+        self.store.write(self.run.keys.step(step.digest), step.encode())
+        vote = self.run.commitment(Kind.VOTE, self.window, step.digest, self.store.address, head)
+        yield from post(self.chain, vote, expires=self.window.close)
 
     def _well_formed(self, step: Step) -> bool:
         """Whether it extends our head with sealed updates, none of them twice."""
@@ -115,20 +118,13 @@ class Voting:
         return self.head.extended(self.window.number, self.run.revision, parts)
 
 
-def cast(step: Step, exchange: Exchange, chain: Chain, window: Window) -> None:
-    """The step goes into our bucket first, so that whoever sees the vote can fetch it."""
-    run, store = exchange.run, exchange.store
-    store.write(run.keys.step(step.digest), step.encode())
-    chain.commit(run.commitment(Kind.VOTE, window, step.digest, store.address), expires=window.close)
-
-
-def _common(proposals: Mapping[str, Step], stakes: Mapping[str, int]) -> set[Contribution]:
-    """The updates that over half of the proposing stake has chosen."""
+def _common(proposals: Mapping[str, Step], weights: Mapping[str, int]) -> set[Contribution]:
+    """The updates that over half of the proposing weight has chosen."""
     backing = Counter[Contribution]()
     for hotkey, step in proposals.items():
-        backing.update(dict.fromkeys(step.updates, stakes[hotkey]))
-    total = sum(stakes[hotkey] for hotkey in proposals)
-    return {part for part, stake in backing.items() if 2 * stake > total}
+        backing.update(dict.fromkeys(step.updates, weights[hotkey]))
+    total = sum(weights[hotkey] for hotkey in proposals)
+    return {part for part, weight in backing.items() if 2 * weight > total}
 
 
 def _mostly(common: set[Contribution], step: Step) -> bool:

@@ -18,7 +18,7 @@ class Run:
         return self.buckets / name / "runs" / self.net.run.keys.run
 
     def mirror(self, window, name):
-        return self.folder / "mirror" / f"{window:08d}" / f"{self.net.hotkey(name)}.bin"
+        return self.folder / "mirror" / f"{window:08d}" / f"{self.net.hotkey(name)}.upload"
 
     def forge(self, window, lie):
         """As a validator that lies from the start would: the weights, links and tip all fit the lie."""

@@ -5,19 +5,24 @@ from functools import cache
 
 import sparseloco
 from gauntlet.policies.hardened import HardenedV1
-from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons.audit.replay import replay
 from neurons.chain.embedded import Limits
+from neurons.consensus.history import HistoryReader
 from neurons.local.recipe import Recipe
 from neurons.local.subnet import OWNER, Subnet, throwaway_key
 from neurons.miner import Miner
-from neurons.owner.amend import Request, amended
+from neurons.node import surviving
+from neurons.owner.amend import Request, amended, checkpoint_at
 from neurons.owner.sizing import Room
 from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import read_signed
 from neurons.protocol.manifest import AgreementSpec, InnerSpec, OuterSpec
 from neurons.protocol.records import Record
 from neurons.run import Run
+from neurons.service.roles import Means
+from neurons.service.status import look
+from neurons.service.validating import Validating
 from neurons.storage import StoreError
 from neurons.training.text import read_corpus
 from neurons.validator import Validator
@@ -28,6 +33,7 @@ TINY = Recipe(
     inner=InnerSpec(steps=5, batch=4, lr=1e-2, warmup_steps=2),
     policy=HardenedV1(sample=16),
     agreement=AgreementSpec(checkpoint_steps=3),
+    voters={"v": 1},
     uids=10,
     max_slices=2,
     vocabulary=300,
@@ -43,8 +49,7 @@ LEARNER = {
     "inner": InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
     "policy": HardenedV1(),
 }
-# The toy model's policy, as the last release has it.
-TOY_V2 = HardenedV2(sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0)
+DEFAULT_POLICY = HardenedV3(sample=8, trace_sample=4)  # with samples that fit the tiny data
 LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)
 
 
@@ -107,6 +112,40 @@ class Net(Subnet):
         self.start(name, node.live())
         return node
 
+    def serve(self, name, **means):
+        """Start a validator with its copy on disk. It tidies up twice a window, as its driver has it do."""
+        connection, folder = self.chain.connect(self.hotkey(name)), self.state(name)
+        means = Means(key=self.key(name), chain=connection, bucket=self.store(name), folder=folder, **means)
+        role = Validating(Run(self.run.signed, self.run.address), means)
+        node = self.nodes[name] = role.node
+
+        def loop():
+            for block in node.live():
+                if block in (node.window.midway, node.window.reveal):
+                    with surviving("tidy up"):
+                        role.tidy()
+                yield block
+
+        self.start(name, loop())
+        return node
+
+    def state(self, name):
+        return self.buckets / ".state" / name
+
+    def status(self):
+        return look(self.run.at(self.now()), self.chain.connect(self.hotkey(OWNER)), self.store(OWNER))
+
+    def history(self):
+        """As anyone reads it from the validators' buckets."""
+        ballot = self.run.ballot(self.chain.connect(self.hotkey(OWNER)), self.chain.head - 2)
+        return HistoryReader(self.run, self.store(OWNER), peers=ballot.addresses.values())
+
+    def name_voters(self, **weights):
+        return self.amend(voters={self.hotkey(name): weight for name, weight in weights.items()})
+
+    def go_back(self, step):
+        return self.amend(back_to=checkpoint_at(self.history(), step))
+
     def amend(self, **request):
         """As `gauntlet run amend` does it."""
         store, room = self.store(OWNER), Room(tempo_blocks=self.chain.limits.tempo_blocks)
@@ -144,34 +183,38 @@ class Net(Subnet):
         names = {self.hotkey(name): name for name in self.nodes}
         return [names[part.hotkey] for part in self.record(window, validator).proposed.updates]
 
+    def vote(self, name, window, digest, head=None):
+        vote = self.run.commitment(Kind.VOTE, self.window(window), digest, f"folder:{name}", head)
+        self.chain.commit(self.hotkey(name), vote, self.window(window).close)
+
     def hashes(self, names=None):
         return {sparseloco.model_hash(self.nodes[name].replica.params) for name in names or self._waiting}
+
+    def applied(self):
+        (count,) = {self.nodes[name].replica.head.applied for name in self._waiting}
+        return count
 
     def replay(self, validator="v"):
         return replay(self.path(validator, self.run.keys.tip).parent)
 
 
 class ToyNet(Net):
-    """On the simulation's model, for tests of many windows or nodes. `stakes` are those of v, w, x and y."""
+    """On the simulation's model, for tests of many windows or nodes.
+
+    `stakes` are those of v, w, x and y, and unless `voters` is given, also their weights as voters.
+    """
 
     def __init__(self, folder, miners="abc", stakes=(100,), **options):
+        options.setdefault("voters", dict(zip("vwxy", stakes, strict=False)) or {"v": 1})
         super().__init__(folder, miners, validator=False, **options)
         for name, stake in zip("vwxy", stakes, strict=False):
             self.add(name, Validator, stake)
 
     @staticmethod
-    def draft(gathered=5, scored=8, **changes):
-        return toy.draft(throwaway_key(0, OWNER), gathered, scored, **changes)
+    def draft(gathered=5, scored=8, voters=None, **changes):
+        return toy.draft(throwaway_key(0, OWNER), gathered, scored, voters, **changes)
 
     def recorded(self, validator="v"):
         return sorted(
             int(path.stem) for path in self.path(validator, self.run.keys.record(0)).parent.iterdir()
         )
-
-    def applied(self):
-        (count,) = {self.nodes[name].replica.head.applied for name in self._waiting}
-        return count
-
-    def vote(self, name, window, digest):
-        vote = self.run.commitment(Kind.VOTE, self.window(window), digest, f"folder:{name}")
-        self.chain.commit(self.hotkey(name), vote, self.window(window).close)

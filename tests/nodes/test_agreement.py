@@ -2,10 +2,12 @@
 
 import pytest
 
-from neurons.chain import ChainError, Metagraph, Neuron, Slot
+from neurons.chain import ChainError, Slot
+from neurons.consensus.tally import Ballot
+from neurons.local.subnet import hotkeys
+from neurons.protocol.amendments import Terms
 from neurons.protocol.commitments import Board, Commitment, Kind
-from neurons.protocol.manifest import AgreementSpec
-from neurons.protocol.steps import Ballot, Step
+from neurons.protocol.steps import Step
 from neurons.validator import Validator
 from tests.nodes.harness import Failing, Net, draft
 
@@ -13,8 +15,9 @@ A, B = "aa" * 32, "bb" * 32
 
 
 def three(tmp_path, **hooks):
-    net = Net(tmp_path, "ab", validator=False)
-    for name, stake in [("v", 40), ("w", 35), ("x", 25)]:
+    voters = {"v": 40, "w": 35, "x": 25}
+    net = Net(tmp_path, "ab", validator=False, voters=voters)
+    for name, stake in voters.items():
         net.add(name, Validator, stake, **hooks.get(name, {}))
     return net
 
@@ -54,7 +57,7 @@ def test_the_others_carry_on_when_the_largest_stops(tmp_path):
     ],
     ids=["one update twice", "an update that was not sealed", "another parent", "another model"],
 )
-def test_an_unsound_proposal_gets_no_votes_whatever_its_stake(tmp_path, forge):
+def test_an_unsound_proposal_gets_no_votes_whatever_its_weight(tmp_path, forge):
     def write(real, key, data):
         if "/proposals/" in key:
             step = Step.decode(data)
@@ -67,39 +70,34 @@ def test_an_unsound_proposal_gets_no_votes_whatever_its_stake(tmp_path, forge):
 
 
 @pytest.mark.parametrize(
-    ("votes", "named", "winner"),
+    ("votes", "winner"),
     [
-        ({"big": A, "mid": B}, None, A),
-        ({"big": A, "mid": B, "small": B}, None, None),  # exactly half each
-        ({"mid": B}, None, B),
-        ({"small": B}, None, None),  # under the quorum
-        ({"mid": B, "nopermit": A}, None, B),
-        ({"big": A, "small": B}, ("small",), B),
-        ({"big": (A, 1), "mid": B}, None, None),  # a slot written after the close could have held any vote
-        ({"big": A, "mid": (B, 1)}, None, A),
-        ({}, None, None),
+        ({"big": A, "small": A}, A),
+        ({"big": A, "small": A, "mid": B}, A),
+        ({"big": A}, None),  # exactly half, though nobody voted against it
+        ({"mid": B, "small": B}, None),
+        ({"big": A, "mid": B, "small": B}, None),
+        ({"big": A, "stranger": A}, None),
+        ({"big": A, "mid": (A, 1)}, None),  # a slot written after the close could have held any vote
+        ({}, None),
     ],
 )
-def test_a_step_wins_with_over_half_of_a_quorum(votes, named, winner):
-    manifest = draft(agreement=AgreementSpec(validators=named)).manifest.doc
-    stakes = {"big": 50, "mid": 41, "small": 9, "nopermit": 1000}
-    facts = {"coldkey": "", "registered_at": 0, "incentive": 0.0, "weights_set_at": 0}
-    neurons = {
-        h: Neuron(uid=uid, hotkey=h, stake=stake, permit=h != "nopermit", **facts)
-        for uid, (h, stake) in enumerate(stakes.items())
-    }
-    slots = {}
-    for hotkey, vote in votes.items():
+def test_a_step_wins_with_over_half_of_all_the_voters_weight(votes, winner):
+    terms, slots = Terms(draft(voters={"big": 50, "mid": 41, "small": 9}).manifest), {}
+    for name, vote in votes.items():
         digest, late = vote if isinstance(vote, tuple) else (vote, 0)
         data = Commitment(kind=Kind.VOTE, run="00" * 8, window=3, digest=digest, address="folder:v").encode()
-        slots[hotkey] = Slot(data, manifest.timing.window(3).close + late)
-    graph = Metagraph(neurons=neurons, owner_hotkey="", tempo_blocks=360, weights_interval_blocks=100)
-    assert Ballot.read(manifest, Board.read(slots, "00" * 8), graph).winner(3) == winner
+        (hotkey,) = hotkeys(0, {name: 1})
+        slots[hotkey] = Slot(data, terms.window(3).close + late)
+    assert (
+        Ballot(terms, 4, Board.read(slots, "00" * 8), tuple(slots), dict.fromkeys(slots, 0)).winner(3)
+        == winner
+    )
 
 
 def split_while_x_is_down(tmp_path):
     """From window 3 on, v and w see different miners and not each other's proposals."""
-    net = Net(tmp_path, "ab", validator=False)
+    net = Net(tmp_path, "ab", validator=False, voters={"v": 45, "w": 45, "x": 10})
 
     def blind_to(*buckets):
         return {
@@ -134,14 +132,13 @@ def test_if_it_cannot_find_the_head_it_gives_no_verdicts(tmp_path):
 
 @pytest.mark.parametrize("forged", [{"applied": 2**63 - 1}, {"applied": 2**63 - 1, "window": 2**63 - 1}])
 def test_a_winning_step_with_impossible_counts_is_not_applied_and_crashes_nobody(tmp_path, forged, log):
+    """The hotkey of the only voter is stolen."""
     net = Net(tmp_path, "a", validator=False)
     net.add("v", Validator, 100, chain={"commit": Failing(lambda *_: net.now() == 1, error=ChainError)})
-    net.register("x", stake=12)
     net.run_until(net.window(1).propose)
     step = Step.decode(net.path("v", net.run.keys.proposal(1)).read_bytes()).model_copy(update=forged)
-    net.store("x").write(net.run.keys.step(step.digest), step.encode())
-    vote = net.run.commitment(Kind.VOTE, net.window(1), step.digest, "folder:x")
-    net.chain.commit(net.hotkey("x"), vote, net.window(1).close)
+    net.store("v").write(net.run.keys.step(step.digest), step.encode())
+    net.vote("v", 1, step.digest)
     assert net.finish(2).record(1).winner == step.digest
     assert {node.replica.head.applied for node in net.nodes.values()} == {1}
-    assert "Could not finish window 2" in log[-1]
+    assert any("does not follow the final history" in line for line in log)

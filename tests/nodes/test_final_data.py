@@ -20,7 +20,6 @@ from neurons.validator import Validator
 from simulation import toy
 from tests.audit.tools import Command, Run, changed
 from tests.nodes.harness import Failing, ToyNet
-from tests.nodes.test_minority import sabotage
 from tests.report.test_report import embedded
 
 FROM_STEP = 3
@@ -35,12 +34,12 @@ class Switching(ToyNet):
         super().__init__(*args, **options)
 
     @staticmethod
-    def draft():
-        first = ToyNet.draft()
+    def draft(voters=None):
+        first = ToyNet.draft(voters=voters)
         tokens = HALF + np.random.default_rng(1).integers(HALF, size=(toy.SEQUENCES - 7, toy.LENGTH))
         training, held_out, files = shards.split(tokens, held_out=4, seed=0)
         final = FinalSpec(from_step=FROM_STEP, shards=training, held_out=held_out)
-        both = ToyNet.draft(data=changed(first.manifest.doc.data, final=final))
+        both = ToyNet.draft(voters=voters, data=changed(first.manifest.doc.data, final=final))
         return Draft(both.manifest, b"", first.shards | files, first.params)
 
     def boot(self, name, *args, **options):
@@ -91,14 +90,11 @@ def test_a_window_without_updates_does_not_bring_it_nearer(tmp_path):
     assert [net.final(window) for window in range(first, first + 5)] == [False] * 3 + [True] * 2
 
 
-def test_a_bridge_back_over_the_step_that_began_it_returns_to_the_first_data(tmp_path, audit):
-    net = Switching(tmp_path, "ab", (88,))
-    net.register("z", stake=12)
-    net.boot("v", Validator, chain={"commit": Failing(lambda *_: net.now() == 2, error=ChainError)})
-    sabotage(net, range(6))
-    assert (net.recorded(), net.record(4).proposed.applied) == ([0, 1, 2, 4, 5], 2)
-    assert [net.final(window) for window in net.recorded()] == [False] * 4 + [True]
-    assert audit.json(net.buckets, "--recompute")["recompute"]["recomputed_windows"] == [[0, 2], [4, 5]]
+def test_going_back_over_the_step_that_began_it_returns_to_the_first_data(tmp_path, audit):
+    net = Switching(tmp_path, "ab").finish(2).go_back(0).finish(8)
+    assert [net.record(window).proposed.applied for window in range(9)] == [0, 1, 2, 3, 4, 0, 1, 2, 3]
+    assert [net.final(window) for window in range(9)] == [False] * 3 + [True] * 2 + [False] * 3 + [True]
+    assert audit.json(net.buckets, "--recompute")["recompute"]["recomputed_windows"] == [[0, 8]]
 
 
 @pytest.fixture(scope="module")

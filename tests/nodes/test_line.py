@@ -10,7 +10,7 @@ from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons.chain.embedded import Limits
 from neurons.miner import Miner
 from neurons.validator import Validator
-from tests.nodes.harness import LEARNER, TINY, TOY_V2, Net, ToyNet
+from tests.nodes.harness import LEARNER, TINY, Net, ToyNet
 
 QUICK = {"sample": 8, "trace_sample": 4, "parts": 2}
 
@@ -68,7 +68,13 @@ def test_the_bound_outlasts_an_amendment_that_lowers_h(tmp_path):
 
 
 def test_a_run_moves_from_v2_with_its_parameters_and_standings(tmp_path):
-    net = ToyNet(tmp_path, "ab", policy=TOY_V2).amend(parameters={"version": 3}, window=2).finish(3)
+    net = (
+        ToyNet(
+            tmp_path, "ab", policy=HardenedV2(sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0)
+        )
+        .amend(parameters={"version": 3}, window=2)
+        .finish(3)
+    )
     before, after = net.record(1).policy, net.record(2).policy
     assert (type(before), after) == (HardenedV2, HardenedV3(**before.model_dump(exclude={"version"})))
     replayed = net.replay()

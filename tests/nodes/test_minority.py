@@ -1,19 +1,27 @@
-"""What a minority of the stake tries, and the way past a winner that cannot be had."""
+"""What a minority of the voters, or any stake without a vote, can try."""
 
 import shutil
 
 import pytest
+import torch
 
+import sparseloco
 from neurons.chain import ChainError
+from neurons.protocol.documents import sign, signature_of
+from neurons.protocol.finality import Certificate, Certificates, Final, Result
+from neurons.protocol.manifest import OuterSpec
+from neurons.protocol.pointers import Catalog, Saved
 from neurons.protocol.steps import Step
+from neurons.training import checkpoints
 from neurons.validator import Validator
-from tests.nodes.harness import Failing, ToyNet
+from tests.audit.tools import Command
+from tests.nodes.harness import DEFAULT_POLICY, Failing, Net, ToyNet
 
 UNKNOWN = "ee" * 32
 
 
 def led_by_a_minority(tmp_path, show, windows=4):
-    """v has 40, the largest stake. It votes for nothing real, and `show` gives each reader its proposal."""
+    """v has 40, the largest weight. It votes for nothing real, and `show` gives each reader its proposal."""
 
     def reading(reader):
         def read(real, address, key, **options):
@@ -52,142 +60,111 @@ def test_a_leader_that_lacks_one_update_is_followed(tmp_path):
     assert net.applied() == 1
 
 
-def won_by_a_minority(tmp_path, stakes=(88,), away=range(2, 3)):
-    """The honest miss their votes, and z wins with steps that nobody can fetch."""
-    net = ToyNet(tmp_path, "ab", stakes)
-    net.register("z", stake=12)
-    for name in "vwx"[: len(stakes)]:
-        net.boot(name, Validator, chain={"commit": Failing(lambda *_: net.now() in away, error=ChainError)})
-    return net
+def serve_own_model(net, window, name="z"):
+    """It votes for a step from random weights, and publishes all that would lead a node there."""
+    net.run_until(net.window(window).reveal)
+    head, store, keys = net.nodes["a"].replica.head, net.store(name), net.run.keys
+    noise = torch.Generator().manual_seed(0)
+    params = {n: torch.randn(p.shape, generator=noise) for n, p in net.nodes["a"].replica.params.items()}
+    model = sparseloco.model_hash(params)
+    step = Step(parent=head.step, window=window, model=model, applied=head.applied, updates=())
+    final = Final(step=step.digest, window=window, applied=head.applied)
+    result = Result(run=net.run.id, revision=0, final=final, model=model)
+    signatures = dict.fromkeys(
+        [net.hotkey("v"), net.hotkey(name)], signature_of(result.digest, net.key(name))
+    )
+    certificates = Certificates(certificates=(Certificate(result=result, signatures=signatures),))
+    saved = Saved(model=model, applied=head.applied, window=window + 1)
+    catalog = Catalog(run=net.run.id, validator=net.hotkey(name), checkpoints=(saved,))
+    checkpoints.save(store, keys, params)
+    store.write(keys.step(step.digest), step.encode())
+    store.write(keys.latest_certificates, certificates.encode())
+    store.write(keys.catalog, sign(catalog, net.key(name)).data)
+    net.vote(name, window, step.digest)
+    net.finish(window)
 
 
-def sabotage(net, windows):
-    for window in windows:
-        net.run_until(net.window(window).reveal)
-        net.vote("z", window, UNKNOWN)
-        net.finish(window)
+MINORITIES = pytest.mark.parametrize(
+    ("voters", "stake"),
+    [({"v": 9, "z": 1}, 10), ({"v": 51, "z": 49}, 10), ({"v": 1}, 10), ({"v": 1}, 10**6)],
+    ids=["a tenth of the vote", "nearly half", "a tenth of the stake", "nearly all the stake"],
+)
 
 
-@pytest.mark.parametrize("stakes", [(88,), (44, 44)])
-@pytest.mark.parametrize("away", [range(2, 3), range(2, 9)], ids=["one window", "seven"])
-def test_a_withheld_winner_is_passed_in_the_first_window_that_the_majority_votes(tmp_path, stakes, away):
-    net = won_by_a_minority(tmp_path, stakes, away)
-    sabotage(net, range(away.stop + 2))
-    assert net.record(2).winner == UNKNOWN
-    assert (net.applied(), len(net.hashes())) == (3, 1)
-    last = net.record(away.stop + 1)
-    assert last.missed == tuple(range(3, away.stop + 1))
-    assert all(last.entry(net.hotkey(name)).verdict.ok for name in "ab")
+@MINORITIES
+def test_nothing_moves_when_the_majority_misses_a_vote_and_another_serves_its_own_model(
+    tmp_path, voters, stake
+):
+    net = ToyNet(tmp_path, "ab", (90,), voters=voters)
+    net.register("z", stake)
+    net.boot("v", Validator, chain={"commit": Failing(lambda *_: net.now() == 2, error=ChainError)})
+    before = net.finish(1).hashes()
+    serve_own_model(net, 2)
+    assert (net.record(2).winner, net.applied(), net.hashes()) == (None, 2, before)
     net.add("new")
-    assert (len(net.finish(away.stop + 2).hashes()), net.replay().mismatch) == (1, None)
+    net.boot("b")
+    assert (net.finish(4).applied(), len(net.hashes())) == (4, 1)
+    assert {net.record(3).proposed.model} == before
 
 
-def test_a_validator_that_restarts_behind_a_withheld_winner_loses_no_step(tmp_path):
-    net = won_by_a_minority(tmp_path)
-    sabotage(net, range(3))
-    net.boot("v", Validator)
-    assert net.finish(4).applied() == 3
+@MINORITIES
+def test_nor_for_those_who_join_while_the_majority_is_away(tmp_path, voters, stake):
+    net = ToyNet(tmp_path, "a", (90,), voters=voters)
+    net.register("z", stake)
+    before = net.finish(1).hashes()
+    net.stop("v")
+    for window in range(2, 14):  # longer than the chain keeps its state
+        serve_own_model(net, window)
+    net.add("new")
+    serve_own_model(net, 14)
+    assert (net.applied(), net.hashes()) == (2, before)
 
 
-def test_nor_if_the_step_of_its_last_record_has_been_pruned(tmp_path):
-    net = won_by_a_minority(tmp_path, away=range(6, 7)).finish(0)
-    net.nodes["v"].store.hooks["write"] = Failing(lambda key, data: "/records/" in key)
-    net.finish(5).path("v", net.run.keys.step(net.record(0).winner)).unlink()
-    sabotage(net, [6])
-    net.boot("v", Validator)
-    assert (net.finish(8).applied(), len(net.hashes())) == (7, 1)
+@pytest.mark.parametrize("voters", [{"v": 9, "z": 1}, {"v": 1}])
+def test_the_final_model_stands_for_good(tmp_path, capsys, monkeypatch, voters):
+    outer = OuterSpec(steps=3, k=256, gathered=2)
+    net = Net(tmp_path / "buckets", "a", validator=False, voters=voters, outer=outer, policy=DEFAULT_POLICY)
+    net.register("v", 90)
+    net.register("z", 10)
+    net.serve("v")
+    (final,) = net.finish(2).hashes()
+    for window in range(3, 6):
+        serve_own_model(net, window)
+    net.finish(60).add("new")
+    assert net.finish(61).hashes() == {final}
+    export = Command(capsys, monkeypatch, "export")
+    assert (
+        export.json(net.buckets / "v", "--data-from", net.buckets, "--out", tmp_path / "m")["model"] == final
+    )
 
 
-def test_one_that_comes_back_behind_first_takes_the_others_steps(tmp_path):
-    net = won_by_a_minority(tmp_path, (53, 35), away=range(6, 7))
-    net.finish(0).stop("v")
-    sabotage(net, range(1, 7))
-    net.boot("v", Validator)
-    assert (net.finish(8).applied(), len(net.hashes())) == (7, 1)
+def test_not_even_all_the_voters_can_move_a_finished_model(tmp_path):
+    net = ToyNet(tmp_path, "a", steps=2)
+    final = net.finish(2).hashes()
+    serve_own_model(net, 3, "v")
+    assert net.finish(4).hashes() == final
 
 
-def test_it_takes_steps_that_only_several_together_vouch_for(tmp_path):
-    net = won_by_a_minority(tmp_path, (22, 11, 11), away=range(4, 5))
-    net.finish(0).stop("v")
-    net.finish(3)
-    sabotage(net, [4])
-    net.boot("v", Validator)
-    assert (net.finish(6).applied(), len(net.hashes())) == (5, 1)
+def test_export_from_a_minoritys_bucket_gives_a_final_model_and_never_its_own(tmp_path, capsys, monkeypatch):
+    net = Net(tmp_path / "buckets", "a", voters={"v": 9, "z": 1}, policy=DEFAULT_POLICY)
+    net.add("z", Validator, 10)
+    net.finish(1).stop("z")
+    serve_own_model(net, 2)
+    export, options = Command(capsys, monkeypatch, "export"), ("--data-from", net.buckets / "owner")
+    exported = export.json(net.buckets / "z", *options, "--out", tmp_path / "m")
+    assert exported["model"] == net.record(exported["step"]).proposed.model
 
 
-def test_stranded_validators_on_different_steps_agree_on_one_bridge_at_once(tmp_path):
-    net = won_by_a_minority(tmp_path, (10, 9), away=range(3, 4))
-    net.finish(0).stop("v")
-    net.finish(2)
-    sabotage(net, [3])
-    net.boot("v", Validator)
-    sabotage(net, [4, 5])
-    assert (net.applied(), len(net.hashes())) == (2, 1)
-
-
-def test_a_winner_whose_model_is_false_costs_one_download_and_not_one_a_block(tmp_path):
-    net = won_by_a_minority(tmp_path)
-    net.run_until(net.window(2).propose)
-    step = net.nodes["v"].replica.head.extended(2, 0).model_copy(update={"model": UNKNOWN})
-    net.store("z").write(net.run.keys.step(step.digest), step.encode())
-    net.vote("z", 2, step.digest)
-    loads = []
-    net.nodes["a"].store.hooks["read"] = lambda real, address, key, **options: (
-        loads.append(key),
-        real(address, key, **options),
-    )[1]
-    assert net.finish(4).applied() == 3
-    assert sum(key.endswith(".safetensors") for key in loads) == 1
-
-
-def test_a_winner_with_the_right_model_but_no_history_is_bridged_so_that_joiners_can_follow(tmp_path):
-    net = won_by_a_minority(tmp_path)
-    net.run_until(net.window(2).propose)
-    step = net.nodes["v"].replica.head.extended(2, 0).model_copy(update={"parent": UNKNOWN})
-    net.store("z").write(net.run.keys.step(step.digest), step.encode())
-    net.vote("z", 2, step.digest)
-    net.finish(3).add("new")
-    assert (net.finish(4).applied(), len(net.hashes())) == (3, 1)
-
-
-def test_the_rest_go_on_when_the_majority_vanishes_with_the_only_copy_of_a_step(tmp_path):
-    net = ToyNet(tmp_path, "ab", (60, 40)).finish(1)
+def test_a_step_that_is_lost_with_its_only_bucket_is_not_undone_until_the_owner_says_so(tmp_path, log):
+    net = ToyNet(tmp_path, "ab", (60, 40)).finish(3)
     net.stop("w")
-    net.finish(2).stop("v")
+    net.finish(4).stop("v")
     shutil.rmtree(tmp_path / "v")
-    assert net.nodes["a"].replica.head.applied == 3
     net.boot("w", Validator)
-    net.finish(5)
-    assert net.record(5, "w").proposed.applied == 2  # the step of window 2 is undone
-    assert (net.applied(), len(net.hashes())) == (3, 1)
-    assert all(net.entry(5, name, "w").verdict.ok for name in "ab")
-
-
-def test_a_minority_that_cannot_read_the_majority_does_not_undo_its_work(tmp_path):
-    net = ToyNet(tmp_path, "ab", (60, 40)).finish(0)
-    net.stop("w")
-    net.finish(1)
-    net.boot("w", Validator, store={"read": Failing(lambda address, key: address == "folder:v")})
-    net.finish(7).stop("v")
-    assert net.finish(11).nodes["a"].replica.head.applied == 8
-    net.boot("v", Validator)
-    assert net.finish(12).nodes["a"].replica.head.applied == 9
-
-
-def test_a_joiner_finds_a_head_that_only_small_stakes_together_vouch_for(tmp_path):
-    net = ToyNet(tmp_path, "a", (88, 7, 5)).finish(0)
-    net.stop("v")
-    net.finish(3).stop("w")  # from here on, x alone is no quorum
-    net.finish(5).add("new")
-    assert (net.finish(7).applied(), len(net.hashes())) == (4, 1)
-
-
-def test_a_joiner_that_cannot_read_those_steps_does_not_take_an_older_head(tmp_path):
-    net = ToyNet(tmp_path, "a", (88, 7, 5)).finish(0)
-    net.stop("v")
-    net.finish(3).stop("w")
-    blind = Failing(lambda address, key: address == "folder:x" and net.now() == 6)
-    joiner = net.finish(5).add("new", store={"read": blind})
-    net.run_until(net.window(6).seal)
-    assert (blind.fired > 0, joiner.replica.position) == (True, None)
-    assert net.finish(7).applied() == 4
+    net.finish(6)
+    assert net.nodes["a"].replica.head.applied == 5
+    assert net.recorded("w") == [0, 1, 2, 3]
+    assert any("no bucket serves" in line and "--back-to" in line for line in log)
+    net.go_back(3).name_voters(w=1).finish(9)
+    assert (net.applied(), len(net.hashes())) == (5, 1)
+    assert net.record(9, "w").proposed.applied == 4

@@ -6,7 +6,7 @@ from bittensor.sp_core import CRYPTO_ED25519, Keypair, verify
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neurons.local.subnet import throwaway_key
+from neurons.local.subnet import OWNER, throwaway_key
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import FormatError, canonical, read_signed, sign
@@ -126,7 +126,7 @@ def test_a_manifest_needs_data_for_every_uid(drafted):
 
 def test_a_run_opens_only_with_its_id_and_the_subnet_owners_signature(tmp_path, drafted):
     store, owner = FolderStore(tmp_path, "owner"), drafted.manifest.doc.owner
-    run = Run.publish(store, drafted)
+    run = Run.publish(store, drafted, throwaway_key(0, OWNER))
     assert Run.open(store, store.address, run.id, owner) == run
     with pytest.raises(NotFound, match="not by the subnet's owner"):
         Run.open(store, store.address, run.id, KEY.ss58_address)

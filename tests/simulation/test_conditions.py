@@ -100,7 +100,8 @@ def test_a_run_that_stands_still_fills_no_bucket_and_can_be_joined(idle):
         validator, counts = played.members[1], []
         for _ in range(2):
             played.play(21, storms=False, must_move=False)
-            counts.append(sum("/records/" not in key for key in validator.site.objects))
+            folders = [key.split("/")[2] for key in validator.site.objects]
+            counts.append(sum(folder not in longevity.KEPT_FOR_GOOD for folder in folders))
         assert counts[0] == counts[1]
         for member in resting:
             member.wanted = True
@@ -114,5 +115,6 @@ def test_nothing_grows_as_a_run_gets_old():
     with trial(0, ((60, 40), 0), rogues=0) as played:
         taken = list(longevity.samples(played, longevity.WARM_WINDOWS + 72, every=24))
     assert max(sample.oldest_upload_windows for sample in taken) <= longevity.RETAINED_WINDOWS
+    assert min(sample.spare_checkpoints for sample in taken) >= 0
     for name, (first, last) in longevity.growth(taken).items():
         assert name.endswith("_ms") or last <= 1.05 * first, name

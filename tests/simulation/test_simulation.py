@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from neurons.consensus.tally import Ballot
+from neurons.protocol.finality import Certificate
+from neurons.service.repair import Repair
 from neurons.training.weights import Weights
 from neurons.training.workshop import Workshop
 from neurons.validation import blame, payroll
 from neurons.validation.vigil import Vigil
-from neurons.validator import Validator
 from simulation.soak import attempt
 
 
@@ -46,8 +48,16 @@ def weights_are_the_last_records_alone(patch):
     patch.setattr(payroll.Payroll, "note", lambda self, record: (self._recent.clear(), real(self, record)))
 
 
-def a_withheld_winner_is_awaited_for_good(patch):
-    patch.setattr(Validator, "stranded", lambda *_: iter(()))
+def any_signature_makes_a_certificate(patch):
+    patch.setattr(Certificate, "is_complete", lambda certificate, terms: bool(certificate.signatures))
+
+
+def any_vote_wins(patch):
+    patch.setattr(Ballot, "winner", lambda ballot, window: min(ballot.votes(window), default=None))
+
+
+def nothing_is_published_again(patch):
+    patch.setattr(Repair, "check", lambda repair: None)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +67,9 @@ def a_withheld_winner_is_awaited_for_good(patch):
         (one_failed_read_is_blamed, 2, "penalised m. in window .* for no fault of its own.*unserved"),
         (miners_are_judged_whatever_kept_them, 20, "penalised m. .*missed"),
         (weights_are_the_last_records_alone, 0, "but its records give"),
-        (a_withheld_winner_is_awaited_for_good, 5, "has not moved since the faults ended"),
+        (any_signature_makes_a_certificate, 0, "has left the final history"),
+        (any_vote_wins, 0, "has left the final history|has not moved|is still not at the head"),
+        (nothing_is_published_again, 0, "the bucket of v. does not lead to the head"),
     ],
 )
 def test_a_broken_rule_is_caught_with_the_command_that_repeats_it(monkeypatch, fault, seed, caught):

@@ -174,7 +174,7 @@ def test_a_whole_checkpoint_under_another_models_name_is_refused(run, export, ou
 
 def test_a_damaged_update_or_tokenizer_is_refused(run, export, out):
     step = record_from(run.net, 4).proposed
-    flip(run.folder / "mirror" / f"{step.window:08d}" / f"{step.updates[-1].hotkey}.bin")
+    flip(run.folder / "mirror" / f"{step.window:08d}" / f"{step.updates[-1].hotkey}.upload")
     assert export(run.buckets, "--out", out, "--step", 5, code=1).endswith("reached: 0-4, 6-7\n")
     flip(run.of(OWNER) / "tokenizer.json")
     assert "not the one that the manifest names" in export(run.buckets, "--out", out, code=1)

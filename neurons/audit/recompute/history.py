@@ -26,7 +26,7 @@ class History:
 
     def __init__(self, walk: Walk, holdings: Holdings, params: Params) -> None:
         self.walk, self.holdings, self.params = walk, holdings, params
-        self.keys, self.layout = Keys(walk.ledger.run[:16]), sparseloco.Layout.of(params)
+        self.keys, self.layout = Keys.of(walk.manifest), sparseloco.Layout.of(params)
         self._model: str | None = None  # the hash of `params`
         self._lost: tuple[str, str] | None = None  # the last model that could not be reached, and why
         self.damaged: dict[str, str] = {}  # what was wrong with a copy of a checkpoint, by its model's hash

@@ -11,7 +11,7 @@ from neurons.errors import Outage, UserError
 from neurons.protocol.keys import Keys
 from neurons.storage import Item, Result, StoreError
 
-HELD = ("data", "checkpoints", "steps", "mirror")
+HELD = ("data", "checkpoints", "steps", "certificates", "mirror")
 SLOWEST_BYTES_PER_S = 2**18
 OWN = "0"  # the address of the validator's own place
 
@@ -21,7 +21,7 @@ class Holdings:
 
     def __init__(self, places: Sequence[Source], keys: Keys) -> None:
         self._places = {str(number): place for number, place in enumerate(places)}
-        self._prefix = keys.folder("").removesuffix("/")
+        self._prefix = keys.root
         self._widest = next((place for place in places if isinstance(place, Bucket)), places[0])
 
     @property

@@ -34,7 +34,7 @@ class Means:
 
 class Recomputer:
     def __init__(self, means: Means, walk: Walk) -> None:
-        manifest, keys = walk.manifest.doc, Keys(walk.ledger.run[:16])
+        manifest, keys = walk.manifest.doc, Keys.of(walk.manifest)
         compute = Compute.choose(means.device, "fp32", trains=False)
         held = holdings.locate(walk.source, walk.ledger.run, means.data_from, means.local_buckets)
         if (owner := held.holder_of(keys.shard(manifest.data.held_out.digest))) is None:

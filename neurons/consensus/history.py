@@ -1,0 +1,146 @@
+"""Reading a run's steps, certificates and catalogs from buckets, none of which is trusted."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from neurons.protocol.amendments import Checkpoint
+from neurons.protocol.documents import Document, FormatError, read_signed, sha256
+from neurons.protocol.finality import Certificate, Certificates, Result
+from neurons.protocol.keys import Keys
+from neurons.protocol.pointers import Catalog
+from neurons.protocol.progress import Progress
+from neurons.protocol.steps import Step
+from neurons.storage import Store, StoreError
+from neurons.storage.fetch import NotFound, fetch
+
+if TYPE_CHECKING:
+    from neurons.run import Run
+
+D = TypeVar("D", bound=Document)
+
+TRIES = 2
+TIMEOUT_S = 10.0  # for a reader that has no deadline to meet
+
+
+def read_step(store: Store, keys: Keys, addresses: Iterable[str], digest: str, timeout_s: float) -> Step:
+    def parse(data: bytes) -> Step:
+        if sha256(data) != digest:
+            raise FormatError("the step is not the one that was voted for")
+        if (step := Step.decode(data)).digest != digest:  # we could not serve it again
+            raise FormatError("the step is not in canonical form")
+        return step
+
+    places = [(address, keys.step(digest)) for address in addresses]
+    return fetch(store, places, parse, limit=Step.MAX_BYTES, timeout_s=timeout_s)
+
+
+class HistoryReader:
+    """`homes` are the reader's own places, and `peers` the other buckets that may hold the history."""
+
+    def __init__(
+        self,
+        run: "Run",
+        store: Store,
+        timeout_s: float = TIMEOUT_S,
+        homes: Sequence[str] = (),
+        peers: Iterable[str] = (),
+    ) -> None:
+        self.run = run
+        self.store = store
+        self.timeout_s = timeout_s
+        self.homes = homes
+        self.peers = list(peers)
+        self.steps: dict[str, Step] = {}  # those read so far, so that a second try gets further
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys([*self.homes, *self.peers]))
+
+    def step(self, digest: str) -> Step:
+        """Raises NotFound."""
+        if digest not in self.steps:
+            self.steps[digest] = self._read_step(digest)
+        return self.steps[digest]
+
+    def ancestors(self, digest: str) -> Iterator[Step]:
+        """That step and all before it, each read when it is asked for. Raises NotFound."""
+        while digest != self.run.id:
+            step = self.step(digest)
+            yield step
+            digest = step.parent
+
+    def certificates(self, addresses: Sequence[str] | None = None) -> list[Certificate]:
+        """Each result with every valid signature that any bucket has for it, highest rank first."""
+        key = self.run.keys.latest_certificates
+        signatures = defaultdict[Result, dict[str, str]](dict)
+        for listed in self._read_all(Certificates, key, Certificates.decode, addresses).values():
+            for certificate in listed.certificates:
+                if certificate.result.run == self.run.id:
+                    signatures[certificate.result] |= certificate.valid_signatures(self.run.terms)
+        results = sorted(signatures, key=lambda result: result.rank, reverse=True)
+        return [Certificate(result=result, signatures=signatures[result]) for result in results]
+
+    def certified(self) -> list[Result]:
+        """The results that a majority of their voters has signed, highest rank first."""
+        return [each.result for each in self.certificates() if each.is_complete(self.run.terms)]
+
+    def final_checkpoints(self) -> Iterator[Checkpoint]:
+        """Those on the certified history that some bucket offers, latest first."""
+        offers = self.checkpoints()
+        for result in self.certified()[:1]:
+            if result.final.applied and result.model in offers:
+                yield Checkpoint(step=result.final.step, applied=result.final.applied, model=result.model)
+            with suppress(NotFound):  # nothing before a lost step can be proved
+                for step in self.ancestors(result.final.step):
+                    if step.updates and step.applied and step.model in offers:
+                        yield Checkpoint(step=step.parent, applied=step.applied, model=step.model)
+        yield Checkpoint(step=self.run.id, applied=0, model=self.run.manifest.first_model)
+
+    def checkpoints(self) -> dict[str, list[str]]:
+        """For each model's hash, the buckets that say they have it. Only the hash proves a checkpoint."""
+        offers = defaultdict[str, list[str]](list)
+        catalogs = self._read_all(Catalog, self.run.keys.catalog, lambda data: read_signed(Catalog, data).doc)
+        for address, catalog in catalogs.items():
+            for model in {saved.model for saved in catalog.checkpoints}:
+                offers[model].append(address)
+        offers[self.run.manifest.first_model].append(self.run.address)
+        return dict(offers)
+
+    def progress(self, addresses: Sequence[str]) -> dict[str, Progress]:
+        """By the hotkey that signed it."""
+        key = self.run.keys.progress
+        found = self._read_all(Progress, key, lambda data: read_signed(Progress, data).doc, addresses)
+        return {each.validator: each for each in found.values() if each.run == self.run.id}
+
+    def _read_step(self, digest: str) -> Step:
+        fault = NotFound("no validator has named a bucket")
+        for address in self.sources * TRIES:
+            try:
+                step = read_step(self.store, self.run.keys, [address], digest, self.timeout_s)
+            except NotFound as error:
+                fault = error
+                continue
+            # It is asked first from now on, so that a bucket that hangs delays a long walk only once.
+            self.peers.sort(key=lambda peer: peer != address)
+            return step
+        raise fault
+
+    def _read_all(
+        self, kind: type[D], key: str, parse: Callable[[bytes], D], addresses: Sequence[str] | None = None
+    ) -> dict[str, D]:
+        """From all buckets side by side, so that a crowd of dead ones costs no more than one."""
+
+        def read(address: str) -> D | None:
+            for _ in range(TRIES):
+                try:
+                    data = self.store.read(address, key, limit=kind.MAX_BYTES + 1, timeout_s=self.timeout_s)
+                    return None if data is None else parse(data)
+                except (StoreError, FormatError):
+                    continue
+            return None
+
+        addresses = self.sources if addresses is None else addresses
+        found = zip(addresses, self.store.map(read, addresses), strict=True)
+        return {address: document for address, document in found if document is not None}

@@ -1,0 +1,58 @@
+"""Whether the last window moved the model, and if not, why. Nodes and `gauntlet status` all ask this."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from neurons.consensus.history import HistoryReader
+from neurons.consensus.tally import Ballot
+from neurons.errors import Outage
+from neurons.protocol.finality import Final, is_majority
+from neurons.protocol.progress import Cause, Stall
+from neurons.storage.fetch import NotFound
+
+# Only the voter that screened the updates knows these.
+SCREENING_CAUSES = Cause.TOO_SLOW, Cause.NO_UPDATES, Cause.ALL_REFUSED
+# These keep a running voter from voting.
+ABSENCE_CAUSES = Cause.TOO_SLOW, Cause.UNDECIDED, Cause.UNAVAILABLE, Cause.FORKED
+
+
+class Stalled(Outage):
+    """The head cannot be told or reached, through no fault of this node."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def diagnose(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | None:
+    """`ballot` and `head` are those with which a window opened."""
+    terms, window = ballot.terms, ballot.window - 1
+    if window < 0 or head.applied >= history.run.manifest.outer.steps or ballot.window in terms.rollbacks:
+        return None
+    votes, voters = ballot.votes(window), terms.voters(window)
+    if head.window == window:
+        with suppress(NotFound):
+            if not history.step(head.step).updates:
+                told = _told(history, ballot, votes.get(head.step, ()), SCREENING_CAUSES, since=window)
+                return told or Stall(window=window, cause=Cause.EMPTY_STEP)
+        return None
+    present = {hotkey for hotkeys in votes.values() for hotkey in hotkeys}
+    if is_majority(present, voters):
+        return Stall(window=window, cause=Cause.VOTE_SPLIT)
+    absent = tuple(hotkey for hotkey in voters if hotkey not in present)
+    # A voter that is too slow may still be at work on that window, and have told only of the one before.
+    told = _told(history, ballot, absent, ABSENCE_CAUSES, since=window - 1)
+    return told or Stall(window=window, cause=Cause.VOTERS_ABSENT, voters=absent)
+
+
+def _told(
+    history: HistoryReader, ballot: Ballot, voters: Collection[str], causes: Collection[Cause], since: int
+) -> Stall | None:
+    """What the heaviest of these voters has lately published about itself."""
+    addresses = {hotkey: address for hotkey, address in ballot.addresses.items() if hotkey in voters}
+    published = history.progress(list(addresses.values()))
+    for hotkey in addresses:
+        stall = published[hotkey].stall if hotkey in published else None
+        if stall and stall.cause in causes and stall.voters == (hotkey,) and stall.window >= since:
+            return stall
+    return None

@@ -1,0 +1,82 @@
+"""The voters' commitments in the state at one block, and what follows from them."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from neurons.chain import Metagraph
+from neurons.protocol.amendments import Terms
+from neurons.protocol.commitments import Board, Commitment, Kind
+from neurons.protocol.finality import is_majority
+
+
+@dataclass(frozen=True)
+class Ballot:
+    terms: Terms
+    window: int  # the one that is open at that block
+    board: Board
+    permitted: tuple[str, ...]  # hotkeys with a permit, largest stake first
+    registered_at: dict[str, int]  # blocks, by hotkey
+
+    @classmethod
+    def read(cls, terms: Terms, block: int, board: Board, graph: Metagraph) -> "Ballot":
+        by_stake = sorted(graph.neurons.values(), key=lambda neuron: (-neuron.stake, neuron.uid))
+        permitted = tuple(neuron.hotkey for neuron in by_stake if neuron.permit)
+        registered_at = {neuron.hotkey: neuron.registered_at for neuron in by_stake}
+        return cls(terms, terms.at(block).number, board, permitted, registered_at)
+
+    @property
+    def voters(self) -> dict[str, int]:
+        return self.terms.voters(self.window)
+
+    @cached_property
+    def posts(self) -> dict[str, Commitment]:
+        """The validators' commitments: the voters', then those of earlier voters, then the rest by stake."""
+        earlier = (hotkey for manifest in reversed(self.terms.revisions) for hotkey in manifest.voters)
+        posts = self.board.posts
+        # A staked miner has a permit too, but only seals.
+        return {
+            hotkey: posts[hotkey]
+            for hotkey in (*self.voters, *earlier, *self.permitted)
+            if hotkey in posts and posts[hotkey].kind is not Kind.SEAL
+        }
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        """The validators' buckets, in the order of `posts`."""
+        return {hotkey: post.address for hotkey, post in self.posts.items()}
+
+    def votes(self, window: int) -> dict[str, set[str]]:
+        """For each step, the voters who voted for it in time, and have written nothing since."""
+        close, voters = self.terms.window(window).close, self.terms.voters(window)
+        votes = defaultdict[str, set[str]](set)
+        for hotkey, vote in self.board.of(Kind.VOTE, window).items():
+            if hotkey in voters and self.board.blocks[hotkey] <= close:
+                votes[vote.digest].add(hotkey)
+        return dict(votes)
+
+    def winner(self, window: int) -> str | None:
+        """The step with over half of all the voters' weight. None is sure only at that window's close."""
+        voters = self.terms.voters(window)
+        return next((step for step, by in self.votes(window).items() if is_majority(by, voters)), None)
+
+    def has_witnesses(self, window: int) -> bool:
+        """Whether a majority of that window's voters has stayed registered. Eviction wipes a vote."""
+        close = self.terms.window(window).close
+        stayed = (hotkey for hotkey, block in self.registered_at.items() if block <= close)
+        return is_majority(stayed, self.terms.voters(window))
+
+    def proposer_order(self, turn: int) -> list[str]:
+        """The order in which voters' proposals are considered: the active by weight, then the rest.
+
+        The heaviest, who together hold over half of the active weight, take turns at the front. So the
+        first place cannot stay with a minority.
+        """
+        voters, posts = self.voters, self.posts
+        known = [hotkey for hotkey in voters if hotkey in posts]
+        active = [hotkey for hotkey in known if posts[hotkey].window >= self.window - 1]
+        held = [0, *accumulate(voters[hotkey] for hotkey in active)]
+        front = deque(h for h, before in zip(active, held, strict=False) if 2 * before <= held[-1])
+        front.rotate(-turn)
+        return list(dict.fromkeys([*front, *active, *known]))

@@ -1,0 +1,103 @@
+"""The one true history. Votes are counted here again, apart from the nodes' code."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import sparseloco
+from neurons.consensus.history import HistoryReader
+from neurons.errors import Outage
+from neurons.exchange import Exchange
+from neurons.protocol.commitments import Board, Kind
+from neurons.protocol.finality import Final
+from neurons.protocol.steps import Step
+from neurons.protocol.windows import Window
+from neurons.replica import Replica
+from neurons.run import Run
+from neurons.training.weights import Weights
+from simulation import toy
+from simulation.checks import Violation
+from simulation.member import Member
+from simulation.outside import Site, ToyBucket, World
+
+
+class Referee:
+    """It sees every close, and so always knows the head."""
+
+    def __init__(self, world: World, run: Run) -> None:
+        self.world = world
+        self.head = Final(step=run.id, window=-1, applied=0)
+        self.moved_in = -1  # the last window whose winner had updates
+        self.outcomes = Counter[str]()
+        self.models = {run.id: run.manifest.first_model}  # by step, as the first honest node computed it
+        self._final = {run.id: self.head}  # every step that has ever been the head
+        self._known: dict[str, tuple[object, Final]] = {}  # each member's node, and the last head it knew
+
+    def close(self, run: Run, window: Window) -> None:
+        voters, votes = run.terms.voters(window.number), Counter[str]()
+        board = Board.read(self.world.chain.state(window.close).slots, run.keys.run)
+        for hotkey, vote in board.of(Kind.VOTE, window.number).items():
+            votes[vote.digest] += voters.get(hotkey, 0)
+        won = [digest for digest, weight in votes.items() if 2 * weight > sum(voters.values())]
+        if won:
+            self._extend(run, Step.decode(self.world.steps[won[0]]))
+        else:
+            ended = self.head.applied >= run.manifest.outer.steps
+            self.outcomes["after the end" if ended else "no winner"] += 1
+        if target := run.terms.rollbacks.get(window.number + 1):
+            if (target.model, target.applied) != (self.models[target.step], self._final[target.step].applied):
+                raise Violation("the owner was offered a checkpoint that was never final")
+            self.outcomes["rollback"] += 1
+            self.head = Final(step=target.step, window=window.number, applied=target.applied)
+
+    def _extend(self, run: Run, step: Step) -> None:
+        if step.parent != self.head.step or step.model != self.models.setdefault(step.parent, step.model):
+            raise Violation(f"the winner of window {step.window} leaves the final history")
+        if self.head.applied >= run.manifest.outer.steps:
+            raise Violation(f"a step won window {step.window}, after the schedule's end")
+        self.head = Final(step=step.digest, window=step.window, applied=step.applied_after)
+        self._final[step.digest] = self.head
+        self.outcomes["step" if step.updates else "empty"] += 1
+        if step.updates:
+            self.moved_in = step.window
+
+    def require_final_history(self, members: Iterable[Member]) -> None:
+        """No node takes a step for final that never was, goes back unasked, or holds another model."""
+        for member in members:
+            if (node := member.node) is None:
+                continue
+            known, position = node.tracker.final, node.replica.position
+            if known.step not in self._final or (position and position.step not in self._final):
+                raise Violation(f"{member.name} has left the final history")
+            same_node, before = self._known.get(member.name, (None, known))
+            if same_node is node and known.window < before.window:
+                raise Violation(f"{member.name} went back from step {before.applied} to {known.applied}")
+            self._known[member.name] = node, known
+            if position and position.model != self.models.setdefault(position.step, position.model):
+                raise Violation(f"nodes hold different models after step {position.applied}")
+
+    def require_one_model(self, members: Iterable[Member], window: Window, everyone: bool) -> None:
+        """Of those that take themselves to be up to date. With `everyone`, all must be."""
+        for member in members:
+            node = member.node
+            if node and node.up_to_date and node.tracker.tallied == window.number - 1:
+                if sparseloco.model_hash(node.replica.params) != self.models.get(self.head.step):
+                    raise Violation(f"{member.name} takes itself to be up to date, but holds another model")
+            elif everyone:
+                raise Violation(f"{member.name} is still not at the head")
+
+    def require_whole_bucket(self, run: Run, validator: Member) -> None:
+        """A newcomer that can read only this bucket and the manifest must reach a final model."""
+        store = ToyBucket(self.world, Site("newcomer"))
+        run = Run(run.signed, "nowhere", run.amendments)
+        history = HistoryReader(run, store, peers=[validator.bucket.address])
+        weights = Weights(toy.zeros())
+        replica = Replica(Exchange(run, store, weights.layout, block_time_s=12.0), history, weights)
+        try:
+            replica.sync_to(self.head)
+            for _ in history.ancestors(self.head.step):
+                pass
+        except Outage as error:
+            raise Violation(f"the bucket of {validator.name} does not lead to the head: {error}") from error
+        certified = history.certified()
+        if not certified or any(self.models.get(r.final.step) != r.model for r in certified):
+            raise Violation(f"the bucket of {validator.name} proves no final model")
