@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from gauntlet import draws
 from neurons.errors import UserError
 from neurons.protocol.manifest import ModelSpec
+from neurons.training import attention
 from neurons.training.devices import CPU, Compute
 
 Params = dict[str, Tensor]
@@ -35,6 +36,7 @@ def describe(architecture: str = "llama", **settings: Any) -> ModelSpec:
 def build(spec: ModelSpec, device: str = "cpu") -> nn.Module:
     """In fp32, with random parameters."""
     _refuse_code(spec.config)
+    attention.register()
     with _buildable(spec.architecture):
         config = AutoConfig.for_model(spec.architecture, **spec.config)
         with torch.device(device):
