@@ -1,13 +1,17 @@
 """Where a node computes, and in what precision. The shared parameters are fp32 whatever is chosen here."""
 
+import os
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from neurons.errors import UserError
 from neurons.ranks import ONE, Ranks
+from neurons.training import gpus
 
 PRECISIONS = ("auto", "fp32", "bf16")
 
@@ -27,7 +31,7 @@ class Compute:
             raise UserError(f"--precision is {precision!r}; choose {', '.join(PRECISIONS)}")
         device = device.strip().lower()
         if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
+            device = _default_device()
         if not re.fullmatch("cpu|cuda(:[0-9]{1,3})?", device):
             raise UserError(f"--device is {device!r}; choose auto, cpu, cuda or cuda:N")
         if device == "cpu":
@@ -39,6 +43,8 @@ class Compute:
                 )
             device = f"cuda:{ranks.local_rank}"
         _require_gpu(device, int(device.partition(":")[2] or 0))
+        if not trains:  # NVIDIA's libraries read this as they load, and it overrides what torch asks for
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         with torch.cuda.device(device):
             supported = torch.cuda.is_bf16_supported(including_emulation=False)
         if precision == "bf16" and not supported:
@@ -51,16 +57,43 @@ class Compute:
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.bf16)
 
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"{self.device} ran out of memory; lower --micro-batch, or use --activation-checkpointing"
+            ) from error
+
 
 CPU = Compute()
 
 
-def _require_gpu(device: str, index: int) -> None:
-    if torch.version.cuda is None:
+def forbid_tf32() -> None:
+    """Products of fp32 values keep all their bits. TF32 keeps 10 of 23, too few to show a probe."""
+    backends: Any = torch.backends
+    # Torch has an older and a newer set of switches, and raises if the two disagree.
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    for operation in backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.conv, backends.mkldnn.rnn:
+        operation.fp32_precision = "ieee"
+
+
+def _default_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if gpus.present():
         raise UserError(
-            f"--device is {device}, but this torch is built for CPUs alone; "
-            "install the CUDA build with `make cuda`, or use --device cpu"
+            f"this machine has an NVIDIA GPU that torch cannot use: {gpus.why_unusable()}, "
+            "or ask for the CPU with --device cpu"
         )
+    return "cpu"
+
+
+def _require_gpu(device: str, index: int) -> None:
+    if not torch.cuda.is_available():
+        raise UserError(f"--device is {device}, but {gpus.why_unusable()}, or use --device cpu")
     if index >= (count := torch.cuda.device_count()):
         raise UserError(
             f"--device is {device}, but torch sees {count} GPUs; check nvidia-smi and CUDA_VISIBLE_DEVICES"

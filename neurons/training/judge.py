@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gauntlet.evidence import mean
 from gauntlet.scoring import MeasurementError, Sample
-from neurons.training.devices import CPU, Compute
+from neurons.training.devices import CPU, Compute, forbid_tf32
 from neurons.training.model import Params, backward, parameters, token_losses
 from neurons.training.shards import Dataset
 from sparseloco import Payload
@@ -24,6 +24,8 @@ class Judge:
         self, model: nn.Module, data: Dataset, outer_lr: float, micro_batch: int, compute: Compute = CPU
     ) -> None:
         self.model = model.eval()
+        # Before every pass, since the switches are global, and any library may set them at any time.
+        model.register_forward_pre_hook(lambda *_: forbid_tf32())
         self.data = data
         self.outer_lr = outer_lr
         self.micro_batch = micro_batch
