@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import sparseloco
+from neurons.errors import Outage
 from neurons.protocol.manifest import Manifest
 from neurons.stopping import undisturbed
 from sparseloco.sharded import broadcast_bytes
@@ -103,7 +104,13 @@ class Crew:
             broadcast_bytes(data, 0, self.group)
 
     def _receive(self) -> bytes:
-        return broadcast_bytes(None, 0, self.group)
+        try:
+            return broadcast_bytes(None, 0, self.group)
+        except RuntimeError as error:
+            raise Outage(
+                f"rank {self.rank} has lost its connection to rank 0; read that rank's log, "
+                "and start the whole node again"
+            ) from error
 
     def _pack(self, value: object, blobs: list[bytes]) -> object:
         if name := next(self._names(value), None):

@@ -13,9 +13,11 @@ from neurons.training import model
 from neurons.training.devices import Compute
 from neurons.training.inner import Trainer
 from neurons.training.judge import Judge
+from neurons.training.kernels import compile_kernels
 from neurons.training.resume import Saver
 from neurons.training.shards import Dataset
 from neurons.training.weights import Weights
+from sparseloco import Layout
 
 
 class Workshop:
@@ -36,6 +38,9 @@ class Workshop:
     def saver(self, trainer: Trainer) -> Saver:
         return Saver(trainer)
 
+    def compile_kernels(self, layout: Layout, k: int, compute: Compute) -> None:
+        compile_kernels(layout, k, compute.device)
+
     def _network(self, manifest: Manifest, compute: Compute) -> nn.Module:
         return tuned(model.build(manifest.model, compute.device), compute)
 
@@ -45,6 +50,8 @@ ALONE = Workshop()
 
 def tuned(network: nn.Module, compute: Compute) -> nn.Module:
     """Only `forward` is wrapped, since a wrapping module would change the parameters' names."""
+    if compute.compiled:
+        torch.compiler.reset()  # torch keeps only a few forms of a function, and an earlier run's would count
     for block in model.blocks(network):
         if compute.compiled:
             block.forward = torch.compile(block.forward)

@@ -1,13 +1,11 @@
 """A node on two CPU ranks, in one run with nodes of one process. The ranks are started once."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.crew.start import on_two_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -15,25 +13,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    place = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": "2",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    place["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or glibc keeps what is freed, and that would be measured too
-    command = [sys.executable, "-m", "tests.crew.ranks", str(folder)]
-    ranks = [
-        subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | place | {"RANK": rank})
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 3]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    # Or glibc keeps what is freed, and that would be measured too.
+    assert on_two_ranks("tests.crew.ranks", folder, MALLOC_MMAP_THRESHOLD_="65536") == [0, 3]
     return json.loads((folder / "seen.json").read_text())
 
 
