@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from neurons.protocol.manifest import ModelSpec
@@ -21,10 +21,11 @@ class Network:
 
     def __init__(self, spec: ModelSpec, micro_batch: int, compute: Compute) -> None:
         self.micro_batch, self.compute = micro_batch, compute
-        self.module = _sharded(tuned(_without_values(spec), compute), compute.device)
+        self.module = _sharded(tuned(_without_values(spec), compute), compute)
         shapes = {name: param.shape for name, param in self.module.named_parameters()}
         self.shards = Shards(shapes, device=compute.device)
-        with torch.no_grad():  # FSDP settles where its shards lie in its first pass
+        # FSDP settles where its shards lie in its first pass. Its shape is not worth compiling for.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             for shard in self._local().values():
                 shard.zero_()
             self.token_losses(torch.zeros(1, 2, dtype=torch.int64))
@@ -81,13 +82,20 @@ def _without_values(spec: ModelSpec) -> nn.Module:
         hook.remove()
 
 
-def _sharded(network: nn.Module, device: str) -> nn.Module:
-    mesh = init_device_mesh(torch.device(device).type, (dist.get_world_size(),))
+def _sharded(network: nn.Module, compute: Compute) -> nn.Module:
+    mesh = init_device_mesh(torch.device(compute.device).type, (dist.get_world_size(),))
+    # A layer is gathered in bf16. If autocast did the casting, its copy of every layer would stay on every
+    # rank until the backward pass. The shards and their gradients are fp32 all the same.
+    precision = MixedPrecisionPolicy(
+        param_dtype=torch.bfloat16 if compute.bf16 else None,
+        reduce_dtype=torch.float32,
+        cast_forward_inputs=False,
+    )
     buffers = dict(network.named_buffers())
     for module in *model.blocks(network), network:
         # The root too, or it would keep a whole copy that a probe or a step does not reach.
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
-    network.to_empty(device=device)
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
+    network.to_empty(device=compute.device)
     for name, buffer in network.named_buffers():
         buffer.copy_(buffers[name])
     return network
