@@ -13,12 +13,12 @@ compute_spec:
       architecture: x86_64
     gpu:
       required: false
-      min_vram: 8
-      recommended_vram: 46
+      min_vram: 10
+      recommended_vram: 50
       cuda_cores: 4096
       min_compute_capability: 8.0
-      recommended_compute_capability: 8.9
-      recommended_gpu: NVIDIA L40S
+      recommended_compute_capability: 9.0
+      recommended_gpu: NVIDIA H100
     memory:
       min_ram: 5
       min_swap: 0
@@ -54,8 +54,8 @@ compute_spec:
       recommended_swap: 0
       ram_type: DDR4
     storage:
-      min_space: 11
-      recommended_space: 11
+      min_space: 14
+      recommended_space: 32
       type: SSD
       min_iops: 1000
       recommended_iops: 5000

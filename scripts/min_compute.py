@@ -15,6 +15,7 @@ HEADER = """\
 """
 INSTALLED_GB = 10  # the environment, with the CUDA build of torch
 HEADROOM = 1.25
+GPUS = ("NVIDIA L40S", 48, 8.9), ("NVIDIA H100", 80, 9.0)  # with their GB and their compute capability
 
 
 def gigabytes(count: int) -> int:
@@ -22,6 +23,7 @@ def gigabytes(count: int) -> int:
 
 
 def role(least: RoleNeeds, better: RoleNeeds) -> dict[str, object]:
+    gpu, _, capability = next(each for each in GPUS if each[1] >= gigabytes(better.device_bytes))
     return {
         "cpu": {
             "min_cores": 2,
@@ -36,8 +38,8 @@ def role(least: RoleNeeds, better: RoleNeeds) -> dict[str, object]:
             "recommended_vram": gigabytes(better.device_bytes),
             "cuda_cores": 4096,
             "min_compute_capability": 8.0,  # the first with bf16
-            "recommended_compute_capability": 8.9,
-            "recommended_gpu": "NVIDIA L40S",
+            "recommended_compute_capability": capability,
+            "recommended_gpu": gpu,
         },
         "memory": {
             "min_ram": gigabytes(least.host_bytes),

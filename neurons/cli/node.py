@@ -62,7 +62,6 @@ def _assist(station: Station, role: str) -> None:
 
     if station.settings.threads:
         torch.set_num_threads(station.settings.threads)
-    _compile_kernels()
     with joined(station.compute(role == "miner")) as workshop:
         workshop.crew.serve()
 
@@ -86,19 +85,21 @@ def _serve(station: Station, role: str, slices: int | None, strategy: str) -> No
 
     from neurons.service import machine
     from neurons.service.driver import Driver
+    from neurons.service.rehearsal import rehearse
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
     cautions += _require(machine.QUICK, station, role)
 
-    _compile_kernels()
     first = station.run
 
     def build(run: Run) -> "Role":
         if run is not first:
             station.run = run
             _require([c for c in (*checks.QUICK, *machine.QUICK) if "manifest" in c.needs], station, role)
-        return _build(station, role, slices, strategy, workshop)
+        built = _build(station, role, slices, strategy, workshop)
+        rehearse(built.node, workshop)
+        return built
 
     with (
         _alone(station),
@@ -113,24 +114,8 @@ def _serve(station: Station, role: str, slices: int | None, strategy: str) -> No
             logger.info("The model is sharded over {} ranks", workshop.ranks)
         for caution in cautions:
             logger.warning("{}", caution[0].upper() + caution[1:])
-        try:
+        with compute.explaining_memory():
             Driver(station.finder, build, settings.run).serve(first)
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"{compute.device} ran out of memory; lower --micro-batch, or use --activation-checkpointing"
-            ) from error
-
-
-def _compile_kernels() -> None:
-    """The first time on a machine it takes seconds, which must not come out of a window."""
-    import torch
-
-    import sparseloco
-
-    params = {"": torch.ones(1)}
-    payload = sparseloco.Compressor({"": (1,)}).compress(params)
-    sparseloco.decompress(payload, {"": (1,)})
-    sparseloco.apply(params, [payload])
 
 
 def _require(wanted: Iterable[checks.Check], station: Station, role: str) -> list[str]:

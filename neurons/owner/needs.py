@@ -51,7 +51,9 @@ class Needs:
             return RoleNeeds(
                 device_bytes=footprint.device_bytes(trains, tokens, bf16=trains and gpu),
                 host_bytes=footprint.host_bytes(trains, preset.policy.scored, gpu),
-                disk_bytes=footprint.disk_bytes(trains),
+                disk_bytes=footprint.disk_bytes(
+                    trains, preset.policy.scored, preset.agreement.checkpoint_steps
+                ),
             )
 
         operations = 6 * footprint.parameters * preset.inner.slice_sequences * length

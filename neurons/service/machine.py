@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 import uuid
@@ -15,24 +14,25 @@ import torch
 from neurons.errors import Caution, UserError
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.windows import FINALITY_BLOCKS
-from neurons.service import pace
+from neurons.service import pace, speed
 from neurons.service.checks import Check
 from neurons.service.station import Station
-from neurons.training import model
+from neurons.training import gpus
 from neurons.training.footprint import Footprint, size
+from neurons.training.workshop import ALONE
 
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 SAMPLE_BYTES = 2**20, 32 * 2**20  # the least and the most that the link is tried with
 LINK_TIMEOUT_S = 60.0
+HELD_SUFFIXES = ".safetensors", ".upload"  # of the files that the estimate of the disk counts
 
 
 def device(station: Station, role: str) -> str:
     compute = station.compute(trains=role == "miner")
-    if torch.version.cuda is None and _has_gpu():
-        raise Caution(
-            "this machine has an NVIDIA GPU, but torch is built for CPUs alone; "
-            "install the CUDA build: make cuda"
-        )
+    if compute.device != "cpu":
+        gpus.try_out(compute.device)
+    elif not torch.cuda.is_available() and gpus.present():
+        raise Caution(f"this machine has an NVIDIA GPU that torch cannot use: {gpus.why_unusable()}")
     return str(compute)
 
 
@@ -42,11 +42,15 @@ def disk(station: Station, role: str) -> str:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         free = shutil.disk_usage(folder).free
-        held = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
     except OSError as error:
         raise UserError(f"cannot write in {folder}: {error.strerror}; choose another --state-dir") from error
-    needed = _footprint(station.run.manifest).disk_bytes(role == "miner")
-    needed = needed * station.ranks.local_size // station.ranks.size - held
+    manifest, trains = station.run.manifest, role == "miner"
+    needed = _footprint(manifest).disk_bytes(
+        trains, manifest.policy.scored, manifest.agreement.checkpoint_steps
+    )
+    if trains:  # each rank saves its own share; all of a validator's files are on rank 0's machine
+        needed = needed * station.ranks.local_size // station.ranks.size
+    needed -= _held_bytes(folder / "runs" / station.run.keys.run)
     if free < needed:
         raise UserError(
             f"{folder} has {size(free)} free, and needs {size(needed)}; "
@@ -84,30 +88,16 @@ def memory(station: Station, role: str) -> str:
     return ", ".join(f"needs about {size(usual)} of {size(has)} {name}" for name, has, _, usual in pools)
 
 
-def speed(station: Station, role: str) -> str:
-    manifest, block_time_s = station.run.manifest, station.chain.block_time_s
-    compute = station.compute(trains=role == "miner")
-    network = model.build(manifest.model, compute.device)
-    sequence_s = pace.measure(network, manifest, station.micro_batch(station.run), compute)
-    if role == "miner":
-        sequence_s += pace.of_muon(network, manifest, compute)
-        takes, has = manifest.inner.slice_sequences * sequence_s, pace.training_s(manifest, block_time_s)
-        found = f"one slice takes about {takes:,.1f} s of the {has:,.0f} s that there are"
-        if takes > has:
-            raise UserError(f"{found}, so most of its pay would be lost; use a faster --device")
-        return f"{found}; --slices auto would take {pace.slices(manifest, block_time_s, sequence_s)}"
-    screen_s = manifest.policy.sample * sequence_s
-    if screen_s > (has := _seconds(manifest.timing.propose_blocks, block_time_s) / 2):
-        raise UserError(
-            f"the screen takes about {screen_s:,.1f} s of the {has:,.0f} s for it; use a faster --device"
-        )
-    # Three forward passes over a sample cost about as much as one forward and back, and traces as much again.
-    each_s = screen_s * (2 if manifest.policy.trace_method else 1)
-    takes, has = manifest.policy.scored * each_s, pace.training_s(manifest, block_time_s)
-    found = f"scoring {manifest.policy.scored} miners takes about {takes:,.1f} s of {has:,.0f} s"
-    if takes > has:
-        raise Caution(f"{found}, so fewer will be scored; use a faster --device")
-    return found
+def keeping_up(station: Station, role: str) -> str:
+    """For `doctor`. A node times the model that it has built, in `rehearsal`."""
+    run, block_time_s = station.run, station.chain.block_time_s
+    manifest, micro_batch, compute = run.manifest, station.micro_batch(run), station.compute(role == "miner")
+    with compute.explaining_memory():
+        if role == "miner":
+            trainer, _ = ALONE.for_miner(manifest, micro_batch, compute)
+            return speed.of_miner(manifest, block_time_s, pace.of_trainer(trainer))
+        judge, _ = ALONE.for_validator(manifest, run.dataset(station.finder.store), micro_batch, compute)
+        return speed.of_validator(manifest, block_time_s, pace.of_judge(judge, manifest))
 
 
 def link(station: Station, role: str) -> str:
@@ -147,12 +137,14 @@ def _mbps(bytes_per_s: float) -> str:
     return f"{bytes_per_s * 8 / 1e6:,.1f} Mbps"
 
 
-def _has_gpu() -> bool:
-    with suppress(OSError, subprocess.SubprocessError):
-        return (
-            b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10, check=True).stdout
-        )
-    return False
+def _held_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            if name.endswith(HELD_SUFFIXES):
+                with suppress(FileNotFoundError):  # a running node has just deleted it
+                    total += Path(parent, name).stat().st_size
+    return total
 
 
 def _host_memory() -> int:
@@ -167,4 +159,4 @@ QUICK = (
     Check("disk", disk, ("wallet", "manifest")),
     Check("memory", memory, ("device", "manifest")),
 )
-SLOW = Check("speed", speed, ("memory",)), Check("link", link, ("bucket", "manifest"))
+SLOW = Check("speed", keeping_up, ("memory",)), Check("link", link, ("bucket", "manifest"))

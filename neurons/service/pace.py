@@ -1,4 +1,4 @@
-"""How much of a window's data this machine can train on."""
+"""How fast this machine works on a run's model, and how much of a window's data it can train on."""
 
 import time
 from collections import Counter
@@ -10,25 +10,50 @@ from torch import Tensor, nn
 from neurons.protocol.manifest import Manifest
 from neurons.training.devices import Compute
 from neurons.training.inner import Trainer
-from neurons.training.model import backward
+from neurons.training.judge import Judge
 from neurons.training.muon import hidden_matrices, orthogonalized
 
 # Claiming more than is trained costs pay, and applying the last step takes some of the phase too.
 FILLED = 0.75
 MEASURING_S = 1.0
+# On a CPU, a real pass or a real Muon step of a large model takes minutes, so smaller ones are timed.
+FIRST_TOKENS, GROWTH = 128, 4
+MUON_SIDE = 512
 
-
-def measure(network: nn.Module, manifest: Manifest, micro_batch: int, compute: Compute) -> float:
-    """Seconds for one sequence, forward and back. The parameters do not change."""
-    seconds = _timed(lambda tokens: backward(network, tokens, micro_batch, compute), manifest, micro_batch)
-    network.zero_grad()
-    return seconds
+Pass = Callable[[Tensor], object]  # over a batch of tokens; it returns once the device is done
 
 
 def of_trainer(trainer: Trainer, ranks: int = 1) -> float:
-    seconds = _timed(trainer.backward, trainer.manifest, trainer.micro_batch * ranks)
+    """Seconds for one sequence of a slice. The parameters and the optimizer do not change."""
+    manifest, compute = trainer.manifest, trainer.compute
+    rows = min(trainer.micro_batch * ranks, manifest.inner.batch * manifest.data.max_slices)
+    seconds = measure(trainer.backward, rows, manifest.data.sequence_length, compute, ranks)
     trainer.drop_gradient()
-    return seconds + of_muon(trainer.model, trainer.manifest, trainer.compute) / ranks
+    return seconds + of_muon(trainer.model, manifest, compute) / ranks
+
+
+def of_judge(judge: Judge, manifest: Manifest, ranks: int = 1) -> float:
+    """Seconds for the gradient of one sequence."""
+    rows = min(judge.micro_batch * ranks, manifest.policy.sample)
+    return measure(judge.dots, rows, manifest.data.sequence_length, judge.compute, ranks)
+
+
+def measure(run: Pass, rows: int, length: int, compute: Compute, ranks: int = 1) -> float:
+    """Seconds for each sequence of a batch of this size."""
+    whole = rows * length
+    # A GPU is slow on small batches, and a compiled model would be compiled again for them.
+    shrinks = compute.device == "cpu" and not compute.compiled
+    count = min(FIRST_TOKENS * ranks, whole) if shrinks else whole
+    run(_batch(count, length, min(rows, ranks)))  # the first pass is slower
+    while True:
+        batch = _batch(count, length, min(rows, ranks))
+        passes, seconds = 1, _seconds(run, batch)
+        if count == whole or seconds > MEASURING_S / 2:
+            break
+        count = min(count * GROWTH, whole)
+    while seconds < MEASURING_S / 2:
+        passes, seconds = passes + 1, seconds + _seconds(run, batch)
+    return seconds / passes / batch.numel() * length
 
 
 def of_muon(network: nn.Module, manifest: Manifest, compute: Compute) -> float:
@@ -39,25 +64,16 @@ def of_muon(network: nn.Module, manifest: Manifest, compute: Compute) -> float:
     for param in hidden_matrices(network).values():
         counts[tuple(param.shape[-2:])] += param.shape[:-2].numel()
 
+    def step(matrix: Tensor) -> float:
+        return orthogonalized(matrix, compute).sum().item()  # which waits for a GPU
+
     def seconds(shape: tuple[int, ...]) -> float:
-        matrix, began = torch.ones(shape, device=compute.device), time.monotonic()
-        orthogonalized(matrix, compute).sum().item()  # which waits for a GPU
-        return time.monotonic() - began
+        shrink = max(min(shape) // MUON_SIDE, 1) if compute.device == "cpu" else 1
+        matrix = torch.ones([side // shrink for side in shape], device=compute.device)
+        # The first of each shape is slower. The work grows with the cube of the sides.
+        return min(_seconds(step, matrix), _seconds(step, matrix)) * shrink**3
 
-    # The first of each shape is slower.
-    step_s = sum(count * min(seconds(shape), seconds(shape)) for shape, count in counts.items())
-    return step_s / manifest.inner.batch
-
-
-def _timed(run: Callable[[Tensor], float], manifest: Manifest, most_rows: int) -> float:
-    rows = min(most_rows, manifest.inner.batch * manifest.data.max_slices)
-    tokens = torch.arange(rows * manifest.data.sequence_length).view(rows, -1) % 2
-    run(tokens)  # the first pass is slower
-    began, passes = time.monotonic(), 0
-    while not passes or time.monotonic() - began < MEASURING_S:
-        run(tokens)
-        passes += 1
-    return (time.monotonic() - began) / (passes * rows)
+    return sum(count * seconds(shape) for shape, count in counts.items()) / manifest.inner.batch
 
 
 def training_s(manifest: Manifest, block_time_s: float) -> float:
@@ -67,3 +83,19 @@ def training_s(manifest: Manifest, block_time_s: float) -> float:
 def slices(manifest: Manifest, block_time_s: float, sequence_s: float) -> int:
     fit = FILLED * training_s(manifest, block_time_s) / (manifest.inner.slice_sequences * sequence_s)
     return min(max(int(fit), 1), manifest.data.max_slices)
+
+
+def made_up_tokens(rows: int, length: int) -> Tensor:
+    return torch.arange(rows * length).view(rows, length) % 2
+
+
+def _batch(count: int, length: int, least_rows: int) -> Tensor:
+    """About `count` tokens: whole sequences if there are enough, and otherwise shorter ones."""
+    rows = max(count // length, least_rows)
+    return made_up_tokens(rows, min(count // rows, length))
+
+
+def _seconds(run: Pass, batch: Tensor) -> float:
+    began = time.perf_counter()
+    run(batch)
+    return time.perf_counter() - began

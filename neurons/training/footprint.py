@@ -8,11 +8,13 @@ from neurons.protocol.manifest import ModelSpec
 from neurons.training import model
 from neurons.training.muon import hidden_matrices
 
-FP32 = 4
+FP32, BF16 = 4, 2
 RUNTIME_BYTES = 2**30  # Python, torch and our caches
+RECORDS_BYTES = 2**28  # on disk, for records and other small files
 MICRO_BATCH_TOKENS = 4096
-# Kept for the backward pass, for each token and layer, as multiples of the width and the MLP's width.
-ACTIVATIONS = 12, 4
+# Values kept for the backward pass, for each token and layer, as multiples of the width and the MLP's width.
+# Attention is taken to be fused, so that it keeps no T×T matrix.
+WIDTH_ACTIVATIONS, MLP_ACTIVATIONS = 12, 4
 MUON_COPIES = 5  # of a matrix, while it is orthogonalized
 
 
@@ -29,10 +31,13 @@ def size(count: float) -> str:
 class Footprint:
     parameters: int
     payload_bytes: int  # at most
-    token_bytes: int  # of activations in fp32
     gathered: int
+    width: int
+    mlp_width: int
+    depth: int
+    vocabulary: int
+    layer_parameters: int = 0  # of the largest
     unsharded_bytes: int = 0  # of the parameters outside the layers, and of two layers
-    spared_token_bytes: int = 0  # of `token_bytes`, by activation checkpointing
     muon_bytes: int = 0  # of the parameters that have one moment, and not two
     muon_scratch_bytes: int = 0
 
@@ -41,21 +46,18 @@ class Footprint:
         network: Any = model.build(spec, "meta")
         layout, config = sparseloco.Layout.of(model.parameters(network)), network.config.get_text_config()
         width = getattr(config, "hidden_size", 0)
-        layer = ACTIVATIONS[0] * width + ACTIVATIONS[1] * (
-            getattr(config, "intermediate_size", 0) or 4 * width
-        )
-        depth = getattr(config, "num_hidden_layers", 1)
         layers = [sum(param.numel() for param in block.parameters()) for block in model.blocks(network)]
         hidden = [param.numel() for param in hidden_matrices(network).values()] if optimizer == "muon" else []
         return cls(
             parameters=int(layout.sizes.sum()),
             payload_bytes=sparseloco.max_payload_bytes(layout, k),
-            # The logits, their softmax and its gradient.
-            token_bytes=FP32 * (depth * layer + 3 * config.vocab_size),
             gathered=gathered,
+            width=width,
+            mlp_width=getattr(config, "intermediate_size", 0) or 4 * width,
+            depth=getattr(config, "num_hidden_layers", 1),
+            vocabulary=getattr(config, "vocab_size", 0),
+            layer_parameters=max(layers, default=0),
             unsharded_bytes=FP32 * (int(layout.sizes.sum()) - sum(layers) + sum(sorted(layers)[-2:])),
-            # Of all layers but the one in use, only the input is kept.
-            spared_token_bytes=FP32 * (depth - 1) * (layer - width),
             muon_bytes=FP32 * sum(hidden),
             muon_scratch_bytes=FP32 * MUON_COPIES * max(hidden, default=0),
         )
@@ -69,6 +71,18 @@ class Footprint:
         """A miner's moments and error feedback."""
         return 3 * self.model_bytes - self.muon_bytes
 
+    def forward_bytes(
+        self, tokens: int, bf16: bool = False, ranks: int = 1, checkpointed: bool = False
+    ) -> int:
+        """What is alive on one device at the end of a forward pass, besides its state."""
+        # With checkpointing, only each layer's input is kept.
+        kept = _residual_bytes(bf16, ranks) * self.width if checkpointed else self._layer_bytes(bf16, ranks)
+        if ranks > 1:  # FSDP frees each layer after its use, but keeps the buffer of the last
+            copy = (BF16 if bf16 else FP32) * self.layer_parameters
+        else:  # autocast keeps a copy of the whole model
+            copy = BF16 * self.parameters if bf16 else 0
+        return copy + tokens * (self.depth * kept + FP32 * self.vocabulary)
+
     def device_bytes(
         self,
         trains: bool,
@@ -79,14 +93,18 @@ class Footprint:
         checkpointed: bool = False,
     ) -> int:
         """On one device: parameters and gradients; for a miner also its moments and the error feedback."""
-        kept = self.state_bytes - error_on_host * self.model_bytes if trains else 0
-        state = (2 * self.model_bytes + kept) // ranks
-        # Sharded, only the layers in use are whole, with their gradients.
-        whole = self.model_bytes if ranks == 1 else self.unsharded_bytes
-        state += 2 * whole * (ranks > 1)
-        activations = (self.token_bytes - checkpointed * self.spared_token_bytes) * micro_batch_tokens
-        passing = (whole + activations) // 2 if bf16 else activations
-        return state + max(passing, trains * self.muon_scratch_bytes)  # Muon steps between the passes
+        state = 2 * self.model_bytes
+        if trains:
+            state += self.state_bytes - (self.model_bytes if error_on_host else 0)
+        # Sharded, only the layers in use are whole, with their gradients. In bf16 those take half as much,
+        # and the fp32 copy in which gradients are summed over ranks takes the other half.
+        in_use = 2 * self.unsharded_bytes if ranks > 1 else 0
+        # The backward pass adds two gradients of the logits in fp32, and any layer that it computes again.
+        backward = 2 * FP32 * self.vocabulary + (self._layer_bytes(bf16, ranks) if checkpointed else 0)
+        passing = self.forward_bytes(micro_batch_tokens, bf16, ranks, checkpointed)
+        passing += micro_batch_tokens * backward
+        stepping = self.muon_scratch_bytes if trains else 0
+        return state // ranks + in_use + max(passing, stepping)  # Muon steps between the passes
 
     def host_bytes(self, trains: bool, scored: int, gpu: bool, ranks: int = 1) -> int:
         """For one rank, besides its device's share: payloads, a miner's master copy, and a spare copy while a
@@ -98,6 +116,24 @@ class Footprint:
         payloads = self.gathered + (1 if trains else scored)
         return RUNTIME_BYTES + copies // ranks + 2 * payloads * self.payload_bytes
 
-    def disk_bytes(self, trains: bool) -> int:
-        """A miner's saved state, old and new at once. A validator keeps only its records."""
-        return RUNTIME_BYTES // 4 + (2 * (self.state_bytes + self.payload_bytes) if trains else 0)
+    def disk_bytes(self, trains: bool, scored: int, checkpoint_steps: int) -> int:
+        """A file is written beside the one that it replaces, so states and checkpoints count twice.
+
+        A miner keeps its state and its update. A validator keeps its latest checkpoint, and the updates that
+        it has mirrored since. The next window may bring more before it deletes the old ones.
+        """
+        if trains:
+            return RECORDS_BYTES + 2 * (self.state_bytes + self.payload_bytes)
+        mirrored = (checkpoint_steps + 1) * (self.gathered + scored) * self.payload_bytes
+        return RECORDS_BYTES + 2 * self.model_bytes + mirrored
+
+    def _layer_bytes(self, bf16: bool, ranks: int) -> int:
+        """A token's activations in one layer. About half of those of the width have the residual's type."""
+        value = BF16 if bf16 else FP32
+        of_width = WIDTH_ACTIVATIONS * self.width * (_residual_bytes(bf16, ranks) + value) // 2
+        return of_width + MLP_ACTIVATIONS * self.mlp_width * value
+
+
+def _residual_bytes(bf16: bool, ranks: int) -> int:
+    """Of a value in the residual stream. Autocast leaves it fp32, but FSDP gathers the embeddings in bf16."""
+    return BF16 if bf16 and ranks > 1 else FP32

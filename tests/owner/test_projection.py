@@ -10,6 +10,7 @@ import pytest
 from neurons.cli import create, presets
 from neurons.errors import UserError
 from neurons.owner import config, projection, sizing
+from neurons.owner.needs import Needs
 from neurons.owner.projection import Projection
 from neurons.protocol.uploads import PREFIX_BYTES
 from neurons.service.settings import Settings
@@ -33,6 +34,12 @@ def test_the_documented_tables_are_the_codes(name):
         sizes = size(role.device_bytes), size(role.host_bytes)
         assert line(name, kind, size(role.memory_bytes), role.devices, *sizes) in PAGE
         assert role.activation_checkpointing  # as the page says of every row
+
+
+@pytest.mark.parametrize("name", ["150m", "512m", "1.2b", "8b", "70b"])
+def test_the_documented_disks_are_the_codes(name):
+    needs = Needs.of(name)
+    assert line(name, size(needs.miner.disk_bytes), size(needs.validator.disk_bytes)) in PAGE
 
 
 def test_a_window_fits_just_when_run_create_takes_it():

@@ -23,6 +23,7 @@ from neurons.service import machine, pace
 from neurons.storage.s3 import S3Store
 from tests.commands.cli import GAUNTLET
 from tests.nodes.harness import corpus
+from tests.service.gpus import fake_gpu
 
 ROOT = Path(__file__).parents[2]
 RUN_TOML = """
@@ -99,13 +100,13 @@ def test_doctor_passes_a_sound_node_and_warns_of_what_would_waste_it(published, 
         "warn: this hotkey has no validator permit"
         in doctor(gauntlet, published("miner"), "--quick", "--role", "validator")["permit"]
     )
-    monkeypatch.setattr(machine.torch.version, "cuda", None)
-    monkeypatch.setattr(machine, "_has_gpu", lambda: True)
+    fake_gpu(monkeypatch, Path.cwd(), cuda=None)
     assert (
         "warn: this machine has an NVIDIA GPU"
         in doctor(gauntlet, published("owner"), "--device=cpu")["device"]
     )
     assert doctor(gauntlet, published("owner"), "--device=cuda")["device"].startswith("fail")
+    assert doctor(gauntlet, published("owner"))["device"].startswith("fail")
 
 
 def test_doctor_finds_a_machine_that_cannot_keep_up(published, gauntlet, monkeypatch):
@@ -266,12 +267,13 @@ def test_torchrun_runs_a_miner_whose_ranks_all_save_on_sigterm(published):
         place = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
     torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", *place]
     command = [*torchrun, "--", ROOT / "neurons/miner.py", published("miner"), "--activation-checkpointing"]
-    log, env = Path("log"), os.environ | {"GLOO_SOCKET_IFNAME": "lo", "GAUNTLET_LOG_LEVEL": "debug"}
+    log, env = Path("log"), os.environ | {"GAUNTLET_LOG_LEVEL": "debug"}
     with log.open("w") as stream, subprocess.Popen(command, stderr=stream, env=env) as process:
         try:
             wait_for(log, "Block ", process)
         finally:
             process.terminate()
     assert all(words in log.read_text() for words in ("over 2 ranks", "Trained 2 of 2", "Stopped by SIGTERM"))
+    assert "one slice takes about" in log.read_text()
     saved = sorted(path.name for path in published.members["miner"].folder.rglob("*.safetensors"))
     assert saved == ["miner-0-of-2.safetensors", "miner-1-of-2.safetensors"]
