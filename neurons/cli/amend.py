@@ -1,28 +1,48 @@
 """`gauntlet run amend`"""
 
 import json
+from dataclasses import replace
 
-from neurons.cli import terminal
+from neurons.chain import Metagraph
+from neurons.cli import terminal, voters_view
+from neurons.consensus.history import HistoryReader
 from neurons.errors import Outage, UserError
-from neurons.owner import sizing
-from neurons.owner.amend import Request, amended
+from neurons.owner import sizing, voters
+from neurons.owner.amend import Request, amended, checkpoint_at
 from neurons.owner.backups import Backups
-from neurons.protocol.amendments import Amendment, Amendments, differences
+from neurons.protocol.amendments import Amendment, Amendments, Checkpoint, differences
 from neurons.run import Run
-from neurons.service import checks
+from neurons.service import checks, run_checks
 from neurons.service.settings import Settings
 from neurons.service.station import Station
 
 
-def command(settings: Settings, request: Request, dry_run: bool, as_json: bool) -> None:
+def command(
+    settings: Settings,
+    request: Request,
+    named_voters: list[str] | None,
+    back_to: int | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """The voters and the checkpoint are added to the request here, since they need the chain."""
     console = terminal.console(as_json)
     with Station(settings) as station:
         checks.require_owner(station)
         run, chain = station.run, station.chain
+        run_checks.require_this_protocol(run)
         if not station.bucket.sizes(run.keys.manifest):
             raise UserError(f"run {run.keys.run} is not in this bucket; give the one that `run create` used")
         backups = Backups(station.finder, station.bucket, station.folder)
         held = _whole_list(run, backups)
+        notes = []
+        if named_voters is not None:
+            chosen = _voters(named_voters, station.graph)
+            request = replace(request, voters=chosen)
+            notes += voters_view.describe(chosen, station.hotkey)
+            notes += voters_view.describe_non_voters(voters_view.non_voters(chosen, chain))
+        if back_to is not None:
+            request = replace(request, back_to=_checkpoint(station, back_to))
         room = sizing.Room.on(chain, chain.commitment_budget_bytes())
         result = amended(run, request, station.key, chain.head(), room)
         assert result.amendments
@@ -36,6 +56,8 @@ def command(settings: Settings, request: Request, dry_run: bool, as_json: bool) 
         console.print(line, soft_wrap=True)
     for withdrawn in (other for other in run.terms.effective if other.window > change.window):
         console.print(f"This withdraws the amendment that was due in window {withdrawn.window}.")
+    if notes:
+        console.print("\n".join(["", *notes]), soft_wrap=True, markup=False)
     block, done = (
         result.terms.window(change.window).open,
         "would hold" if dry_run else "is published, and holds",
@@ -47,6 +69,20 @@ def command(settings: Settings, request: Request, dry_run: bool, as_json: bool) 
     if as_json:
         summary = {"run": run.id, "revision": result.revision, "block": block, "published": not dry_run}
         print(json.dumps(summary | change.model_dump(mode="json")))
+
+
+def _voters(named: list[str], graph: Metagraph) -> dict[str, int]:
+    by_stake = [entry.lower() for entry in named] == [voters.BY_STAKE]
+    chosen = voters.by_stake(graph) if by_stake else voters.parse(named, "--voters")
+    voters.require_registered(chosen, graph)
+    return chosen
+
+
+def _checkpoint(station: Station, step: int) -> Checkpoint:
+    """From the buckets in which nodes will look for it."""
+    run, chain = station.run, station.chain
+    buckets = [*run.ballot(chain, chain.finalized()).addresses.values(), run.address]
+    return checkpoint_at(HistoryReader(run, station.finder.store, peers=buckets), step)
 
 
 def _whole_list(run: Run, backups: Backups) -> bytes:

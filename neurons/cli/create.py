@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from loguru import logger
 from rich.console import Console
 from rich.progress import track
 
-from neurons.cli import terminal
+from neurons.cli import terminal, voters_view
 from neurons.errors import UserError
 from neurons.owner import config
 from neurons.service import checks, logs
@@ -19,6 +20,7 @@ from neurons.service.station import NAME_CHARACTERS, Station
 
 if TYPE_CHECKING:
     from neurons.owner.plan import Plan
+    from neurons.run import Run
 
 DEFAULT_FILE = Path("run.toml")
 
@@ -60,7 +62,7 @@ def command(
             planned = plan.plan(wanted, room, station.finder if online else None)
         summary = _describe(console, planned, room.block_time_s) | _project(console, planned)
         if dry_run:
-            summary |= _rehearse(console, station if online else None, planned, replace)
+            summary |= _rehearse(console, station, online, planned, replace)
         else:
             summary |= _publish(console, station, planned, replace)
     if as_json:
@@ -123,23 +125,51 @@ def _project(console: Console, plan: "Plan") -> dict[str, object]:
     return {"projection": asdict(cost)}
 
 
-def _rehearse(console: Console, station: Station | None, plan: "Plan", replace: bool) -> dict[str, object]:
-    """`station` is None without a network. No wallet or bucket is opened."""
+def _tell_voters(
+    console: Console, station: Station, online: bool, plan: "Plan", run: "Run | None"
+) -> dict[str, object]:
+    """`run` is the published one, if there is one, since its voters may have been amended."""
+    owner = station.graph.owner_hotkey if online else _known_hotkey(station)
+    if run:
+        voters: dict[str, int] | None = run.terms.voters(run.terms.at(station.chain.head()).number)
+    else:
+        voters = plan.agreement.voters or ({owner: 1} if owner else None)
+    others = voters_view.non_voters(voters, station.chain) if online and voters else []
+    _say(
+        console,
+        "\n".join(["", *voters_view.describe(voters, owner), *voters_view.describe_non_voters(others)]),
+    )
+    return {"voters": list(voters) if voters else "owner", "non_voters": others}
+
+
+def _known_hotkey(station: Station) -> str | None:
+    """A dry run asks for no password."""
+    with suppress(UserError, OSError):
+        if not station.wallet.hotkey_file.is_encrypted():
+            return station.hotkey
+    return None
+
+
+def _rehearse(
+    console: Console, station: Station, online: bool, plan: "Plan", replace: bool
+) -> dict[str, object]:
+    """It needs no wallet or bucket."""
     from neurons.owner.backups import Backups
     from neurons.owner.intent import Intent
 
-    ends = refusal = None
-    if station:
+    intent = None
+    if online:
         folder = station.settings.state_dir.expanduser() / station.graph.owner_hotkey[:NAME_CHARACTERS]
         intent = Intent(plan, Backups(station.finder, folder=folder), replace)
-        ends, refusal = intent.ends, intent.refusal()
-        if refusal:
-            _say(console, f"\nWithout --dry-run it would be refused, since {refusal}.")
-        elif ends:
-            what = intent.objection or f"this would follow run {ends.id}, which has finished"
-            _say(console, f"\nWithout --dry-run, {what}.")
+    voters = _tell_voters(console, station, online, plan, intent.same if intent else None)
+    ends, refusal = (intent.ends, intent.refusal()) if intent else (None, None)
+    if refusal:
+        _say(console, f"\nWithout --dry-run it would be refused, since {refusal}.")
+    elif intent and ends:
+        what = intent.objection or f"this would follow run {ends.id}, which has finished"
+        _say(console, f"\nWithout --dry-run, {what}.")
     console.print(f"\n{'All other checks' if refusal else 'All checks'} pass. Nothing was published.")
-    return {"replaces": ends.id if ends else None, "needs_replace": refusal is not None}
+    return voters | {"replaces": ends.id if ends else None, "needs_replace": refusal is not None}
 
 
 def _publish(console: Console, station: Station, plan: "Plan", replace: bool) -> dict[str, object]:
@@ -154,6 +184,7 @@ def _publish(console: Console, station: Station, plan: "Plan", replace: bool) ->
     published = publisher.publish(plan, replace)
     run, first = published.run, published.run.terms.window(0)
     restored = [] if published.is_new else published.written
+    voters = _tell_voters(console, station, True, plan, run)
     console.print()
     if published.replaced:
         _say(console, f"Run {published.replaced} has been replaced.")
@@ -173,7 +204,7 @@ def _publish(console: Console, station: Station, plan: "Plan", replace: bool) ->
         if published.committed:
             _say(console, "The owner's commitment now names this bucket.")
         _say(console, f"Run {run.id} goes on.")
-    return {
+    return voters | {
         "run": run.id,
         "published": not published.was_current,
         "start_block": first.open,

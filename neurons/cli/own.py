@@ -79,10 +79,27 @@ def _amend(
     vote_blocks: Annotated[int | None, _number("")] = None,
     margin_blocks: Annotated[int | None, _number("How long before the seal a miner stops training.")] = None,
     link_mbps: Annotated[float | None, _number("Size the last three phases anew, for this link.")] = None,
+    voters: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="HOTKEY[=WEIGHT] ...",
+            help="All who vote from then on; or `stake`, for the permit holders by their stake now.",
+        ),
+    ] = None,
+    # An option takes one value, so the hotkeys after the first arrive as arguments.
+    more_voters: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    back_to: Annotated[
+        int | None, typer.Option(metavar="STEP", min=0, help="Go back to the checkpoint of this step.")
+    ] = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Change the policy, burn, window lengths, H or k. The model and the standings carry over."""
+    """Change the policy, burn, window lengths, H, k or the voters, or go back to a checkpoint.
+
+    The standings carry over, and so does the model unless it goes back.
+    """
+    if more_voters and not voters:
+        raise typer.BadParameter(f"{more_voters[0]!r:.60} follows no option that takes it")
     from neurons.cli import amend
     from neurons.owner.amend import Request
     from neurons.typed import assignments
@@ -103,7 +120,8 @@ def _amend(
         phases={name: value for name, value in phases.items() if value is not None},
         link_mbps=link_mbps,
     )
-    amend.command(settings, request, dry_run, as_json)
+    named = None if voters is None else " ".join([*voters, *(more_voters or ())]).replace(",", " ").split()
+    amend.command(settings, request, named, back_to, dry_run, as_json)
 
 
 @app.command("presets")

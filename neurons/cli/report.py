@@ -12,7 +12,7 @@ from neurons.audit.places import Bucket, is_address, run_id
 from neurons.audit.sources import folders
 from neurons.cli import terminal
 from neurons.errors import UserError
-from neurons.report import page
+from neurons.report import page, stalls
 from neurons.report.choice import Wanted
 from neurons.report.follower import Follower
 from neurons.report.live import READING, Live
@@ -63,6 +63,8 @@ def _write(console: Console, follower: Follower, out: Path, as_json: bool) -> in
     console.print(f"Report     {terminal.plain(str(out))}", soft_wrap=True)
     if follower.mismatch:
         _warn(f"Mismatch: {follower.mismatch}. The page shows only the windows before that.")
+    if follower.stall:
+        _warn(f"{follower.stall.describe()}.")
     if as_json:
         print(json.dumps(_summary(follower, out)))
     return 1 if follower.mismatch else 0
@@ -109,6 +111,7 @@ def _summary(follower: Follower, out: Path) -> dict[str, object]:
         "windows": follower.chronicle.windows,
         "matches": mismatch is None,
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
+        "stalled": stalls.as_json(follower.stall),
         "source": follower.choice and follower.choice.walk.source.name,
         "run": ledger and ledger.run,
         "validator": ledger and ledger.validator,

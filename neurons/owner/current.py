@@ -72,6 +72,8 @@ def why_not_end(current: Current, backups: Backups) -> str | None:
             doubt = doubt or f"its state cannot be read ({error})"
         else:
             named += f", which its validators' buckets show at step {status['step']:,} of {status['steps']:,}"
+            if any(window > status["window"] for window in run.terms.rollbacks):
+                return f"this would end {named}, and which is due to go back to a checkpoint"
             if doubt is None:
                 return None if status["phase"] == "finished" else f"this would end {named}"
     return f"this would end {named}, and it may not have finished: {doubt}"

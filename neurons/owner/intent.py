@@ -73,6 +73,11 @@ class Intent:
             return None
         if self.ends.run is None:
             remedy = "To restore it, give its own settings, and a --state-dir that has its manifest"
+        elif not self.ends.run.manifest.voters:
+            remedy = (
+                "It is of an earlier release, and cannot go on under this one; to keep its model, set "
+                f'model.from_run = "{self.ends.id}"'
+            )
         elif self.ends.run in self._alike:
             remedy = (
                 "These settings differ from it only in the first model, as another seed's or machine's does"
@@ -86,8 +91,7 @@ class Intent:
         if self.backups.bucket and self.backups.bucket.address != run.address:
             return True
         try:
-            if Run.open(store, run.address, run.id, self.backups.owner).refreshed(store).amendments is None:
-                return True
+            Run.open(store, run.address, run.id, self.backups.owner).refreshed(store)
         except Outage:
             return True
         bucket = self.backups.bucket

@@ -26,6 +26,7 @@ class Wanted:
 class Choice:
     walk: Walk
     others: int  # sets of records that were passed over
+    sources: list[Source]  # of every validator of the same run, this one first
 
     def describe(self) -> list[str]:
         ledger = self.walk.ledger
@@ -70,7 +71,8 @@ def choose(wanted: Wanted) -> Choice:
         raise UserError(f"{cause} with {wanted.validator}; for --validator, choose from {known}")
     run = max(signed, key=lambda walk: (walk.tip.records > 0, _written(walk.source))).ledger.run
     longest = max((walk for walk in signed if walk.ledger.run == run), key=lambda walk: walk.tip.records)
-    return Choice(longest, len(sources) - 1)
+    peers = [walk.source for walk in walks if walk.ledger.run == run and walk is not longest]
+    return Choice(longest, len(sources) - 1, [longest.source, *peers])
 
 
 def _validators(walks: list[Walk]) -> list[str]:

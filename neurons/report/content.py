@@ -6,12 +6,14 @@ from dataclasses import asdict
 
 from neurons.audit.ledger import Ledger
 from neurons.protocol.manifest import Manifest
+from neurons.protocol.progress import Stall
 from neurons.report import changes
 from neurons.report.careers import RECENT
 from neurons.report.chronicle import Chronicle
 from neurons.report.diagnosis import diagnose
 from neurons.report.frames import Row
 from neurons.report.packing import pack, short
+from neurons.report.stalls import as_json
 from neurons.report.timeline import CODES
 
 ROW_BUDGET = 5000  # for all miners' tables of windows together
@@ -24,13 +26,14 @@ def content(
     alert: str | None = None,
     status: str | None = None,
     changed: bool = False,
+    stall: Stall | None = None,
 ) -> str:
     """`alert` says that the records do not hold up, and `changed` that they did when they were read.
 
     `status` says why a live page may be behind.
     """
     document: dict[str, object] = {"alert": alert, "changed": changed, "status": status}
-    document |= {"codes": CODES, "run": None}
+    document |= {"stall": as_json(stall), "codes": CODES, "run": None}
     if ledger and chronicle.windows:
         seats = _seats(chronicle)
         document |= {

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from neurons.audit.ledger import Ledger, Mismatch
+from neurons.protocol.progress import Stall
 from neurons.report.choice import Choice, Wanted, choose
 from neurons.report.chronicle import Chronicle
 from neurons.report.content import content
 from neurons.report.frames import frame
 from neurons.report.recheck import Changed, Recheck
+from neurons.report.stalls import current_stall
 
 
 class Follower:
@@ -16,6 +18,7 @@ class Follower:
         self.chronicle = Chronicle()
         self.choice: Choice | None = None
         self.mismatch: Mismatch | None = None  # of the last reading; the chronicle waits until it is gone
+        self.stall: Stall | None = None
         self._recheck: Recheck | None = None
 
     @property
@@ -38,6 +41,9 @@ class Follower:
             self.mismatch = None
         except Mismatch as mismatch:
             self.mismatch = mismatch
+        if self.choice:
+            ledger = self.choice.walk.ledger
+            self.stall = current_stall(self.choice.sources, ledger.run, ledger.terms)
 
     def read_all(self) -> None:
         for _ in self.read():
@@ -46,4 +52,4 @@ class Follower:
     def content(self, status: str | None = None) -> str:
         alert = str(self.mismatch) if self.mismatch else None
         changed = isinstance(self.mismatch, Changed)
-        return content(self.chronicle, self.ledger, self.names, alert, status, changed)
+        return content(self.chronicle, self.ledger, self.names, alert, status, changed, self.stall)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from neurons.errors import Outage, UserError
+from neurons.protocol.progress import Cause
 from neurons.report.follower import Follower
 from neurons.service.logs import redact
 
@@ -18,6 +19,7 @@ class Live:
         self.follower, self._publish, self._say = follower, publish, say
         self._shown: object = None
         self._trouble: str | None = None
+        self._cause: Cause | None = None  # of the stall that was last told
 
     def refresh(self) -> None:
         """A failure is shown and not raised, since the next try may work."""
@@ -30,6 +32,10 @@ class Live:
         if (trouble := status or (f"Mismatch: {mismatch}" if mismatch else None)) != self._trouble:
             self._say(trouble or "Following the records.")
         self._trouble = trouble
+        stall = self.follower.stall
+        if (cause := stall.cause if stall else None) != self._cause:
+            self._say(f"{stall.describe()}." if stall else "The run is no longer stalled.")
+        self._cause = cause
         self._show(status)
 
     def _read(self) -> None:
@@ -45,6 +51,7 @@ class Live:
             follower.chronicle.windows,
             ledger and len(ledger.terms.changes),
             str(follower.mismatch),
+            follower.stall,
             status,
         )
         if state != self._shown:

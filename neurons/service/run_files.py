@@ -9,18 +9,15 @@ from neurons.storage import Bucket
 
 
 def check(station: Station, role: str) -> str:
-    """The pointer and the manifest were read when the run was opened."""
+    """The pointer, the manifest and the amendments were read when the run was opened."""
     from neurons.owner import inventory  # it loads torch, so this check comes after those that do not
 
     run, bucket = station.run, _owners_bucket(station)
     losses = inventory.by_listing(run, bucket) if bucket else inventory.by_reading(run, station.finder.store)
-    lost = losses.names()
-    if run.amendments is None:
-        lost.append("the amendments")
-    if lost:
+    if lost := losses.names():
         raise Outage(f"the owner's bucket has lost, in whole or in part, {', '.join(lost)}; {RESTORE}")
     shards = "every data shard" if bucket else f"data shards (up to {inventory.SAMPLE} are tried)"
-    return f"the owner's bucket has the amendments, the tokenizer, the first checkpoint and {shards}"
+    return f"the owner's bucket has the tokenizer, the first checkpoint and {shards}"
 
 
 def _owners_bucket(station: Station) -> Bucket | None:

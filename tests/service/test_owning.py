@@ -46,12 +46,14 @@ def test_doctor_fails_until_create_has_restored_the_bucket(subnet, gauntlet, buc
     assert gauntlet("run", "amend", subnet("owner"), "--burn", 0.25).code == 0
     shard = next(iter(bucket.sizes(keys.folder("data"))))
     bucket.write(shard, bucket.read(bucket.address, shard, limit=1000, timeout_s=60))
-    bucket.delete([*bucket.sizes(keys.folder("checkpoints")), keys.amendments])
+    bucket.delete(bucket.sizes(keys.folder("checkpoints")))
     lost = ["1 data shard", "the first checkpoint", "the amendments"]
     for name in "owner", "miner":
         (failure,) = failures(name)
-        assert ", ".join(lost) in failure and "gauntlet run create" in failure
-    one_message(gauntlet("run", "amend", subnet("owner"), "--k", 32), 2, "missing from the bucket")
+        assert ", ".join(lost[:2]) in failure and "gauntlet run create" in failure
+    bucket.delete([keys.amendments])
+    assert "lost the amendments" in failures("miner")[0]
+    one_message(gauntlet("run", "amend", subnet("owner"), "--k", 32), 1, "gauntlet run create")
     again, said = create(gauntlet, subnet("owner"))
     assert (again["run"], again["restored"]) == (subnet.summary["run"], lost) and "Restored 1 data" in said
 

@@ -7,7 +7,7 @@ const title = (text) => el("h1", { id: "title", tabindex: -1 }, text);
 const askedFor = () => /^#miner=(.+)$/.exec(location.hash)?.[1].replace("%40", "@");
 
 function banners() {
-  const { alert, changed, status, run } = report;
+  const { alert, changed, stall, status, run } = report;
   let shown = run ? "Only the windows before that are shown." : "Nothing could be checked.";
   if (run && changed) shown = "This page shows them as they were before the change.";
   const all = present([
@@ -17,6 +17,15 @@ function banners() {
         { id: "alert" },
         el("strong", null, "The records do not hold up. "),
         `${sentence(alert)}. ${shown}`,
+      ),
+    stall &&
+      el(
+        "p.banner.alarm",
+        { id: "stall" },
+        el("strong", null, `The run is stalled in window ${whole(stall.window)}. `),
+        `${sentence(stall.reason)}. `,
+        // A remedy puts its commands between backticks.
+        `${stall.remedy}.`.split("`").map((part, i) => (i % 2 ? el("code", null, part) : part)),
       ),
     status && el("p.banner", { id: "status" }, status),
     state.offline &&

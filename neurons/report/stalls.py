@@ -1,0 +1,43 @@
+"""Whether the run is stalled, by what its validators last said of their progress."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from neurons.audit.places import Source
+from neurons.protocol import keys
+from neurons.protocol.amendments import Terms
+from neurons.protocol.documents import FormatError, read_signed
+from neurons.protocol.progress import Cause, Progress, Stall
+
+
+def current_stall(sources: Iterable[Source], run: str, terms: Terms) -> Stall | None:
+    """A validator that has stopped says the same for ever, so the one that has tallied furthest is believed.
+
+    Of those that are level, it is the heaviest voter. Raises UserError or an Outage.
+    """
+
+    def weight(progress: Progress) -> int:
+        return terms.voters(progress.tallied + 1).get(progress.validator, 0)
+
+    told = [progress for progress in map(_read, sources) if progress and progress.run == run]
+    latest = max(told, key=lambda progress: (progress.tallied, weight(progress)), default=None)
+    if latest is None or (stall := latest.stall) is None:
+        return None
+    # A validator tells of its own slowness too, which holds up nobody unless it votes.
+    if stall.cause is Cause.TOO_SLOW and terms.voters(stall.window).keys().isdisjoint(stall.voters):
+        return None
+    return stall
+
+
+def as_json(stall: Stall | None) -> dict[str, object] | None:
+    """As `gauntlet status` gives it."""
+    if stall is None:
+        return None
+    return stall.model_dump(mode="json") | {"reason": stall.reason, "remedy": stall.remedy}
+
+
+def _read(source: Source) -> Progress | None:
+    """A run of protocol 1 has none. No record rests on it, so a damaged one is no mismatch."""
+    with suppress(FormatError):
+        return read_signed(Progress, source.read(keys.PROGRESS, Progress.MAX_BYTES + 1) or b"").doc
+    return None

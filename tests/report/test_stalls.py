@@ -1,0 +1,62 @@
+"""The report of a run that stalls, from what the real validators publish."""
+
+import json
+import subprocess
+
+from neurons.protocol.documents import read_signed, sign
+from neurons.protocol.progress import Cause, Progress, Stall
+from neurons.report.choice import Wanted
+from neurons.validator import Validator
+from tests.commands.cli import GAUNTLET
+from tests.nodes.harness import ToyNet
+from tests.report.browser import PHONE
+from tests.report.test_browser import OVERFLOW, browser, is_in_sight, served  # noqa: F401 - a fixture
+from tests.report.test_serve import watching
+
+
+def test_a_stall_shows_with_its_cause_and_remedy_until_it_ends(browser, tmp_path):  # noqa: F811
+    net = ToyNet(tmp_path / "buckets", stakes=(100, 10), voters={"v": 1}).finish(2)
+    with served(tmp_path / "buckets") as url:
+        browser.open(url, PHONE).until("report.run")
+        assert browser.text("#stall") is None
+        browser.ask("scrollTo(0, document.documentElement.scrollHeight)")
+        net.stop("v")
+        net.finish(4)
+        browser.shows("#stall", f"no vote came from {net.hotkey('v')}")
+        assert browser.text("#stall code") == "gauntlet run amend --voters HOTKEY"
+        assert is_in_sight(browser, "#stall") and browser.ask(OVERFLOW) <= PHONE[0]
+
+        out = tmp_path / "stalled.html"
+        command = [GAUNTLET, "report", tmp_path / "buckets", "--out", out, "--json"]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert json.loads(done.stdout)["stalled"]["cause"] == "voters_absent"
+        assert "The run is stalled" in done.stderr
+
+        net.stop("w")  # which leaves its last word on the stall standing
+        net.boot("v", Validator)
+        net.finish(7)
+        browser.until("!document.getElementById('stall')")
+        assert browser.errors() == []
+    assert "Start the validator of each such hotkey" in browser.open(out.as_uri()).text("#stall")
+
+
+def test_steps_that_come_up_empty_are_a_stall(tmp_path):
+    net = ToyNet(tmp_path, miners="").finish(1)
+    refresh, _ = watching(Wanted(str(tmp_path)))
+    assert refresh()["stall"]["reason"] == "no miner committed an update"
+    net.add("a")
+    net.finish(4)
+    assert refresh()["stall"] is None
+
+
+def test_neither_a_slow_non_voter_nor_a_damaged_file_is_a_stall(tmp_path):
+    net = ToyNet(tmp_path, stakes=(100, 10), voters={"v": 1}).finish(1)
+    path = net.path("w", net.run.keys.progress)
+    refresh, _ = watching(Wanted(str(path.parent)))
+    progress = read_signed(Progress, path.read_bytes()).doc
+    for name, shown in ("w", False), ("v", True):
+        stall = Stall(window=1, cause=Cause.TOO_SLOW, voters=(net.hotkey(name),))
+        path.write_bytes(sign(progress.model_copy(update={"stall": stall}), net.key("w")).data)
+        assert bool(refresh()["stall"]) == shown
+    path.write_bytes(path.read_bytes().replace(b"too_slow", b"forked"))
+    assert (refresh()["stall"], refresh()["alert"]) == (None, None)
