@@ -14,6 +14,7 @@ from datetime import timedelta
 import psutil
 import torch.distributed as dist
 from loguru import logger
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCPStore
 
 from neurons.errors import Outage, UserError
 from neurons.ranks import Ranks
@@ -25,7 +26,7 @@ WARN_AFTER_S = 60.0
 POLL_S = 0.1
 
 
-def meet(ranks: Ranks, arrival_s: float = ARRIVAL_S, connection_s: float = CONNECTION_S) -> dist.Store:
+def meet(ranks: Ranks, arrival_s: float = ARRIVAL_S, connection_s: float = CONNECTION_S) -> Store:
     """The store to make the process group with, once every rank is known to reach every other."""
     host, port = _master()
     _require_interfaces_exist()
@@ -35,8 +36,8 @@ def meet(ranks: Ranks, arrival_s: float = ARRIVAL_S, connection_s: float = CONNE
         _wait(lambda: _master_fault(host, port, connection_s), arrival_s)
     try:
         timeout = timedelta(seconds=arrival_s)
-        server = dist.TCPStore(host, port, is_master=hosts, timeout=timeout, wait_for_workers=False)
-        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
+        server = TCPStore(host, port, is_master=hosts, timeout=timeout, wait_for_workers=False)
+        store = PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", server)
         keys = [f"address of rank {rank}" for rank in range(ranks.size)]
         store.set(keys[ranks.rank], _address_towards(host))
         _wait(lambda: _absence(store, keys, f"{host}:{port}"), arrival_s)
@@ -97,7 +98,7 @@ def _master_fault(host: str, port: int, timeout_s: float) -> str | None:
     return None
 
 
-def _absence(store: dist.Store, keys: list[str], master: str) -> str | None:
+def _absence(store: Store, keys: list[str], master: str) -> str | None:
     if store.check(keys):
         return None
     absent = ", ".join(str(rank) for rank, key in enumerate(keys) if not store.check([key]))
@@ -131,11 +132,12 @@ def _interface(ours: str, addresses: list[str]) -> str:
     raise UserError(f"no interface has this machine's address {ours}; name the right one in {INTERFACE}")
 
 
-def _try_connections(store: dist.Store, ranks: Ranks, timeout_s: float) -> None:
+def _try_connections(store: Store, ranks: Ranks, timeout_s: float) -> None:
     """The real groups have long timeouts, so behind a firewall they would seem to hang."""
     try:
-        trial = dist.PrefixStore("trial", store)
-        dist.ProcessGroupGloo(trial, ranks.rank, ranks.size, timedelta(seconds=timeout_s)).barrier().wait()
+        trial = PrefixStore("trial", store)
+        group = ProcessGroupGloo(trial, ranks.rank, ranks.size, timedelta(seconds=timeout_s))
+        group.barrier().wait()  # type: ignore[attr-defined]
     except RuntimeError as error:
         raise Outage(
             f"rank {ranks.rank} cannot connect to the others by interface {os.environ[INTERFACE]} "

@@ -53,7 +53,7 @@ def by_listing(run: Run, bucket: Bucket) -> Losses:
         return found if len(found) == held.get(key) else b""
 
     def has_shard(shard: ShardSpec) -> bool:
-        return held.get(keys.shard(shard.digest)) in (_size(shard, data, width) for width in TOKEN_BYTES)
+        return held.get(keys.shard(shard.digest)) in {_size(shard, data, width) for width in TOKEN_BYTES}
 
     parts = _parts(run, read)
     return Losses(

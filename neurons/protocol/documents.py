@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from bittensor.sp_core import CRYPTO_ED25519, CRYPTO_SR25519, verify
-from pydantic import SerializerFunctionWrapHandler, ValidationError, model_serializer
+from pydantic import ValidationError
 from pydantic_core import from_json
 
 from gauntlet.evidence import Frozen
@@ -43,18 +43,6 @@ def canonical(value: object) -> bytes:
     return _CANONICAL.encode(value).encode()
 
 
-class Grown(Frozen):
-    """It gained fields after a release. They are written only when in use, so the rest keep their digests."""
-
-    def unused(self) -> tuple[str, ...]:
-        raise NotImplementedError
-
-    @model_serializer(mode="wrap")
-    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        unused = self.unused()
-        return {name: value for name, value in dump(self).items() if name not in unused}
-
-
 class Document(Frozen):
     """Its JSON also holds `kind` and `version`, so that no document can pass for another."""
 
@@ -65,13 +53,8 @@ class Document(Frozen):
     MAX_VALUES: ClassVar[int] = 2**22
     MAX_CONTAINERS: ClassVar[int] = 2**20
 
-    @property
-    def written_version(self) -> int:
-        """A kind may write an earlier one that says it all, so that earlier releases can still read it."""
-        return self.VERSION
-
     def body(self) -> dict[str, Any]:
-        return {"kind": self.KIND, "version": self.written_version, **self.model_dump(mode="json")}
+        return {"kind": self.KIND, "version": self.VERSION, **self.model_dump(mode="json")}
 
     def encode(self) -> bytes:
         return canonical(self.body())

@@ -31,7 +31,8 @@ async def spec(substrate: Substrate) -> int:
 def missing(metadata: MetadataIR) -> list[str]:
     offered = {f"{api.name}.{method}" for api in metadata.runtime_apis for method in api.methods}
     for pallet in metadata.pallets:
-        offered |= {f"{pallet.name}.{item.name}" for item in (*pallet.calls, *pallet.storage)}
+        offered |= {f"{pallet.name}.{call.name}" for call in pallet.calls}
+        offered |= {f"{pallet.name}.{item.name}" for item in pallet.storage}
     return [name for name in NEEDED if name not in offered]
 
 
