@@ -9,12 +9,16 @@ import torch
 import sparseloco
 from gauntlet import draws, gather, scoring
 from neurons.audit.replay import replay
+from neurons.local.subnet import throwaway_key
+from neurons.protocol.amendments import Amendments, Terms
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import FormatError, read_signed
+from neurons.protocol.finality import Certificates, Final
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
 from neurons.protocol.pointers import Catalog, Pointer
+from neurons.protocol.progress import Cause, Progress, Stall
 from neurons.protocol.snapshots import Snapshot
 from neurons.protocol.steps import Step
 from neurons.protocol.uploads import Upload
@@ -25,6 +29,7 @@ from neurons.training.inner import Trainer
 V1 = Path(__file__).parent / "golden" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 OPTIONS = V1.with_name("v2") / "options"
+VOTERS = V1.with_name("v4") / "voters"
 SHAPES = {"matrix": (66, 70), "vector": (130,), "scalar": ()}
 KEYS = Keys("0123456789abcdef")
 STORE = FolderStore(V1, "bucket")
@@ -147,13 +152,7 @@ def test_a_manifest_and_amendments_under_hardened_v3():
     terms = result.ledger.terms
     assert [(m.policy.version, m.policy.gather_share) for m in terms.revisions] == [(3, 0.75), (3, 0.5)]
     assert [terms.drift_bound(0, applied) for applied in (0, 5, 19)] == pytest.approx(expected["drift"])
-    assert terms.revisions[0].encode() in (folder / "hardened/manifest.json").read_bytes()
-
-
-def test_documents_without_newer_options_are_written_as_they_were():
-    stored = (V1 / "hardened/manifest.json").read_bytes()
-    manifest = read_signed(Manifest, stored).doc
-    assert manifest.encode() in stored
+    assert (terms.revisions[0].agreement.quorum, terms.voters(2)) == (0.1, {})
 
 
 def test_a_manifest_of_version_2():
@@ -162,7 +161,6 @@ def test_a_manifest_of_version_2():
         read_signed(Manifest, stored).doc,
         json.loads((OPTIONS / "expected.json").read_text()),
     )
-    assert manifest.encode() in stored
     assert (manifest.inner.optimizer, manifest.inner.momentum, manifest.data.final.from_step) == (
         "muon",
         0.9,
@@ -171,8 +169,6 @@ def test_a_manifest_of_version_2():
     assert [manifest.learning_rate(applied, 1) for applied in range(10)] == pytest.approx(expected["rates"])
     assert [Assignment(manifest, "seed", applied).sequences(3, 1) for applied in (6, 7)] == expected["data"]
     assert Assignment(manifest, "seed", 7).control_sample("seal") == expected["control"]
-    with pytest.raises(FormatError, match="options that its format, 1, lacks"):
-        Manifest.from_body(manifest.body() | {"version": 1})
 
 
 def test_a_miners_state_of_version_2():
@@ -203,6 +199,40 @@ def test_a_miners_state_of_version_3(tmp_path):
     }
     resume.save(tmp_path / "state", "ab" * 32, "miner", trainer, 5)
     assert (tmp_path / "state").read_bytes() == path.read_bytes()
+
+
+def voters_and_terms():
+    manifest = read_signed(Manifest, (VOTERS / "manifest.json").read_bytes())
+    amendments = read_signed(Amendments, (VOTERS / "amendments.json").read_bytes())
+    return [throwaway_key(0, name).ss58_address for name in "vw"], Terms(manifest, amendments)
+
+
+def test_a_manifest_and_amendments_with_voters_and_a_rollback():
+    (v, w), terms = voters_and_terms()
+    assert [terms.voters(window) for window in (0, 7)] == [{v: 2, w: 1}, {v: 1, w: 1}]
+    ((window, target),) = terms.rollbacks.items()
+    assert (window, target.applied, target.model[:8]) == (6, 3, "2a531b7d")
+
+
+def test_a_manifest_has_voters_from_version_4_on_and_not_before():
+    for folder, version in (VOTERS, 3), (OPTIONS, 4):
+        body = json.loads((folder / "manifest.json").read_bytes())["body"]
+        with pytest.raises(FormatError, match=f"agreement is not that of its format, {version}"):
+            Manifest.from_body(body | {"version": version})
+
+
+def test_a_vote_its_certificate_and_a_validators_progress():
+    (v, w), terms = voters_and_terms()
+    vote = Commitment.decode((VOTERS / "vote.bin").read_bytes())
+    assert (vote.kind, vote.window, vote.address) == (Kind.VOTE, 8, "folder:v")
+    assert (vote.head_window, vote.head) == (7, "e086ea447cf62de2")
+    (certificate,) = Certificates.decode((VOTERS / "certificates.json").read_bytes()).certificates
+    assert certificate.valid_signatures(terms).keys() == {v, w}
+    final = Final(step=vote.digest, window=8, applied=5)
+    assert (certificate.result.final, certificate.result.model[:8]) == (final, "8b949e02")
+    progress = read_signed(Progress, (VOTERS / "progress.json").read_bytes()).doc
+    assert (progress.validator, progress.head, progress.tallied) == (v, final, 8)
+    assert progress.stall == Stall(window=8, cause=Cause.ALL_REFUSED, voters=(w,))
 
 
 def test_an_origin_and_a_snapshot():

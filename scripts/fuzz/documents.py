@@ -16,14 +16,16 @@ from neurons.audit.accounts import Accounts
 from neurons.audit.ledger import Ledger, Mismatch
 from neurons.chain import Slot
 from neurons.local.subnet import OWNER, throwaway_key
-from neurons.protocol import uploads
+from neurons.protocol import commitments, uploads
 from neurons.protocol.amendments import Amendments, Terms
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Board, Commitment
 from neurons.protocol.documents import Document, FormatError, Signable, Signed, canonical, read_signed, sha256
+from neurons.protocol.finality import Certificates
 from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.pointers import Catalog, Pointer
+from neurons.protocol.progress import Progress
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.steps import Step
 from neurons.protocol.uploads import Upload
@@ -36,6 +38,7 @@ D = TypeVar("D", bound=Signable)
 V1, AMENDED = GOLDEN / "v1", GOLDEN / "v1" / "amended"
 RUNS = [V1 / "hardened", V1 / "paper", AMENDED, GOLDEN / "v2" / "hardened"]
 OPTIONS = GOLDEN / "v2" / "options"  # a manifest with Muon, wsd and final data, and no records
+VOTERS = GOLDEN / "v4" / "voters"  # a run with voters and a rollback, and no records
 # The golden files' signers.
 KEYS = {key.ss58_address: key for key in (throwaway_key(0, name) for name in (OWNER, "v", "validator", "a"))}
 BYTES_A_BYTE, FIXED_BYTES = 200, 2**21
@@ -63,6 +66,8 @@ def signed(rng: Random, body: Any, signer: str) -> tuple[bytes, str]:
 
 
 def require_rewritable(doc: Document) -> None:
+    if isinstance(doc, Manifest) and not doc.voters:  # one of protocol 1 is only ever read
+        return
     require(type(doc).from_body(json.loads(doc.encode())) == doc, "it changes when it is written again")
 
 
@@ -120,18 +125,46 @@ class Steps(Parser):
 
 class Commitments(Parser):
     def __init__(self) -> None:
-        seal = (V1 / "commitment.bin").read_bytes()
-        self.seeds = [seal, seal.ljust(384, b"x"), seal[:48]]
+        seal, vote = (V1 / "commitment.bin").read_bytes(), (VOTERS / "vote.bin").read_bytes()
+        self.seeds = [seal, vote, vote.ljust(384, b"x"), vote[:60]]
 
     def mutate(self, rng: Random) -> tuple[bytes, None]:
-        data, front = rng.choice(self.seeds), rng.choice([3, 47, 400, 400])
+        data, front = rng.choice(self.seeds), rng.choice([3, 59, 400, 400])
         return havoc(rng, data[:front]) + data[front:], None
 
     def parse(self, case: tuple[bytes, None]) -> Use:
         board = Board.read({"hotkey": Slot(data=case[0], block=1)}, "0123456789abcdef")
         require(len(board.posts) + len(board.faults) == 1, "the slot is neither a post nor a fault")
         post = Commitment.decode(case[0])
-        return lambda: require(post.encode() == case[0], "it changes when it is written again")
+
+        def use() -> None:
+            is_current = case[0][1] == commitments.VERSION
+            same = post.encode() == case[0] if is_current else Commitment.decode(post.encode()) == post
+            require(same, "it changes when it is written again")
+
+        return use
+
+
+class CertificateLists(Parser):
+    def __init__(self) -> None:
+        self.body = json.loads((VOTERS / "certificates.json").read_bytes())
+        self.signed = Certificates.from_body(self.body).certificates[0].result
+        amended = read_signed(Amendments, (VOTERS / "amendments.json").read_bytes())
+        self.terms = Terms(manifest_of(VOTERS), amended)
+
+    def mutate(self, rng: Random) -> tuple[bytes, None]:
+        return spelled(rng, changed(rng, self.body)), None
+
+    def parse(self, case: tuple[bytes, None]) -> Use:
+        listed = Certificates.decode(case[0])
+
+        def use() -> None:
+            require_rewritable(listed)
+            for certificate in listed.certificates:
+                is_signed = bool(certificate.valid_signatures(self.terms))
+                require(certificate.result == self.signed or not is_signed, "a signature fits another result")
+
+        return use
 
 
 class Uploads(Parser):
@@ -183,24 +216,26 @@ def manifests() -> Signables[Manifest]:
         for _, record in history_of(RUNS[number])[:3] if number < len(RUNS) else ():
             ledger.payout = require_sound(ledger.settle(record.evidence))
 
-    return Signables(Manifest, [body_of(run / "manifest.json") for run in [*RUNS, OPTIONS]], use)
+    return Signables(Manifest, [body_of(run / "manifest.json") for run in [*RUNS, OPTIONS, VOTERS]], use)
 
 
 def amendments() -> Signables[Amendments]:
-    manifest, body = manifest_of(AMENDED), body_of(AMENDED / "amendments.json")
+    manifests = [manifest_of(run) for run in (AMENDED, AMENDED, VOTERS)]
+    body = body_of(AMENDED / "amendments.json")
     (change,) = body["changes"]
     policy = body_of(RUNS[-1] / "manifest.json")["policy"]
     several = [change, change | {"window": 9, "policy": policy}, change | {"window": 5, "k": 1}]
 
-    def use(changes: Signed[Amendments], _: int) -> str | None:
+    def use(changes: Signed[Amendments], number: int) -> str | None:
         try:
-            terms = Terms(manifest, changes)
+            terms = Terms(manifests[number], changes)
         except FormatError as error:
             return f"refused by Terms: {error}"
         _use_terms(terms)
         return None
 
-    return Signables(Amendments, [body, body | {"changes": several}], use)
+    bodies = [body, body | {"changes": several}, body_of(VOTERS / "amendments.json")]
+    return Signables(Amendments, bodies, use)
 
 
 def records() -> Signables[Record]:
@@ -244,6 +279,14 @@ def pointers() -> Signables[Pointer]:
 
 def catalogs() -> Signables[Catalog]:
     return Signables(Catalog, [body_of(AMENDED / "catalog.json")], lambda *_: None)
+
+
+def progresses() -> Signables[Progress]:
+    def use(progress: Signed[Progress], _: int) -> None:
+        if stall := progress.doc.stall:
+            require(stall.describe().isprintable(), "its stall cannot be shown as text")
+
+    return Signables(Progress, [body_of(VOTERS / "progress.json")], use)
 
 
 def _use_terms(terms: Terms) -> None:

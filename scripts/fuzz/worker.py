@@ -42,6 +42,8 @@ TARGETS: dict[str, Callable[[], Target]] = {
     "tip": partial(_make, "documents", "tips"),
     "pointer": partial(_make, "documents", "pointers"),
     "catalog": partial(_make, "documents", "catalogs"),
+    "certificates": partial(_make, "documents", "CertificateLists"),
+    "progress": partial(_make, "documents", "progresses"),
     "snapshot": partial(_make, "standings", "snapshots"),
     "origin": partial(_make, "standings", "origins"),
     "checkpoint-index": partial(_make, "tensors", "Checkpoints", False),
