@@ -100,8 +100,11 @@ class Crew:
         blobs: list[bytes] = []
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         message = {"call": name, "args": [self._pack(arg, blobs) for arg in args], "dropped": dropped}
-        for data in json.dumps(message).encode(), *blobs:
-            broadcast_bytes(data, 0, self.group)
+        try:
+            for data in json.dumps(message).encode(), *blobs:
+                broadcast_bytes(data, 0, self.group)
+        except RuntimeError as error:
+            raise RankFailed("a rank has failed") from error
 
     def _receive(self) -> bytes:
         try:

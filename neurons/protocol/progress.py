@@ -52,7 +52,8 @@ EXPLANATIONS = {
     ),
     Cause.ALL_REFUSED: (
         "every update failed the fast checks or the screen",
-        "`gauntlet status` gives each miner's verdict and its reason",
+        "`gauntlet status` gives each miner's verdict and its reason; an update that is ok there failed "
+        "the screen",
     ),
     Cause.EMPTY_STEP: (
         "the voters chose a step with no updates",

@@ -28,8 +28,8 @@ class Repair:
         self.bucket = bucket
         self.copies = copies
         self.keys: Keys = node.run.keys
-        self._full_check_due = False
-        self._fully_checked_in: int | None = None  # a window
+        self._full_check_due = True
+        self._fully_checked_in = 0  # a window
         self._loads = 0  # how many checkpoints the replica had loaded when the walk through the steps began
         self._next_step = node.run.id  # of that walk
 
@@ -40,19 +40,28 @@ class Repair:
             self._check_model()
         if not node.journal.recovered:
             return
-        if self._fully_checked_in is None:
-            self._fully_checked_in = node.window.number
-        documents = self.keys.manifest, self.keys.catalog, self.keys.latest_certificates
         if (
             self._full_check_due
             or node.window.number >= self._fully_checked_in + FULL_CHECK_WINDOWS
-            or any(self._has(DISK, key) and not self._has(self.bucket.address, key) for key in documents)
+            or any(self._is_lost(key) for key in self._latest_documents())
         ):
             self._full_check_due = True
             self._full_check_due = not self._check_documents()
             self._fully_checked_in = node.window.number
         if node.up_to_date:
             self._fetch_older_steps()
+
+    def _latest_documents(self) -> Iterator[str]:
+        """The keys of those that a joiner reads first."""
+        yield from (self.keys.manifest, self.keys.catalog, self.keys.latest_certificates)
+        if self.node.up_to_date:
+            # The head may have been written since a loss, so its parent is always among them.
+            head = self.node.replica.head
+            since = self._steps_since(min(self.node.shelf.saved[-1].window, head.window))
+            yield from map(self.keys.step, [head.step, *(step.parent for step in since)])
+
+    def _is_lost(self, key: str) -> bool:
+        return self._has(DISK, key) and not self._has(self.bucket.address, key)
 
     def _check_model(self) -> None:
         """Both places must lead to the head: by the latest checkpoint, and the steps and updates since."""

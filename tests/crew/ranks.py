@@ -213,7 +213,7 @@ def under_muon(folder, workshop, architecture, **sizes):
 
 
 def as_a_validator(folder, workshop, **changes):
-    net = Net(folder, "ab", validator=False, **RUN | changes)
+    net = Net(folder, "ab", validator=False, voters={"v": 60, "w": 40}, **RUN | changes)
     net.add("v", Validator, 60, workshop=workshop, micro_batch=MICRO_BATCH)
     net.add("w", Validator, 40, micro_batch=MICRO_BATCH)
     net.finish(2)

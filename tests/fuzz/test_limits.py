@@ -21,7 +21,7 @@ from neurons.protocol.manifest import InnerSpec, Manifest, ModelSpec, OuterSpec
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Snapshot, rows
-from scripts.fuzz.documents import AMENDED, KEYS, RUNS, body_of, history_of, manifest_of, records_of
+from scripts.fuzz.documents import AMENDED, KEYS, RUNS, VOTERS, body_of, history_of, manifest_of, records_of
 from scripts.fuzz.target import ROOT
 
 UNITS = {"": 1, "s": 1, "KiB": 2**10, "MiB": 2**20, "MiB/s": 2**20}
@@ -139,7 +139,7 @@ PAST = [
     (Manifest, {"outer/lr": 2.0**41}, "outer.lr"),
     (Manifest, {"data/shards/0/sequences": 2**62}, "sequences"),
     (Manifest, {"data/shards": [{}] * 5000}, "data.shards.0"),
-    (Manifest, {"agreement/validators": ["v"] * 4097}, "agreement.validators"),
+    (Manifest, {"version": 4, "agreement": {"voters": {f"{n:048}": 1 for n in range(257)}}}, "voters"),
     (Manifest, {"model/config/num_hidden_layers": 10**9}, "num_hidden_layers is over"),
     (Manifest, {"model/config/text_config": {"n_routed_experts": 10**9}}, "n_routed_experts is over"),
     (Amendments, {"changes/0/inner_steps": 2**16 + 1}, "inner_steps"),
@@ -161,8 +161,8 @@ def resigned(kind, body):
 
 def test_an_amendment_cannot_raise_a_slice_past_its_limit():
     plenty = {"data/shards/0/sequences": 2**31, "inner/batch": 64}
-    manifest = resigned(Manifest, edited(AMENDED / "manifest.json", plenty))
-    changes = edited(AMENDED / "amendments.json", {"run": manifest.digest, "changes/0/inner_steps": 2**16})
+    manifest = resigned(Manifest, edited(VOTERS / "manifest.json", plenty))
+    changes = edited(VOTERS / "amendments.json", {"run": manifest.digest, "changes/0/inner_steps": 2**16})
     with pytest.raises(FormatError, match="steps x batch"):
         Terms(manifest, resigned(Amendments, changes))
 

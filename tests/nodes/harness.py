@@ -21,6 +21,7 @@ from neurons.protocol.manifest import AgreementSpec, InnerSpec, OuterSpec
 from neurons.protocol.records import Record
 from neurons.run import Run
 from neurons.service.roles import Means
+from neurons.service.settings import Settings
 from neurons.service.status import look
 from neurons.service.validating import Validating
 from neurons.storage import StoreError
@@ -112,10 +113,15 @@ class Net(Subnet):
         self.start(name, node.live())
         return node
 
-    def serve(self, name, **means):
+    def serve(self, name):
         """Start a validator with its copy on disk. It tidies up twice a window, as its driver has it do."""
-        connection, folder = self.chain.connect(self.hotkey(name)), self.state(name)
-        means = Means(key=self.key(name), chain=connection, bucket=self.store(name), folder=folder, **means)
+        means = Means(
+            key=self.key(name),
+            chain=self.chain.connect(self.hotkey(name)),
+            bucket=self.store(name),
+            folder=self.state(name),
+            keep_windows=Settings.keep_windows,
+        )
         role = Validating(Run(self.run.signed, self.run.address), means)
         node = self.nodes[name] = role.node
 

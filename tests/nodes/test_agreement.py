@@ -141,4 +141,4 @@ def test_a_winning_step_with_impossible_counts_is_not_applied_and_crashes_nobody
     net.vote("v", 1, step.digest)
     assert net.finish(2).record(1).winner == step.digest
     assert {node.replica.head.applied for node in net.nodes.values()} == {1}
-    assert any("does not follow the final history" in line for line in log)
+    assert any("is stalled" in line and "--back-to" in line for line in log)

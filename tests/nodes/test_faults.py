@@ -131,7 +131,7 @@ def test_a_refused_vote_or_weights_cost_no_record(tmp_path):
     commit, weights = (Failing(lambda *args: net.now() == 1, error=ChainError) for _ in range(2))
     net.boot("v", Validator, chain={"commit": commit, "set_weights": weights})
     net.finish(4)
-    assert (commit.fired, weights.fired) == (1, 1)
+    assert commit.fired > 1 and weights.fired == 1  # a vote is tried until its deadline
     assert net.record(1).winner is None
     assert net.record(2).proposed.parent == net.record(0).winner
     assert (net.record(4).number, len(net.hashes())) == (4, 1)

@@ -69,7 +69,7 @@ def test_a_node_200_steps_behind_catches_up_in_the_memory_of_one(tmp_path):
 @pytest.mark.parametrize("fault", ["half written", "stale", "dies mid-transfer"])
 def test_a_bad_checkpoint_is_never_loaded_and_another_source_is_used(tmp_path, fault):
     net = ToyNet(tmp_path, "a", (60, 40)).finish(6)
-    old, new = (net.path("v", net.run.keys.checkpoint_index(s.model)) for s in net.nodes["v"].shelf.saved)
+    _, old, new = (net.path("v", net.run.keys.checkpoint_index(s.model)) for s in net.nodes["v"].shelf.saved)
     if fault == "half written":
         new.unlink()
     elif fault == "stale":
@@ -296,7 +296,7 @@ def test_a_body_that_is_served_to_one_validator_leaves_one_model_and_one_pay(tmp
 
 def test_a_miner_that_hides_whenever_it_is_drawn_earns_nothing(tmp_path):
     def hide(real, address, key, limit, **options):
-        drawing = address == "folder:a" and net.chain.head >= net.window(int(key[-12:-4])).propose
+        drawing = address == "folder:a" and net.chain.head >= net.window(int(key.split("/")[-1][:8])).propose
         return None if drawing else real(address, key, limit=limit, **options)
 
     # With no place in the gather set left for it, its body is asked for only when it is drawn.

@@ -32,7 +32,7 @@ def said(log):
         lambda line: lines.append(line.strip()),
         level="INFO",
         format="{level} {message}",
-        filter=lambda record: record["extra"].get("node", "a") == "a",
+        filter=lambda record: record["extra"].get("node") not in ("b", "v"),
     )
     return lines
 

@@ -104,7 +104,7 @@ def test_a_failed_read_after_the_upload_does_not_cost_the_verdict(tmp_path, even
 
 
 def verdict_on(events, window):
-    return next((message, figures) for _, message, figures in events if f"window {window}: " in message)
+    return next((message, figures) for _, message, figures in events if f"on window {window}: " in message)
 
 
 def test_a_miner_is_not_told_gathered_of_a_proposal_that_did_not_win(tmp_path, events):

@@ -133,9 +133,8 @@ def test_the_final_model_stands_for_good(tmp_path, capsys, monkeypatch, voters):
     net.finish(60).add("new")
     assert net.finish(61).hashes() == {final}
     export = Command(capsys, monkeypatch, "export")
-    assert (
-        export.json(net.buckets / "v", "--data-from", net.buckets, "--out", tmp_path / "m")["model"] == final
-    )
+    exported = export.json(net.buckets / "v", "--data-from", net.buckets, "--out", tmp_path / "m")
+    assert exported["model_hash"] == final
 
 
 def test_not_even_all_the_voters_can_move_a_finished_model(tmp_path):
@@ -152,7 +151,7 @@ def test_export_from_a_minoritys_bucket_gives_a_final_model_and_never_its_own(tm
     serve_own_model(net, 2)
     export, options = Command(capsys, monkeypatch, "export"), ("--data-from", net.buckets / "owner")
     exported = export.json(net.buckets / "z", *options, "--out", tmp_path / "m")
-    assert exported["model"] == net.record(exported["step"]).proposed.model
+    assert {exported["model_hash"]} == net.hashes()
 
 
 def test_a_step_that_is_lost_with_its_only_bucket_is_not_undone_until_the_owner_says_so(tmp_path, log):
@@ -165,6 +164,6 @@ def test_a_step_that_is_lost_with_its_only_bucket_is_not_undone_until_the_owner_
     assert net.nodes["a"].replica.head.applied == 5
     assert net.recorded("w") == [0, 1, 2, 3]
     assert any("no bucket serves" in line and "--back-to" in line for line in log)
-    net.go_back(3).name_voters(w=1).finish(9)
+    net.go_back(3).name_voters(w=1).finish(10)
     assert (net.applied(), len(net.hashes())) == (5, 1)
-    assert net.record(9, "w").proposed.applied == 4
+    assert net.record(10, "w").proposed.applied == 4

@@ -95,9 +95,9 @@ def test_a_changed_commitment_is_read_exactly_or_refused(start, junk, length):
 
 
 def test_a_commitment_fits_the_chains_slot():
-    assert len(replace(SEAL, address="x" * 337).encode()) == 384
-    with pytest.raises(FormatError, match="1 to 337"):
-        replace(SEAL, address="x" * 338).encode()
+    assert len(replace(SEAL, address="x" * 325).encode()) == 384
+    with pytest.raises(FormatError, match="1 to 325"):
+        replace(SEAL, address="x" * 326).encode()
 
 
 def test_no_two_miners_share_a_sequence_and_the_control_sample_is_nobodys(drafted):

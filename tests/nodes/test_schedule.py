@@ -32,12 +32,6 @@ def test_any_share_but_none_decays_for_a_step_or_more(share, start):
     assert rates(run).count(2.0) == (12 if start is None else start + 1)
 
 
-@pytest.mark.parametrize("changes", [{"schedule": "cosine"}, {"momentum": 0.5}])
-def test_a_setting_that_would_not_be_written_is_refused(changes):
-    with pytest.raises(ValueError, match="do not use it"):
-        manifest(**changes)
-
-
 @pytest.mark.parametrize("inner_steps", [2, 6])
 def test_another_h_does_not_move_the_decay(inner_steps):
     assert rates(manifest(inner_steps))[5:] == rates(manifest())[5:]

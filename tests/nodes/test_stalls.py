@@ -104,9 +104,11 @@ def test_a_split_vote_is_told_apart_from_absent_voters(tmp_path, told):
 
 
 def test_a_finished_run_is_not_stalled(tmp_path, told):
-    net = ToyNet(tmp_path, "a", steps=2).finish(5)
+    net = ToyNet(tmp_path, "a", steps=2).finish(3)
+    told.clear()
+    net.finish(6)
     assert (net.status()["phase"], net.status()["stalled"]) == ("finished", None)
-    assert not any(figures["stalled"] for messages in told.values() for _, figures in messages)
+    assert told and not any(figures["stalled"] for messages in told.values() for _, figures in messages)
 
 
 def test_the_metric_follows_the_stall(tmp_path):

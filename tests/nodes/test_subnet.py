@@ -138,9 +138,9 @@ def test_a_sealed_bad_payload_is_a_verdict_that_names_the_cause(tmp_path, spoil,
 
 
 def test_a_payload_with_another_k_is_malformed(tmp_path):
-    net = Net(tmp_path, "ab")
+    net = Net(tmp_path, "ab").finish(0)
     net.nodes["b"].trainer.compressor.k = 32
-    assert "made with k=32" in net.finish(0).entry(0, "b").verdict.reason
+    assert "made with k=32" in net.finish(2).entry(2, "b").verdict.reason
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ def test_a_joiner_reaches_the_model_after_a_loss(tmp_path, log, state, what, res
     history = net.history()
     assert list(history.ancestors(history.certified()[0].final.step))[-1].applied == 0
     assert net.replay().mismatch is None
-    if (state, what) != ("finished", "updates"):  # the final checkpoint needs none
+    # A new checkpoint needs no earlier updates, and a restart mirrors those that it applies.
+    if what != "updates" or (state, restart) == ("still", False):
         assert any("Our bucket had lost" in line for line in log)
 
 
@@ -80,4 +81,4 @@ def test_a_finished_model_is_exported_after_its_bucket_was_emptied(tmp_path, cap
     net.serve("v")
     net.finish(4)
     options = net.buckets / "v", "--data-from", net.buckets / "owner", "--out", tmp_path / "model"
-    assert Command(capsys, monkeypatch, "export").json(*options)["model"] == final
+    assert Command(capsys, monkeypatch, "export").json(*options)["model_hash"] == final

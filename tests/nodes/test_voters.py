@@ -47,12 +47,14 @@ def test_a_new_hotkey_with_all_the_stake_goes_on_from_the_last_step_once_it_is_n
 
 
 def test_if_the_old_hotkey_left_no_trace_on_chain_the_new_one_refuses_to_start_the_run_again(tmp_path, log):
-    net = ToyNet(tmp_path, "ab", (0,), voters={"v": 1}, limits=replace(LIMITS, max_uids=4, immunity_blocks=0))
+    net = ToyNet(tmp_path, "", (0,), voters={"v": 1}, limits=replace(LIMITS, max_uids=4, immunity_blocks=0))
+    for name in "ab":
+        net.add(name)
     before = net.finish(6).hashes()
     net.stop("v")
     net.finish(16).register("w", 10**6)
-    assert net.hotkey("v") not in net.chain.state(net.chain.head).neurons
     net.name_voters(w=1).finish(17).boot("w", Validator)
+    assert net.hotkey("v") not in net.chain.state(net.chain.head).neurons
     net.finish(21)
     assert (net.nodes["w"].replica.position, net.hashes("ab")) == (None, before)
     assert "--back-to" in net.status()["stalled"]["remedy"]
@@ -102,8 +104,8 @@ def test_a_step_that_won_just_before_its_voter_died_stays_final(tmp_path):
     net.stop("a")
     net.boot("v", Validator)
     net.add("new")
-    net.finish(17)
-    assert {net.record(16).proposed.model} == true and net.record(16).proposed.applied == 3
+    assert (net.finish(16).applied(), net.hashes()) == (3, true)
+    assert net.finish(17).record(17).proposed.applied == 3
 
 
 def test_a_node_that_cannot_read_the_majority_undoes_none_of_its_work(tmp_path):

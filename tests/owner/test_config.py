@@ -128,7 +128,7 @@ def test_a_preset_has_its_size_fits_the_chain_and_is_documented(name, parameters
 
 def test_the_documented_file_loads_and_every_key_is_documented(tmp_path):
     page = (ROOT / "docs/owning.md").read_text("utf-8")
-    run = load(tmp_path, re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    run = load(tmp_path, re.search(r"## run.toml\s+```toml\n(.*?)```", page, re.DOTALL)[1])
     assert (run.name, run.policy.scored) == ("my-run", 12)
     for table, keys in run.model_dump(exclude={"policy"}).items():
         for key in [f"{table}.{key}" for key in keys] if isinstance(keys, dict) else [table]:

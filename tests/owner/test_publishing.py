@@ -99,16 +99,16 @@ def test_only_the_owners_pointer_for_this_chain_counts(world):
 def test_a_newer_protocol_says_to_update(world, where):
     run, store = world.publish().run, world.store(OWNER)
     if where == "pointer":
-        repoint(world, protocol=2)
+        repoint(world, protocol=3)
     elif where == "commitment":
-        world.chain.commit(world.hotkey(OWNER), b"G\x02" + bytes(60), 10**6)
+        world.chain.commit(world.hotkey(OWNER), b"G\x03" + bytes(60), 10**6)
         world.chain.advance(3)
     elif where == "subnet":
-        world.chain.limits = replace(LIMITS, weights_version=2)
+        world.chain.limits = replace(LIMITS, weights_version=3)
     else:
         kind = where.split()[0]
         key = world.finder().pointer_key if kind == "pointer" else run.keys.amendments
-        following = {"pointer": 2, "amendments": 3}[kind]
+        following = {"pointer": 2, "amendments": 4}[kind]
         store.write(key, canonical({"body": {"kind": kind, "version": following}, "signature": ""}))
     with pytest.raises(UserError, match=r"newer protocol.*update Gauntlet"):
         world.finder().run()
@@ -178,7 +178,7 @@ def test_prepared_data_is_published_if_its_tokenizer_is_the_models(world, tmp_pa
 
 def test_a_run_starts_from_another_runs_checkpoint(tmp_path):
     net = Net(tmp_path / "old", "a").finish(6)
-    older, latest = (saved.model for saved in net.nodes["v"].shelf.saved)
+    _, older, latest = (saved.model for saved in net.nodes["v"].shelf.saved)
     finder = Finder(net.chain.connect(net.hotkey("a")), net.store("a"), 1)
     for table, wanted in [
         ({"from_run": str(tmp_path / "old")}, latest),

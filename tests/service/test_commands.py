@@ -76,7 +76,7 @@ def test_each_common_fault_is_one_message_with_the_remedy(subnet, gauntlet, role
     one_message(gauntlet(role, subnet("owner", GAUNTLET_BUCKET_SECRET="not-it")), 2, "GAUNTLET_BUCKET_SECRET")
     one_message(gauntlet(role, subnet("owner", GAUNTLET_BUCKET_READ_SECRET="not-it")), 1, "_READ_SECRET")
     one_message(gauntlet(role, subnet("owner")), 2, "no run is published", "gauntlet run create")
-    subnet.chain.limits = replace(subnet.chain.limits, weights_version=2)
+    subnet.chain.limits = replace(subnet.chain.limits, weights_version=3)
     subnet.node.advance()
     one_message(gauntlet(role, subnet("owner")), 2, "newer protocol", "update Gauntlet")
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from neurons.chain.sdk import SdkChain
 from neurons.local.subnet import OWNER
 from neurons.protocol.commitments import NO_DIGEST, Commitment, Kind
 from neurons.protocol.documents import canonical, read_signed, sha256, sign
 from neurons.protocol.keys import Keys
 from neurons.protocol.pointers import Pointer
 from neurons.storage.s3 import S3Store
-from tests.nodes.harness import Failing
+from tests.nodes.harness import Failing, Through
 from tests.service.test_commands import RUN_TOML, one_message, published  # noqa: F401 - a fixture
 from tests.service.test_driver import Stage
 from tests.service.test_owning import bucket, create  # noqa: F401 - a fixture
@@ -118,7 +119,14 @@ class Nodes(Stage):
     """The owner's validator and a miner on their real drivers, on the commands' chain and buckets."""
 
     def __init__(self, subnet, folder, stack):
-        self.subnet, self.folder, self.chain, self.stack = subnet, folder, subnet.chain, stack
+        with SdkChain(subnet.node.url, 1, requests_per_s=None) as sdk:
+            genesis = sdk.block_hash(0)  # which names the pointer, and is not the embedded chain's
+
+        def connect(real, hotkey):
+            return Through(real(hotkey), block_hash=lambda real, block: real(block) if block else genesis)
+
+        self.subnet, self.folder, self.stack = subnet, folder, stack
+        self.chain = Through(subnet.chain, connect=connect)
         self.roles, self.ended, self._turns, self._stopping = {}, {}, {}, False
         self._asleep, self.before_build = threading.Semaphore(0), Failing(lambda: False)
         stack.callback(self.stop)

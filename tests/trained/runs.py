@@ -24,7 +24,8 @@ def played(folder):
         net.register(name)
         net.boot(name, store={"write": lambda real, key, data: key == idle or real(key, data)})
     net.moments = [
-        shutil.copytree(net.finish(window).buckets, folder / f"after-{window}") for window in range(STEPS + 1)
+        shutil.copytree(net.finish(window).buckets, folder / f"after-{window}" / "buckets")
+        for window in range(STEPS + 1)
     ]
     return net
 

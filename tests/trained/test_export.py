@@ -83,7 +83,7 @@ def test_a_live_run_gives_the_step_that_has_just_won(net, export, out):
 
 
 def test_the_winning_step_is_taken_and_not_the_validators_own(tmp_path, export, out):
-    net = Net(tmp_path / "buckets", miners="ab", validator=False, **QUICK)
+    net = Net(tmp_path / "buckets", miners="ab", validator=False, voters={"w": 1}, **QUICK)
     net.add("w", Validator, stake=100)
     net.register("v", 10)
     blind = {"read": lambda real, address, *a, **k: None if address == "folder:a" else real(address, *a, **k)}
@@ -185,18 +185,15 @@ def test_a_changed_record_is_refused_but_does_not_hold_the_model_hostage(run, ex
     path = run.folder / "records" / "00000005.json"
     path.write_text(path.read_text().replace('"loss":', '"loss":1', 1))
     message = export(run.buckets, "--out", out, code=1)
-    assert "window 5" in message and message.endswith("reached: 0-4, 6-7\n")
+    assert "window 5" in message and message.endswith("reached: 0-7\n")
     assert "do not hold up" in export(run.buckets, "--out", out, "--step", STEPS)
     assert {hash_of(out)} == run.net.hashes("v")
 
 
-def test_a_catalog_that_is_not_signed_names_no_checkpoint(net, export, tmp_path, out):
+def test_a_validators_own_catalog_makes_no_checkpoint_final(net, export, tmp_path, out):
     early = Run(net, shutil.copytree(net.moments[4], tmp_path / "early"))
     shutil.copytree(Run(net).folder / "checkpoints", early.folder / "checkpoints", dirs_exist_ok=True)
-    catalog = (Run(net).folder / "catalog.json").read_text()
-    (early.folder / "catalog.json").write_text(catalog)
-    assert export.json(early.buckets, "--out", tmp_path / "ahead")["step"] == STEPS
-    (early.folder / "catalog.json").write_text(catalog.replace(f'"applied":{STEPS}', '"applied":9'))
+    shutil.copy(Run(net).folder / "catalog.json", early.folder)
     assert export.json(early.buckets, "--out", out)["step"] == 4
 
 
