@@ -1,5 +1,7 @@
 """The validator: check every miner, agree on a step, score a sample, and record the pay."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 
 from gauntlet import scoring
@@ -16,7 +18,7 @@ from neurons.node import Node, Waits, surviving
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import Signer, sign
 from neurons.protocol.finality import Result
-from neurons.protocol.progress import Cause, Progress, Stall
+from neurons.protocol.progress import FRESH_WINDOWS, Cause, Progress, Stall
 from neurons.protocol.records import Record
 from neurons.protocol.steps import Step
 from neurons.protocol.windows import Window
@@ -190,8 +192,15 @@ class Validator(Node):
     def publish_progress(self, stall: Stall | None) -> None:
         if not self._resumed:  # we would write over a later head
             return
-        head, tallied = self.tracker.final, self.tracker.tallied
-        progress = Progress(run=self.run.id, validator=self.hotkey, head=head, tallied=tallied, stall=stall)
+        window_s = self.manifest.timing.window_blocks * self.chain.block_time_s
+        progress = Progress(
+            run=self.run.id,
+            validator=self.hotkey,
+            head=self.tracker.final,
+            tallied=self.tracker.tallied,
+            stall=stall,
+            expires=math.ceil(time.time() + FRESH_WINDOWS * window_s),
+        )
         with surviving("publish our progress"):
             self.store.write(self.run.keys.progress, sign(progress, self.key).data)
 

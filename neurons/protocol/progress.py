@@ -10,6 +10,7 @@ from neurons.protocol.documents import Signable
 from neurons.protocol.finality import Final
 from neurons.protocol.manifest import MAX_VOTERS
 
+FRESH_WINDOWS = 2  # for which a validator's progress stands
 NAMED_VOTERS = 5  # in one message
 
 
@@ -25,6 +26,7 @@ class Cause(StrEnum):
     FORKED = "forked"
     NO_FINALITY = "no_finality"
     OUTAGE = "outage"
+    SILENT = "silent"
 
 
 GO_BACK = "the owner can go back to a checkpoint with `gauntlet run amend --back-to STEP`"
@@ -79,6 +81,10 @@ EXPLANATIONS = {
         "the node cannot reach the chain or a bucket, so it does not follow the model",
         "Its log names the call that failed, and `gauntlet doctor` checks each of them",
     ),
+    Cause.SILENT: (
+        "no validator here has published anything for two windows",
+        "Start the validator, or see its log. `gauntlet status` says whether other voters carry the run on",
+    ),
 }
 
 
@@ -115,6 +121,7 @@ class Progress(Signable):
     head: Final
     tallied: Annotated[int, Field(ge=-1)]  # the last window of which it knows that no later step has won
     stall: Stall | None
+    expires: Count  # a Unix time, by which a validator that still runs has written another
 
     @property
     def signer(self) -> str:

@@ -1,5 +1,6 @@
 """Whether the run is stalled, by what its validators last said of their progress."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -11,17 +12,22 @@ from neurons.protocol.progress import Cause, Progress, Stall
 
 
 def current_stall(sources: Iterable[Source], run: str, terms: Terms) -> Stall | None:
-    """A validator that has stopped says the same for ever, so the one that has tallied furthest is believed.
+    """Of the validators that still run, it believes the one that has tallied furthest, and then the heaviest.
 
-    Of those that are level, it is the heaviest voter. Raises UserError or an Outage.
+    Raises UserError or an Outage.
     """
 
     def weight(progress: Progress) -> int:
         return terms.voters(progress.tallied + 1).get(progress.validator, 0)
 
     told = [progress for progress in map(_read, sources) if progress and progress.run == run]
-    latest = max(told, key=lambda progress: (progress.tallied, weight(progress)), default=None)
-    if latest is None or (stall := latest.stall) is None:
+    fresh = [progress for progress in told if progress.expires > time.time()]
+    latest = max(fresh or told, key=lambda progress: (progress.tallied, weight(progress)), default=None)
+    if latest is None or latest.head.applied >= terms.revisions[0].outer.steps:
+        return None
+    if not fresh:
+        return Stall(window=latest.tallied + 1, cause=Cause.SILENT)
+    if (stall := latest.stall) is None:
         return None
     # A validator tells of its own slowness too, which holds up nobody unless it votes.
     if stall.cause is Cause.TOO_SLOW and terms.voters(stall.window).keys().isdisjoint(stall.voters):

@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.progress import Cause, Progress, Stall
 from neurons.report.choice import Wanted
@@ -47,6 +49,18 @@ def test_steps_that_come_up_empty_are_a_stall(tmp_path):
     net.add("a")
     net.finish(4)
     assert refresh()["stall"] is None
+
+
+@pytest.mark.parametrize(("steps", "windows", "cause"), [(9, 1.9, None), (9, 2.1, "silent"), (2, 100, None)])
+def test_the_only_voters_silence_is_a_stall_unless_the_run_has_ended(
+    tmp_path, monkeypatch, steps, windows, cause
+):
+    now = [10**9]
+    monkeypatch.setattr("time.time", lambda: now[0])
+    net = ToyNet(tmp_path, steps=steps).finish(3)
+    now[0] += windows * net.run.manifest.timing.window_blocks * net.chain.limits.block_time_s
+    refresh, _ = watching(Wanted(str(tmp_path)))
+    assert (refresh()["stall"] or {}).get("cause") == cause
 
 
 def test_neither_a_slow_non_voter_nor_a_damaged_file_is_a_stall(tmp_path):
