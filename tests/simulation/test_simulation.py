@@ -64,10 +64,10 @@ def nothing_is_published_again(patch):
     ("fault", "seed", "caught"),
     [
         (miners_sum_in_another_order, 0, "hold different models"),
-        (one_failed_read_is_blamed, 2, "penalised m. in window .* for no fault of its own.*unserved"),
+        (one_failed_read_is_blamed, 26, "penalised m. in window .* for no fault of its own.*unserved"),
         (miners_are_judged_whatever_kept_them, 20, "penalised m. .*missed"),
         (weights_are_the_last_records_alone, 0, "but its records give"),
-        (any_signature_makes_a_certificate, 0, "has left the final history"),
+        (any_signature_makes_a_certificate, 1, "has left the final history"),
         (any_vote_wins, 0, "has left the final history|has not moved|is still not at the head"),
         (nothing_is_published_again, 0, "the bucket of v. does not lead to the head"),
     ],
