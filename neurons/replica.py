@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -60,7 +61,9 @@ class Replica:
         self.loaded: str | None = None  # the last checkpoint that the parameters came from
         self.loads = 0  # how many it has loaded
         self.position: Head | None = None  # of the parameters, whether or not that is the head
-        self._refuted: Step | None = None  # it names a model that a checkpoint and its steps do not give
+        # Steps that started from another model than ours. One that did so twice is false, since by then we
+        # have worked ours out again from a checkpoint.
+        self._mismatches = Counter[Step]()
 
     @property
     def run(self) -> Run:
@@ -79,10 +82,15 @@ class Replica:
             if self.serves and self.position and self.weights.hash() != self.position.model:
                 logger.error("The parameters have changed since the last step; loading them again")
                 self.position = None
+        for step, times in self._mismatches.items():
+            if times > 1 and step.window >= self.run.terms.last_rollback(goal.window + 1):
+                raise _false_model(step)  # it is final, so the goal descends from it
         try:
             with self.stopwatch("download"):
                 if not self._apply_recent_steps(goal, before_step):
-                    self._apply_all(self._load_nearest_checkpoint(goal), before_step)
+                    self._apply_all(
+                        self._load_nearest_checkpoint(goal.step, self._signed_head(goal)), before_step
+                    )
         except NotFound as error:
             raise Stalled(Cause.UNAVAILABLE, str(error)) from error
         self.held.clear()
@@ -107,42 +115,46 @@ class Replica:
                 self.history.ancestors(goal.step), self.run.manifest.agreement.checkpoint_steps
             ):
                 steps.append(step)
-                if self.position.is_start_of(step):
+                if step.parent == self.position.step:
+                    if not self.position.is_start_of(step):
+                        self._work_out_again(step.parent, before_step)
                     self._apply_all(steps, before_step)
                     return True
         except NotFound as error:
             logger.debug("Looking for a checkpoint, since the steps cannot be applied: {!a}", str(error))
         return False
 
-    def _load_nearest_checkpoint(self, goal: Final) -> list[Step]:
-        """Walk back to a model that we hold or can load. Returns the steps since, latest first."""
+    def _work_out_again(self, step: str, before_step: Callable[[], None]) -> None:
+        """The next step starts from another model than ours. Only the steps before can tell who is right."""
+        if step != self.run.id:
+            self._apply_all(self._load_nearest_checkpoint(step), before_step)
+
+    def _load_nearest_checkpoint(self, digest: str, signed: Head | None = None) -> list[Step]:
+        """Walk back from that step to a model that we can have. Returns the steps since, latest first."""
         offers, steps = self.history.checkpoints(), list[Step]()
 
         def loads(head: Head) -> bool:
             # Steps without updates share a model, so each is tried only once.
             return any(self._load(head, address) for address in offers.pop(head.model, ()))
 
-        if model := self._signed_model(goal):
-            at_goal = Head(step=goal.step, applied=goal.applied, model=model, window=goal.window)
-            if loads(at_goal):
-                return steps
-        for step in self.history.ancestors(goal.step):
+        if signed and loads(signed):
+            return steps
+        for step in self.history.ancestors(digest):
             steps.append(step)
             if self.position and self.position.is_start_of(step):
                 return steps
             if loads(Head(step=step.parent, applied=step.applied, model=step.model, window=step.window - 1)):
                 return steps
-            if step == self._refuted:  # or each try would load a checkpoint, and find the same
-                raise _false_model(step)
         raise NotFound("no bucket has a whole checkpoint of the run")
 
-    def _signed_model(self, goal: Final) -> str | None:
-        """The hash of the model after this step, if the owner or a majority of voters has signed it."""
+    def _signed_head(self, goal: Final) -> Head | None:
+        """With the hash of the model after this step, if the owner or a majority of voters has signed it."""
         signed = {self.run.id: self.run.manifest.first_model}
         signed |= {target.step: target.model for target in self.run.terms.rollbacks.values()}
-        if goal.step in signed:
-            return signed[goal.step]
-        return next((result.model for result in self.history.certified() if result.final == goal), None)
+        model = signed.get(goal.step) or next(
+            (result.model for result in self.history.certified() if result.final == goal), None
+        )
+        return Head(step=goal.step, applied=goal.applied, model=model, window=goal.window) if model else None
 
     def _load(self, head: Head, address: str) -> bool:
         precious = self.position is not None
@@ -159,7 +171,7 @@ class Replica:
     def _apply_all(self, steps: Sequence[Step], before_step: Callable[[], None]) -> None:
         for step in reversed(steps):
             if not self.head.is_start_of(step):
-                self._refuted = step
+                self._mismatches[step] += 1
                 raise _false_model(step)
             before_step()
             self._apply(step)

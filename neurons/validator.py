@@ -80,8 +80,9 @@ class Validator(Node):
             yield from super().catch_up()
         except Stalled:
             # Our bucket may hold the checkpoint that ends the stall. A standing vote is evidence, and stays.
+            # It names the window up to which we know the head, or others would take us for a witness.
             if self.hotkey not in self.tracker.ballot.board.posts:
-                yield from self.announce(self.window)
+                yield from self.announce(self.run.terms.window(self.tracker.tallied + 1))
             raise
 
     def run_window(self, window: Window) -> Waits:
@@ -104,6 +105,7 @@ class Validator(Node):
         choice = proposal
         if self.hotkey in self.manifest.voters and (choice := voting.leading() or proposal):
             with surviving("vote"):
+                self.require_vote_is_free(window)
                 yield from voting.vote(choice, self.tracker.final)
         del voting, gradient  # it is as large as the model
         self.hold(intake)
@@ -126,6 +128,16 @@ class Validator(Node):
             self.journal.write(intake, evidence, loss, proposal, ballot.winner(window.number))
         if self.manifest.data.is_final(intake.assignment.applied):
             self.report_final_loss()
+
+    def require_vote_is_free(self, window: Window) -> None:
+        """Until the head has a certificate, our vote for it is the only proof that it won, and must stay."""
+        standing = self.tracker.ballot.posts.get(self.hotkey)
+        if standing and standing.digest == self.tracker.final.step and self.certifier.awaited():
+            self.certifier.collect()
+            if awaited := self.certifier.awaited():
+                stall = Stall(window=window.number, cause=Cause.UNSIGNED, voters=awaited)
+                self.publish_progress(stall)
+                raise Outage(stall.reason)
 
     def report_final_loss(self) -> None:
         """After the record, which keeps to the first data's held-out loss and must not wait for this."""
@@ -226,7 +238,7 @@ class Validator(Node):
         if named is None or named.kind is Kind.SEAL or named.address != self.store.address:
             hello = self.run.commitment(Kind.HELLO, window, NO_DIGEST, self.store.address, self.tracker.final)
             with surviving("announce our bucket"):
-                yield from post(self.chain, hello, expires=window.reveal)
+                yield from post(self.chain, hello, expires=self.window.reveal)
 
     def rest(self, window: Window) -> Waits:
         yield from self.announce(window)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 import sparseloco
 from neurons.consensus.history import HistoryReader
@@ -88,7 +89,7 @@ class Referee:
     def require_whole_bucket(self, run: Run, validator: Member) -> None:
         """A newcomer that can read only this bucket and the manifest must reach a final model."""
         store = ToyBucket(self.world, Site("newcomer"))
-        run = Run(run.signed, "nowhere", run.amendments)
+        run = replace(run, address="nowhere")
         history = HistoryReader(run, store, peers=[validator.bucket.address])
         weights = Weights(toy.zeros())
         replica = Replica(Exchange(run, store, weights.layout, block_time_s=12.0), history, weights)

@@ -152,7 +152,7 @@ class Trial:
         self.world.fired["rollback"] += 1
         store = ToyBucket(self.world, Site(OWNER))
         peers = [member.bucket.address for member in self.validators() if member.site.health == Health()]
-        offered = HistoryReader(self.run, store, peers=peers).final_checkpoints()
+        offered = HistoryReader(self.run.at(self.number), store, peers=peers).final_checkpoints()
         self.sign_amendment(back_to=self.weather.random.choice(list(islice(offered, most))))
 
     def sign_amendment(self, **terms: object) -> None:
@@ -198,7 +198,7 @@ class Trial:
                 self.referee.require_one_model(members, window, everyone)
                 if everyone and self.number == self._calm_since + CALM_WINDOWS - 1:
                     for validator in self.validators():
-                        self.referee.require_whole_bucket(self.run, validator)
+                        self.referee.require_whole_bucket(self.run.at(self.number), validator)
             chain.advance()
             if not self.weather.final_held:
                 world.final = chain.head - chain.limits.finality_blocks

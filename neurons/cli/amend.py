@@ -8,9 +8,9 @@ from neurons.cli import terminal, voters_view
 from neurons.consensus.history import HistoryReader
 from neurons.errors import Outage, UserError
 from neurons.owner import sizing, voters
-from neurons.owner.amend import Request, amended, checkpoint_at
+from neurons.owner.amend import Request, amended, checkpoint_at, handover
 from neurons.owner.backups import Backups
-from neurons.protocol.amendments import Amendment, Amendments, Checkpoint, differences
+from neurons.protocol.amendments import Amendment, Amendments, differences
 from neurons.run import Run
 from neurons.service import checks, run_checks
 from neurons.service.settings import Settings
@@ -42,7 +42,13 @@ def command(
             notes += voters_view.describe(chosen, station.hotkey)
             notes += voters_view.describe_non_voters(voters_view.non_voters(chosen, chain))
         if back_to is not None:
-            request = replace(request, back_to=_checkpoint(station, back_to))
+            request = replace(request, back_to=checkpoint_at(_history(station), back_to))
+        elif request.voters and (head := handover(_history(station), chain, request.voters)):
+            request = replace(request, back_to=head)
+            notes.append(
+                f"The old voters have stopped at step {head.applied}. The amendment names that model, "
+                "so that they can sign no other."
+            )
         room = sizing.Room.on(chain, chain.commitment_budget_bytes())
         result = amended(run, request, station.key, chain.head(), room)
         assert result.amendments
@@ -78,11 +84,12 @@ def _voters(named: list[str], graph: Metagraph) -> dict[str, int]:
     return chosen
 
 
-def _checkpoint(station: Station, step: int) -> Checkpoint:
-    """From the buckets in which nodes will look for it."""
+def _history(station: Station) -> HistoryReader:
+    """In the buckets in which nodes will look for it."""
     run, chain = station.run, station.chain
-    buckets = [*run.ballot(chain, chain.finalized()).addresses.values(), run.address]
-    return checkpoint_at(HistoryReader(run, station.finder.store, peers=buckets), step)
+    ballot = run.ballot(chain, chain.finalized())
+    buckets = [*ballot.addresses.values(), run.address]
+    return HistoryReader(run.at(ballot.window), station.finder.store, peers=buckets)
 
 
 def _whole_list(run: Run, backups: Backups) -> bytes:

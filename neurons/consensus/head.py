@@ -7,7 +7,7 @@ from neurons.consensus.history import HistoryReader
 from neurons.consensus.stalls import Stalled
 from neurons.consensus.tally import Ballot
 from neurons.protocol.commitments import Kind
-from neurons.protocol.finality import Final, is_majority
+from neurons.protocol.finality import Final
 from neurons.protocol.progress import Cause, Progress
 from neurons.protocol.windows import Window
 from neurons.storage.fetch import NotFound
@@ -89,10 +89,7 @@ class HeadTracker:
             self._winner, self._tallied = None, since - 1
 
     def _read_certificates(self, window: int) -> None:
-        terms = self.history.run.terms
-        revisions = range(terms.revision(terms.last_rollback(window)), terms.revision(window) + 1)
-        usable = (r for r in self.history.certified() if r.revision in revisions and r.final.window < window)
-        result = next(usable, None)
+        result = next((result for result in self.history.certified() if result.final.window < window), None)
         if result is None or result.final.window <= self._tallied or self._ended:
             return
         self._winner, self._tallied = Winner(result.final.window, result.final.step), result.final.window
@@ -149,11 +146,6 @@ def last_winner(ballot: Ballot, after: int) -> Winner | None:
     Raises Stalled if they leave a doubt, so a voter that lies can pause a node but not lead it astray.
     """
     terms, posts = ballot.terms, ballot.posts
-    claims = {
-        hotkey: Winner(post.head_window, post.head)
-        for hotkey, post in posts.items()
-        if after < post.head_window < ballot.window and hotkey in terms.voters(post.head_window)
-    }
     votes = {
         hotkey: Winner(post.window, post.digest)
         for hotkey, post in posts.items()
@@ -161,32 +153,16 @@ def last_winner(ballot: Ballot, after: int) -> Winner | None:
         and after < post.window < ballot.window
         and hotkey in terms.voters(post.window)
     }
-
-    def has_won(candidate: Winner) -> bool:
-        claimants = [h for h, claim in claims.items() if claim == (candidate.window, candidate.step[:16])]
-        in_time = ballot.votes(candidate.window).get(candidate.step, set())
-        return is_majority([*in_time, *claimants], terms.voters(candidate.window))
-
-    def may_have_won(candidate: Winner) -> bool:
-        voters = terms.voters(candidate.window)
-        moved_on = {h for h in voters if h in posts and posts[h].window > candidate.window}
-        # With half of the weight, some who have moved on are honest, and would have named it.
-        if not is_majority(voters.keys() - moved_on, voters):
-            return False
-        return is_majority([*moved_on, *(h for h, vote in votes.items() if vote == candidate)], voters)
-
-    winner = max(filter(has_won, votes.values()), default=None)
-    settled = after
-    if winner:
-        # Unless the votes alone show it, a rival in the same window leaves a doubt too.
-        settled = winner.window if ballot.winner(winner.window) else winner.window - 1
-    for hotkey, claim in claims.items():
-        if claim.window > settled and not (winner and claim == (winner.window, winner.step[:16])):
-            raise Stalled(Cause.UNDECIDED, f"voter {hotkey} says that a step won window {claim.window}")
+    winner = max((vote for vote in votes.values() if ballot.winner(vote.window) == vote.step), default=None)
+    # The ballot is the very tally of the last window, so only those before it can be in doubt.
+    unsettled = range((winner.window if winner else after) + 1, ballot.window - 1)
+    for hotkey, post in posts.items():
+        if post.head_window in unsettled and hotkey in terms.voters(post.head_window):
+            raise Stalled(Cause.UNDECIDED, f"voter {hotkey} says that a step won window {post.head_window}")
     for hotkey, vote in votes.items():
-        if vote.window > settled and vote != winner and may_have_won(vote):
+        if vote.window in unsettled and ballot.may_have_won(*vote):
             raise Stalled(Cause.UNDECIDED, f"the vote of {hotkey} in window {vote.window} may have won")
-    for window in settled + 1, *(change.window for change in terms.effective):
-        if settled < window < ballot.window and not ballot.has_witnesses(window):
-            raise Stalled(Cause.UNDECIDED, f"the voters of window {window} have since left the subnet")
+    for window in unsettled:
+        if ballot.has_lost_a_voter(window) and ballot.may_have_won(window, None):
+            raise Stalled(Cause.UNDECIDED, f"a voter of window {window} has since left the subnet")
     return winner

@@ -83,36 +83,67 @@ class HistoryReader:
         return [Certificate(result=result, signatures=signatures[result]) for result in results]
 
     def certified(self) -> list[Result]:
-        """The results that a majority of their voters has signed, highest rank first."""
-        return [each.result for each in self.certificates() if each.is_complete(self.run.terms)]
+        """The results that a majority of their voters has signed, highest rank first.
+
+        Voters have no say before their revision holds, nor about what came before a rollback.
+        """
+        revisions = self.run.terms.revisions_since_rollback(self.run.revision)
+        complete = (each.result for each in self.certificates() if each.is_complete(self.run.terms))
+        return [result for result in complete if result.revision in revisions]
+
+    def latest_model(self) -> Checkpoint:
+        """The last that the voters have signed, or else the one from which the owner had them start."""
+        for result in self.certified():
+            return Checkpoint(step=result.final.step, applied=result.final.applied, model=result.model)
+        terms = self.run.terms
+        if first := terms.revisions_since_rollback(self.run.revision).start:
+            return terms.rollbacks[terms.changes[first - 1].window]
+        return self._first_model
 
     def final_checkpoints(self) -> Iterator[Checkpoint]:
-        """Those on the certified history that some bucket offers, latest first."""
-        offers = self.checkpoints()
-        for result in self.certified()[:1]:
-            if result.final.applied and result.model in offers:
-                yield Checkpoint(step=result.final.step, applied=result.final.applied, model=result.model)
-            with suppress(NotFound):  # nothing before a lost step can be proved
-                for step in self.ancestors(result.final.step):
-                    if step.updates and step.applied and step.model in offers:
-                        yield Checkpoint(step=step.parent, applied=step.applied, model=step.model)
-        yield Checkpoint(step=self.run.id, applied=0, model=self.run.manifest.first_model)
+        """Those on the final history that a voter offers, or failing that anyone; latest first."""
+        latest, catalogs = self.latest_model(), self._catalogs().values()
+        voters = {hotkey for revision in self.run.terms.revisions for hotkey in revision.voters}
+        trusted = [catalog for catalog in catalogs if catalog.validator in voters] or catalogs
+        offered = {saved.model for catalog in trusted for saved in catalog.checkpoints}
+        if latest.applied and latest.model in offered:
+            yield latest
+        with suppress(NotFound):  # nothing before a lost step can be proved
+            for step in self.ancestors(latest.step):
+                if step.updates and step.applied and step.model in offered:
+                    yield Checkpoint(step=step.parent, applied=step.applied, model=step.model)
+        yield self._first_model
 
     def checkpoints(self) -> dict[str, list[str]]:
         """For each model's hash, the buckets that say they have it. Only the hash proves a checkpoint."""
         offers = defaultdict[str, list[str]](list)
-        catalogs = self._read_all(Catalog, self.run.keys.catalog, lambda data: read_signed(Catalog, data).doc)
-        for address, catalog in catalogs.items():
+        for address, catalog in self._catalogs().items():
             for model in {saved.model for saved in catalog.checkpoints}:
                 offers[model].append(address)
         offers[self.run.manifest.first_model].append(self.run.address)
         return dict(offers)
+
+    def as_of_progress(self, addresses: Sequence[str]) -> "HistoryReader":
+        """For a reader with no chain: under the revision that these validators have reached.
+
+        A rollback that the owner has signed counts at once, since they may have stopped before it.
+        """
+        terms, told = self.run.terms, self.progress(addresses).values()
+        window = max([0, *terms.rollbacks, *(progress.tallied + 1 for progress in told)])
+        return HistoryReader(self.run.at(window), self.store, self.timeout_s, self.homes, self.peers)
 
     def progress(self, addresses: Sequence[str]) -> dict[str, Progress]:
         """By the hotkey that signed it."""
         key = self.run.keys.progress
         found = self._read_all(Progress, key, lambda data: read_signed(Progress, data).doc, addresses)
         return {each.validator: each for each in found.values() if each.run == self.run.id}
+
+    @property
+    def _first_model(self) -> Checkpoint:
+        return Checkpoint(step=self.run.id, applied=0, model=self.run.manifest.first_model)
+
+    def _catalogs(self) -> dict[str, Catalog]:
+        return self._read_all(Catalog, self.run.keys.catalog, lambda data: read_signed(Catalog, data).doc)
 
     def _read_step(self, digest: str) -> Step:
         fault = NotFound("no validator has named a bucket")

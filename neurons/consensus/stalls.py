@@ -13,7 +13,7 @@ from neurons.storage.fetch import NotFound
 # Only the voter that screened the updates knows these.
 SCREENING_CAUSES = Cause.TOO_SLOW, Cause.NO_UPDATES, Cause.ALL_REFUSED
 # These keep a running voter from voting.
-ABSENCE_CAUSES = Cause.TOO_SLOW, Cause.UNDECIDED, Cause.UNAVAILABLE, Cause.FORKED
+ABSENCE_CAUSES = Cause.TOO_SLOW, Cause.UNSIGNED, Cause.UNDECIDED, Cause.UNAVAILABLE, Cause.FORKED
 
 
 class Stalled(Outage):
@@ -27,8 +27,10 @@ class Stalled(Outage):
 def diagnose(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | None:
     """`ballot` and `head` are those with which a window opened."""
     terms, window = ballot.terms, ballot.window - 1
-    if window < 0 or head.applied >= history.run.manifest.outer.steps or ballot.window in terms.rollbacks:
+    if window < 0 or ballot.window in terms.rollbacks:
         return None
+    if head.applied >= history.run.manifest.outer.steps:
+        return _unsigned(history, ballot, head) if head.window < window else None
     votes, voters = ballot.votes(window), terms.voters(window)
     if head.window == window:
         with suppress(NotFound):
@@ -45,6 +47,15 @@ def diagnose(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | Non
     return told or Stall(window=window, cause=Cause.VOTERS_ABSENT, voters=absent)
 
 
+def _unsigned(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | None:
+    """A last step without a certificate cannot be exported."""
+    certificates = [each for each in history.certificates() if each.result.final == head]
+    if any(each.is_complete(ballot.terms) for each in certificates):
+        return None
+    absent = (h for h in ballot.voters if not any(h in each.signatures for each in certificates))
+    return Stall(window=ballot.window - 1, cause=Cause.UNSIGNED, voters=tuple(absent))
+
+
 def _told(
     history: HistoryReader, ballot: Ballot, voters: Collection[str], causes: Collection[Cause], since: int
 ) -> Stall | None:
@@ -53,6 +64,11 @@ def _told(
     published = history.progress(list(addresses.values()))
     for hotkey in addresses:
         stall = published[hotkey].stall if hotkey in published else None
-        if stall and stall.cause in causes and stall.voters == (hotkey,) and stall.window >= since:
+        if stall and stall.cause in causes and stall.window >= since and _is_own(stall, hotkey):
             return stall
     return None
+
+
+def _is_own(stall: Stall, hotkey: str) -> bool:
+    """A voter also passes on what it has heard of others. One that waits for signatures names whose."""
+    return stall.voters == (hotkey,) or stall.cause is Cause.UNSIGNED

@@ -1,5 +1,6 @@
 """The voters' commitments in the state at one block, and what follows from them."""
 
+import math
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,22 +62,31 @@ class Ballot:
         voters = self.terms.voters(window)
         return next((step for step, by in self.votes(window).items() if is_majority(by, voters)), None)
 
-    def has_witnesses(self, window: int) -> bool:
-        """Whether a majority of that window's voters has stayed registered. Eviction wipes a vote."""
+    def may_have_won(self, window: int, step: str | None) -> bool:
+        """Whether votes that have since been overwritten or erased could have made that step the winner.
+
+        None stands for a step for which no vote is left. It presumes that no voter names a later head.
+        """
+        close, voters = self.terms.window(window).close, self.terms.voters(window)
+        # A majority holds an honest voter, who would have named the winner as it moved on.
+        if is_majority((hotkey for hotkey, post in self.posts.items() if post.window > window), voters):
+            return False
+        rewritten = (hotkey for hotkey in voters if self.board.blocks.get(hotkey, math.inf) > close)
+        return is_majority([*rewritten, *self.votes(window).get(step or "", ())], voters)
+
+    def has_lost_a_voter(self, window: int) -> bool:
+        """Whether one of that window's voters has been evicted since, which erases even an honest vote."""
         close = self.terms.window(window).close
-        stayed = (hotkey for hotkey, block in self.registered_at.items() if block <= close)
-        return is_majority(stayed, self.terms.voters(window))
+        return any(self.registered_at.get(hotkey, math.inf) > close for hotkey in self.terms.voters(window))
 
     def proposer_order(self, turn: int) -> list[str]:
-        """The order in which voters' proposals are considered: the active by weight, then the rest.
+        """The order in which voters' proposals are considered, by weight.
 
-        The heaviest, who together hold over half of the active weight, take turns at the front. So the
-        first place cannot stay with a minority.
+        The heaviest, who together hold over half of the weight, take turns at the front. Nothing that a
+        voter does changes that, so the first place cannot stay with a minority.
         """
-        voters, posts = self.voters, self.posts
-        known = [hotkey for hotkey in voters if hotkey in posts]
-        active = [hotkey for hotkey in known if posts[hotkey].window >= self.window - 1]
-        held = [0, *accumulate(voters[hotkey] for hotkey in active)]
-        front = deque(h for h, before in zip(active, held, strict=False) if 2 * before <= held[-1])
+        voters = self.voters
+        held = [0, *accumulate(voters.values())]
+        front = deque(h for h, before in zip(voters, held, strict=False) if 2 * before <= held[-1])
         front.rotate(-turn)
-        return list(dict.fromkeys([*front, *active, *known]))
+        return list(dict.fromkeys([*front, *voters]))

@@ -219,7 +219,7 @@ class Localnet:
         run, store = self.finder.run(self.run.id), self.finder.store
         network = model.build(run.manifest.model)
         params = model.parameters(network)
-        history = HistoryReader(run, store)
+        history = HistoryReader(run.at(window), store)
         exchange = Exchange(run, store, sparseloco.Layout.of(params), self.chain.block_time_s)
         replica = Replica(exchange, history, Weights(params))
         replica.sync_to(HeadTracker(self.chain, history, must_be_sure=False).head(run.terms.window(window)))

@@ -1,15 +1,20 @@
 """Amending a run. It writes only to the owner's bucket, so the same hotkey can go on validating."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gauntlet.policies import LATEST, VERSIONS
+from neurons.chain import Chain
+from neurons.consensus.head import HeadTracker
 from neurons.consensus.history import HistoryReader
+from neurons.consensus.stalls import Stalled
 from neurons.errors import UserError
 from neurons.owner import sizing
 from neurons.owner.config import TimingTable, parse, suited
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments, Checkpoint
 from neurons.protocol.documents import FormatError, Signer, sign
+from neurons.protocol.finality import is_majority
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.windows import Phases
 from neurons.run import Run
@@ -89,6 +94,25 @@ def checkpoint_at(history: HistoryReader, applied: int) -> Checkpoint:
         f"--back-to is {applied}, but no validator offers a final checkpoint of that step; "
         f"choose from {', '.join(map(str, sorted(steps)[-LISTED_STEPS:]))}"
     )
+
+
+def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) -> Checkpoint | None:
+    """The head, if the voters have stopped and `voters` leaves out a majority of them.
+
+    Going back to it undoes nothing. It keeps those who are removed from signing a later history of their own,
+    which their successors could not tell from the true one.
+    """
+    terms = history.run.terms
+    window = terms.at(chain.finalized())
+    old = terms.voters(window.number)
+    if not is_majority(old.keys() - voters.keys(), old) or max(terms.rollbacks, default=0) > window.number:
+        return None
+    try:
+        head = HeadTracker(chain, history, must_be_sure=True).head(window)
+    except Stalled:
+        return None
+    latest = history.latest_model()
+    return latest if latest.step == head.step and head.window < window.number - NOTICE_WINDOWS else None
 
 
 def _policy(latest: Manifest, request: Request) -> dict[str, Any]:

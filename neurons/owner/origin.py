@@ -111,6 +111,7 @@ def _on_chain(finder: Finder, named: str, checkpoint: str | None) -> Origin:
         if hotkey in may_validate and post.kind is not Kind.SEAL
     }
     catalog = next(Feedback(finder.store, run.id, validators).catalogs(), None)
+    run = run.at(run.terms.at(block).number)
     return _checkpoint(finder.store, run, [*validators.values(), run.address], catalog, checkpoint)
 
 
@@ -134,6 +135,7 @@ def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
         raise UserError(f"model.from_run: the run in {folder} is damaged: {error}") from error
     catalog = max(catalogs, key=lambda c: c.checkpoints[-1].applied, default=None)
     addresses = [SCHEME + path.name for path in sorted(store.root.iterdir())]
+    run = HistoryReader(run, store).as_of_progress(addresses).run
     return _checkpoint(store, run, addresses, catalog, checkpoint)
 
 

@@ -118,6 +118,11 @@ class Terms:
         """The window of the last rollback up to this one, or 0. Votes before it no longer count."""
         return max((number for number in self.rollbacks if number <= window), default=0)
 
+    def revisions_since_rollback(self, revision: int) -> range:
+        """Up to this one, from the last that went back, or else from the manifest."""
+        went_back = (self.revision(window) for window in self.rollbacks)
+        return range(max((each for each in went_back if each <= revision), default=0), revision + 1)
+
     def voters(self, window: int) -> dict[str, int]:
         return self._voters[self.revision(window)]
 

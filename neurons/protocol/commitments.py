@@ -74,7 +74,7 @@ class Board:
     """One run's commitments in the state at one block, by hotkey."""
 
     posts: dict[str, Commitment]
-    blocks: dict[str, int]  # in which each was written
+    blocks: dict[str, int]  # in which each slot was written, whatever it holds
     faults: dict[str, str]  # why a hotkey's slot holds none
 
     @classmethod
@@ -90,7 +90,7 @@ class Board:
                 posts[hotkey] = post
             else:
                 faults[hotkey] = f"it names run {post.run}, and this is run {run}"
-        return cls(posts, {hotkey: slots[hotkey].block for hotkey in posts}, faults)
+        return cls(posts, {hotkey: slot.block for hotkey, slot in slots.items()}, faults)
 
     def of(self, kind: Kind, window: int) -> dict[str, Commitment]:
         return {

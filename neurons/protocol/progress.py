@@ -21,6 +21,7 @@ class Cause(StrEnum):
     NO_UPDATES = "no_updates"
     ALL_REFUSED = "all_refused"
     EMPTY_STEP = "empty_step"
+    UNSIGNED = "unsigned"
     UNDECIDED = "undecided"
     UNAVAILABLE = "unavailable"
     FORKED = "forked"
@@ -60,6 +61,11 @@ EXPLANATIONS = {
     Cause.EMPTY_STEP: (
         "the voters chose a step with no updates",
         "`gauntlet status` gives each miner's verdict, and the voters' logs the rest",
+    ),
+    Cause.UNSIGNED: (
+        "the last step needs the signatures of over half of the voters' weight, and none came from {voters}",
+        "Start the validator of each such hotkey, and see that `gauntlet doctor` can read its bucket; or the "
+        "owner can name other voters with `gauntlet run amend --voters HOTKEY`",
     ),
     Cause.UNDECIDED: (
         "the voters' commitments leave open which step won last, and the chain has pruned that vote",

@@ -23,9 +23,9 @@ def current_stall(sources: Iterable[Source], run: str, terms: Terms) -> Stall | 
     told = [progress for progress in map(_read, sources) if progress and progress.run == run]
     fresh = [progress for progress in told if progress.expires > time.time()]
     latest = max(fresh or told, key=lambda progress: (progress.tallied, weight(progress)), default=None)
-    if latest is None or latest.head.applied >= terms.revisions[0].outer.steps:
+    if latest is None:
         return None
-    if not fresh:
+    if not fresh and latest.head.applied < terms.revisions[0].outer.steps:
         return Stall(window=latest.tallied + 1, cause=Cause.SILENT)
     if (stall := latest.stall) is None:
         return None

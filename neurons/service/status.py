@@ -66,7 +66,7 @@ class RunProgress:
         window = run.terms.at(block)
         if block < window.open:
             return cls(0)
-        history = HistoryReader(run, store)
+        history = HistoryReader(run.at(window.number), store)
         tracker = HeadTracker(chain, history, must_be_sure=True)
         try:
             head = tracker.head(window)

@@ -42,8 +42,11 @@ class Lineage:
 
     @property
     def recorded(self) -> int:
-        """How far the validator's records say that the run has come."""
-        return max(self._proposed, default=0)
+        """How far the validator's records say that the run has come, if the owner has not gone back since."""
+        last, terms = self.walk.ledger.last, self.walk.ledger.terms
+        if last is None or any(window > last.window for window in terms.rollbacks):
+            return 0
+        return last.proposed.applied_after if last.winner == last.proposed.digest else last.proposed.applied
 
     def refresh(self) -> None:
         """Take in what is new. Call it again after an Outage."""
@@ -57,13 +60,13 @@ class Lineage:
 
     def _certified_stages(self) -> dict[int, Stage]:
         holdings = self.history.holdings
-        stages = {0: Stage(self.walk.manifest.doc.first_model)}
-        for result in HistoryReader(self._amended_run(), holdings, peers=holdings.addresses).certified()[:1]:
-            stages[result.final.applied] = Stage(result.model)
-            for step in self._ancestors(result.final.step):
-                if step.updates:
-                    stages[step.applied + 1] = replace(stages[step.applied + 1], result_of=step)
-                    stages[step.applied] = Stage(step.model)
+        history = HistoryReader(self._amended_run(), holdings, peers=holdings.addresses)
+        latest = history.as_of_progress([holdings.address]).latest_model()
+        stages = {0: Stage(self.walk.manifest.doc.first_model), latest.applied: Stage(latest.model)}
+        for step in self._ancestors(latest.step):
+            if step.updates:
+                stages[step.applied + 1] = replace(stages[step.applied + 1], result_of=step)
+                stages[step.applied] = Stage(step.model)
         return stages
 
     def _amended_run(self) -> Run:

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 import torch
+from loguru import logger
 from torch import Tensor, nn
 
 from neurons.audit.ledger import Mismatch
@@ -101,6 +102,12 @@ class Trained:
             raise Gone(
                 f"the records at {self.walk.source.name} reach step {lineage.recorded}, but no certificate "
                 "of the run's voters is there, so no model can be shown to be final; name a voter's bucket"
+            )
+        if step is None and lineage.latest < lineage.recorded:
+            logger.warning(
+                "The records reach step {}, but the voters have signed only up to step {}",
+                lineage.recorded,
+                lineage.latest,
             )
         step = lineage.latest if step is None else step
         if step > lineage.latest:

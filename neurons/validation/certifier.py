@@ -32,6 +32,17 @@ class Certifier:
         if self._published:
             self.certify(self._published[0].result)
 
+    def awaited(self) -> tuple[str, ...]:
+        """The voters that have not signed our last result, unless its step has a certificate all the same."""
+        if not self._published:
+            return ()
+        terms, last = self.history.run.terms, self._published[0]
+        if any(
+            each.result.final == last.result.final and each.is_complete(terms) for each in self._published
+        ):
+            return ()
+        return tuple(hotkey for hotkey in last.result.voters(terms) if hotkey not in last.signatures)
+
     def _held(self) -> list[Certificate]:
         if self._published is None:
             return self.history.certificates(self.history.homes)

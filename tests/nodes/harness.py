@@ -13,7 +13,7 @@ from neurons.local.recipe import Recipe
 from neurons.local.subnet import OWNER, Subnet, throwaway_key
 from neurons.miner import Miner
 from neurons.node import surviving
-from neurons.owner.amend import Request, amended, checkpoint_at
+from neurons.owner.amend import Request, amended, checkpoint_at, handover
 from neurons.owner.sizing import Room
 from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import read_signed
@@ -144,10 +144,12 @@ class Net(Subnet):
     def history(self):
         """As anyone reads it from the validators' buckets."""
         ballot = self.run.ballot(self.chain.connect(self.hotkey(OWNER)), self.chain.head - 2)
-        return HistoryReader(self.run, self.store(OWNER), peers=ballot.addresses.values())
+        return HistoryReader(self.run.at(ballot.window), self.store(OWNER), peers=ballot.addresses.values())
 
     def name_voters(self, **weights):
-        return self.amend(voters={self.hotkey(name): weight for name, weight in weights.items()})
+        voters = {self.hotkey(name): weight for name, weight in weights.items()}
+        head = handover(self.history(), self.chain.connect(self.hotkey(OWNER)), voters)
+        return self.amend(voters=voters, back_to=head)
 
     def go_back(self, step):
         return self.amend(back_to=checkpoint_at(self.history(), step))

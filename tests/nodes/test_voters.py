@@ -53,7 +53,8 @@ def test_if_the_old_hotkey_left_no_trace_on_chain_the_new_one_refuses_to_start_t
     before = net.finish(6).hashes()
     net.stop("v")
     net.finish(16).register("w", 10**6)
-    net.name_voters(w=1).finish(17).boot("w", Validator)
+    del net.chain._slots[net.hotkey("v")]  # as newer runtimes do on eviction
+    net.finish(17).name_voters(w=1).finish(18).boot("w", Validator)
     assert net.hotkey("v") not in net.chain.state(net.chain.head).neurons
     net.finish(21)
     assert (net.nodes["w"].replica.position, net.hashes("ab")) == (None, before)
