@@ -51,7 +51,7 @@ class Finder:
         try:
             run = Run.open(self.store, address, run_id, owner).refreshed(self.store)
         except Outage as error:
-            remedy = f"{'check --run' if named else 'try again'}. If a file is lost, {RESTORE}"
+            remedy = f"{'check the id' if named else 'try again'}. If a file is lost, {RESTORE}"
             raise Outage(f"cannot open run {run_id[:16]}: {error}; {remedy}") from error
         return run.at(run.terms.at(block).number)
 

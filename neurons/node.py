@@ -105,6 +105,8 @@ class Node(ABC):
         """Work by another revision of the manifest. The model and all that was learned carry over."""
         if run.revision != self.run.revision:
             logger.info("Amendment {} holds in window {}", run.revision, self.window.number)
+            if target := run.terms.rollbacks.get(self.window.number):
+                logger.warning("The owner has the run go back to step {}", target.applied)
         self.run, self.manifest = run, run.manifest
         self.exchange = self.replica.exchange = self.exchange.under(run)
         self.history.run, self.history.timeout_s = run, self.exchange.short_timeout_s

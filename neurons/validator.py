@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gauntlet import scoring
 from gauntlet.evidence import Evidence, Probe
@@ -24,6 +24,7 @@ from neurons.protocol.steps import Step
 from neurons.protocol.windows import Window
 from neurons.run import Run
 from neurons.storage import Store
+from neurons.storage.fetch import NotFound
 from neurons.training.devices import CPU, Compute
 from neurons.training.workshop import ALONE, Workshop
 from neurons.validation import probing
@@ -35,6 +36,7 @@ from neurons.validation.payroll import Payroll
 from neurons.validation.shelf import Shelf
 from neurons.validation.vigil import Vigil
 from neurons.validation.voting import Voting
+from sparseloco import Payload
 
 
 class Validator(Node):
@@ -95,7 +97,7 @@ class Validator(Node):
         intake.check_headers()
         in_time = self.chain.head() < window.propose  # after that, late uploads look the same as the rest
         with self.stopwatch("compute"):
-            gradient = self.judge.gradient(intake.control_sample)
+            gradient = self.control_gradient(intake)
             voting = Voting(self.hotkey, self.chain, self.replica.head, intake, gradient)
             slopes = voting.screen(self.suspended(intake), self.setbacks(intake))
         proposal = voting.propose(slopes) if in_time else None
@@ -128,6 +130,16 @@ class Validator(Node):
             self.journal.write(intake, evidence, loss, proposal, ballot.winner(window.number))
         if self.manifest.data.is_final(intake.assignment.applied):
             self.report_final_loss()
+
+    def control_gradient(self, intake: Intake) -> Callable[[Payload], float]:
+        """Without the data we cannot vote, and the others should not take us for absent."""
+        try:
+            return self.judge.gradient(intake.control_sample)
+        except NotFound:
+            self.publish_progress(
+                Stall(window=intake.window.number, cause=Cause.NO_DATA, voters=(self.hotkey,))
+            )
+            raise
 
     def require_vote_is_free(self, window: Window) -> None:
         """Until the head has a certificate, our vote for it is the only proof that it won, and must stay."""
@@ -167,6 +179,12 @@ class Validator(Node):
         with self.vigil.minding(window):
             self.journal.recover(window.number)
             self.resume()
+        is_leaving = (
+            window.number in self.run.terms.rollbacks and self.tracker.final.window < window.number - 1
+        )
+        if is_leaving and self.up_to_date:
+            with surviving("publish the model that a rollback leaves"):
+                self.checkpoint()
         try:
             with self.vigil.minding(window):
                 super().follow(window)
@@ -204,14 +222,15 @@ class Validator(Node):
     def publish_progress(self, stall: Stall | None) -> None:
         if not self._resumed:  # we would write over a later head
             return
-        window_s = self.manifest.timing.window_blocks * self.chain.block_time_s
+        now, window_s = int(time.time()), self.manifest.timing.window_blocks * self.chain.block_time_s
         progress = Progress(
             run=self.run.id,
             validator=self.hotkey,
             head=self.tracker.final,
             tallied=self.tracker.tallied,
             stall=stall,
-            expires=math.ceil(time.time() + FRESH_WINDOWS * window_s),
+            written=now,
+            expires=now + math.ceil(FRESH_WINDOWS * window_s),
         )
         with surviving("publish our progress"):
             self.store.write(self.run.keys.progress, sign(progress, self.key).data)

@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 
-from neurons.chain import Metagraph
 from neurons.cli import terminal, voters_view
 from neurons.consensus.history import HistoryReader
 from neurons.errors import Outage, UserError
@@ -37,12 +36,17 @@ def command(
         held = _whole_list(run, backups)
         notes = []
         if named_voters is not None:
-            chosen = _voters(named_voters, station.graph)
+            chosen = voters.choose(named_voters, "--voters", station.graph)
             request = replace(request, voters=chosen)
             notes += voters_view.describe(chosen, station.hotkey)
             notes += voters_view.describe_non_voters(voters_view.non_voters(chosen, chain))
         if back_to is not None:
-            request = replace(request, back_to=checkpoint_at(_history(station), back_to))
+            history = _history(station)
+            request = replace(request, back_to=checkpoint_at(history, back_to))
+            notes.append(
+                f"The run is at step {history.latest_model().applied:,}. Every step after {back_to:,} is "
+                "undone, also those that win before the amendment holds."
+            )
         elif request.voters and (head := handover(_history(station), chain, request.voters)):
             request = replace(request, back_to=head)
             notes.append(
@@ -75,13 +79,6 @@ def command(
     if as_json:
         summary = {"run": run.id, "revision": result.revision, "block": block, "published": not dry_run}
         print(json.dumps(summary | change.model_dump(mode="json")))
-
-
-def _voters(named: list[str], graph: Metagraph) -> dict[str, int]:
-    by_stake = [entry.lower() for entry in named] == [voters.BY_STAKE]
-    chosen = voters.by_stake(graph) if by_stake else voters.parse(named, "--voters")
-    voters.require_registered(chosen, graph)
-    return chosen
 
 
 def _history(station: Station) -> HistoryReader:

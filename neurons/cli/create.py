@@ -203,7 +203,7 @@ def _publish(console: Console, station: Station, plan: "Plan", replace: bool) ->
             _say(console, f"Restored {', '.join(restored)}.")
         if published.committed:
             _say(console, "The owner's commitment now names this bucket.")
-        _say(console, f"Run {run.id} goes on.")
+        _say(console, f"Run {run.id} is the current one.")
     return voters | {
         "run": run.id,
         "published": not published.was_current,

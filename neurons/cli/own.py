@@ -120,7 +120,7 @@ def _amend(
         phases={name: value for name, value in phases.items() if value is not None},
         link_mbps=link_mbps,
     )
-    named = None if voters is None else " ".join([*voters, *(more_voters or ())]).replace(",", " ").split()
+    named = None if voters is None else [*voters, *(more_voters or ())]
     amend.command(settings, request, named, back_to, dry_run, as_json)
 
 

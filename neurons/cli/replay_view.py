@@ -11,6 +11,7 @@ from neurons.audit.replay import Recomputed, Replay
 from neurons.audit.rules import title
 from neurons.audit.variants import Variant
 from neurons.cli import terminal
+from neurons.protocol.amendments import describe_voters
 
 RULES_A_TABLE = 6  # as many as fit 80 columns
 
@@ -56,6 +57,10 @@ def _heading(console: Console, result: Replay) -> None:
             _say(console, f"It began from {ledger.origin.describe()}, which are taken on trust")
         for change in ledger.terms.effective:
             terms = f"policy {title(change.policy)}, burn {change.burn:.0%}"
+            if change.voters and change.voters != ledger.terms.voters(change.window - 1):
+                terms += f", voters {describe_voters(change.voters)}"
+            if change.back_to:
+                terms += f", back to step {change.back_to.applied}"
             _say(console, f"Amended from window {change.window}: {terms}")
     if outdated := result.outdated:
         text = (

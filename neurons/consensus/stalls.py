@@ -13,7 +13,14 @@ from neurons.storage.fetch import NotFound
 # Only the voter that screened the updates knows these.
 SCREENING_CAUSES = Cause.TOO_SLOW, Cause.NO_UPDATES, Cause.ALL_REFUSED
 # These keep a running voter from voting.
-ABSENCE_CAUSES = Cause.TOO_SLOW, Cause.UNSIGNED, Cause.UNDECIDED, Cause.UNAVAILABLE, Cause.FORKED
+ABSENCE_CAUSES = (
+    Cause.TOO_SLOW,
+    Cause.NO_DATA,
+    Cause.UNSIGNED,
+    Cause.UNDECIDED,
+    Cause.UNAVAILABLE,
+    Cause.FORKED,
+)
 
 
 class Stalled(Outage):

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Self, TypeVar, get_args
 
-from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
+from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
 
 from gauntlet.evidence import Count, Frozen
 from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
@@ -92,6 +92,14 @@ class TimingTable(Frozen):
 
 class AgreementTable(SyncSpec):
     validators: tuple[str, ...] | None = None  # those that vote; by default the owner's hotkey alone
+
+    @field_validator("validators", mode="before")
+    @classmethod
+    def _as_entries(cls, value: object) -> object:
+        """One string will do too. A table will not, since its keys lose their letter case."""
+        if isinstance(value, dict):
+            raise ValueError('write it as ["HOTKEY", "HOTKEY=2"]')
+        return (value,) if isinstance(value, str) else tuple(value) if isinstance(value, list) else value
 
 
 class RunConfig(Frozen):

@@ -150,6 +150,11 @@ def _checkpoint(
     # The first model is taken only if it is asked for: it is what is left when the buckets cannot be read.
     listed = next((c for c in offered if c.model.startswith(named or "") and (named or c.applied)), None)
     wanted = listed.model if listed else named or ""
+    if not wanted:
+        raise UserError(
+            f"model.from_run: no validator offers a checkpoint of run {run.keys.run} after its first model; "
+            "to take its latest steps, `gauntlet export` it and name that folder as model.pretrained"
+        )
     if len(wanted) < 64:
         raise UserError(
             f"no validator lists such a checkpoint of run {run.keys.run}; "

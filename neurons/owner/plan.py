@@ -106,9 +106,8 @@ def plan(
 def _agreement(config: RunConfig, finder: Finder | None) -> AgreementSpec:
     table, named = config.agreement, None
     if table.validators is not None:
-        named = voters.parse(table.validators, "agreement.validators")
-        if finder:
-            voters.require_registered(named, finder.chain.metagraph(finder.chain.finalized()))
+        graph = finder.chain.metagraph(finder.chain.finalized()) if finder else None
+        named = voters.choose(table.validators, "agreement.validators", graph)
     return AgreementSpec(voters=named, checkpoint_steps=table.checkpoint_steps, sync_values=table.sync_values)
 
 

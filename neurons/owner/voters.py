@@ -13,15 +13,30 @@ from neurons.protocol.manifest import MAX_VOTERS
 BY_STAKE = "stake"
 
 
+def choose(texts: Iterable[str], source: str, graph: Metagraph | None) -> dict[str, int]:
+    """From the word `stake`, or from entries with commas or spaces between them."""
+    entries = re.sub(r"\s*=\s*", "=", " ".join(texts)).replace(",", " ").split()
+    if [entry.lower() for entry in entries] == [BY_STAKE]:
+        if graph is None:
+            raise UserError(f'{source} is "{BY_STAKE}", which needs the subnet; give --network and --netuid')
+        return by_stake(graph)
+    voters = parse(entries, source)
+    if graph:
+        require_registered(voters, graph)
+    return voters
+
+
 def parse(entries: Iterable[str], source: str) -> dict[str, int]:
     """Each entry is HOTKEY, which has a weight of 1, or HOTKEY=WEIGHT."""
     voters = dict[str, int]()
     for entry in entries:
-        hotkey, weighted, weight = (part.strip() for part in entry.partition("="))
+        hotkey, weighted, weight = entry.partition("=")
         if not is_valid_ss58_address(hotkey):
             raise UserError(f"{source} holds {hotkey!r:.60}, which is not a hotkey's address")
         if weighted and not re.fullmatch("[1-9][0-9]{0,17}", weight):
-            raise UserError(f"{source} gives {hotkey} the weight {weight!r:.30}; give a whole number from 1")
+            raise UserError(
+                f"{source} gives {hotkey} the weight {weight!r:.30}; give a whole number from 1 to 10^17"
+            )
         if hotkey in voters:
             raise UserError(f"{source} names {hotkey} twice; to give it more weight, write {hotkey}=2")
         voters[hotkey] = int(weight or 1)

@@ -18,6 +18,7 @@ class Cause(StrEnum):
     VOTERS_ABSENT = "voters_absent"
     VOTE_SPLIT = "vote_split"
     TOO_SLOW = "too_slow"
+    NO_DATA = "no_data"
     NO_UPDATES = "no_updates"
     ALL_REFUSED = "all_refused"
     EMPTY_STEP = "empty_step"
@@ -46,6 +47,10 @@ EXPLANATIONS = {
         "the validator of {voters} is too slow to screen the updates before it must propose a step",
         "It needs a faster --device or link; or the owner can give it more time with "
         "`gauntlet run amend --propose-blocks N`",
+    ),
+    Cause.NO_DATA: (
+        "the validator of {voters} cannot read the run's data from the owner's bucket",
+        "The owner's `gauntlet doctor` says what is lost, and `gauntlet run create` restores it",
     ),
     Cause.NO_UPDATES: (
         "no miner committed an update",
@@ -127,7 +132,8 @@ class Progress(Signable):
     head: Final
     tallied: Annotated[int, Field(ge=-1)]  # the last window of which it knows that no later step has won
     stall: Stall | None
-    expires: Count  # a Unix time, by which a validator that still runs has written another
+    written: Count  # a Unix time
+    expires: Count  # by this time, a validator that still runs has written another
 
     @property
     def signer(self) -> str:

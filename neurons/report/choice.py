@@ -9,6 +9,7 @@ from neurons.audit.places import Folder
 from neurons.audit.sources import ADVICE, Source, Walk, find, folders
 from neurons.errors import UserError
 from neurons.protocol import keys
+from neurons.report.stalls import read_progress
 
 RUNS = Path("runs")
 LISTED = 5
@@ -69,10 +70,16 @@ def choose(wanted: Wanted) -> Choice:
         cause = "several validators' hotkeys start" if signed else "no validator's hotkey here starts"
         known = ", ".join(_validators(signed or walks)[:LISTED])
         raise UserError(f"{cause} with {wanted.validator}; for --validator, choose from {known}")
-    run = max(signed, key=lambda walk: (walk.tip.records > 0, _written(walk.source))).ledger.run
+    run = max(signed, key=_recency).ledger.run
     longest = max((walk for walk in signed if walk.ledger.run == run), key=lambda walk: walk.tip.records)
     peers = [walk.source for walk in walks if walk.ledger.run == run and walk is not longest]
     return Choice(longest, len(sources) - 1, [longest.source, *peers])
+
+
+def _recency(walk: Walk) -> tuple[bool, int, float]:
+    """The validator's own word comes before a file's time, which a copy of the folder resets."""
+    progress = read_progress(walk.source)
+    return walk.tip.records > 0, progress.written if progress else 0, _written(walk.source)
 
 
 def _validators(walks: list[Walk]) -> list[str]:

@@ -20,7 +20,7 @@ def current_stall(sources: Iterable[Source], run: str, terms: Terms) -> Stall | 
     def weight(progress: Progress) -> int:
         return terms.voters(progress.tallied + 1).get(progress.validator, 0)
 
-    told = [progress for progress in map(_read, sources) if progress and progress.run == run]
+    told = [progress for progress in map(read_progress, sources) if progress and progress.run == run]
     fresh = [progress for progress in told if progress.expires > time.time()]
     latest = max(fresh or told, key=lambda progress: (progress.tallied, weight(progress)), default=None)
     if latest is None:
@@ -42,7 +42,7 @@ def as_json(stall: Stall | None) -> dict[str, object] | None:
     return stall.model_dump(mode="json") | {"reason": stall.reason, "remedy": stall.remedy}
 
 
-def _read(source: Source) -> Progress | None:
+def read_progress(source: Source) -> Progress | None:
     """A run of protocol 1 has none. No record rests on it, so a damaged one is no mismatch."""
     with suppress(FormatError):
         return read_signed(Progress, source.read(keys.PROGRESS, Progress.MAX_BYTES + 1) or b"").doc

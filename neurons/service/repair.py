@@ -132,7 +132,11 @@ class Repair:
         lost = [each for each in earlier if self.keys.checkpoint_index(each.model) not in in_bucket]
         if lost:
             steps = ", ".join(str(step) for step in sorted({each.applied for each in lost}))
-            note("lost", f"Our bucket has lost the checkpoints of these earlier steps: {steps}", "WARNING")
+            message = (
+                f"Our bucket has lost the checkpoints of these earlier steps: {steps}. Nodes still use other "
+                "validators' copies, and `gauntlet run create` restores the owner's copy of step 0"
+            )
+            note("lost", message, "WARNING")
             self.node.shelf.publish([*(each for each in earlier if each not in lost), last])
 
     def _check_documents(self) -> bool:

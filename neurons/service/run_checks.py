@@ -43,7 +43,7 @@ def quorum(station: Station, role: str) -> str:
     progress = RunProgress.read(run, chain, station.finder.store)
     if progress.step >= run.manifest.outer.steps:
         raise Caution("the run's schedule has ended, so nothing is earned until the owner publishes another")
-    found = Quorum.read(run, chain, joining=station.hotkey if role == "validator" else None)
+    found = Quorum.read(run, chain, progress.stall, joining=station.hotkey if role == "validator" else None)
     if not found.met:
         raise Caution(
             f"the run has no quorum: {found}. Until it has, the model stands still; start the validators of "

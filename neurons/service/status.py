@@ -34,7 +34,7 @@ class Quorum:
     met: bool
 
     @classmethod
-    def read(cls, run: Run, chain: Chain, joining: str | None = None) -> "Quorum":
+    def read(cls, run: Run, chain: Chain, stall: Stall | None, joining: str | None = None) -> "Quorum":
         block, voters = chain.finalized(), run.manifest.voters
         slots = chain.commitments(block)
         since = block - ACTIVE_WINDOWS * run.manifest.timing.window_blocks
@@ -43,6 +43,8 @@ class Quorum:
         heard = {
             h for h, post in posts(chain, block).items() if post.kind is Kind.VOTE and slots[h].block >= since
         }
+        if stall and stall.cause is Cause.VOTERS_ABSENT:
+            heard -= set(stall.voters)
         active = tuple(hotkey for hotkey in voters if hotkey in heard or hotkey == joining)
         absent = tuple(hotkey for hotkey in voters if hotkey not in active)
         return cls(active, absent, _share(active, voters), is_majority(active, voters))
@@ -81,7 +83,7 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
     """What `gauntlet status --json` prints."""
     block = chain.finalized()
     graph, ballot, window = chain.metagraph(block), run.ballot(chain, block), run.terms.at(block)
-    feedback, quorum = Feedback(store, run.id, ballot.addresses), Quorum.read(run, chain)
+    feedback = Feedback(store, run.id, ballot.addresses)
     record, catalog = feedback.latest_record(), next(feedback.catalogs(), None)
     saved = catalog.checkpoints[-1] if catalog else None
     if run.manifest.voters:
@@ -89,6 +91,7 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
     else:  # a run of protocol 1 has no certificates
         progress = RunProgress(max(_step_after(record), saved.applied if saved else 0))
     step, stall = progress.step, progress.stall
+    quorum = Quorum.read(run, chain, stall)
     phase, deadline = window.phase(block) if block >= window.open else ("waiting", window.open)
     finished = step >= run.manifest.outer.steps
     every, may_validate = posts(chain, block), {*ballot.voters, *ballot.permitted}

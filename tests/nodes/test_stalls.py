@@ -9,6 +9,7 @@ from loguru import logger
 from rich.console import Console
 
 from neurons.cli.status import show
+from neurons.local.subnet import OWNER
 from neurons.service import metrics
 from neurons.validator import Validator
 from tests.nodes.harness import Failing, ToyNet
@@ -60,12 +61,21 @@ def uploads_fail(net):
     return lambda: net.boot("a")
 
 
+def data_is_lost(net):
+    data = net.path(OWNER, net.run.keys.folder("data").rstrip("/"))
+    aside = data.rename(data.with_name("aside"))
+    for name in "vw":
+        net.boot(name, Validator)  # which forgets what it has read
+    return lambda: aside.rename(data)
+
+
 @pytest.mark.parametrize(
     ("fault", "cause", "remedy"),
     [
         (too_slow_to_screen, "too_slow", "--propose-blocks"),
         (too_slow_to_vote, "too_slow", "--propose-blocks"),
         (voter_stops, "voters_absent", "--voters"),
+        (data_is_lost, "no_data", "gauntlet run create"),
         (miners_stop, "no_updates", "Start a miner"),
         (uploads_fail, "all_refused", "gauntlet status"),
     ],
@@ -101,6 +111,13 @@ def test_a_split_vote_is_told_apart_from_absent_voters(tmp_path, told):
     for name, digest in ("v", "aa" * 32), ("w", "bb" * 32):
         net.vote(name, 0, digest)
     assert net.finish(0).status()["stalled"]["cause"] == told["a"][-1][1]["cause"] == "vote_split"
+
+
+def test_a_voter_that_missed_the_last_vote_is_not_shown_as_voting(tmp_path):
+    net = ToyNet(tmp_path, "ab", (1, 1)).finish(1)
+    net.stop("w")
+    status = net.finish(2).status()
+    assert (status["stalled"]["voters"], status["quorum"]["met"]) == ([net.hotkey("w")], False)
 
 
 def test_a_finished_run_is_not_stalled(tmp_path, told):

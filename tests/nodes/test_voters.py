@@ -134,6 +134,16 @@ def test_the_owner_goes_back_to_a_checkpoint_and_every_node_follows(tmp_path):
     assert net.replay().mismatch is None
 
 
+def test_the_model_that_a_rollback_leaves_is_kept(tmp_path, log):
+    net = ToyNet(tmp_path, "ab", stakes=())
+    net.register("v", 100)
+    validator = net.serve("v")
+    left = net.finish(2).go_back(0).finish(60).record(4).proposed
+    assert left.applied == 4 and left.model in {saved.model for saved in validator.shelf.saved}
+    assert net.path("v", net.run.keys.checkpoint_index(left.model)).exists()
+    assert any("go back to step 0" in line for line in log)
+
+
 def test_the_owner_can_go_back_after_the_end_too(tmp_path):
     net = ToyNet(tmp_path, "a", steps=4).finish(5).go_back(3).finish(10)
     assert (net.applied(), len(net.hashes()), net.record(8).proposed.applied) == (4, 1, 3)

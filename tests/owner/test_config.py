@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from neurons.errors import UserError
-from neurons.owner import config, plan, sizing
+from neurons.local.subnet import throwaway_key
+from neurons.owner import config, plan, sizing, voters
 from neurons.owner.needs import Needs
 from tests.nodes.harness import corpus
 from tests.owner.world import planned
@@ -139,3 +140,10 @@ def test_the_documented_file_loads_and_every_key_is_documented(tmp_path):
 def test_a_model_past_the_limits_is_one_message():
     with pytest.raises(UserError, match="num_hidden_layers is over 4096"):
         planned(model={"config": {"num_hidden_layers": 5000}})
+
+
+@pytest.mark.parametrize("typed", ['["{a}", "{b}=2"]', '"{a}, {b} = 2"', '["{a} {b}=2"]'])
+def test_voters_may_be_typed_as_a_list_or_a_string(tmp_path, typed):
+    a, b = (throwaway_key(0, name).ss58_address for name in "ab")
+    table = load(tmp_path, f'preset = "tiny"\n[agreement]\nvalidators = {typed.format(a=a, b=b)}').agreement
+    assert voters.choose(table.validators, "", None) == {a: 1, b: 2}

@@ -34,7 +34,7 @@ def test_a_node_finds_the_run_from_the_chain_alone(world):
     assert len(run.dataset(world.store("a")).held_out()) == 128
     with pytest.raises(NoRun):
         world.finder(netuid=2).run()
-    with pytest.raises(Outage, match="check --run"):
+    with pytest.raises(Outage, match="check the id"):
         world.finder().run("0" * 16)
     with pytest.raises(UserError, match="--run takes"):
         world.finder().run("../tiny")

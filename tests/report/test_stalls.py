@@ -7,7 +7,7 @@ import pytest
 
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.progress import Cause, Progress, Stall
-from neurons.report.choice import Wanted
+from neurons.report.choice import Wanted, choose
 from neurons.validator import Validator
 from tests.commands.cli import GAUNTLET
 from tests.nodes.harness import ToyNet
@@ -74,3 +74,11 @@ def test_neither_a_slow_non_voter_nor_a_damaged_file_is_a_stall(tmp_path):
         assert bool(refresh()["stall"]) == shown
     path.write_bytes(path.read_bytes().replace(b"too_slow", b"forked"))
     assert (refresh()["stall"], refresh()["alert"]) == (None, None)
+
+
+def test_the_latest_run_is_chosen_whatever_the_times_of_its_files(tmp_path, monkeypatch):
+    nets = {}
+    for name, now in ("later", 2000), ("earlier", 1000):
+        monkeypatch.setattr("time.time", lambda now=now: now)
+        nets[name] = ToyNet(tmp_path / name, "a", name=name).finish(1)
+    assert choose(Wanted(str(tmp_path))).walk.ledger.run == nets["later"].run.id
