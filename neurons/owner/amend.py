@@ -8,8 +8,7 @@ from gauntlet.policies import LATEST, VERSIONS
 from neurons.chain import Chain
 from neurons.consensus.head import HeadTracker
 from neurons.consensus.history import HistoryReader
-from neurons.consensus.stalls import Stalled
-from neurons.errors import UserError
+from neurons.errors import Outage, UserError
 from neurons.owner import sizing
 from neurons.owner.config import TimingTable, parse, suited
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments, Checkpoint
@@ -109,7 +108,7 @@ def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) ->
         return None
     try:
         head = HeadTracker(chain, history, must_be_sure=True).head(window)
-    except Stalled:
+    except Outage:  # also before the first window
         return None
     latest = history.latest_model()
     return latest if latest.step == head.step and head.window < window.number - NOTICE_WINDOWS else None
