@@ -12,6 +12,8 @@ from neurons.validator import Validator
 def rehearse(node: Node, workshop: Workshop) -> None:
     """It changes neither the model nor the optimizer. A slow node goes on, as the estimate may be wrong."""
     assert isinstance(node, Miner | Validator)
+    if isinstance(node, Miner) and _has_update_to_deliver(node):
+        return  # the process that made it has just done all this, and left the kernels cached
     _compile(node, workshop)
     try:
         found = _keeping_up(node, workshop.ranks)
@@ -19,6 +21,12 @@ def rehearse(node: Node, workshop: Workshop) -> None:
         note("too_slow", f"This node is too slow for the run: {error}", "WARNING")
     else:
         note("speed", f"This node keeps up with the run: {found}")
+
+
+def _has_update_to_deliver(miner: Miner) -> bool:
+    if miner.unsent is None:
+        return False
+    return miner.chain.finalized() < miner.run.terms.window(miner.unsent.header.doc.window).reveal
 
 
 def _compile(node: Miner | Validator, workshop: Workshop) -> None:

@@ -21,7 +21,7 @@ from neurons.training.devices import CPU, Compute
 from neurons.training.footprint import RECORDS_BYTES, Footprint
 from neurons.training.workshop import ALONE
 from neurons.validator import Validator
-from tests.nodes.harness import ToyNet
+from tests.nodes.harness import Through, ToyNet
 from tests.service.gpus import fake_gpu
 from tests.service.test_commands import one_message, published  # noqa: F401
 
@@ -165,6 +165,18 @@ def test_a_miner_that_claims_more_slices_than_it_can_finish_is_told(monkeypatch,
     node = ToyNet(tmp_path, "", data=data).add("a", slices=2)
     Clock(monkeypatch, 1.5).slow_down(node)
     assert "2 slices would not be finished; use --slices 1" in rehearsed(node)[1]
+
+
+@pytest.mark.parametrize("in_time", [True, False])
+def test_a_rehearsal_does_not_delay_a_saved_update(tmp_path, in_time):
+    net, compiled = ToyNet(tmp_path, "a"), []
+    net.run_until(net.window(0).seal - 1)
+    net.stop("a")
+    if not in_time:
+        net.finish(0)
+    assert net.nodes["a"].unsent
+    rehearse(net.nodes["a"], Through(ALONE, compile_kernels=lambda *_: compiled.append(True)))
+    assert bool(compiled) != in_time
 
 
 def test_a_rehearsal_changes_no_update(tmp_path):

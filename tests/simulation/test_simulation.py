@@ -15,7 +15,9 @@ from neurons.training.weights import Weights
 from neurons.training.workshop import Workshop
 from neurons.validation import blame, payroll
 from neurons.validation.vigil import Vigil
+from simulation.checks import Violation
 from simulation.soak import attempt
+from simulation.trial import trial
 
 
 def test_a_seed_gives_the_same_run_in_another_process():
@@ -33,10 +35,6 @@ def miners_sum_in_another_order(patch):
         return trainer, weights
 
     patch.setattr(Workshop, "for_miner", for_miner)
-
-
-def one_failed_read_is_blamed(patch):
-    patch.setattr(blame.Case, "failed", lambda case, losses: setattr(case, "doubt", 0.0))
 
 
 def miners_are_judged_whatever_kept_them(patch):
@@ -64,11 +62,10 @@ def nothing_is_published_again(patch):
     ("fault", "seed", "caught"),
     [
         (miners_sum_in_another_order, 0, "hold different models"),
-        (one_failed_read_is_blamed, 26, "penalised m. in window .* for no fault of its own.*unserved"),
         (miners_are_judged_whatever_kept_them, 20, "penalised m. .*missed"),
         (weights_are_the_last_records_alone, 0, "but its records give"),
         (any_signature_makes_a_certificate, 1, "has left the final history"),
-        (any_vote_wins, 0, "has left the final history|has not moved|is still not at the head"),
+        (any_vote_wins, 1, "has left the final history|has not moved|is still not at the head"),
         (nothing_is_published_again, 0, "the bucket of v. does not lead to the head"),
     ],
 )
@@ -77,3 +74,15 @@ def test_a_broken_rule_is_caught_with_the_command_that_repeats_it(monkeypatch, f
     failure = attempt(seed).failure
     assert re.search(caught, failure or "")
     assert f"python -m simulation --seed {seed} --windows 50" in failure
+
+
+def test_blaming_a_miner_for_one_failed_read_is_caught(monkeypatch):
+    def play_on_a_lossy_link():
+        with trial(0, ((100,), 0), rogues=0) as played:
+            played.validators()[0].site.health.reads_lost = 0.3
+            played.play(8, storms=False, must_move=False)
+
+    play_on_a_lossy_link()
+    monkeypatch.setattr(blame.Case, "failed", lambda case, losses: setattr(case, "doubt", 0.0))
+    with pytest.raises(Violation, match=r"penalised m. in window .* for no fault of its own.*unserved"):
+        play_on_a_lossy_link()
