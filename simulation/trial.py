@@ -17,6 +17,7 @@ from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.consensus.history import HistoryReader
 from neurons.local.subnet import OWNER, hotkeys, throwaway_key
 from neurons.miner import Miner
+from neurons.owner.amend import rollback_targets
 from neurons.protocol import keys
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments
 from neurons.protocol.commitments import NO_DIGEST, Kind
@@ -114,7 +115,7 @@ class Trial:
             due = must_move and self._recovered(RECOVERY_WINDOWS - 1)
             ended = self.referee.head.applied >= self.run.manifest.outer.steps
             if due and not ended and self.referee.moved_in <= self.number - RECOVERY_WINDOWS:
-                raise Violation(f"the run has not moved since the faults ended, in window {self._calm_since}")
+                self._end_stall()
             self.number += 1
 
     def register(self) -> None:
@@ -154,6 +155,18 @@ class Trial:
         peers = [member.bucket.address for member in self.validators() if member.site.health == Health()]
         offered = HistoryReader(self.run.at(self.number), store, peers=peers).final_checkpoints()
         self.sign_amendment(back_to=self.weather.random.choice(list(islice(offered, most))))
+
+    def _end_stall(self) -> None:
+        """The run has not moved in a calm. That is a violation, unless only the owner can mend it."""
+        index = self.run.keys.checkpoint_index(self.referee.models[self.referee.head.step])
+        is_held = any(index in v.site.objects or (v.folder / index).exists() for v in self.validators())
+        if self.referee.head.window + 1 not in self.run.terms.rollbacks or is_held:
+            raise Violation(f"the run has not moved since the faults ended, in window {self._calm_since}")
+        self.referee.outcomes["a rollback's checkpoint was lost"] += 1
+        store, peers = ToyBucket(self.world, Site(OWNER)), [v.bucket.address for v in self.validators()]
+        history = HistoryReader(self.run.at(self.number), store, peers=peers)
+        self.sign_amendment(back_to=next(rollback_targets(history)))
+        self._calm_since = self.number + NOTICE_WINDOWS
 
     def sign_amendment(self, **terms: object) -> None:
         run, window = self.run, self.number + NOTICE_WINDOWS

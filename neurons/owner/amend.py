@@ -1,6 +1,6 @@
 """Amending a run. It writes only to the owner's bucket, so the same hotkey can go on validating."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -83,16 +83,28 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
 
 
 def checkpoint_at(history: HistoryReader, applied: int) -> Checkpoint:
-    """The one on the final history with this many applied steps."""
+    """The one with this many applied steps."""
     steps = []
-    for checkpoint in history.final_checkpoints():
+    for checkpoint in rollback_targets(history):
         if checkpoint.applied == applied:
             return checkpoint
         steps.append(checkpoint.applied)
     raise UserError(
         f"--back-to is {applied}, but no validator offers a final checkpoint of that step; "
-        f"choose from {', '.join(map(str, sorted(steps)[-LISTED_STEPS:]))}"
+        f"choose from {', '.join(map(str, sorted(set(steps))[-LISTED_STEPS:]))}"
     )
+
+
+def rollback_targets(history: HistoryReader) -> Iterator[Checkpoint]:
+    """The final checkpoints. If the last rollback's own was lost before any voter reached it, also those that
+    it left.
+    """
+    run = history.run
+    rollback = run.terms.revisions_since_rollback(run.revision).start
+    if rollback and not history.certified() and history.latest_model().model not in history.checkpoints():
+        before = run.at(run.terms.changes[rollback - 1].window - 1)
+        yield from rollback_targets(HistoryReader(before, history.store, peers=history.peers))
+    yield from history.final_checkpoints()
 
 
 def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) -> Checkpoint | None:

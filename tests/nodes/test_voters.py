@@ -144,6 +144,19 @@ def test_the_model_that_a_rollback_leaves_is_kept(tmp_path, log):
     assert any("go back to step 0" in line for line in log)
 
 
+def test_if_a_rollbacks_checkpoint_is_lost_the_owner_can_return_to_the_model_that_it_left(tmp_path):
+    net = ToyNet(tmp_path, "ab", stakes=())
+    net.register("v", 100)
+    net.serve("v")
+    net.finish(6).go_back(3)
+    for name in "checkpoints", "mirror":
+        shutil.rmtree(tmp_path / "v" / net.run.keys.folder(name))
+    assert net.finish(10).status()["stalled"]["cause"] == "unavailable"
+    net.go_back(8).finish(14)
+    assert (net.applied(), len(net.hashes())) == (10, 1)
+    assert net.record(13).proposed.model == net.record(8).proposed.model
+
+
 def test_the_owner_can_go_back_after_the_end_too(tmp_path):
     net = ToyNet(tmp_path, "a", steps=4).finish(5).go_back(3).finish(10)
     assert (net.applied(), len(net.hashes()), net.record(8).proposed.applied) == (4, 1, 3)
