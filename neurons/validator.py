@@ -192,8 +192,7 @@ class Validator(Node):
         except Outage:
             self.pay()  # work that is on record is paid, even while the model cannot be followed
             raise
-        last = self.journal.ledger.last
-        self.pay(idle=window.number - (last.window + 1 if last else 0) if self.finished else 0)
+        self.pay()
         with surviving("publish a checkpoint"):
             if self.shelf.is_due():
                 self.checkpoint()
@@ -235,7 +234,10 @@ class Validator(Node):
         with surviving("publish our progress"):
             self.store.write(self.run.keys.progress, sign(progress, self.key).data)
 
-    def pay(self, idle: int = 0) -> None:
+    def pay(self) -> None:
+        """Each window since the schedule's end is burned, whether or not we hold the final model."""
+        last = self.journal.ledger.last
+        idle = self.window.number - (last.window + 1 if last else 0) if self.tracker.ended else 0
         with surviving("set weights"):
             self.payroll.send(idle)
 

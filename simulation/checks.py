@@ -84,7 +84,9 @@ class Auditor:
             ]
             for r in self.recent
         ]
-        if node.up_to_date and node.finished:  # each window since the last record burns all
+        if (
+            node.tracker.final.applied >= node.manifest.outer.steps
+        ):  # each window since the last record burns all
             idle = node.window.number - (self.recent[-1].window + 1 if self.recent else 0)
             windows += [[(owner, 1.0)]] * idle
         windows, due = windows[-epoch:], dict[int, float]()

@@ -156,11 +156,19 @@ class Trial:
         offered = HistoryReader(self.run.at(self.number), store, peers=peers).final_checkpoints()
         self.sign_amendment(back_to=self.weather.random.choice(list(islice(offered, most))))
 
+    def _rollback_is_lost(self) -> bool:
+        """Whether a storm has destroyed every copy of the checkpoint that the owner went back to."""
+        head, validators = self.referee.head, self.validators()
+        if head.window + 1 not in self.run.terms.rollbacks or any(
+            v.node and v.node.up_to_date for v in validators
+        ):
+            return False
+        index = self.run.keys.checkpoint_index(self.referee.models[head.step])
+        return not any(index in v.site.objects or (v.folder / index).exists() for v in validators)
+
     def _end_stall(self) -> None:
         """The run has not moved in a calm. That is a violation, unless only the owner can mend it."""
-        index = self.run.keys.checkpoint_index(self.referee.models[self.referee.head.step])
-        is_held = any(index in v.site.objects or (v.folder / index).exists() for v in self.validators())
-        if self.referee.head.window + 1 not in self.run.terms.rollbacks or is_held:
+        if not self._rollback_is_lost():
             raise Violation(f"the run has not moved since the faults ended, in window {self._calm_since}")
         self.referee.outcomes["a rollback's checkpoint was lost"] += 1
         store, peers = ToyBucket(self.world, Site(OWNER)), [v.bucket.address for v in self.validators()]
@@ -208,6 +216,9 @@ class Trial:
             members = [member for member in self.members if member.honest and member.wanted]
             self.referee.require_final_history(members)
             if chain.head == window.propose:
+                if everyone and self._rollback_is_lost():
+                    self._end_stall()
+                    everyone = False
                 self.referee.require_one_model(members, window, everyone)
                 if everyone and self.number == self._calm_since + CALM_WINDOWS - 1:
                     for validator in self.validators():

@@ -49,7 +49,7 @@ class HeadTracker:
         """`ballot` is of the block at which that window closed."""
         if window <= self._tallied:
             return
-        if self._ended:
+        if self.ended:
             self._tallied = window
         elif step := ballot.winner(window):
             self._winner, self._tallied = Winner(window, step), window
@@ -77,7 +77,7 @@ class HeadTracker:
         return self.final
 
     @property
-    def _ended(self) -> bool:
+    def ended(self) -> bool:
         return self.final.applied >= self.history.run.manifest.outer.steps
 
     def _roll_back(self, window: int) -> None:
@@ -90,7 +90,7 @@ class HeadTracker:
 
     def _read_certificates(self, window: int) -> None:
         result = next((result for result in self.history.certified() if result.final.window < window), None)
-        if result is None or result.final.window <= self._tallied or self._ended:
+        if result is None or result.final.window <= self._tallied or self.ended:
             return
         self._winner, self._tallied = Winner(result.final.window, result.final.step), result.final.window
         if self.final.window < 0:  # a newcomer has no history to compare it with

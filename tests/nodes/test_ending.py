@@ -6,7 +6,7 @@ from neurons.feedback import Feedback
 from neurons.protocol.manifest import OuterSpec
 from neurons.training import checkpoints
 from neurons.validator import Validator
-from tests.nodes.harness import LEARNER, Net
+from tests.nodes.harness import LEARNER, Failing, Net, ToyNet
 
 SHORT = OuterSpec(steps=4, k=256, gathered=2)
 
@@ -42,3 +42,13 @@ def test_the_last_work_is_paid_and_then_weights_go_on_as_burn(ended, restart):
     assert len(sent) == 5
     assert sent[0].keys() >= {2, 3} and sent[0][0] >= 0.5  # an epoch is two windows, and one was idle
     assert sent[1:] == [{0: 1.0}] * 4
+
+
+@pytest.mark.parametrize("call", ["read", "write"])
+def test_a_validator_that_restarts_in_an_outage_after_the_end_pays_no_work_again(tmp_path, call):
+    net = ToyNet(tmp_path, "ab", steps=2).finish(8)
+    failing = Failing(lambda *args: any("/c" in arg for arg in args if isinstance(arg, str)))
+    sent = []
+    net.boot("v", Validator, store={call: failing}, chain={"set_weights": lambda _, w, key: sent.append(w)})
+    net.finish(11)
+    assert failing.fired and sent and all(weights == {0: pytest.approx(1)} for weights in sent)
