@@ -8,6 +8,7 @@ import sparseloco
 from neurons.consensus.history import HistoryReader
 from neurons.errors import Outage
 from neurons.exchange import Exchange
+from neurons.node import Node
 from neurons.protocol.commitments import Board, Kind
 from neurons.protocol.finality import Final
 from neurons.protocol.steps import Step
@@ -80,7 +81,7 @@ class Referee:
         """Of those that take themselves to be up to date. With `everyone`, all must be."""
         for member in members:
             node = member.node
-            if node and node.up_to_date and node.tracker.tallied == window.number - 1:
+            if node and _takes_itself_to_be_at_the_head(node, window):
                 if sparseloco.model_hash(node.replica.params) != self.models.get(self.head.step):
                     raise Violation(f"{member.name} takes itself to be up to date, but holds another model")
             elif everyone:
@@ -102,3 +103,10 @@ class Referee:
         certified = history.certified()
         if not certified or any(self.models.get(r.final.step) != r.model for r in certified):
             raise Violation(f"the bucket of {validator.name} proves no final model")
+
+
+def _takes_itself_to_be_at_the_head(node: Node, window: Window) -> bool:
+    """A rollback moves the head without a tally, so in its window the node must also have asked for it."""
+    if not node.up_to_date or node.tracker.tallied != window.number - 1:
+        return False
+    return window.number not in node.run.terms.rollbacks or node.tracker.ballot.window == window.number
