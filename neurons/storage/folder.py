@@ -52,11 +52,12 @@ class FolderStore:
         home, sizes = self.root / self.address.removeprefix(SCHEME), {}
         above = prefix.rpartition("/")[0]
         for folder, _, names in os.walk(self.path(self.address, above) if above else home, onerror=fail):
-            within = Path(folder).relative_to(home).parts
+            within = "".join(f"{part}/" for part in Path(folder).relative_to(home).parts)
             for name in filter(PART.fullmatch, names):
-                if (key := "/".join((*within, name))).startswith(prefix):
+                if (key := within + name).startswith(prefix):
                     try:
-                        sizes[key] = Path(folder, name).stat().st_size
+                        # Making a Path of each would take most of the time.
+                        sizes[key] = os.stat(f"{folder}/{name}").st_size  # noqa: PTH116
                     except OSError as error:
                         fail(error)
         return dict(sorted(sizes.items()))
