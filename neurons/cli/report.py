@@ -12,7 +12,7 @@ from neurons.audit.places import Bucket, is_address, run_id
 from neurons.audit.sources import folders
 from neurons.cli import terminal
 from neurons.errors import UserError
-from neurons.report import page, stalls
+from neurons.report import page
 from neurons.report.choice import Wanted
 from neurons.report.follower import Follower
 from neurons.report.live import READING, Live
@@ -111,7 +111,7 @@ def _summary(follower: Follower, out: Path) -> dict[str, object]:
         "windows": follower.chronicle.windows,
         "matches": mismatch is None,
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
-        "stalled": stalls.as_json(follower.stall),
+        "stalled": follower.stall and follower.stall.as_json(),
         "source": follower.choice and follower.choice.walk.source.name,
         "run": ledger and ledger.run,
         "validator": ledger and ledger.validator,

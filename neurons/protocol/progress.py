@@ -117,6 +117,10 @@ class Stall(Frozen):
     def remedy(self) -> str:
         return EXPLANATIONS[self.cause][1]
 
+    def as_json(self) -> dict[str, object]:
+        """As `status` and the report give it."""
+        return self.model_dump(mode="json") | {"reason": self.reason, "remedy": self.remedy}
+
     def describe(self) -> str:
         return f"The run is stalled in window {self.window}: {self.reason}. {self.remedy}"
 

@@ -13,7 +13,6 @@ from neurons.report.chronicle import Chronicle
 from neurons.report.diagnosis import diagnose
 from neurons.report.frames import Row
 from neurons.report.packing import pack, short
-from neurons.report.stalls import as_json
 from neurons.report.timeline import CODES
 
 ROW_BUDGET = 5000  # for all miners' tables of windows together
@@ -33,7 +32,7 @@ def content(
     `status` says why a live page may be behind.
     """
     document: dict[str, object] = {"alert": alert, "changed": changed, "status": status}
-    document |= {"stall": as_json(stall), "codes": CODES, "run": None}
+    document |= {"stall": stall and stall.as_json(), "codes": CODES, "run": None}
     if ledger and chronicle.windows:
         seats = _seats(chronicle)
         document |= {

@@ -35,13 +35,6 @@ def current_stall(sources: Iterable[Source], run: str, terms: Terms) -> Stall | 
     return stall
 
 
-def as_json(stall: Stall | None) -> dict[str, object] | None:
-    """As `gauntlet status` gives it."""
-    if stall is None:
-        return None
-    return stall.model_dump(mode="json") | {"reason": stall.reason, "remedy": stall.remedy}
-
-
 def read_progress(source: Source) -> Progress | None:
     """A run of protocol 1 has none. No record rests on it, so a damaged one is no mismatch."""
     with suppress(FormatError):

@@ -125,7 +125,7 @@ def look(run: Run, chain: Chain, store: Store) -> Json:
         "burned_share": record.burned if record else None,
         "quorum": {"met": quorum.met, "share": quorum.share, "needed": 0.5},
         "voters": list(ballot.voters),
-        "stalled": stall and stall.model_dump(mode="json") | {"reason": stall.reason, "remedy": stall.remedy},
+        "stalled": stall and stall.as_json(),
         "weights_age_blocks": min(ages, default=None),
         "validators": validators,
         "miners": [
