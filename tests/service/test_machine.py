@@ -139,6 +139,7 @@ def test_a_slow_node_says_so_and_goes_on_and_the_setting_that_it_names_helps(
 
     net.amend(phases={f"{phase}_blocks": int(blocks)}, link_mbps=100.0).finish(3)
     assert net.applied() >= 3
+    net.run_until(net.window(4).reveal)  # A miner that has an update to deliver skips the rehearsal.
     assert f"--{phase}-blocks" not in rehearsed(node)[1]
 
     clock.token_s = 1000.0
