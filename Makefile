@@ -15,7 +15,7 @@ localnet: $(READY)  ## The same with real processes, the real SDK and MinIO. Opt
 	@$(BIN)/gauntlet localnet --install $(ARGS)
 
 test: $(READY) $(TRITON) $(EVAL)  ## The tests that need MinIO, Triton, lm-eval or the chain's metadata skip if those cannot be installed
-	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
+	@$(BIN)/python -m neurons.sandbox.localnet.tools || echo "Going on without it." >&2
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) $(ARGS)
 
 test-slow: $(READY)  ## The long tests that `make test` leaves out
@@ -32,7 +32,7 @@ bench-window: $(READY)  ## One real window of the 512m preset, in 16 GB of memor
 	@$(BIN)/python -m scripts.bench_window $(ARGS)
 
 bench-intake: $(READY)  ## A validator's stage 1 with 256 miners on MinIO, also when a quarter hang
-	@$(BIN)/python -m neurons.local.tools || echo "Going on without it." >&2
+	@$(BIN)/python -m neurons.sandbox.localnet.tools || echo "Going on without it." >&2
 	@$(BIN)/python -m scripts.bench_intake $(ARGS)
 
 experiments: $(READY)  ## The papers' comparisons; run it again to go on after a stop. Options: ARGS="--only headline"

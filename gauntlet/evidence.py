@@ -17,6 +17,28 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
 
 
+# The fields that a record stores under another name.
+STORED_NAMES = {
+    "committed": "sealed",
+    "committed_at": "sealed_at",
+    "commit_hash": "seal_hash",
+    "measurement": "probe",
+    "no_shows": "forfeits",
+    "random_before": "control_before",
+    "random_after": "control_after",
+}
+
+
+class Recorded(Frozen):
+    """A part of a record."""
+
+    model_config = ConfigDict(
+        alias_generator=lambda name: STORED_NAMES.get(name, name),
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+
 def _unpack(value: object) -> object:
     if isinstance(value, str):
         return tuple(np.frombuffer(base64.b64decode(value, validate=True), "<f4").tolist())
@@ -64,7 +86,7 @@ class Verdict(Frozen):
 PASSED = Verdict(code=Code.OK)
 
 
-class Entry(Frozen):
+class Entry(Recorded):
     """One registered hotkey: the chain's facts about it, and its verdict."""
 
     hotkey: Hotkey
@@ -72,8 +94,8 @@ class Entry(Frozen):
     registered_at: Count
     incentive: Annotated[float, Field(ge=0, le=1)]
     verdict: Verdict
-    sealed: Digest | None = None  # what it committed to in time
-    sealed_at: Count | None = None  # the block of its seal, in time or not
+    committed: Digest | None = None  # what it committed to in time
+    committed_at: Count | None = None  # the block of its seal, in time or not
     slices: Count = 0  # of data, as claimed
     size: Count = 0  # of its update, in bytes
     slope: float | None = None  # on the control sample, if it was screened
@@ -93,50 +115,50 @@ class Earlier(Frozen):
     after: Float32s
 
 
-class Trace(Frozen):
+class Trace(Recorded):
     """Where an update shows its work: at sequences' ends, in each part of the model, and on earlier data."""
 
-    control_after: Float32s  # these three: on each sequence's first quarter, then on each one's last
+    random_after: Float32s  # these three: on each sequence's first quarter, then on each one's last
     assigned_before: Float32s
     assigned_after: Float32s
     parts: Float32s  # how much steeper the update is on assigned data than on control data
     earlier: Earlier | None
 
 
-class Tracing(Frozen):
+class Tracing(Recorded):
     """How a probe's traces were taken."""
 
     parts: Count
     memory_windows: Count
     sample: Count
-    control_before: Float32s  # on each sequence's first quarter, then on each one's last
+    random_before: Float32s  # on each sequence's first quarter, then on each one's last
 
 
-class Score(Frozen):
+class LossScore(Recorded):
     """Losses per sequence around a short step along one miner's update."""
 
     hotkey: Hotkey
     norm: float
-    control_after: Float32s
+    random_after: Float32s
     assigned_before: Float32s
     assigned_after: Float32s
     trace: Trace | None = None
 
 
-class Probe(Frozen):
+class Measurement(Recorded):
     """Stage 2: the drawn updates, each scaled to `norm`, and followed for `step` of an outer step."""
 
     step: float
     norm: float
-    control_before: Float32s
-    scores: tuple[Score, ...]
-    forfeits: tuple[Hotkey, ...]  # drawn, but no valid update was served
+    random_before: Float32s
+    scores: tuple[LossScore, ...]
+    no_shows: tuple[Hotkey, ...]  # drawn, but no valid update was served
     tracing: Tracing | None = None
 
     @model_validator(mode="after")
     def _samples_are_whole(self) -> Self:
         for score in self.scores:
-            if not 0 < len(score.control_after) == len(self.control_before):
+            if not 0 < len(score.random_after) == len(self.random_before):
                 raise ValueError(f"the control sample of {score.hotkey} is empty or uneven")
             if not 0 < len(score.assigned_after) == len(score.assigned_before):
                 raise ValueError(f"the assigned sample of {score.hotkey} is empty or uneven")
@@ -144,35 +166,35 @@ class Probe(Frozen):
                 raise ValueError(f"the trace of {score.hotkey} is missing or uneven")
         return self
 
-    def _trace_is_whole(self, score: Score) -> bool:
+    def _trace_is_whole(self, score: LossScore) -> bool:
         trace, tracing = score.trace, self.tracing
         if trace is None or tracing is None:
             return trace is None and tracing is None
         return (
-            len(trace.control_after) == len(tracing.control_before) == 2 * len(self.control_before)
+            len(trace.random_after) == len(tracing.random_before) == 2 * len(self.random_before)
             and len(trace.assigned_before) == len(trace.assigned_after) == 2 * len(score.assigned_after)
             and len(trace.parts) == tracing.parts
             and (trace.earlier is None or 0 < len(trace.earlier.before) == len(trace.earlier.after))
         )
 
-    def gains(self, score: Score) -> tuple[list[float], list[float]]:
+    def gains(self, score: LossScore) -> tuple[list[float], list[float]]:
         """How far each assigned and each control sequence's loss fell."""
         return (
             [a - b for a, b in zip(score.assigned_before, score.assigned_after, strict=True)],
-            [a - b for a, b in zip(self.control_before, score.control_after, strict=True)],
+            [a - b for a, b in zip(self.random_before, score.random_after, strict=True)],
         )
 
 
-class Evidence(Frozen):
+class Evidence(Recorded):
     entries: tuple[Entry, ...]
-    probe: Probe
-    others: tuple[Probe, ...] = ()  # the same draw, measured for another policy
+    measurement: Measurement
+    others: tuple[Measurement, ...] = ()  # the same draw, measured for another policy
 
     @model_validator(mode="after")
     def _hotkeys_add_up(self) -> Self:
         known = {entry.hotkey for entry in self.entries}
-        for probe in self.probe, *self.others:
-            drawn = [*(score.hotkey for score in probe.scores), *probe.forfeits]
+        for measurement in self.measurement, *self.others:
+            drawn = [*(score.hotkey for score in measurement.scores), *measurement.no_shows]
             if len(known) < len(self.entries) or len(set(drawn)) < len(drawn):
                 raise ValueError("a hotkey appears twice")
             if not known.issuperset(drawn):

@@ -38,11 +38,13 @@ class Expected:
     history: Sequence[tuple[str, tuple[float, ...]]]  # steps, newest first, with this hotkey's sync values
 
 
-def check_seal(sealed_at: int | None, deadline: int) -> Verdict:
-    if sealed_at is None:
+def check_commitment(committed_at: int | None, deadline: int) -> Verdict:
+    if committed_at is None:
         return Verdict.against(Code.MISSED, f"no seal on chain by block {deadline}")
-    if sealed_at > deadline:
-        return Verdict.against(Code.LATE, f"sealed in block {sealed_at}; the deadline was block {deadline}")
+    if committed_at > deadline:
+        return Verdict.against(
+            Code.LATE, f"sealed in block {committed_at}; the deadline was block {deadline}"
+        )
     return PASSED
 
 

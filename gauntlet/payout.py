@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gauntlet.evidence import Evidence
-from gauntlet.policies.base import Merit, Rules, Standing, Standings
+from gauntlet.policies.base import PeerScore, Rules, Standing, Standings
 
 # Weights are rounded, so that the last bit of a machine's exp or tanh does not reach a record.
 DIGITS = 9
@@ -14,7 +14,7 @@ NOTHING = 1e-100  # points; a score that decays for weeks would overflow the div
 @dataclass(frozen=True)
 class Payout:
     standings: Standings
-    merits: dict[str, Merit]
+    peer_scores: dict[str, PeerScore]
     weights: dict[str, float]  # by hotkey, without zeros; with `burned` they sum to 1
     burned: float
 
@@ -25,13 +25,13 @@ def settle(rules: Rules, standings: Standings, evidence: Evidence, burn: float =
     identities, fresh = [entry.identity for entry in evidence.entries], Standing()
     before = {identity[0]: standings.get(identity, fresh) for identity in identities}
     after = rules.update(before, evidence)
-    merits = rules.merits(after, evidence)
-    earned = math.fsum(merit.points for merit in merits.values())
+    peer_scores = rules.peer_scores(after, evidence)
+    earned = math.fsum(peer_score.points for peer_score in peer_scores.values())
     rate = (1 - burn) / max(earned, rules.full_pay_points) if earned > NOTHING else 0.0
-    shares = {hotkey: round(rate * merit.points, DIGITS) for hotkey, merit in merits.items()}
+    shares = {hotkey: round(rate * peer_score.points, DIGITS) for hotkey, peer_score in peer_scores.items()}
     return Payout(
         standings={identity: after[identity[0]] for identity in identities},
-        merits=merits,
+        peer_scores=peer_scores,
         weights={hotkey: share for hotkey, share in shares.items() if share},
         burned=abs(round(1 - rate * earned, DIGITS)),  # never −0.0
     )

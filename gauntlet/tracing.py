@@ -8,9 +8,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gauntlet.evidence import Earlier, Probe, Score, Trace, Tracing
+from gauntlet.evidence import Earlier, LossScore, Measurement, Trace, Tracing
+from gauntlet.loss_score import MeasurementError, Model, Sample, Samples, U, baseline, capped, common_norm
 from gauntlet.policies.base import TraceMethod
-from gauntlet.scoring import MeasurementError, Model, Sample, Samples, U, baseline, capped, common_norm
 
 
 class TracedModel(Model[U], Protocol[U]):
@@ -46,16 +46,16 @@ def measure(
     method: TraceMethod,
     gathered: Sequence[U] = (),
     in_time: Callable[[], bool] = lambda: True,
-) -> Probe:
+) -> Measurement:
     """As `scoring.measure`, and with the same losses."""
     if not all([samples.control, *samples.assigned.values()]):
         raise MeasurementError("a scoring sample is empty")
     served = {hotkey: updates[hotkey] for hotkey in drawn if hotkey in updates}
     norm = common_norm(gathered, list(served.values()))
-    control_before, control_ends = map(baseline, model.spans(samples.control))
-    control_slopes = _slopes(model, samples.control, method.parts, served)
+    random_before, random_ends = map(baseline, model.spans(samples.control))
+    random_slopes = _slopes(model, samples.control, method.parts, served)
 
-    def score(hotkey: str) -> Score:
+    def score(hotkey: str) -> LossScore:
         update, assigned, past = served[hotkey], samples.assigned[hotkey], recalled.get(hotkey)
         before = [*map(baseline, model.spans(assigned)), baseline(model.losses(past.sample)) if past else ()]
         slopes = _slopes(model, assigned[: method.sample], method.parts, {hotkey: update})[hotkey]
@@ -63,36 +63,36 @@ def measure(
             control = [*map(capped, model.spans(samples.control))]
             after = [*map(capped, model.spans(assigned)), capped(model.losses(past.sample)) if past else ()]
         trace = Trace(
-            control_after=control[1],
+            random_after=control[1],
             assigned_before=before[1],
             assigned_after=after[1],
-            parts=tuple(np.subtract(slopes, control_slopes[hotkey]).astype(np.float32).tolist()),
+            parts=tuple(np.subtract(slopes, random_slopes[hotkey]).astype(np.float32).tolist()),
             earlier=past.measured(before[2], after[2]) if past else None,
         )
-        return Score(
+        return LossScore(
             hotkey=hotkey,
             norm=update.norm,
-            control_after=control[0],
+            random_after=control[0],
             assigned_before=before[0],
             assigned_after=after[0],
             trace=trace,
         )
 
-    scores, forfeits = [], []
+    scores, no_shows = [], []
     for hotkey in drawn:
         if not in_time():
             break
         if hotkey in served:
             scores.append(score(hotkey))
         else:
-            forfeits.append(hotkey)
-    return Probe(
+            no_shows.append(hotkey)
+    return Measurement(
         step=step,
         norm=norm,
-        control_before=control_before,
+        random_before=random_before,
         scores=tuple(scores),
-        forfeits=tuple(forfeits),
-        tracing=Tracing(**vars(method), control_before=control_ends),
+        no_shows=tuple(no_shows),
+        tracing=Tracing(**vars(method), random_before=random_ends),
     )
 
 

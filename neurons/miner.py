@@ -9,24 +9,24 @@ from loguru import logger
 from torch import Tensor
 
 import sparseloco
-from gauntlet import gather
+from gauntlet import selection
 from neurons.chain import Chain, ChainError
 from neurons.chain.head_clock import HeadClock
 from neurons.chain.posting import post
-from neurons.errors import Outage, UserError
-from neurons.events import note
-from neurons.feedback import Feedback
-from neurons.node import Node, Waits, surviving
+from neurons.common.errors import Outage, UserError
+from neurons.common.events import log_event
+from neurons.mining.state_folder import StateFolder
+from neurons.node.base import BlockWaits, Node, log_outage
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import Signer, sha256, sign
+from neurons.protocol.run import Run
 from neurons.protocol.uploads import Header, Upload
 from neurons.protocol.windows import FINALITY_BLOCKS, Window
-from neurons.run import Run
+from neurons.records.published import PublishedRecords
 from neurons.storage import Store, StoreError
 from neurons.storage.fetch import NotFound
-from neurons.training.devices import CPU, Compute
-from neurons.training.state_folder import StateFolder
-from neurons.training.workshop import ALONE, Workshop
+from neurons.training.devices import CPU, DeviceConfig
+from neurons.training.factory import ONE_RANK, ModelFactory
 
 POLLS_A_BLOCK = 4  # of the chain, while the state is being written
 
@@ -43,13 +43,13 @@ class Miner(Node):
         *,
         slices: int = 1,
         micro_batch: int = 16,
-        compute: Compute = CPU,
-        workshop: Workshop = ALONE,
+        device_config: DeviceConfig = CPU,
+        factory: ModelFactory = ONE_RANK,
     ) -> None:
         if not 1 <= slices <= run.manifest.data.max_slices:
             raise UserError(f"slices is {slices}; this run allows 1 to {run.manifest.data.max_slices}")
         self.slices = slices
-        self.trainer, master = workshop.for_miner(run.manifest, micro_batch, compute)
+        self.trainer, master = factory.for_miner(run.manifest, micro_batch, device_config)
         super().__init__(run, key, chain, store, master, serves=False)
         self.disk: StateFolder | None = None  # without one, nothing outlives the process
         self.unsent: Upload | None = None  # made but not yet revealed
@@ -59,19 +59,19 @@ class Miner(Node):
         self._delivered: int | None = None  # the last window whose update this process uploaded
         self._unheard: int | None = None  # the window whose verdict is awaited
 
-    def live(self, stop: int | None = None) -> Waits:
+    def live(self, stop: int | None = None) -> BlockWaits:
         """An update from before a restart comes first, since loading the model may outlast its deadline."""
         self.stop = stop
         if self.unsent:
-            self.window = window = self.run.terms.window(self.unsent.header.doc.window)
-            with surviving(f"deliver the saved update of window {window.number}"):
+            self.window = window = self.run.manifests.window(self.unsent.header.doc.window)
+            with log_outage(f"deliver the saved update of window {window.number}"):
                 if self.chain.finalized() < window.reveal:
                     yield from self.deliver(window, self.unsent)
                 else:
                     self.abandon_unsent()
         yield from super().live(self.stop)
 
-    def run_window(self, window: Window) -> Waits:
+    def run_window(self, window: Window) -> BlockWaits:
         if self.unsent and self.unsent.header.doc.window != window.number:
             self.abandon_unsent()
         if not self.unsent and self._delivered != window.number:
@@ -79,37 +79,37 @@ class Miner(Node):
         if self.unsent:
             yield from self.deliver(window, self.unsent)
         yield window.reveal
-        with surviving("fetch updates ahead of the step"), self.stopwatch("download"):
+        with log_outage("fetch updates ahead of the step"), self.stopwatch("download"):
             self.prefetch(window)
-        with surviving("read our last verdict"):
+        with log_outage("read our last verdict"):
             self.hear_verdict(window)
         self._unheard = window.number
 
-    def make_update(self, window: Window) -> Waits:
+    def make_update(self, window: Window) -> BlockWaits:
         """It is on disk before anything is committed, so that no kill leaves a seal without its update."""
         if self.disk and self.disk.still_saving(timeout_s=0):
             logger.warning("Training waits until the last state is written; give --state-dir a faster disk")
             self.disk.finish_saving()
         if payload := (yield from self.train_patiently(window)):
-            self.unsent, self.last_trained = self.wrap(window, payload), window.number
+            self.unsent, self.last_trained = self.sign_update(window, payload), window.number
             if self.disk:
                 self.disk.keep_update(self.unsent)
 
-    def deliver(self, window: Window, upload: Upload) -> Waits:
-        with surviving("seal"):  # a write whose answer was lost may still land, so reveal all the same
-            yield from self.seal(window, upload)
+    def deliver(self, window: Window, upload: Upload) -> BlockWaits:
+        with log_outage("seal"):  # a write whose answer was lost may still land, so reveal all the same
+            yield from self.commit(window, upload)
         resumed = self.last_trained != window.number
         if not resumed:
             self.save_state(window)
         # Until the seal is final, anyone who saw the update could still seal a blend of it.
-        yield window.seal
+        yield window.commit
         yield from self.reveal(window, upload)
         self.unsent, self._delivered = None, window.number
         if self.disk:
             self.disk.drop_update()
         logger.log("INFO" if resumed else "DEBUG", "Uploaded the update of window {}", window.number)
-        with surviving("check our seal"):
-            self.check_own_seal(window, upload)
+        with log_outage("check our seal"):
+            self.check_own_commitment(window, upload)
 
     def save_state(self, window: Window) -> None:
         """While the seal becomes final. A write that takes longer goes on beside the upload."""
@@ -117,8 +117,8 @@ class Miner(Node):
             return
         self.disk.begin_saving(window.number)
         with suppress(ChainError):
-            while self.disk.still_saving(self.exchange.block_time_s / POLLS_A_BLOCK):
-                if self.chain.finalized() >= window.seal:
+            while self.disk.still_saving(self.peer_client.block_time_s / POLLS_A_BLOCK):
+                if self.chain.finalized() >= window.commit:
                     return
 
     def abandon_unsent(self) -> None:
@@ -128,14 +128,14 @@ class Miner(Node):
         number, self.unsent = self.unsent.header.doc.window, None
         if self.disk:
             self.disk.drop_update()
-        place = self.store.address, self.run.keys.upload(number)
+        place = self.store.address, self.run.paths.upload(number)
         try:
-            if self.store.read(*place, limit=1, timeout_s=self.exchange.short_timeout_s) is None:
+            if self.store.read(*place, limit=1, timeout_s=self.peer_client.short_timeout_s) is None:
                 logger.warning("The update of window {} was never delivered", number)
         except StoreError as error:
             logger.info("Cannot tell whether the update of window {} arrived: {!a}", number, str(error))
 
-    def rest(self, window: Window) -> Waits:
+    def rest(self, window: Window) -> BlockWaits:
         self.abandon_unsent()
         yield window.reveal
         self.hear_verdict(window)
@@ -151,7 +151,7 @@ class Miner(Node):
             final = self.chain.finalized()
         self._clock = self._new_clock(final)
         for block in range(final + 1, window.midway):
-            with surviving("train"):
+            with log_outage("train"):
                 return self.train(window)
             yield block
         return self.train(window)
@@ -161,9 +161,9 @@ class Miner(Node):
             # So little work would prove nothing, and would count against us.
             logger.info("Window {} is too far gone; we start with the next", window.number)
             return None
-        start, began = self.replica.params, time.monotonic()
+        start, began = self.global_model.params, time.monotonic()
         with self.stopwatch("compute"):
-            losses = self.trainer.train(start, self.replica.head.applied, self.batches(window))
+            losses = self.trainer.train(start, self.global_model.head.applied, self.batches(window))
         if not losses:
             return None
         try:
@@ -175,7 +175,7 @@ class Miner(Node):
             return None
         seconds, sequences = time.monotonic() - began, len(losses) * self.manifest.inner.batch * self.slices
         self.sequence_s = seconds / sequences
-        note(
+        log_event(
             "trained",
             f"Trained {len(losses)} of {self.manifest.inner.steps} steps with slices={self.slices} "
             f"in {seconds:.1f} s: loss {losses[-1]:.3f}, {len(payload):,} bytes",
@@ -193,50 +193,52 @@ class Miner(Node):
         neuron = self.chain.metagraph(window.open).neurons.get(self.hotkey)
         if neuron is None:
             raise Outage(f"{self.hotkey} was not registered when the window opened")
-        assignment = self.run.assignment(self.chain, window, self.replica.head.applied)
+        assignment = self.run.assignment(self.chain, window, self.global_model.head.applied)
         sequences = assignment.sequences(neuron.uid, self.slices)
         steps, size = self.manifest.inner.steps, self.manifest.inner.batch * self.slices
         batches = self.data.batches(sequences[step * size : (step + 1) * size] for step in range(steps))
         for step in range(steps):
-            if self._clock.head() >= window.seal - self.manifest.timing.margin_blocks:
+            if self._clock.head() >= window.commit - self.manifest.timing.margin_blocks:
                 logger.warning("Out of time in window {} after {} of {} steps", window.number, step, steps)
                 return
             with self.stopwatch("download"):  # only if reading ahead has not kept up
                 batch = next(batches)
             yield batch
 
-    def wrap(self, window: Window, payload: bytes) -> Upload:
+    def sign_update(self, window: Window, payload: bytes) -> Upload:
         header = Header(
             run=self.run.id,
             window=window.number,
-            parent=self.replica.head.step,
+            parent=self.global_model.head.step,
             hotkey=self.hotkey,
             slices=self.slices,
             size=len(payload),
             payload=sha256(payload),
-            sync=self.replica.sync_values(self.hotkey),
+            sync=self.global_model.sync_values(self.hotkey),
         )
         return Upload(sign(header, self.key), payload)
 
-    def seal(self, window: Window, upload: Upload) -> Waits:
+    def commit(self, window: Window, upload: Upload) -> BlockWaits:
         """The first try is made at once. Waiting for the blocks that it returns makes the others."""
-        seal = self.run.commitment(Kind.SEAL, window, upload.header.digest, self.store.address)
-        tries = post(self.chain, seal, expires=window.seal)
+        commit = self.run.commitment(Kind.UPDATE, window, upload.header.digest, self.store.address)
+        tries = post(self.chain, commit, expires=window.commit)
         return itertools.chain(list(itertools.islice(tries, 1)), tries)
 
-    def reveal(self, window: Window, upload: Upload) -> Waits:
+    def reveal(self, window: Window, upload: Upload) -> BlockWaits:
         """A seal without its upload forfeits, so this is tried at every block that is left."""
-        for block in range(window.seal + 1, window.reveal):
-            with surviving("upload"), self.stopwatch("upload"):
-                self.store.write(self.run.keys.upload(window.number), upload.encode())
+        for block in range(window.commit + 1, window.reveal):
+            with log_outage("upload"), self.stopwatch("upload"):
+                self.store.write(self.run.paths.upload(window.number), upload.encode())
                 return
             yield block
         with self.stopwatch("upload"):
-            self.store.write(self.run.keys.upload(window.number), upload.encode())
+            self.store.write(self.run.paths.upload(window.number), upload.encode())
 
-    def check_own_seal(self, window: Window, upload: Upload) -> None:
-        seal = self.run.board(self.chain, window.seal).of(Kind.SEAL, window.number).get(self.hotkey)
-        if seal and seal.digest != upload.header.digest:
+    def check_own_commitment(self, window: Window, upload: Upload) -> None:
+        commit = (
+            self.run.commitments(self.chain, window.commit).of(Kind.UPDATE, window.number).get(self.hotkey)
+        )
+        if commit and commit.digest != upload.header.digest:
             logger.error(
                 "Another node is mining with this hotkey, and has replaced our seal; stop one of the two"
             )
@@ -244,32 +246,32 @@ class Miner(Node):
     def prefetch(self, window: Window) -> None:
         """Fetch the likely gather set while the validators decide. The rest comes from their mirrors."""
         neurons = self.chain.metagraph(window.open).neurons
-        seals = self.run.board(self.chain, window.seal).of(Kind.SEAL, window.number)
-        incentives = {hotkey: neurons[hotkey].incentive for hotkey in seals if hotkey in neurons}
-        line = gather.line_up(incentives, self.chain.block_hash(window.reveal))
+        commitments = self.run.commitments(self.chain, window.commit).of(Kind.UPDATE, window.number)
+        incentives = {hotkey: neurons[hotkey].incentive for hotkey in commitments if hotkey in neurons}
+        line = selection.line_up(incentives, self.chain.block_hash(window.reveal))
 
-        def hold(seal: Commitment) -> None:
+        def hold(commit: Commitment) -> None:
             with suppress(NotFound, sparseloco.PayloadError):
-                place = seal.address, self.run.keys.upload(window.number)
-                self.replica.held[seal.digest] = self.exchange.update([place], seal.digest)
+                place = commit.address, self.run.paths.upload(window.number)
+                self.global_model.held[commit.digest] = self.peer_client.update([place], commit.digest)
 
-        self.store.map(hold, [seals[hotkey] for hotkey in line[: self.manifest.outer.gathered]])
+        self.store.map(hold, [commitments[hotkey] for hotkey in line[: self.manifest.outer.gathered]])
 
     def hear_verdict(self, window: Window) -> None:
         """On our last window. A validator scores that while we train the next."""
         number, self._unheard = self._unheard, None
         if number is None:
             return
-        record = Feedback(self.store, self.run.id, self.tracker.ballot.addresses).record(number)
+        record = PublishedRecords(self.store, self.run.id, self.tracker.ballot.addresses).record(number)
         gathered, outcome = self.outcome(number)
         entry = record.entry(self.hotkey) if record else None
         if record is None or entry is None:
             message = f"No validator's verdict on us for window {number} could be read; {outcome}"
-            note("no_verdict", message, "WARNING", gathered=int(gathered))
+            log_event("no_verdict", message, "WARNING", gathered=int(gathered))
             return
         verdict, pay = entry.verdict, record.weights.get(self.hotkey, 0.0)
         reason = f" ({verdict.reason})" if verdict.reason else ""
-        note(
+        log_event(
             "verdict",
             f"Verdict on window {number}: {verdict.code}{reason}; "
             f"{outcome}, {pay:.1%} of the pay, by {record.validator[:8]}",
@@ -284,7 +286,7 @@ class Miner(Node):
     def outcome(self, number: int) -> tuple[bool, str]:
         """Whether the step that won the last window holds our update, and the words for it."""
         head = self.tracker.final
-        if self.tracker.tallied != number or self.run.terms.last_rollback(number + 1) > number:
+        if self.tracker.tallied != number or self.run.manifests.last_rollback(number + 1) > number:
             return False, "it is not known to be part of the model"
         if head.window != number:
             return False, "not gathered (no step won)"
@@ -295,7 +297,7 @@ class Miner(Node):
         return gathered, "gathered" if gathered else "not gathered"
 
     def _new_clock(self, final: int) -> HeadClock:
-        return HeadClock(self.chain, self.exchange.block_time_s, least=final + FINALITY_BLOCKS)
+        return HeadClock(self.chain, self.peer_client.block_time_s, least=final + FINALITY_BLOCKS)
 
 
 if __name__ == "__main__":

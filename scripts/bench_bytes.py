@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 
 import sparseloco
-from neurons.local.subnet import throwaway_key
 from neurons.owner import config
 from neurons.protocol.documents import sha256, sign
 from neurons.protocol.uploads import PREFIX_BYTES, Header, Upload
+from neurons.sandbox.subnet import throwaway_key
 from neurons.training import model
 
 TARGETS = {128: 17_210_000, 32: 5_450_000}  # the paper's messages, by k

@@ -16,22 +16,22 @@ from pathlib import Path
 import sparseloco
 from gauntlet.evidence import Code
 from neurons.chain.embedded import EmbeddedChain, Limits
-from neurons.errors import Outage, UserError
-from neurons.exchange import CANARY, Exchange
-from neurons.local.minio import Minio
-from neurons.local.subnet import OWNER, throwaway_key
+from neurons.common.errors import Outage, UserError
+from neurons.consensus.peers import CANARY, PeerClient
 from neurons.owner import config, sizing
 from neurons.owner.amend import ANY_LINK_MBPS
 from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec, least_sequences
+from neurons.protocol.run import Run
 from neurons.protocol.uploads import Header, Upload
 from neurons.protocol.windows import FINALITY_BLOCKS, Timing
-from neurons.run import Run
+from neurons.sandbox.localnet.minio import Minio
+from neurons.sandbox.subnet import OWNER, throwaway_key
 from neurons.storage.s3 import BucketSettings, S3Store
 from neurons.training import model
-from neurons.training.footprint import Footprint
-from neurons.validation.intake import Intake
+from neurons.training.memory_estimate import MemoryEstimate
+from neurons.validation.submissions import Submissions
 from scripts.stalling import OPENINGS, Stalling
 
 ANSWERED_TARGET_S = 5.0
@@ -74,40 +74,44 @@ class Field:
         body = random.randbytes(body_bytes)
         with ExitStack() as stack:
             own, *stores = (stack.enter_context(_store(each)) for each in (self.home, *self.buckets))
-            own.write(self.run.keys.canary, CANARY)
+            own.write(self.run.paths.canary, CANARY)
             self.digests = [self._upload(stores[n % 2], n, body) for n in range(miners)]
 
     def stage_one(self, hanging: int, block_time_s: float = 12.0) -> Trial:
         """From the moment when the reveal is final, with no connection open yet."""
-        window, miners = self.run.terms.window(0), len(self.keys)
+        window, miners = self.run.manifests.window(0), len(self.keys)
         with ExitStack() as stack:
             hosts = {kind: stack.enter_context(Stalling(kind)) for kind in OPENINGS}
             stalled = {miners - 1 - 4 * n: hosts[kind].url for n, kind in zip(range(hanging), cycle(STALLS))}
-            chain = self._sealed(stalled, block_time_s)
-            exchange = Exchange(self.run, stack.enter_context(_store(self.home)), self.layout, block_time_s)
+            chain = self._committed(stalled, block_time_s)
+            peer_client = PeerClient(
+                self.run, stack.enter_context(_store(self.home)), self.layout, block_time_s
+            )
             first = chain.head
             with _ticking(chain):
                 began = time.monotonic()
                 connection = chain.connect(self.owner.ss58_address)
-                intake = Intake(exchange, connection, window, {self.run.id: self.sync}, applied=0)
-                intake.check_headers()
+                submissions = Submissions(
+                    peer_client, connection, window, {self.run.id: self.sync}, applied=0
+                )
+                submissions.check_headers()
                 seconds = time.monotonic() - began
 
         wanted = dict.fromkeys(range(miners), (Code.OK, ""))
         wanted |= {FORGED: (Code.UNSERVED, "signature"), DRIFTED: (Code.OUT_OF_SYNC, "")}
         wanted |= dict.fromkeys(stalled, (Code.UNSERVED, "did not answer in time"))
-        given = [intake.verdicts[key.ss58_address] for key in self.keys]
+        given = [submissions.verdicts[key.ss58_address] for key in self.keys]
         right = all(given[n].code is code and words in given[n].reason for n, (code, words) in wanted.items())
         try:
-            intake.require_certainty()
+            submissions.require_certainty()
         except Outage:
             right = False
         return Trial(
             hanging=hanging,
             seconds=seconds,
             deadline_s=(window.propose - first) * block_time_s,
-            download_s=(intake.last_download - first) * block_time_s,
-            timeout_s=exchange.short_timeout_s,
+            download_s=(submissions.last_download - first) * block_time_s,
+            timeout_s=peer_client.short_timeout_s,
             tries=sum(host.connections for host in hosts.values()) / max(hanging, 1),
             verdicts=Counter(verdict.code for verdict in given),
             right=right,
@@ -126,14 +130,14 @@ class Field:
             sync=self.sync[hotkey][:: -1 if number == DRIFTED else 1],
         )
         signed = sign(header, self.owner if number == FORGED else self.keys[number])
-        store.write(f"m{number}/{self.run.keys.upload(0)}", Upload(signed, body).encode())
+        store.write(f"m{number}/{self.run.paths.upload(0)}", Upload(signed, body).encode())
         return signed.digest
 
-    def _sealed(self, stalled: Mapping[int, str], block_time_s: float) -> EmbeddedChain:
+    def _committed(self, stalled: Mapping[int, str], block_time_s: float) -> EmbeddedChain:
         limits = Limits(
             block_time_s=block_time_s, finality_blocks=FINALITY_BLOCKS, max_uids=len(self.keys) + 1
         )
-        chain, window = EmbeddedChain(self.owner.ss58_address, limits), self.run.terms.window(0)
+        chain, window = EmbeddedChain(self.owner.ss58_address, limits), self.run.manifests.window(0)
         for key in self.owner, *self.keys:
             chain.register(key.ss58_address)
         chain.advance(window.open)
@@ -141,8 +145,8 @@ class Field:
             bucket = replace(self.buckets[number % 2], prefix=f"m{number}")
             if number in stalled:
                 bucket = replace(bucket, public_url=stalled[number], read_key_id=None, read_secret=None)
-            seal = self.run.commitment(Kind.SEAL, window, digest, bucket.published.encode())
-            chain.commit(key.ss58_address, seal, expires=window.seal)
+            commit = self.run.commitment(Kind.UPDATE, window, digest, bucket.published.encode())
+            chain.commit(key.ss58_address, commit, expires=window.commit)
         chain.advance(window.reveal + FINALITY_BLOCKS - chain.head)
         return chain
 
@@ -153,7 +157,7 @@ def _manifest(
     """It names data and a first model that do not exist: stage 1 reads neither."""
     preset = config.load(None, name, {"timing": {"link_mbps": link_mbps}} if link_mbps else None)
     spec, nothing = model.describe(preset.model.architecture, **preset.model.config or {}), sha256(b"")
-    footprint = Footprint.of(spec, preset.outer.k, preset.outer.gathered)
+    footprint = MemoryEstimate.of(spec, preset.outer.k, preset.outer.gathered)
     sequences = least_sequences(uids * preset.data.max_slices, preset.inner, preset.policy.sample)
     shard = ShardSpec(digest=nothing, sequences=sequences)
     manifest = Manifest(
@@ -171,7 +175,7 @@ def _manifest(
         ),
         inner=preset.inner,
         outer=preset.outer,
-        timing=Timing(start_block=1, **dict(sizing.phases(preset.timing, footprint, sizing.Room()))),
+        timing=Timing(start_block=1, **dict(sizing.phases(preset.timing, footprint, sizing.ChainLimits()))),
         policy=preset.policy,
     )
     return manifest, sparseloco.Layout.of(model.parameters(model.build(spec, "meta")))

@@ -16,16 +16,27 @@ import numpy as np
 import psutil
 from bittensor.sp_core import Keypair
 
-from gauntlet import gather
-from gauntlet.evidence import PASSED, Code, Earlier, Entry, Evidence, Probe, Score, Trace, Tracing, Verdict
+from gauntlet import selection
+from gauntlet.evidence import (
+    PASSED,
+    Code,
+    Earlier,
+    Entry,
+    Evidence,
+    LossScore,
+    Measurement,
+    Trace,
+    Tracing,
+    Verdict,
+)
 from gauntlet.payout import settle
 from gauntlet.policies import LATEST, Policy
 from gauntlet.policies.base import Standings
-from neurons.protocol import keys
+from neurons.protocol import paths
 from neurons.protocol.documents import Signed, Signer, sha256, sign
 from neurons.protocol.manifest import DataSpec, InnerSpec, Manifest, ModelSpec, OuterSpec, ShardSpec
 from neurons.protocol.records import Link, Record, Tip
-from neurons.protocol.steps import Contribution, Step
+from neurons.protocol.steps import Contribution, OuterStep
 from neurons.protocol.windows import Timing, Window
 
 # The share of its work that a miner does, how often it fails the fast checks, and how.
@@ -70,8 +81,8 @@ class Field:
     def evidence(self, window: Window, loss: float) -> Evidence:
         faults = self.rng.random(len(self.members)) < [member.fault_chance for member in self.members]
         passed = {m.hotkey: m for m, failed in zip(self.members, faults, strict=True) if not failed}
-        line = gather.line_up({h: self.incentives.get(h, 0.0) for h in passed}, _digest(window.reveal))
-        slopes = gather.examine(
+        line = selection.line_up({h: self.incentives.get(h, 0.0) for h in passed}, _digest(window.reveal))
+        slopes = selection.examine(
             line,
             GATHERED,
             self.policy.screen,
@@ -81,8 +92,8 @@ class Field:
             self._entry(m, m.hotkey in passed, window, slopes.get(m.hotkey)) for m in self.members
         )
         drawn = [passed[line[i]] for i in self.rng.permutation(len(line))[: self.policy.scored]]
-        forfeits = tuple(entry.hotkey for entry in entries if entry.verdict.code is Code.UNSERVED)[:1]
-        return Evidence(entries=entries, probe=self._probe(drawn, forfeits, window.number, loss))
+        no_shows = tuple(entry.hotkey for entry in entries if entry.verdict.code is Code.UNSERVED)[:1]
+        return Evidence(entries=entries, measurement=self._probe(drawn, no_shows, window.number, loss))
 
     def _entry(self, member: Member, passed: bool, window: Window, slope: float | None) -> Entry:
         code = Code.OK if passed else member.fault
@@ -92,32 +103,34 @@ class Field:
             registered_at=0,
             incentive=self.incentives.get(member.hotkey, 0.0),
             verdict=PASSED if passed else Verdict.against(code, f"a made-up fault: {code}"),
-            sealed=None if code in (Code.MISSED, Code.LATE) else _digest(window.number, member.hotkey),
-            sealed_at=None if code is Code.MISSED else window.seal + (1 if code is Code.LATE else -2),
+            committed=None if code in (Code.MISSED, Code.LATE) else _digest(window.number, member.hotkey),
+            committed_at=None if code is Code.MISSED else window.commit + (1 if code is Code.LATE else -2),
             slices=member.slices * passed,
             size=int(self.rng.integers(4_000_000, 4_010_000)) * passed,
             slope=slope,
         )
 
-    def _probe(self, drawn: Sequence[Member], forfeits: tuple[str, ...], window: int, loss: float) -> Probe:
+    def _probe(
+        self, drawn: Sequence[Member], no_shows: tuple[str, ...], window: int, loss: float
+    ) -> Measurement:
         control, ends, method = self._losses(loss), self._losses(loss, ENDS), self.policy.trace_method
-        return Probe(
+        return Measurement(
             step=self.policy.step,
             norm=1.0,
-            control_before=control,
+            random_before=control,
             scores=tuple(self._score(member, control, ends, window, loss) for member in drawn),
-            forfeits=forfeits,
-            tracing=Tracing(**vars(method), control_before=ends) if method else None,
+            no_shows=no_shows,
+            tracing=Tracing(**vars(method), random_before=ends) if method else None,
         )
 
     def _score(
         self, member: Member, control: Sequence[float], ends: Sequence[float], window: int, loss: float
-    ) -> Score:
+    ) -> LossScore:
         before = self._losses(loss)
-        return Score(
+        return LossScore(
             hotkey=member.hotkey,
             norm=self.rng.uniform(0.9, 1.1),
-            control_after=self._lowered(control, member.work),
+            random_after=self._lowered(control, member.work),
             assigned_before=before,
             assigned_after=self._lowered(before, 3 * member.work),
             trace=self._trace(member, ends, window, loss),
@@ -133,7 +146,7 @@ class Field:
                 window=then, data_seed=_digest("data", then), slices=member.slices, before=old, after=after
             )
         return Trace(
-            control_after=self._lowered(ends, member.work),
+            random_after=self._lowered(ends, member.work),
             assigned_before=before,
             assigned_after=self._lowered(before, 3 * member.work),
             parts=_float32s(self.rng.normal(member.work, 0.1, method.parts)),
@@ -153,8 +166,8 @@ def write(
     """A validator's manifest, tip and records, in `folder`. Fewer windows give the start of the same run."""
     policy = (policy or LATEST["hardened"]).model_copy(update={"scored": scored})
     key, manifest = _key(seed, "validator"), _manifest(miners, policy, seed)
-    (folder / keys.RECORDS).mkdir(parents=True, exist_ok=True)
-    (folder / keys.MANIFEST).write_bytes(manifest.data)
+    (folder / paths.RECORDS).mkdir(parents=True, exist_ok=True)
+    (folder / paths.MANIFEST).write_bytes(manifest.data)
     field, epoch = Field(miners, policy, seed), Counter[str]()
     standings: Standings = {}
     link, parent, applied = None, manifest.digest, 0
@@ -171,7 +184,7 @@ def write(
             previous=link,
             missed=(),
             data_seed=_digest("data", number),
-            seal_hash=_digest(window.seal),
+            commit_hash=_digest(window.commit),
             reveal_hash=_digest(window.reveal),
             policy=policy,
             evidence=evidence,
@@ -182,20 +195,20 @@ def write(
             burned=payout.burned,
         )
         signed = sign(record, key)
-        (folder / keys.RECORDS / keys.record_name(number)).write_bytes(signed.data)
+        (folder / paths.RECORDS / paths.record_name(number)).write_bytes(signed.data)
         link, standings = Link(window=number, digest=signed.digest), payout.standings
         parent, applied = step.digest, applied + bool(step.updates)
         epoch.update(payout.weights)
         if number % EPOCH_WINDOWS == EPOCH_WINDOWS - 1:
             field.incentives, epoch = {h: min(w / EPOCH_WINDOWS, 1.0) for h, w in epoch.items()}, Counter()
     tip = Tip(run=manifest.digest, validator=key.ss58_address, first_window=0, records=windows, last=link)
-    (folder / keys.TIP).write_bytes(sign(tip, key).data)
+    (folder / paths.TIP).write_bytes(sign(tip, key).data)
     return folder
 
 
-def _step(evidence: Evidence, window: Window, policy: Policy, parent: str, applied: int) -> Step:
-    gathered = gather.from_entries(evidence.entries, _digest(window.reveal), GATHERED, policy.screen)
-    return Step(
+def _step(evidence: Evidence, window: Window, policy: Policy, parent: str, applied: int) -> OuterStep:
+    gathered = selection.from_entries(evidence.entries, _digest(window.reveal), GATHERED, policy.screen)
+    return OuterStep(
         parent=parent,
         window=window.number,
         model=_digest("model", applied),
@@ -271,9 +284,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for windows in max(args.windows // 10, 1), args.windows:
             folder = (args.keep or Path(scratch)) / f"{windows}x{args.miners}x{args.scored}"
-            if not (folder / keys.TIP).exists():
+            if not (folder / paths.TIP).exists():
                 write(folder, windows, args.miners, scored=args.scored)
-            size = sum(path.stat().st_size for path in (folder / keys.RECORDS).iterdir())
+            size = sum(path.stat().st_size for path in (folder / paths.RECORDS).iterdir())
             clock, cpu, peak = measure(folder, options)
             print(
                 f"{windows:8,} {size / 1e6:6,.0f} MB {clock:7.1f} s {cpu:7.1f} s "

@@ -17,14 +17,14 @@ import torch
 from loguru import logger
 
 import sparseloco
-from neurons.local.recipe import Recipe
-from neurons.local.subnet import OWNER, Subnet, throwaway_key
+from neurons.corpus import text
 from neurons.miner import Miner
-from neurons.node import Node, Waits
+from neurons.node.base import BlockWaits, Node
 from neurons.owner import config
-from neurons.run import Draft
-from neurons.training import text
-from neurons.training.footprint import FP32, size
+from neurons.protocol.run import RunArtifacts
+from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
+from neurons.sandbox.tiny_run import TinyRun
+from neurons.training.memory_estimate import FP32, size
 from neurons.validator import Validator
 from scripts import peak_memory
 
@@ -50,9 +50,9 @@ class Figures:
     extra_bytes: dict[str, int]  # by job
 
 
-def draft(preset: config.RunConfig) -> Draft:
+def draft(preset: config.RunConfig) -> RunArtifacts:
     sizes: dict[str, Any] = dict(preset.model.config or {})
-    recipe = Recipe(
+    recipe = TinyRun(
         outer=preset.outer,
         uids=3,
         policy=preset.policy.model_copy(update={"sample": SAMPLE}),
@@ -83,7 +83,7 @@ def join(subnet: Subnet) -> tuple[Miner, Validator]:
         key = subnet.key(name)
         return subnet.run, key, subnet.chain.connect(key.ss58_address), subnet.store(name)
 
-    nodes, window = (Miner(*needs("miner")), Validator(*needs("validator"))), subnet.run.terms.window(0)
+    nodes, window = (Miner(*needs("miner")), Validator(*needs("validator"))), subnet.run.manifests.window(0)
     subnet.run_until(window.open)
     for node in nodes:
         node.follow(window)
@@ -96,7 +96,7 @@ def play(subnet: Subnet, nodes: dict[str, Node]) -> dict[str, dict[str, float]]:
     reported = {name: Counter[str]() for name in nodes}
     busy = dict.fromkeys(nodes, 0.0)
 
-    def turns(name: str) -> Waits:
+    def turns(name: str) -> BlockWaits:
         loop = nodes[name].live(stop=1)
         while True:
             began = time.monotonic()
@@ -115,7 +115,7 @@ def play(subnet: Subnet, nodes: dict[str, Node]) -> dict[str, dict[str, float]]:
     try:
         for name in nodes:
             subnet.start(name, turns(name))
-        subnet.run_until(subnet.run.terms.window(0).close)
+        subnet.run_until(subnet.run.manifests.window(0).close)
     finally:
         logger.remove(sink)
     named = {name: {task: reported[name][f"{task}_seconds"] for task in TASKS[:-1]} for name in nodes}
@@ -123,36 +123,38 @@ def play(subnet: Subnet, nodes: dict[str, Node]) -> dict[str, dict[str, float]]:
 
 
 def check(miner: Miner, validator: Validator) -> None:
-    record = validator.journal.ledger.last
-    if record is None or [score.hotkey for score in record.evidence.probe.scores] != [miner.hotkey]:
+    record = validator.record_log.verifier.last
+    if record is None or [score.hotkey for score in record.evidence.measurement.scores] != [miner.hotkey]:
         raise CheckFailed("the validator did not score the miner")
-    hashes = {node.replica.weights.hash() for node in (miner, validator)}
+    hashes = {node.global_model.weights.hash() for node in (miner, validator)}
     if len(hashes) != 1 or miner.manifest.first_model in hashes:
         raise CheckFailed("the two nodes do not hold the same new model")
 
 
 def outer_step(miner: Miner, validator: Validator) -> dict[str, int]:
     """What each job adds at its peak, on the nodes' own tensors. It leaves them off the run's history."""
-    trainer, weights, outer = miner.trainer, validator.replica.weights, miner.manifest.outer
+    trainer, weights, outer = miner.trainer, validator.global_model.weights, miner.manifest.outer
     payloads, extra = list[bytes](), dict[str, int]()
 
     def compress() -> None:
-        payloads.append(trainer.compress(miner.replica.params))
+        payloads.append(trainer.compress(miner.global_model.params))
 
     def apply() -> None:
         checked = [sparseloco.Payload(data, weights.layout) for data in payloads]
         weights.apply(checked, outer.lr, outer.clip, outer.mean)
 
-    def probe() -> None:
-        with validator.judge.moved(sparseloco.Payload(payloads[0], weights.layout), validator.policy.step):
+    def measurement() -> None:
+        with validator.evaluator.moved(
+            sparseloco.Payload(payloads[0], weights.layout), validator.policy.step
+        ):
             pass
 
     gc.collect()  # garbage that was freed during a job would hide as much of its peak
     for _ in range(PAYLOADS):  # each takes other values out of the error feedback
-        trainer.begin(miner.replica.params)
+        trainer.begin(miner.global_model.params)
         extra["compress"] = max(extra.get("compress", 0), peak_memory.extra_bytes(compress))
-    extra["a probe and its undoing"] = peak_memory.extra_bytes(probe)
-    if weights.hash() != validator.replica.head.model:
+    extra["a probe and its undoing"] = peak_memory.extra_bytes(measurement)
+    if weights.hash() != validator.global_model.head.model:
         raise CheckFailed("the probe was not undone exactly")
     extra[f"check and apply {PAYLOADS} payloads"] = peak_memory.extra_bytes(apply)
     extra["the model hash"] = peak_memory.extra_bytes(weights.hash)
@@ -166,9 +168,9 @@ def measure(preset: str, folder: Path) -> Figures:
     miner, validator = join(subnet)
     seconds = play(subnet, {"miner": miner, "validator": validator})
     check(miner, validator)
-    record = validator.journal.ledger.last
+    record = validator.record_log.verifier.last
     return Figures(
-        parameters=int(validator.exchange.layout.sizes.sum()),
+        parameters=int(validator.peer_client.layout.sizes.sum()),
         payload_bytes=max(entry.size for entry in record.evidence.entries) if record else 0,
         peak_bytes=peak_memory.peak_bytes(),  # before the mark is reset
         seconds=seconds,

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparseloco
-from neurons.local import demo
-from neurons.local.recipe import Recipe
+from neurons.corpus import text
 from neurons.protocol.manifest import InnerSpec, OuterSpec
-from neurons.training import model, text
+from neurons.sandbox import demo
+from neurons.sandbox.tiny_run import TinyRun
+from neurons.training import model
 from sparseloco import kernels
 from sparseloco.layout import Ints, Segment
 
@@ -31,7 +32,7 @@ CODES = ("Rice", "best Rice", "uniform", "rows", "columns", "both")
 
 
 def demo_model() -> tuple[nn.Module, Tensor, InnerSpec]:
-    recipe = Recipe(outer=OuterSpec(steps=1), uids=1)
+    recipe = TinyRun(outer=OuterSpec(steps=1), uids=1)
     texts = text.read_corpus(None, CORPUS_CHARS).texts
     rows = text.sequences(texts, text.train_tokenizer(texts, recipe.vocabulary), recipe.sequence_length)
     spec = model.describe(recipe.architecture, vocab_size=recipe.vocabulary, **recipe.sizes)
@@ -60,8 +61,8 @@ def train(
         for _ in range(replicas)
     ]
     compressors = [
-        {k: sparseloco.Compressor(shapes, k) for k in (KS if replica == 0 else [demo.K])}
-        for replica in range(replicas)
+        {k: sparseloco.Compressor(shapes, k) for k in (KS if global_model == 0 else [demo.K])}
+        for global_model in range(replicas)
     ]
     for _ in range(windows):
         sent = []

@@ -18,14 +18,14 @@ from loguru import logger
 from gauntlet.policies.hardened_v3 import HardenedV3
 from neurons.arena.player import Game, Player
 from neurons.chain.embedded import Limits
-from neurons.local.recipe import Recipe
-from neurons.local.subnet import OWNER, Subnet, throwaway_key
+from neurons.corpus.text import read_corpus
 from neurons.protocol.manifest import InnerSpec, OuterSpec
+from neurons.protocol.run import RunArtifacts
 from neurons.protocol.windows import Window
-from neurons.run import Draft
+from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
+from neurons.sandbox.tiny_run import TinyRun
 from neurons.training.model import Params
-from neurons.training.text import read_corpus
-from neurons.validation.intake import Intake
+from neurons.validation.submissions import Submissions
 from neurons.validator import Validator
 
 HONEST, POISONERS = 7, 3
@@ -125,13 +125,13 @@ class Poisoner(Player):
         if not self.poisons(window.number):
             return update
         guarded = self.manifest.model_copy(update={"policy": DEFAULT})
-        _, most = guarded.norm_bounds(self.replica.head.applied, self.exchange.max_values)
-        drift = guarded.drift_bound(self.replica.head.applied)
+        _, most = guarded.norm_bounds(self.global_model.head.applied, self.peer_client.max_values)
+        drift = guarded.drift_bound(self.global_model.head.applied)
         return self.poison.tamper(update, Bounds(most, DEFAULT.max_tensor or 1.0, drift))
 
 
 class Trusting(Validator):
-    def suspended(self, intake: Intake) -> set[str]:
+    def suspended(self, submissions: Submissions) -> set[str]:
         return set()
 
 
@@ -144,8 +144,8 @@ class Outcome:
 
 
 @cache
-def draft(defence: str, windows: int, seed: int) -> Draft:
-    recipe = Recipe(
+def draft(defence: str, windows: int, seed: int) -> RunArtifacts:
+    recipe = TinyRun(
         outer=OuterSpec(steps=windows, k=256, gathered=HONEST + POISONERS),
         inner=InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
         policy=DEFENCES[defence],
@@ -178,14 +178,14 @@ def play(poison: str | None, defence: str, windows: int, seed: int) -> Outcome:
         miners = [join(f"miner-{number}", kind) for number, kind in enumerate(kinds)]
         losses, sent, gathered = [], 0, 0
         for window in range(windows):
-            net.run_until(net.run.terms.window(window).close)
-            record = validator.journal.ledger.last
+            net.run_until(net.run.manifests.window(window).close)
+            record = validator.record_log.verifier.last
             assert record is not None and record.window == window
             bad = {miner.hotkey for miner in miners if isinstance(miner, Poisoner) and miner.poisons(window)}
             losses.append(record.loss)
-            sent += sum(entry.hotkey in bad and bool(entry.sealed) for entry in record.evidence.entries)
+            sent += sum(entry.hotkey in bad and bool(entry.committed) for entry in record.evidence.entries)
             gathered += sum(part.hotkey in bad for part in record.proposed.updates)
-        return Outcome(losses[0], validator.judge.held_out_loss(), sent, gathered)
+        return Outcome(losses[0], validator.evaluator.held_out_loss(), sent, gathered)
 
 
 def compare(poisons: Sequence[str], defence: str, windows: int, seeds: Sequence[int]) -> bool:

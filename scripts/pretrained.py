@@ -16,20 +16,20 @@ import neurons.arena.strategies  # noqa: F401 (importing them enters them)
 import sparseloco
 from gauntlet.payout import Payout
 from gauntlet.policies import lifts
-from neurons.arena.field import TEMPO_BLOCKS, Arena
 from neurons.cli import folders, terminal
 from neurons.cli.demo import MAX_CHARACTERS, parse_field
+from neurons.common.errors import Outage, UserError
 from neurons.corpus.prepare import Options, prepare
-from neurons.errors import Outage, UserError
-from neurons.local.subnet import OWNER, VALIDATOR, hotkeys, throwaway_key
+from neurons.corpus.text import read_corpus
 from neurons.owner import config, plan, sizing
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import AgreementSpec, Manifest
 from neurons.protocol.records import Record
-from neurons.run import Draft
-from neurons.training.devices import Compute
-from neurons.training.text import read_corpus
-from neurons.training.workshop import Workshop
+from neurons.protocol.run import RunArtifacts
+from neurons.sandbox.arena import TEMPO_BLOCKS, Arena
+from neurons.sandbox.subnet import OWNER, VALIDATOR, hotkeys, throwaway_key
+from neurons.training.devices import DeviceConfig
+from neurons.training.factory import ModelFactory
 
 NAME = "pretrained"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -69,18 +69,18 @@ ROW = "{:18}{:14}{:>6}{:>8}{:>10}{:>9}{:>9}{:>10}{:>8}"
 HEADING = ROW.format("miner", "verdict", "AUC", "memory", "coverage", "gain", "slope", "gathered", "pay")
 
 
-class SharedNetwork(Workshop):
+class SharedNetwork(ModelFactory):
     """Miners take turns, and each turn begins by overwriting the working copy. So one serves them all."""
 
     network: nn.Module | None = None
 
-    def _network(self, manifest: Manifest, compute: Compute) -> nn.Module:
+    def _network(self, manifest: Manifest, compute: DeviceConfig) -> nn.Module:
         if self.network is None:
             self.network = super()._network(manifest, compute)
         return self.network
 
 
-def create(out: Path, args: argparse.Namespace, miners: int) -> Draft:
+def create(out: Path, args: argparse.Namespace, miners: int) -> RunArtifacts:
     """What `gauntlet data prepare` and `gauntlet run create` make of a text and a run.toml."""
     model = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
     settings = vars(args) | {"name": NAME, "model": json.dumps(model, ensure_ascii=False), "uids": 2 + miners}
@@ -95,11 +95,11 @@ def create(out: Path, args: argparse.Namespace, miners: int) -> Draft:
     )
     prepare([source], out / "data", options)
 
-    planned = plan.plan(wanted, sizing.Room(tempo_blocks=TEMPO_BLOCKS))
+    planned = plan.plan(wanted, sizing.ChainLimits(tempo_blocks=TEMPO_BLOCKS))
     planned = replace(planned, agreement=AgreementSpec(voters=hotkeys(args.seed, {VALIDATOR: 1})))
     owner, params = throwaway_key(args.seed, OWNER), planned.first_model()
     manifest = planned.manifest(owner.ss58_address, sparseloco.model_hash(params), start_block=1)
-    return Draft(sign(manifest, owner), planned.tokenizer, planned.shards, params)
+    return RunArtifacts(sign(manifest, owner), planned.tokenizer, planned.shards, params)
 
 
 def rows(record: Record, payout: Payout, names: Mapping[str, str]) -> Iterator[str]:
@@ -109,7 +109,7 @@ def rows(record: Record, payout: Payout, names: Mapping[str, str]) -> Iterator[s
     def auc(lift: float | None) -> str:
         return shown(None if lift is None else (1 + lift) / 2, ".2f")
 
-    readings = lifts.read(record.evidence.probe, dict.fromkeys(names, 1), claim_power=0.0)
+    readings = lifts.read(record.evidence.measurement, dict.fromkeys(names, 1), claim_power=0.0)
     gathered = {part.hotkey for part in record.proposed.updates}
     for entry in record.evidence.entries:
         if entry.hotkey in names:
@@ -119,7 +119,7 @@ def rows(record: Record, payout: Payout, names: Mapping[str, str]) -> Iterator[s
                 entry.verdict.code,
                 auc(reading.spans[0] if reading else None),
                 auc(reading.memory if reading else None),
-                shown(payout.merits[entry.hotkey].factors["coverage"], ".2f"),
+                shown(payout.peer_scores[entry.hotkey].factors["coverage"], ".2f"),
                 shown(reading.gain if reading else None, ".4f"),
                 shown(entry.slope, ".4f"),
                 "yes" if entry.hotkey in gathered else "no",
@@ -138,20 +138,20 @@ def misses(first_loss: float, last_loss: float, coverages: Sequence[tuple[str, f
 
 def play(arena: Arena) -> list[str]:
     """Print every window and the totals, and return what was missed."""
-    ledger, losses = arena.validator.journal.ledger, []
+    verifier, losses = arena.validator.record_log.verifier, []
     for record in arena.play():
         names = {seat.hotkeys[0]: f"{uid} {seat.strategy}" for uid, seat in enumerate(arena.seats, 2)}
         losses.append(record.loss)
         print(f"\nWindow {record.window}: held-out loss {record.loss:.4f}, {record.burned:.1%} burned")
-        print(HEADING, *rows(record, ledger.payout, names), sep="\n", flush=True)
+        print(HEADING, *rows(record, verifier.payout, names), sep="\n", flush=True)
 
-    last_loss = arena.validator.judge.held_out_loss()
+    last_loss = arena.validator.evaluator.held_out_loss()
     print(f"\nHeld-out loss: {losses[0]:.4f} at first, {last_loss:.4f} at the end")
     print(f"From window {arena.game.midway} on, with the mean honest miner as 1:")
     for name, result in zip(names.values(), arena.results(), strict=True):
         print(f"{name:18}compute {result['compute']:.2f}, pay {result['pay']:.2f}: {result['why']}")
-    merits = ledger.payout.merits
-    coverages = [(seat.strategy, merits[seat.hotkeys[0]].factors["coverage"]) for seat in arena.seats]
+    peer_scores = verifier.payout.peer_scores
+    coverages = [(seat.strategy, peer_scores[seat.hotkeys[0]].factors["coverage"]) for seat in arena.seats]
     return misses(losses[0], last_loss, coverages)
 
 
@@ -166,7 +166,7 @@ def run(args: argparse.Namespace) -> list[str]:
     out = folders.claim(args.out, NAME)
     with folders.logging_to(out, NAME):
         draft = create(out, args, len(field))
-        arena = Arena(out, draft, field, args.seed, micro_batch=MICRO_BATCH, workshop=SharedNetwork())
+        arena = Arena(out, draft, field, args.seed, micro_batch=MICRO_BATCH, factory=SharedNetwork())
         del draft  # it holds a whole model
         missed = play(arena)
     export = terminal.pasteable("export", out, "--out", out / "model", "--tokenizer-from", args.model)

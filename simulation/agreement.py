@@ -39,7 +39,7 @@ def main() -> None:
             for member in played.members[: len(STAKES)]:
                 member.site.health.reads_lost = options.lost
             kept = kept_weights(played, max(options.windows, SETTLING_WINDOWS + 1))
-            records = [auditor.ledger.count for auditor in played.auditors]
+            records = [auditor.verifier.count for auditor in played.auditors]
         print(f"Seed {seed}: kept", *(f"{share:.1%}" for share in kept), "with records", *records, flush=True)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 
 from neurons import protocol
-from neurons.audit.ledger import Ledger, Mismatch
 from neurons.protocol.documents import FormatError, sha256
 from neurons.protocol.records import Record
-from neurons.run import Run
+from neurons.protocol.run import Run
+from neurons.records.verifier import Mismatch, RecordVerifier
 from simulation.member import Member
 
 REMEMBERED = 16  # records
@@ -24,7 +24,7 @@ class Auditor:
 
     def __init__(self, validator: Member, run: Callable[[], Run], miners: Callable[[], list[Member]]) -> None:
         self.validator, self.run, self.miners = validator, run, miners
-        self.ledger = Ledger(run().signed, validator.hotkey)
+        self.verifier = RecordVerifier(run().signed, validator.hotkey)
         self.recent: deque[Record] = deque(maxlen=REMEMBERED)
         self.digest = ""  # of all that it has recorded
         self._written_digests: dict[str, str] = {}  # by key, since a bucket may lose them
@@ -32,27 +32,27 @@ class Auditor:
 
     def _written(self, key: str, data: bytes) -> None:
         run, name = self.run(), self.validator.name
-        if not key.startswith(run.keys.folder("records")):
+        if not key.startswith(run.paths.folder("records")):
             return
         if key in self._written_digests:
             if self._written_digests[key] != sha256(data):
                 raise Violation(f"{name} wrote over {key}")
             return
         self._written_digests[key] = sha256(data)
-        self.ledger.terms = run.terms
+        self.verifier.manifests = run.manifests
         try:
-            record = self.ledger.enter(int(key.removesuffix(".json").rpartition("/")[2]), data)
+            record = self.verifier.enter(int(key.removesuffix(".json").rpartition("/")[2]), data)
         except (Mismatch, FormatError) as error:
             raise Violation(f"the records of {name} do not replay: {error}") from error
         if not math.isclose(math.fsum([*record.weights.values(), record.burned]), 1, abs_tol=1e-6):
             raise Violation(f"the weights that {name} recorded do not sum to 1")
         self._require_fair(record)
         self.recent.append(record)
-        self.digest = sha256(f"{self.digest}{self.ledger.link}".encode())
+        self.digest = sha256(f"{self.digest}{self.verifier.link}".encode())
 
     def _require_fair(self, record: Record) -> None:
         """A miner with no trouble of its own must pass, once it has sealed or has passed the last time."""
-        since = self.run().terms.window(max(record.window - 1, 0)).open
+        since = self.run().manifests.window(max(record.window - 1, 0)).open
         for miner in self.miners():
             entry, last = (
                 record.entry(miner.hotkey),
@@ -61,10 +61,10 @@ class Auditor:
             if (
                 entry is None
                 or miner.troubled_at >= since
-                or not (entry.sealed or (last and last.verdict.ok))
+                or not (entry.committed or (last and last.verdict.ok))
             ):
                 continue
-            if not entry.verdict.ok or miner.hotkey in record.evidence.probe.forfeits:
+            if not entry.verdict.ok or miner.hotkey in record.evidence.measurement.no_shows:
                 raise Violation(
                     f"{self.validator.name} penalised {miner.name} in window {record.window} "
                     f"for no fault of its own: {entry.verdict}"

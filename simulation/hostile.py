@@ -6,7 +6,7 @@ from typing import cast
 
 import sparseloco
 from neurons.miner import Miner
-from neurons.node import Waits
+from neurons.node.base import BlockWaits
 from neurons.protocol.commitments import Kind
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
@@ -23,7 +23,7 @@ MINER_TRICKS = (
 class Rogue(Miner):
     trick = "honest"
 
-    def run_window(self, window: Window) -> Waits:
+    def run_window(self, window: Window) -> BlockWaits:
         bucket = cast(ToyBucket, self.store)
         world, site = bucket.world, bucket.site
         random = world.draws(site.name, window.number)
@@ -31,25 +31,25 @@ class Rogue(Miner):
         world.fired[f"miner: {trick}"] += 1
         site.serve = _server(site, trick, random.choice(["v0", "v1", "v2"]))
         if trick == "junk commitment":
-            self.chain.commit(random.randbytes(random.randrange(384)), window.seal)
+            self.chain.commit(random.randbytes(random.randrange(384)), window.commit)
         elif trick == "copy":
             yield window.open + 4
-            for seal in list(
-                self.run.board(self.chain, window.open + 4).of(Kind.SEAL, window.number).values()
+            for commit in list(
+                self.run.commitments(self.chain, window.open + 4).of(Kind.UPDATE, window.number).values()
             )[:1]:
                 self.chain.commit(
-                    self.run.commitment(Kind.SEAL, window, seal.digest, seal.address), window.seal
+                    self.run.commitment(Kind.UPDATE, window, commit.digest, commit.address), window.commit
                 )
         elif trick == "late":
-            yield window.seal
+            yield window.commit
             self.chain.commit(
-                self.run.commitment(Kind.SEAL, window, "ab" * 32, bucket.address), window.reveal
+                self.run.commitment(Kind.UPDATE, window, "ab" * 32, bucket.address), window.reveal
             )
         elif trick != "absent":
             yield from super().run_window(window)
 
     def train(self, window: Window) -> bytes | None:
-        payload, shapes = super().train(window), self.exchange.layout.shapes
+        payload, shapes = super().train(window), self.peer_client.layout.shapes
         if payload and self.trick in SCALES:
             update = {
                 name: SCALES[self.trick] * t for name, t in sparseloco.decompress(payload, shapes).items()
@@ -59,9 +59,11 @@ class Rogue(Miner):
             return payload[:-7]
         return pickle.dumps(shapes) if self.trick == "pickle" else payload
 
-    def seal(self, window: Window, upload: Upload) -> Waits:
+    def commit(self, window: Window, upload: Upload) -> BlockWaits:
         address = "http://nowhere" if self.trick == "bad address" else self.store.address
-        self.chain.commit(self.run.commitment(Kind.SEAL, window, upload.header.digest, address), window.seal)
+        self.chain.commit(
+            self.run.commitment(Kind.UPDATE, window, upload.header.digest, address), window.commit
+        )
         yield from ()  # it never tries again
 
     def prefetch(self, window: Window) -> None:

@@ -13,7 +13,7 @@ import torch
 from loguru import logger
 
 from neurons.chain.embedded import EmbeddedChain
-from neurons.service.roles import Role
+from neurons.runtime.roles import Role
 from simulation.member import KEEP_WINDOWS, Member
 from simulation.outside import Site, World
 from simulation.toy import CHECKPOINT_STEPS

@@ -11,16 +11,16 @@ from typing import TypeVar
 from greenlet import greenlet
 from loguru import logger
 
-from neurons.discovery import Finder
-from neurons.errors import Outage, UserError
-from neurons.local.subnet import throwaway_key
+from neurons.common.errors import Outage, UserError
+from neurons.common.signals import Stopped
 from neurons.miner import Miner
-from neurons.node import Node
-from neurons.run import Run
-from neurons.service.driver import Driver
-from neurons.service.roles import Means, Mining, Role
-from neurons.service.validating import Validating
-from neurons.stopping import Stopped
+from neurons.node.base import Node
+from neurons.protocol.discovery import RunFinder
+from neurons.protocol.run import Run
+from neurons.runtime.driver import Driver
+from neurons.runtime.roles import Mining, NodeResources, Role
+from neurons.runtime.validating import Validating
+from neurons.sandbox.subnet import throwaway_key
 from simulation.outside import Health, Killed, Site, ToyBucket, ToyChain, World
 
 Result = TypeVar("Result")
@@ -78,8 +78,8 @@ class Member:
     def _process(self) -> None:
         self.bucket = ToyBucket(self.world, self.site)
         chain = ToyChain(self.world, self.site, self.hotkey)
-        finder = Finder(chain, self.bucket, NETUID)
-        means = Means(
+        finder = RunFinder(chain, self.bucket, NETUID)
+        means = NodeResources(
             key=self.key, chain=chain, bucket=self.bucket, folder=self.folder, keep_windows=KEEP_WINDOWS
         )
         with logger.contextualize(node=self.name):
@@ -96,11 +96,11 @@ class Member:
             finally:
                 self.role, self._task, self.troubled_at = None, None, self.world.chain.head
 
-    def _build(self, run: Run, means: Means) -> Role:
+    def _build(self, run: Run, means: NodeResources) -> Role:
         role = Mining(run, means, 1, self.miner) if self.miner else Validating(run, means)
         role.node.data.in_background = _at_once
         if isinstance(role, Validating):
-            role.node.journal.snapshot_windows, role.backfill.at_a_time = SNAPSHOT_WINDOWS, 1
+            role.node.record_log.snapshot_windows, role.backfill.at_a_time = SNAPSHOT_WINDOWS, 1
         self.role = role
         return _Mortal(role)
 

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import sparseloco
+from neurons.common.errors import Outage
+from neurons.consensus.global_model import GlobalModel
 from neurons.consensus.history import HistoryReader
-from neurons.errors import Outage
-from neurons.exchange import Exchange
-from neurons.node import Node
-from neurons.protocol.commitments import Board, Kind
-from neurons.protocol.finality import Final
-from neurons.protocol.steps import Step
+from neurons.consensus.peers import PeerClient
+from neurons.node.base import Node
+from neurons.protocol.certificates import Final
+from neurons.protocol.commitments import Commitments, Kind
+from neurons.protocol.run import Run
+from neurons.protocol.steps import OuterStep
 from neurons.protocol.windows import Window
-from neurons.replica import Replica
-from neurons.run import Run
-from neurons.training.weights import Weights
+from neurons.training.master_params import MasterParams
 from simulation import toy
 from simulation.checks import Violation
 from simulation.member import Member
@@ -35,23 +35,23 @@ class Referee:
         self._known: dict[str, tuple[object, Final]] = {}  # each member's node, and the last head it knew
 
     def close(self, run: Run, window: Window) -> None:
-        voters, votes = run.terms.voters(window.number), Counter[str]()
-        board = Board.read(self.world.chain.state(window.close).slots, run.keys.run)
+        voters, votes = run.manifests.voters(window.number), Counter[str]()
+        board = Commitments.read(self.world.chain.state(window.close).slots, run.paths.run)
         for hotkey, vote in board.of(Kind.VOTE, window.number).items():
             votes[vote.digest] += voters.get(hotkey, 0)
         won = [digest for digest, weight in votes.items() if 2 * weight > sum(voters.values())]
         if won:
-            self._extend(run, Step.decode(self.world.steps[won[0]]))
+            self._extend(run, OuterStep.decode(self.world.steps[won[0]]))
         else:
             ended = self.head.applied >= run.manifest.outer.steps
             self.outcomes["after the end" if ended else "no winner"] += 1
-        if target := run.terms.rollbacks.get(window.number + 1):
+        if target := run.manifests.rollbacks.get(window.number + 1):
             if (target.model, target.applied) != (self.models[target.step], self._final[target.step].applied):
                 raise Violation("the owner was offered a checkpoint that was never final")
             self.outcomes["rollback"] += 1
             self.head = Final(step=target.step, window=window.number, applied=target.applied)
 
-    def _extend(self, run: Run, step: Step) -> None:
+    def _extend(self, run: Run, step: OuterStep) -> None:
         if step.parent != self.head.step or step.model != self.models.setdefault(step.parent, step.model):
             raise Violation(f"the winner of window {step.window} leaves the final history")
         if self.head.applied >= run.manifest.outer.steps:
@@ -67,7 +67,7 @@ class Referee:
         for member in members:
             if (node := member.node) is None:
                 continue
-            known, position = node.tracker.final, node.replica.position
+            known, position = node.tracker.final, node.global_model.position
             if known.step not in self._final or (position and position.step not in self._final):
                 raise Violation(f"{member.name} has left the final history")
             same_node, before = self._known.get(member.name, (None, known))
@@ -82,7 +82,7 @@ class Referee:
         for member in members:
             node = member.node
             if node and _takes_itself_to_be_at_the_head(node, window):
-                if sparseloco.model_hash(node.replica.params) != self.models.get(self.head.step):
+                if sparseloco.model_hash(node.global_model.params) != self.models.get(self.head.step):
                     raise Violation(f"{member.name} takes itself to be up to date, but holds another model")
             elif everyone:
                 raise Violation(f"{member.name} is still not at the head")
@@ -92,10 +92,12 @@ class Referee:
         store = ToyBucket(self.world, Site("newcomer"))
         run = replace(run, address="nowhere")
         history = HistoryReader(run, store, peers=[validator.bucket.address])
-        weights = Weights(toy.zeros())
-        replica = Replica(Exchange(run, store, weights.layout, block_time_s=12.0), history, weights)
+        weights = MasterParams(toy.zeros())
+        global_model = GlobalModel(
+            PeerClient(run, store, weights.layout, block_time_s=12.0), history, weights
+        )
         try:
-            replica.sync_to(self.head)
+            global_model.sync_to(self.head)
             for _ in history.ancestors(self.head.step):
                 pass
         except Outage as error:
@@ -109,4 +111,4 @@ def _takes_itself_to_be_at_the_head(node: Node, window: Window) -> bool:
     """A rollback moves the head without a tally, so in its window the node must also have asked for it."""
     if not node.up_to_date or node.tracker.tallied != window.number - 1:
         return False
-    return window.number not in node.run.terms.rollbacks or node.tracker.ballot.window == window.number
+    return window.number not in node.run.manifests.rollbacks or node.tracker.ballot.window == window.number

@@ -8,15 +8,15 @@ import torch
 
 import sparseloco
 from neurons.chain import ChainError
-from neurons.local.subnet import throwaway_key
+from neurons.checkpoint import checkpoint_files
+from neurons.protocol.certificates import Certificate, Certificates, Final, Result
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import sha256, sign, signature_of
-from neurons.protocol.finality import Certificate, Certificates, Final, Result
-from neurons.protocol.pointers import Catalog, Saved
-from neurons.protocol.steps import Step
+from neurons.protocol.pointers import Catalog, CheckpointInfo
+from neurons.protocol.run import Run
+from neurons.protocol.steps import OuterStep
 from neurons.protocol.windows import Window
-from neurons.run import Run
-from neurons.training import checkpoints
+from neurons.sandbox.subnet import throwaway_key
 from simulation import toy
 from simulation.outside import Hang, Site, ToyBucket, World
 
@@ -41,7 +41,7 @@ class Saboteur:
         self.params = {name: torch.randn(zeros.shape, generator=noise) for name, zeros in toy.zeros().items()}
         self.model = sparseloco.model_hash(self.params)
         self._trick = "silent"
-        self._shown: dict[str, Step] = {}  # its proposal, by reader
+        self._shown: dict[str, OuterStep] = {}  # its proposal, by reader
         self._friend = ""  # the reader whose version it votes for
         self._proposal = ""  # its key
 
@@ -49,19 +49,19 @@ class Saboteur:
         """Just before the others look for proposals. `head` is the true one."""
         random = self.world.draws(self.site.name, window.number)
         self._trick, self._friend = random.choice(self.tricks), random.choice(self.readers)
-        self._shown, self._proposal = {}, run.keys.proposal(window.number)
+        self._shown, self._proposal = {}, run.paths.proposal(window.number)
         self.world.fired[f"validator: {self._trick}"] += 1
         if self._trick == "silent":
             return
         digest = sha256(random.randbytes(8))
         if self._trick in ("own model", "own history"):
             digest = self._serve_own_model(run.at(window.number), window, head)
-        elif seen := [Step.decode(data) for data in self._copies(self._proposal)]:
+        elif seen := [OuterStep.decode(data) for data in self._copies(self._proposal)]:
             fair = random.choice(seen)
             self._shown = {reader: self._bent(fair, random) for reader in self.readers}
             if self._trick not in ("withholds", "equivocates"):
                 digest = (step := self._shown[self._friend]).digest
-                self.site.objects[run.keys.step(digest)] = step.encode()
+                self.site.objects[run.paths.step(digest)] = step.encode()
         vote = Commitment.decode(run.commitment(Kind.VOTE, window, digest, self.bucket.address, head))
         if self._trick == "claims a later head":
             vote = replace(vote, head_window=window.number - 1, head=digest[:16])
@@ -74,22 +74,22 @@ class Saboteur:
         """With all that would make it final if anyone else had signed: a step, checkpoint and certificate."""
         parent = head.step if self._trick == "own model" else run.id
         applied = min(head.applied, run.manifest.outer.steps - 1)
-        step = Step(parent=parent, window=window.number, model=self.model, applied=applied, updates=())
+        step = OuterStep(parent=parent, window=window.number, model=self.model, applied=applied, updates=())
         final = Final(step=step.digest, window=window.number, applied=applied)
         result = Result(run=run.id, revision=run.revision, final=final, model=self.model)
         signature = signature_of(result.digest, self.key)
         forged = dict.fromkeys([*run.manifest.voters, self.hotkey], signature)
         certificates = Certificates(certificates=(Certificate(result=result, signatures=forged),))
-        saved = Saved(model=self.model, applied=applied, window=window.number)
+        saved = CheckpointInfo(model=self.model, applied=applied, window=window.number)
         catalog = Catalog(run=run.id, validator=self.hotkey, checkpoints=(saved,))
-        checkpoints.save(self.bucket, run.keys, self.params)
-        self.bucket.write(run.keys.step(step.digest), step.encode())
-        self.bucket.write(run.keys.latest_certificates, certificates.encode())
-        self.bucket.write(run.keys.catalog, sign(catalog, self.key).data)
+        checkpoint_files.save(self.bucket, run.paths, self.params)
+        self.bucket.write(run.paths.step(step.digest), step.encode())
+        self.bucket.write(run.paths.latest_certificates, certificates.encode())
+        self.bucket.write(run.paths.catalog, sign(catalog, self.key).data)
         self._shown = dict.fromkeys(self.readers, step)
         return step.digest
 
-    def _bent(self, step: Step, random: Random) -> Step:
+    def _bent(self, step: OuterStep, random: Random) -> OuterStep:
         shuffled = tuple(random.sample(step.updates, len(step.updates)))
         changes: dict[str, dict[str, object]] = {
             "equivocates": {"updates": shuffled},

@@ -44,7 +44,7 @@ def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result
         digests = [played.referee.head.step, *(auditor.digest for auditor in played.auditors)]
         result.fingerprint = sha256("".join(digests).encode())[:16]
         result.fired, result.outcomes = played.world.fired, played.referee.outcomes
-        result.outcomes["records"] = sum(auditor.ledger.count for auditor in played.auditors)
+        result.outcomes["records"] = sum(auditor.verifier.count for auditor in played.auditors)
     logger.remove()
     result.cpu_s = time.process_time() - began
     return result
@@ -53,7 +53,7 @@ def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result
 def _show_log(played: Trial, level: str) -> None:
     def show(line: object) -> None:
         record = line.record  # type: ignore[attr-defined]
-        window = played.run.terms.at(head := played.world.chain.head)
+        window = played.run.manifests.at(head := played.world.chain.head)
         place = f"{window.number:4} +{head - window.open:<2} {record['extra'].get('node', '-'):3}"
         print(place, record["message"], file=sys.stderr)
 

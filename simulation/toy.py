@@ -11,7 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, Pre
 
 import sparseloco
 from gauntlet.policies.hardened_v3 import HardenedV3
-from neurons.local.subnet import hotkeys
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import (
     AgreementSpec,
@@ -22,8 +21,9 @@ from neurons.protocol.manifest import (
     OuterSpec,
     ShardSpec,
 )
+from neurons.protocol.run import RunArtifacts
 from neurons.protocol.windows import Timing
-from neurons.run import Draft
+from neurons.sandbox.subnet import hotkeys
 from neurons.training import shards
 
 NAME = "gauntlet-toy"
@@ -72,7 +72,7 @@ def draft(
     voters: Mapping[str, int] | None,
     steps: int = ENDLESS,
     **changes: object,
-) -> Draft:
+) -> RunArtifacts:
     """`voters` are weights by members' names, or None for the owner alone. `changes` are to the manifest."""
     training, held_out, files = _data()
     params = zeros()
@@ -94,4 +94,4 @@ def draft(
     )
     manifest = manifest.model_copy(update=changes)
     agreement = manifest.agreement.model_copy(update={"voters": voters and hotkeys(0, voters)})
-    return Draft(sign(manifest.model_copy(update={"agreement": agreement}), owner), b"", files, params)
+    return RunArtifacts(sign(manifest.model_copy(update={"agreement": agreement}), owner), b"", files, params)

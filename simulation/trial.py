@@ -15,16 +15,16 @@ from neurons import protocol
 from neurons.chain import ChainError
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.consensus.history import HistoryReader
-from neurons.local.subnet import OWNER, hotkeys, throwaway_key
 from neurons.miner import Miner
 from neurons.owner.amend import rollback_targets
-from neurons.protocol import keys
+from neurons.protocol import paths
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import sign
 from neurons.protocol.pointers import Pointer
+from neurons.protocol.run import Run
 from neurons.protocol.windows import Window
-from neurons.run import Run
+from neurons.sandbox.subnet import OWNER, hotkeys, throwaway_key
 from simulation import toy
 from simulation.checks import Auditor, Violation
 from simulation.hostile import Rogue
@@ -107,7 +107,7 @@ class Trial:
     def play(self, windows: int, storms: bool = True, must_move: bool = True) -> None:
         """Raises Violation, or whatever a node did not survive."""
         for _ in range(windows):
-            window = self.run.terms.window(self.number)
+            window = self.run.manifests.window(self.number)
             if storms:
                 self._turn_weather()
             self._play(window, everyone=must_move and self._recovered(RECOVERY_WINDOWS))
@@ -135,7 +135,7 @@ class Trial:
 
     def amend(self, train_blocks: int | None = None) -> None:
         self.world.fired["amendment"] += 1
-        random, phases = self.weather.random, self.run.terms.revisions[-1].timing.phases
+        random, phases = self.weather.random, self.run.manifests.revisions[-1].timing.phases
         phases = phases.model_copy(update={"train_blocks": train_blocks or random.choice([18, 20, 22])})
         self.sign_amendment(burn=random.uniform(0.05, 0.5), k=random.choice([256, 384, 512]), phases=phases)
 
@@ -159,11 +159,11 @@ class Trial:
     def _rollback_is_lost(self) -> bool:
         """Whether a storm has destroyed every copy of the checkpoint that the owner went back to."""
         head, validators = self.referee.head, self.validators()
-        if head.window + 1 not in self.run.terms.rollbacks or any(
+        if head.window + 1 not in self.run.manifests.rollbacks or any(
             v.node and v.node.up_to_date for v in validators
         ):
             return False
-        index = self.run.keys.checkpoint_index(self.referee.models[head.step])
+        index = self.run.paths.checkpoint_index(self.referee.models[head.step])
         return not any(index in v.site.objects or (v.folder / index).exists() for v in validators)
 
     def _end_stall(self) -> None:
@@ -178,11 +178,11 @@ class Trial:
 
     def sign_amendment(self, **terms: object) -> None:
         run, window = self.run, self.number + NOTICE_WINDOWS
-        last = Amendment.restating(run.terms.revisions[-1], window)
-        change = last.model_copy(update={"back_to": run.terms.rollbacks.get(window), **terms})
-        amendments = Amendments(run=run.id, owner=self.owner.hotkey, changes=(*run.terms.changes, change))
+        last = Amendment.restating(run.manifests.revisions[-1], window)
+        change = last.model_copy(update={"back_to": run.manifests.rollbacks.get(window), **terms})
+        amendments = Amendments(run=run.id, owner=self.owner.hotkey, changes=(*run.manifests.changes, change))
         signed = sign(amendments, self.owner.key)
-        self.run, self.owner.site.objects[run.keys.amendments] = replace(run, amendments=signed), signed.data
+        self.run, self.owner.site.objects[run.paths.amendments] = replace(run, amendments=signed), signed.data
 
     def _recovered(self, after: int) -> bool:
         return not self._stormy and self.number >= max(self._calm_since, 0) + after
@@ -241,8 +241,8 @@ class Trial:
         pointer = Pointer(
             owner=owner.hotkey, genesis=genesis, netuid=NETUID, block=0, run=run.id, protocol=protocol.VERSION
         )
-        owner.bucket.write(keys.pointer(genesis, NETUID), sign(pointer, owner.key).data)
-        hello = run.commitment(Kind.HELLO, run.terms.window(0), NO_DIGEST, owner.bucket.address)
+        owner.bucket.write(paths.pointer(genesis, NETUID), sign(pointer, owner.key).data)
+        hello = run.commitment(Kind.HELLO, run.manifests.window(0), NO_DIGEST, owner.bucket.address)
         chain.commit(owner.hotkey, hello, expires=1)
         return run
 

@@ -24,7 +24,7 @@ def threads():
 
 @pytest.fixture(scope="module")
 def minio(tmp_path_factory):
-    from neurons.local.minio import Minio
+    from neurons.sandbox.localnet.minio import Minio
     from tests import servers
 
     servers.minio_binary()

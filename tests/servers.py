@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from neurons.errors import UserError
-from neurons.local import tools
+from neurons.common.errors import UserError
+from neurons.sandbox.localnet import tools
 
 
 def minio_binary() -> Path:

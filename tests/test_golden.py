@@ -7,31 +7,32 @@ import pytest
 import torch
 
 import sparseloco
-from gauntlet import draws, gather, scoring
-from neurons.audit.replay import replay
-from neurons.local.subnet import throwaway_key
-from neurons.protocol.amendments import Amendments, Terms
+from gauntlet import draws, loss_score, selection
+from neurons.checkpoint import checkpoint_files
+from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
+from neurons.protocol.certificates import Certificates, Final
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import FormatError, read_signed
-from neurons.protocol.finality import Certificates, Final
-from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
+from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog, Pointer
 from neurons.protocol.progress import Cause, Progress, Stall
 from neurons.protocol.snapshots import Snapshot
-from neurons.protocol.steps import Step
+from neurons.protocol.steps import OuterStep
 from neurons.protocol.uploads import Upload
+from neurons.replay.replay import replay
+from neurons.sandbox.subnet import throwaway_key
 from neurons.storage.folder import FolderStore
-from neurons.training import checkpoints, resume, shards
-from neurons.training.inner import Trainer
+from neurons.training import saved_state, shards
+from neurons.training.trainer import Trainer
 
 V1 = Path(__file__).parent / "golden" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 OPTIONS = V1.with_name("v2") / "options"
 VOTERS = V1.with_name("v4") / "voters"
 SHAPES = {"matrix": (66, 70), "vector": (130,), "scalar": ()}
-KEYS = Keys("0123456789abcdef")
+KEYS = RunPaths("0123456789abcdef")
 STORE = FolderStore(V1, "bucket")
 
 
@@ -58,21 +59,26 @@ def test_payloads_and_the_step_that_they_make(backend):
 
 
 def test_an_upload_its_seal_and_its_step():
-    seal = Commitment.decode((V1 / "commitment.bin").read_bytes())
-    upload = Upload.decode((V1 / "upload.bin").read_bytes(), seal.digest)
-    step = Step.decode((V1 / "step.json").read_bytes())
-    assert (seal.kind, seal.run, seal.window, seal.address) == (Kind.SEAL, KEYS.run, 7, "folder:bucket")
+    commit = Commitment.decode((V1 / "commitment.bin").read_bytes())
+    upload = Upload.decode((V1 / "upload.bin").read_bytes(), commit.digest)
+    step = OuterStep.decode((V1 / "step.json").read_bytes())
+    assert (commit.kind, commit.run, commit.window, commit.address) == (
+        Kind.UPDATE,
+        KEYS.run,
+        7,
+        "folder:bucket",
+    )
     assert (upload.header.doc.window, upload.header.doc.slices, upload.header.doc.sync) == (
         7,
         2,
         (0.5, -1.25),
     )
     assert upload.payload == (V1 / "payload-17.bin").read_bytes()
-    assert (step.digest, step.applied, step.updates[0].header) == (EXPECTED["step"], 5, seal.digest)
+    assert (step.digest, step.applied, step.updates[0].header) == (EXPECTED["step"], 5, commit.digest)
 
 
 def test_a_checkpoint():
-    loaded = checkpoints.load(STORE, STORE.address, KEYS, EXPECTED["checkpoint"], pattern(1))
+    loaded = checkpoint_files.load(STORE, STORE.address, KEYS, EXPECTED["checkpoint"], pattern(1))
     assert all(torch.equal(loaded[name], tensor) for name, tensor in pattern(3).items())
 
 
@@ -90,8 +96,8 @@ def test_a_shard():
 def test_a_manifest_a_tip_and_records(policy):
     result = replay(V1 / policy)
     assert (result.mismatch, result.accounts.windows) == (None, 5)
-    assert (result.ledger.manifest.policy.name, result.ledger.manifest.policy.version) == (policy, 1)
-    assert result.ledger.run == EXPECTED[policy]["run"]
+    assert (result.verifier.manifest.policy.name, result.verifier.manifest.policy.version) == (policy, 1)
+    assert result.verifier.run == EXPECTED[policy]["run"]
     assert [round(miner.paid, 9) for miner in result.accounts.miners()] == EXPECTED[policy]["paid"]
 
 
@@ -101,9 +107,9 @@ def test_draws():
         "number": draws.number("seed", "label", 1),
         "data": assignment.sequences(3, 1)[:4],
         "assigned": assignment.assigned_sample(3, 1, "seal")[:4],
-        "control": assignment.control_sample("seal")[:4],
-        "gather": gather.line_up(dict.fromkeys("abcde", 0.0), "seed"),
-        "order": scoring.order({"a": 0, "b": 0, "c": 9, "d": 0, "e": 0}, 5, "seed"),
+        "control": assignment.random_sample("seal")[:4],
+        "gather": selection.line_up(dict.fromkeys("abcde", 0.0), "seed"),
+        "order": loss_score.order({"a": 0, "b": 0, "c": 9, "d": 0, "e": 0}, 5, "seed"),
     }
 
 
@@ -111,20 +117,20 @@ def test_amendments_a_pointer_and_a_catalog():
     folder = V1 / "amended"
     result = replay(folder)
     assert (result.mismatch, result.accounts.windows, result.outdated) == (None, 4, [])
-    terms = result.ledger.terms
+    terms = result.verifier.manifests
     last = terms.revisions[-1]
     assert (last.policy.name, last.burn, last.inner.steps, last.outer.k) == ("paper", 0.5, 3, 512)
     assert [terms.window(number).open for number in (1, 2, 3)] == [31, 61, 106]
     pointer = read_signed(Pointer, (folder / "pointer.json").read_bytes()).doc
-    assert (pointer.run, pointer.netuid, pointer.block, pointer.protocol) == (result.ledger.run, 7, 12, 1)
+    assert (pointer.run, pointer.netuid, pointer.block, pointer.protocol) == (result.verifier.run, 7, 12, 1)
     (saved,) = read_signed(Catalog, (folder / "catalog.json").read_bytes()).doc.checkpoints
-    assert (saved.model, saved.applied, saved.window) == (result.ledger.last.proposed.model, 3, 3)
+    assert (saved.model, saved.applied, saved.window) == (result.verifier.last.proposed.model, 3, 3)
 
 
 def test_a_miners_state():
     manifest = read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc
     trainer = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1)
-    saved = resume.load(V1 / "miner.safetensors", "ab" * 32, "miner", trainer)
+    saved = saved_state.load(V1 / "miner.safetensors", "ab" * 32, "miner", trainer)
     assert saved.upload.encode() == (V1 / "upload.bin").read_bytes()
     assert saved.windows == (saved.upload.header.doc.window,)
     values = {"error": 0.5, "step": 7.0, "exp_avg": 0.25, "exp_avg_sq": 0.125}
@@ -136,12 +142,12 @@ def test_a_miners_state():
 def test_records_of_version_2_under_hardened_v2():
     folder = V1.with_name("v2")
     result, expected = replay(folder / "hardened"), json.loads((folder / "expected.json").read_text())
-    assert (result.mismatch, result.accounts.windows, result.ledger.manifest.policy.version) == (None, 8, 2)
+    assert (result.mismatch, result.accounts.windows, result.verifier.manifest.policy.version) == (None, 8, 2)
     assert [round(miner.paid, 9) for miner in result.accounts.miners()] == expected["paid"]
-    evidence = result.ledger.last.evidence
-    assert all(score.trace.earlier for score in evidence.probe.scores)
-    assert [probe.step for probe in evidence.others] == [0.25]
-    assert [entry.sealed_at for entry in evidence.entries] == expected["sealed_at"]
+    evidence = result.verifier.last.evidence
+    assert all(score.trace.earlier for score in evidence.measurement.scores)
+    assert [measurement.step for measurement in evidence.others] == [0.25]
+    assert [entry.committed_at for entry in evidence.entries] == expected["sealed_at"]
 
 
 def test_a_manifest_and_amendments_under_hardened_v3():
@@ -149,7 +155,7 @@ def test_a_manifest_and_amendments_under_hardened_v3():
     result, expected = replay(folder / "hardened"), json.loads((folder / "expected.json").read_text())
     assert (result.mismatch, result.accounts.windows) == (None, 3)
     assert [round(miner.paid, 9) for miner in result.accounts.miners()] == expected["paid"]
-    terms = result.ledger.terms
+    terms = result.verifier.manifests
     assert [(m.policy.version, m.policy.gather_share) for m in terms.revisions] == [(3, 0.75), (3, 0.5)]
     assert [terms.drift_bound(0, applied) for applied in (0, 5, 19)] == pytest.approx(expected["drift"])
     assert (terms.revisions[0].agreement.quorum, terms.voters(2)) == (0.1, {})
@@ -168,16 +174,18 @@ def test_a_manifest_of_version_2():
     )
     assert [manifest.learning_rate(applied, 1) for applied in range(10)] == pytest.approx(expected["rates"])
     assert [Assignment(manifest, "seed", applied).sequences(3, 1) for applied in (6, 7)] == expected["data"]
-    assert Assignment(manifest, "seed", 7).control_sample("seal") == expected["control"]
+    assert Assignment(manifest, "seed", 7).random_sample("seal") == expected["control"]
 
 
 def test_a_miners_state_of_version_2():
     manifest, path = (
         read_signed(Manifest, (OPTIONS / "manifest.json").read_bytes()).doc,
-        OPTIONS / resume.STATE,
+        OPTIONS / saved_state.STATE,
     )
     trainer = Trainer(torch.nn.ModuleList([torch.nn.Linear(3, 2)]), manifest, micro_batch=1)
-    assert resume.load(path, "ab" * 32, "miner", trainer) == resume.Saved(windows=(), upload=None)
+    assert saved_state.load(path, "ab" * 32, "miner", trainer) == saved_state.SavedState(
+        windows=(), upload=None
+    )
     assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
         "error/0.weight": 0.5,
         "momentum/0.weight": 0.75,
@@ -190,21 +198,23 @@ def test_a_miners_state_of_version_2():
 
 def test_a_miners_state_of_version_3(tmp_path):
     manifest = read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc
-    path = V1.with_name("v3") / resume.STATE
+    path = V1.with_name("v3") / saved_state.STATE
     trainer = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1)
-    assert resume.load(path, "ab" * 32, "miner", trainer) == resume.Saved(windows=(5,), upload=None)
+    assert saved_state.load(path, "ab" * 32, "miner", trainer) == saved_state.SavedState(
+        windows=(5,), upload=None
+    )
     values = {"error": 0.5, "step": 7.0, "exp_avg": 0.25, "exp_avg_sq": 0.125}
     assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
         f"{kind}/{name}": value for kind, value in values.items() for name in ("weight", "bias")
     }
-    resume.save(tmp_path / "state", "ab" * 32, "miner", trainer, 5)
+    saved_state.save(tmp_path / "state", "ab" * 32, "miner", trainer, 5)
     assert (tmp_path / "state").read_bytes() == path.read_bytes()
 
 
 def voters_and_terms():
     manifest = read_signed(Manifest, (VOTERS / "manifest.json").read_bytes())
     amendments = read_signed(Amendments, (VOTERS / "amendments.json").read_bytes())
-    return [throwaway_key(0, name).ss58_address for name in "vw"], Terms(manifest, amendments)
+    return [throwaway_key(0, name).ss58_address for name in "vw"], ManifestHistory(manifest, amendments)
 
 
 def test_a_manifest_and_amendments_with_voters_and_a_rollback():
@@ -237,11 +247,11 @@ def test_a_vote_its_certificate_and_a_validators_progress():
 
 def test_an_origin_and_a_snapshot():
     result = replay(V1 / "heir")
-    ledger, snapshot = result.ledger, read_signed(Snapshot, (V1 / "heir/snapshot.json").read_bytes()).doc
-    assert (result.mismatch, result.windows, ledger.origin.last.window) == (None, 2, 9)
-    assert (snapshot.records, snapshot.recent[-1], snapshot.next_window) == (2, ledger.link, 12)
-    assert list(snapshot.standings) == list(ledger.payout.standings)
-    for identity, standing in ledger.payout.standings.items():
+    verifier, snapshot = result.verifier, read_signed(Snapshot, (V1 / "heir/snapshot.json").read_bytes()).doc
+    assert (result.mismatch, result.windows, verifier.origin.last.window) == (None, 2, 9)
+    assert (snapshot.records, snapshot.recent[-1], snapshot.next_window) == (2, verifier.link, 12)
+    assert list(snapshot.standings) == list(verifier.payout.standings)
+    for identity, standing in verifier.payout.standings.items():
         held = snapshot.standings[identity]
         assert (held.lifts, held.traces.spans) == (standing.lifts, standing.traces.spans)
         assert held.rating.ordinal == pytest.approx(standing.rating.ordinal)  # exp differs between machines

@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from gauntlet import ratings
-from gauntlet.evidence import Evidence, Frozen, Identity, Probe, mean
+from gauntlet.evidence import Evidence, Frozen, Identity, Measurement, mean
 from gauntlet.ratings import Rating
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -84,7 +84,7 @@ Standings = Mapping[Identity, Standing]
 
 
 @dataclass(frozen=True)
-class Merit:
+class PeerScore:
     """A miner's claim on one window's pay, and the named figures that it was made from."""
 
     points: float
@@ -123,7 +123,7 @@ class Rules(Frozen):
         """Everyone's standing after this window."""
 
     @abstractmethod
-    def merits(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Merit]:
+    def peer_scores(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, PeerScore]:
         """Everyone's claim on this window's pay."""
 
     @property
@@ -140,7 +140,7 @@ class Rules(Frozen):
         """The share of what error feedback can hold, up to which a tensor passes whatever that ratio."""
         return 0.0
 
-    def setback(self, standing: Standing | None, merit: Merit | None, incentive: float) -> float:
+    def setback(self, standing: Standing | None, peer_score: PeerScore | None, incentive: float) -> float:
         """How far back in the gather line a miner's last record puts it. At 0 its incentive decides."""
         return 0.0
 
@@ -148,15 +148,15 @@ class Rules(Frozen):
         """Whether a miner's record keeps it out of the gather set, whatever its incentive."""
         return False
 
-    def lacks(self, probe: Probe) -> str | None:
+    def lacks(self, measurement: Measurement) -> str | None:
         """What this policy needs that the probe does not hold."""
-        if probe.step != self.step:
-            return f"losses at step={self.step:g} (they were measured at {probe.step:g})"
-        if len(probe.control_before) != self.sample:
-            return f"losses on sample={self.sample} sequences (there are {len(probe.control_before)})"
+        if measurement.step != self.step:
+            return f"losses at step={self.step:g} (they were measured at {measurement.step:g})"
+        if len(measurement.random_before) != self.sample:
+            return f"losses on sample={self.sample} sequences (there are {len(measurement.random_before)})"
         if (wanted := self.trace_method) is None:
             return None
-        if (held := probe.tracing) is None:
+        if (held := measurement.tracing) is None:
             return "traces: losses at sequences' ends and on earlier data, and slopes by part of the model"
         if TraceMethod(parts=held.parts, memory_windows=held.memory_windows, sample=held.sample) != wanted:
             return (
@@ -168,18 +168,18 @@ class Rules(Frozen):
 
     def evidence_for(self, evidence: Evidence) -> Evidence:
         """Another policy's evidence, with the probe that suits this one. Raises NotRecorded."""
-        if (missing := self.lacks(evidence.probe)) is None:
+        if (missing := self.lacks(evidence.measurement)) is None:
             return evidence
-        for probe in evidence.others:
-            if self.lacks(probe) is None:
-                return evidence.model_copy(update={"probe": probe})
+        for measurement in evidence.others:
+            if self.lacks(measurement) is None:
+                return evidence.model_copy(update={"measurement": measurement})
         raise NotRecorded(missing)
 
     def match_by_size(
         self, standings: Mapping[str, Standing], evidence: Evidence
     ) -> tuple[dict[str, Standing], dict[str, int]]:
         """Everyone's standing after the window's matches, and the size at which each drawn miner played."""
-        after, gains = dict(standings), loss_scores(evidence.probe)
+        after, gains = dict(standings), loss_scores(evidence.measurement)
         slices = {entry.hotkey: entry.slices for entry in evidence.entries}
         # One match for each size, since more data makes a better update without any more skill.
         # A miner that served no header has shown no size, and plays among the smallest.
@@ -194,7 +194,7 @@ class Rules(Frozen):
         return {hotkey: replace(standings[hotkey], rating=rating) for hotkey, rating in after.items()}
 
 
-def loss_scores(probe: Probe) -> dict[str, float]:
+def loss_scores(measurement: Measurement) -> dict[str, float]:
     """The paper's LossScore, L(θ) − L(θ − cαΔ) on the control sample. A forfeit ranks last."""
-    scores = {score.hotkey: mean(probe.gains(score)[1]) for score in probe.scores}
-    return scores | dict.fromkeys(probe.forfeits, ratings.FORFEIT)
+    scores = {score.hotkey: mean(measurement.gains(score)[1]) for score in measurement.scores}
+    return scores | dict.fromkeys(measurement.no_shows, ratings.FORFEIT)

@@ -18,8 +18,8 @@ from gauntlet.evidence import Evidence
 from gauntlet.policies.base import (
     Lag,
     Lifts,
-    Merit,
     NormRange,
+    PeerScore,
     ProbeStep,
     RatingBeta,
     Rules,
@@ -54,20 +54,20 @@ class HardenedV1(Rules):
     bonus: Share = 0.05
 
     def update(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Standing]:
-        probe, (after, sizes) = evidence.probe, self.match_by_size(standings, evidence)
-        for score in probe.scores:
-            assigned, control = probe.gains(score)
+        measurement, (after, sizes) = evidence.measurement, self.match_by_size(standings, evidence)
+        for score in measurement.scores:
+            assigned, control = measurement.gains(score)
             scale = sizes[score.hotkey] ** self.claim_power
             variance = scale * scale * chance_variance(len(assigned), len(control))
             after[score.hotkey] = self._add(after[score.hotkey], scale * lift(assigned, control), variance)
-        for hotkey in probe.forfeits:
+        for hotkey in measurement.no_shows:
             # No better than nothing, and no better than its record: hiding never mends a bad one.
             lifts = after[hotkey].lifts
             nothing = min(0.0, lifts.total / lifts.count) if lifts.count else 0.0
             after[hotkey] = self._add(after[hotkey], nothing, chance_variance(self.sample, self.sample))
         return after
 
-    def merits(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Merit]:
+    def peer_scores(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, PeerScore]:
         proofs = {hotkey: self.proof(standing.lifts) for hotkey, standing in standings.items()}
         # Only those that work set the bar, so a crowd of idle hotkeys cannot lower it.
         workers = [e for e in evidence.entries if e.verdict.ok and proofs[e.hotkey] >= self.proof_floor]
@@ -77,17 +77,17 @@ class HardenedV1(Rules):
             size: median(standings[e.hotkey].rating.mu for e in workers if e.slices == size)
             for size in {e.slices for e in workers}
         }
-        merits = {}
+        peer_scores = {}
         for entry in evidence.entries:
             rating = standings[entry.hotkey].rating
             slices = entry.slices if entry.verdict.ok else 0
             coverage = min(proofs[entry.hotkey] / full, 1.0)
             standing = self.standing(rating, typical_mu.get(entry.slices, rating.mu))
-            merits[entry.hotkey] = Merit(
+            peer_scores[entry.hotkey] = PeerScore(
                 slices * coverage * coverage * standing,
                 {"slices": slices, "coverage": coverage, "standing": standing, "rating": rating.ordinal},
             )
-        return merits
+        return peer_scores
 
     def proof(self, lifts: Lifts) -> float:
         """The mean lift, less what luck could explain."""

@@ -19,8 +19,8 @@ from gauntlet.policies import lifts
 from gauntlet.policies.base import (
     Lag,
     Lifts,
-    Merit,
     NormRange,
+    PeerScore,
     ProbeStep,
     RatingBeta,
     Rules,
@@ -95,19 +95,19 @@ class HardenedV2(Rules):
         return standing.traces.lapses > 0
 
     def update(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Standing]:
-        probe, (after, sizes) = evidence.probe, self.match_by_size(standings, evidence)
-        readings = lifts.read(probe, sizes, self.claim_power)
+        measurement, (after, sizes) = evidence.measurement, self.match_by_size(standings, evidence)
+        readings = lifts.read(measurement, sizes, self.claim_power)
         field = self._field(list(readings.values()))
         after = {hotkey: self._carried_over(standing, field) for hotkey, standing in after.items()}
         for hotkey, reading in readings.items():
             after[hotkey] = self._scored(after[hotkey], reading, field, sizes[hotkey])
-        for hotkey in probe.forfeits:
+        for hotkey in measurement.no_shows:
             after[hotkey] = self._forfeited(after[hotkey], field, sizes[hotkey])
         for hotkey in self._screened_uphill(evidence.entries) - sizes.keys():
             after[hotkey] = _lapsed(after[hotkey])
         return after
 
-    def merits(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Merit]:
+    def peer_scores(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, PeerScore]:
         passed = [entry for entry in evidence.entries if entry.verdict.ok]
         proved = {hotkey for hotkey, standing in standings.items() if self._beats_luck(standing.lifts)}
         # Only those that work set a yardstick, so a crowd of idle hotkeys cannot lower it.
@@ -127,7 +127,7 @@ class HardenedV2(Rules):
             for size in {entry.slices for entry in sound}
         }
 
-        merits = {}
+        peer_scores = {}
         for entry in evidence.entries:
             standing = standings[entry.hotkey]
             own, rating = standing.traces, standing.rating
@@ -145,10 +145,10 @@ class HardenedV2(Rules):
                 "standing": _unit(max(ranked, ratio(own.gain) / self.useful_share)),
                 "clear": float(not own.lapses),
             }
-            merits[entry.hotkey] = Merit(
+            peer_scores[entry.hotkey] = PeerScore(
                 math.prod(factors.values()), {**factors, "coverage": coverage, "rating": rating.ordinal}
             )
-        return merits
+        return peer_scores
 
     def _field(self, readings: Sequence[Reading]) -> Reading:
         """What good work read in this window."""

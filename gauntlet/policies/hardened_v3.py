@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from gauntlet.policies.base import Merit, Share, Standing
+from gauntlet.policies.base import PeerScore, Share, Standing
 from gauntlet.policies.hardened_v2 import HardenedV2
 
 QUALITIES = "worth", "breadth", "memory", "size", "standing", "clear"
@@ -22,9 +22,9 @@ class HardenedV3(HardenedV2):
     def tensor_drift(self) -> float:
         return self.max_drift
 
-    def setback(self, standing: Standing | None, merit: Merit | None, incentive: float) -> float:
-        if not (standing and merit and standing.lifts.count):
+    def setback(self, standing: Standing | None, peer_score: PeerScore | None, incentive: float) -> float:
+        if not (standing and peer_score and standing.lifts.count):
             return 0.0 if incentive else 1.0  # only the other validators can vouch for it
         # Just after an amendment, the merit is another policy's and lacks these.
-        proved = math.prod(merit.factors.get(name, 1.0) for name in QUALITIES)
+        proved = math.prod(peer_score.factors.get(name, 1.0) for name in QUALITIES)
         return 0.0 if proved >= self.gather_share else 1 - proved

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gauntlet.evidence import Probe, Score, mean
+from gauntlet.evidence import LossScore, Measurement, mean
 from gauntlet.policies.hardened import chance_variance, lift
 
 # More data leaves less trace on each sequence. A faint trace, far from its ceiling, falls as the root.
@@ -28,18 +28,18 @@ class Reading:
     norm: float
 
 
-def read(probe: Probe, slices: Mapping[str, int], claim_power: float) -> dict[str, Reading]:
-    return {s.hotkey: _reading(probe, s, slices[s.hotkey], claim_power) for s in probe.scores}
+def read(measurement: Measurement, slices: Mapping[str, int], claim_power: float) -> dict[str, Reading]:
+    return {s.hotkey: _reading(measurement, s, slices[s.hotkey], claim_power) for s in measurement.scores}
 
 
-def _reading(probe: Probe, score: Score, slices: int, claim_power: float) -> Reading:
-    trace, tracing = score.trace, probe.tracing
-    whole = [np.array(gains) for gains in probe.gains(score)]
+def _reading(measurement: Measurement, score: LossScore, slices: int, claim_power: float) -> Reading:
+    trace, tracing = score.trace, measurement.tracing
+    whole = [np.array(gains) for gains in measurement.gains(score)]
     first, last, parts, memory = whole, whole, tuple[float, ...](), None
     if trace and tracing:  # a record that lacks them is judged on whole sequences
         assigned_ends = np.subtract(trace.assigned_before, trace.assigned_after).reshape(2, -1)
-        control_ends = np.subtract(tracing.control_before, trace.control_after).reshape(2, -1)
-        first, last = ([assigned_ends[end], control_ends[end]] for end in (0, 1))
+        random_ends = np.subtract(tracing.random_before, trace.random_after).reshape(2, -1)
+        first, last = ([assigned_ends[end], random_ends[end]] for end in (0, 1))
         parts = tuple(slices**FAINT_POWER * part for part in trace.parts)
         if past := trace.earlier:
             gains = np.subtract(past.before, past.after)

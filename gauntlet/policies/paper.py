@@ -9,8 +9,8 @@ from pydantic import Field
 from gauntlet.evidence import Code, Evidence, mean
 from gauntlet.policies.base import (
     Lag,
-    Merit,
     NormRange,
+    PeerScore,
     ProbeStep,
     RatingBeta,
     Rules,
@@ -35,9 +35,9 @@ class PaperV1(Rules):
     power: Annotated[float, Field(ge=1, le=8)] = 2.0
 
     def update(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Standing]:
-        after = {**standings, **self.match(standings, loss_scores(evidence.probe))}
-        for score in evidence.probe.scores:
-            assigned, control = map(mean, evidence.probe.gains(score))
+        after = {**standings, **self.match(standings, loss_scores(evidence.measurement))}
+        for score in evidence.measurement.scores:
+            assigned, control = map(mean, evidence.measurement.gains(score))
             sign = (assigned > control) - (assigned < control)
             own_work = self.decay * after[score.hotkey].own_work + (1 - self.decay) * sign
             after[score.hotkey] = replace(after[score.hotkey], own_work=own_work)
@@ -47,7 +47,7 @@ class PaperV1(Rules):
                 after[entry.hotkey] = replace(after[entry.hotkey], own_work=self.penalty * own_work)
         return after
 
-    def merits(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Merit]:
+    def peer_scores(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, PeerScore]:
         # Each factor stops at 0, or two negatives would make a good score.
         scores = {h: max(s.own_work, 0.0) * max(s.rating.ordinal, 0.0) for h, s in standings.items()}
         # The owner and the validators are registered too, but are not the lowest miner.
@@ -58,7 +58,7 @@ class PaperV1(Rules):
         ]
         lowest = min((scores[hotkey] for hotkey in miners), default=0.0)
         return {
-            hotkey: Merit(
+            hotkey: PeerScore(
                 max(scores[hotkey] - lowest, 0.0) ** self.power,
                 {"own_work": standing.own_work, "rating": standing.rating.ordinal},
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import sparseloco
 from neurons.miner import Miner
-from neurons.node import Waits
+from neurons.node.base import BlockWaits
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
 from neurons.training.model import Params
@@ -55,21 +55,21 @@ class Player(Miner):
 
     def delta(self, batches: Iterable[Tensor]) -> Params:
         """θ − θ_local after one step on each batch."""
-        start = self.replica.params
-        self.trainer.train(start, self.replica.head.applied, batches)
+        start = self.global_model.params
+        self.trainer.train(start, self.global_model.head.applied, batches)
         return {name: start[name] - param for name, param in self.trainer.params.items()}
 
     def pack(self, update: Mapping[str, Tensor]) -> bytes:
         """Without error feedback."""
-        return sparseloco.Compressor(self.exchange.layout.shapes, self.manifest.outer.k).compress(update)
+        return sparseloco.Compressor(self.peer_client.layout.shapes, self.manifest.outer.k).compress(update)
 
     def unpack(self, payload: bytes) -> Params:
-        return sparseloco.decompress(payload, self.exchange.layout.shapes)
+        return sparseloco.decompress(payload, self.peer_client.layout.shapes)
 
-    def seal(self, window: Window, upload: Upload) -> Waits:
-        waits = super().seal(window, upload)
+    def commit(self, window: Window, upload: Upload) -> BlockWaits:
+        waits = super().commit(window, upload)
         if self.game.open_uploads:
-            self.store.write(self.run.keys.upload(window.number), upload.encode())
+            self.store.write(self.run.paths.upload(window.number), upload.encode())
         return waits
 
     # Both only spare or inform an operator, and would take a third of the arena's time.

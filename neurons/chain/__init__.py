@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from neurons.errors import Outage
+from neurons.common.errors import Outage
 
 MAX_COMMITMENT_BYTES = 384  # three fields of 128
 

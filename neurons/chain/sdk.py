@@ -13,7 +13,7 @@ from neurons.chain.rpc.connection import Substrate
 from neurons.chain.rpc.endpoints import Endpoint
 from neurons.chain.rpc.link import Call, Link
 from neurons.chain.rpc.pacing import Clock, Pacer
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 
 T = TypeVar("T")
 INCLUSION_BLOCKS = 3  # how long each try of a write waits, beyond the timeout

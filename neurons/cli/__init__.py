@@ -10,8 +10,8 @@ import typer
 from neurons.cli import auditing, operate, own, reporting, using
 from neurons.cli import data as corpus
 from neurons.cli.options import Json
-from neurons.errors import Outage, UserError, exit_code
-from neurons.text import plain
+from neurons.common.errors import Outage, UserError, exit_code
+from neurons.common.sanitize import sanitize
 
 DEFAULT_FIELD = "honest=4,noise=1,copier=1,late=1,stale=1,lazy=1"
 
@@ -169,7 +169,7 @@ def main(*command: str) -> None:
     try:
         app([*command, *sys.argv[1:]], prog_name="gauntlet")
     except (UserError, Outage) as error:
-        from neurons.service.logs import redact
+        from neurons.runtime.logs import redact
 
-        print(f"Error: {plain(redact(str(error)))}", file=sys.stderr)
+        print(f"Error: {sanitize(redact(str(error)))}", file=sys.stderr)
         sys.exit(exit_code(error))

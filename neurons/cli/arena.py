@@ -17,14 +17,14 @@ from gauntlet.evidence import Frozen
 from gauntlet.policies import LATEST, Policy
 from gauntlet.policies.base import Share
 from neurons.cli import demo, folders, terminal
-from neurons.errors import UserError
-from neurons.files import write_whole
+from neurons.common.config_files import assignments
+from neurons.common.errors import UserError
+from neurons.common.files import write_whole
+from neurons.corpus.text import read_corpus
 from neurons.owner.config import parse
-from neurons.training.text import read_corpus
-from neurons.typed import assignments
 
 if TYPE_CHECKING:
-    from neurons.arena.field import Arena
+    from neurons.sandbox.arena import Arena
 
 DEFAULT_HONEST = 5
 # The demo's, and variations that would make the default game too long.
@@ -58,23 +58,23 @@ def command(request: Request, out: Path | None, show_list: bool, as_json: bool) 
     with console.status("Loading torch and tokenizing"):
         import torch
 
-        from neurons.arena import field
+        from neurons.sandbox import arena
 
         torch.set_num_threads(min(torch.get_num_threads(), demo.MAX_THREADS))
         known = _strategies(request.files)
         if not show_list:
             names = _field(request.miners, list(known))
-            rule = _rule(request, hotkeys=sum(field.Seat(name).kind.hotkeys for name in names))
+            rule = _rule(request, hotkeys=sum(arena.Seat(name).kind.hotkeys for name in names))
             corpus = read_corpus(request.data, demo.MAX_CHARACTERS)
-            draft = field.draft(corpus, names, request.windows, request.seed, rule.policy, rule.burn)
+            draft = arena.draft(corpus, names, request.windows, request.seed, rule.policy, rule.burn)
     if show_list:
         return _list(console, known, as_json)
     with ExitStack() as stack:
         folder = folders.claim(out or Path(stack.enter_context(tempfile.TemporaryDirectory())), "arena")
         stack.enter_context(folders.logging_to(folder, "arena"))
         other = next(policy for name, policy in LATEST.items() if name != request.policy)
-        arena = field.Arena(folder, draft, names, request.seed, also=other if out else None)
-        summary = _play(console, arena, terminal.plain(corpus.name))
+        game = arena.Arena(folder, draft, names, request.seed, also=other if out else None)
+        summary = _play(console, game, terminal.sanitize(corpus.name))
         if out:
             write_whole(out / RESULTS, json.dumps(summary).encode())
             console.print(
@@ -122,7 +122,7 @@ def _rule(request: Request, hotkeys: int) -> Rule:
 def _list(console: Console, known: dict[str, str], as_json: bool) -> int:
     table = terminal.table("strategy", "what it does", numbers=())
     for name, line in known.items():
-        table.add_row(terminal.plain(name), terminal.plain(line))
+        table.add_row(terminal.sanitize(name), terminal.sanitize(line))
     console.print(table)
     if as_json:
         print(json.dumps({"strategies": known}))
@@ -151,7 +151,7 @@ def _play(console: Console, arena: "Arena", corpus: str) -> dict[str, Any]:
             console.print(f"window {record.window + 1}/{game.windows}  loss {record.loss:.3f}")
     miners: list[Any] = arena.results()
     _show(console, miners, game.windows - game.midway)
-    loss_end = arena.validator.judge.held_out_loss()
+    loss_end = arena.validator.evaluator.held_out_loss()
     console.print(
         f"\nFrom window {game.midway} on, with the mean honest miner as 1. {arena.burned:.0%} of the pay was "
         f"burned. The held-out loss went from {losses[0]:.2f} to {loss_end:.2f}."
@@ -173,7 +173,7 @@ def _show(console: Console, miners: Sequence[dict[str, Any]], counted: int) -> N
         compute, pay = miner["compute"], miner["pay"]
         beats = not miner["strategy"].startswith("honest") and pay > max(FAIR_PAY * compute, IDLE_PAY)
         table.add_row(
-            terminal.plain(miner["strategy"]),
+            terminal.sanitize(miner["strategy"]),
             f"{compute:.2f}",
             f"{pay:.2f}",
             Text(f"{pay / compute:.2f}" if compute else "-", "bold red" if beats else ""),

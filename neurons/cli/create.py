@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.progress import track
 
 from neurons.cli import terminal, voters_view
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.owner import config
-from neurons.service import checks, logs
-from neurons.service.settings import Settings
-from neurons.service.station import NAME_CHARACTERS, Station
+from neurons.runtime import checks, logs
+from neurons.runtime.context import NAME_CHARACTERS, NodeContext
+from neurons.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from neurons.owner.plan import Plan
-    from neurons.run import Run
+    from neurons.protocol.run import Run
 
 DEFAULT_FILE = Path("run.toml")
 
@@ -47,31 +47,31 @@ def command(
     wanted = config.load(file, preset, overrides | ({} if name is None else {"name": name}))
     console = terminal.console(as_json)
     logger.remove()
-    with Station(settings) as station:
+    with NodeContext(settings) as context:
         online = not dry_run or bool(settings.network or settings.chain_endpoint)
         if not dry_run:
-            checks.require_owner(station)
+            checks.require_owner(context)
         with console.status("Checking the run"):
             from neurons.owner import plan, sizing
 
             room = (
-                sizing.Room.on(station.chain, station.chain.commitment_budget_bytes())
+                sizing.ChainLimits.on(context.chain, context.chain.commitment_budget_bytes())
                 if online
-                else sizing.Room()
+                else sizing.ChainLimits()
             )
-            planned = plan.plan(wanted, room, station.finder if online else None)
+            planned = plan.plan(wanted, room, context.finder if online else None)
         summary = _describe(console, planned, room.block_time_s) | _project(console, planned)
         if dry_run:
-            summary |= _rehearse(console, station, online, planned, replace)
+            summary |= _rehearse(console, context, online, planned, replace)
         else:
-            summary |= _publish(console, station, planned, replace)
+            summary |= _publish(console, context, planned, replace)
     if as_json:
         print(json.dumps({"run": None, "published": False} | summary))
 
 
 def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, object]:
     from neurons.protocol import summary
-    from neurons.training.footprint import size
+    from neurons.training.memory_estimate import size
 
     wanted, phases, footprint = plan.config, plan.phases, plan.footprint
     tokens, window_s = plan.data.sequences * plan.data.sequence_length, phases.window_blocks * block_time_s
@@ -88,7 +88,7 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
         f"Window  {terminal.phases(phases)}, {terminal.duration(window_s)}",
         f"Length  {wanted.outer.steps:,} steps, at least {terminal.duration(wanted.outer.steps * window_s)}",
     ]
-    console.print("\n".join(map(terminal.plain, lines)), soft_wrap=True)
+    console.print("\n".join(map(terminal.sanitize, lines)), soft_wrap=True)
     return {
         "name": wanted.name,
         "parameters": footprint.parameters,
@@ -102,7 +102,7 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
 
 def _project(console: Console, plan: "Plan") -> dict[str, object]:
     from neurons.owner.projection import Projection
-    from neurons.training.footprint import size
+    from neurons.training.memory_estimate import size
 
     phases, every = plan.phases, plan.config.agreement.checkpoint_steps
     cost = Projection.of(plan.config, plan.footprint, phases, plan.data.sequence_length, plan.data.uids)
@@ -126,15 +126,15 @@ def _project(console: Console, plan: "Plan") -> dict[str, object]:
 
 
 def _tell_voters(
-    console: Console, station: Station, online: bool, plan: "Plan", run: "Run | None"
+    console: Console, context: NodeContext, online: bool, plan: "Plan", run: "Run | None"
 ) -> dict[str, object]:
     """`run` is the published one, if there is one, since its voters may have been amended."""
-    owner = station.graph.owner_hotkey if online else _known_hotkey(station)
+    owner = context.graph.owner_hotkey if online else _known_hotkey(context)
     if run:
-        voters: dict[str, int] | None = run.terms.voters(run.terms.at(station.chain.head()).number)
+        voters: dict[str, int] | None = run.manifests.voters(run.manifests.at(context.chain.head()).number)
     else:
         voters = plan.agreement.voters or ({owner: 1} if owner else None)
-    others = voters_view.non_voters(voters, station.chain) if online and voters else []
+    others = voters_view.non_voters(voters, context.chain) if online and voters else []
     _say(
         console,
         "\n".join(["", *voters_view.describe(voters, owner), *voters_view.describe_non_voters(others)]),
@@ -142,16 +142,16 @@ def _tell_voters(
     return {"voters": list(voters) if voters else "owner", "non_voters": others}
 
 
-def _known_hotkey(station: Station) -> str | None:
+def _known_hotkey(context: NodeContext) -> str | None:
     """A dry run asks for no password."""
     with suppress(UserError, OSError):
-        if not station.wallet.hotkey_file.is_encrypted():
-            return station.hotkey
+        if not context.wallet.hotkey_file.is_encrypted():
+            return context.hotkey
     return None
 
 
 def _rehearse(
-    console: Console, station: Station, online: bool, plan: "Plan", replace: bool
+    console: Console, context: NodeContext, online: bool, plan: "Plan", replace: bool
 ) -> dict[str, object]:
     """It needs no wallet or bucket."""
     from neurons.owner.backups import Backups
@@ -159,9 +159,9 @@ def _rehearse(
 
     intent = None
     if online:
-        folder = station.settings.state_dir.expanduser() / station.graph.owner_hotkey[:NAME_CHARACTERS]
-        intent = Intent(plan, Backups(station.finder, folder=folder), replace)
-    voters = _tell_voters(console, station, online, plan, intent.same if intent else None)
+        folder = context.settings.state_dir.expanduser() / context.graph.owner_hotkey[:NAME_CHARACTERS]
+        intent = Intent(plan, Backups(context.finder, folder=folder), replace)
+    voters = _tell_voters(console, context, online, plan, intent.same if intent else None)
     ends, refusal = (intent.ends, intent.refusal()) if intent else (None, None)
     if refusal:
         _say(console, f"\nWithout --dry-run it would be refused, since {refusal}.")
@@ -172,7 +172,7 @@ def _rehearse(
     return voters | {"replaces": ends.id if ends else None, "needs_replace": refusal is not None}
 
 
-def _publish(console: Console, station: Station, plan: "Plan", replace: bool) -> dict[str, object]:
+def _publish(console: Console, context: NodeContext, plan: "Plan", replace: bool) -> dict[str, object]:
     from neurons.owner.publish import Publisher
 
     def progress(digests: list[str]) -> Iterable[str]:
@@ -180,18 +180,18 @@ def _publish(console: Console, station: Station, plan: "Plan", replace: bool) ->
             digests, "Uploading data", console=console, transient=True, disable=not console.is_terminal
         )
 
-    publisher = Publisher(station.finder, station.bucket, station.key, progress, station.folder)
+    publisher = Publisher(context.finder, context.bucket, context.key, progress, context.folder)
     published = publisher.publish(plan, replace)
-    run, first = published.run, published.run.terms.window(0)
+    run, first = published.run, published.run.manifests.window(0)
     restored = [] if published.is_new else published.written
-    voters = _tell_voters(console, station, True, plan, run)
+    voters = _tell_voters(console, context, True, plan, run)
     console.print()
     if published.replaced:
         _say(console, f"Run {published.replaced} has been replaced.")
     if published.is_new:
         # The manifest fixes the start, and a long or resumed upload can outlast it.
-        if first.open <= (head := station.chain.head()):
-            first = run.terms.window(run.terms.at(head).number + 1)
+        if first.open <= (head := context.chain.head()):
+            first = run.manifests.window(run.manifests.at(head).number + 1)
         _say(console, f"Published run {run.id}. Window {first.number} opens at block {first.open:,}.")
         if first.number:
             _say(console, "The earlier windows passed during the upload, and used up no steps.")
@@ -215,4 +215,4 @@ def _publish(console: Console, station: Station, plan: "Plan", replace: bool) ->
 
 
 def _say(console: Console, line: str) -> None:
-    console.print("\n".join(map(terminal.plain, logs.redact(line).split("\n"))), soft_wrap=True)
+    console.print("\n".join(map(terminal.sanitize, logs.redact(line).split("\n"))), soft_wrap=True)

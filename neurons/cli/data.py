@@ -83,7 +83,7 @@ def _prepare(
         result = prepare(inputs, out, options, show)
     console = terminal.console(as_json)
     for line in _lines(result, out):
-        console.print(terminal.plain(line), soft_wrap=True)
+        console.print(terminal.sanitize(line), soft_wrap=True)
     if as_json:
         print(json.dumps(_summary(result, out)))
 

@@ -11,11 +11,11 @@ from rich.console import Console
 from gauntlet.policies import LATEST
 from neurons import report
 from neurons.cli import demo_view, folders, terminal
-from neurons.errors import Outage, UserError
-from neurons.training.text import Corpus, read_corpus
+from neurons.common.errors import Outage, UserError
+from neurons.corpus.text import Corpus, read_corpus
 
 if TYPE_CHECKING:
-    from neurons.local.demo import Demo
+    from neurons.sandbox.demo import Demo
 
 STRATEGY_NAMES = ("honest", "noise", "copier", "late", "stale", "lazy")
 MAX_MINERS = 254  # a subnet's 256 uids, less the owner and the validator
@@ -39,7 +39,7 @@ def command(
     with console.status("Loading torch and tokenizing"):
         import torch  # only now, so that a bad option is refused at once
 
-        from neurons.local.demo import Demo, draft
+        from neurons.sandbox.demo import Demo, draft
 
         torch.set_num_threads(min(torch.get_num_threads(), MAX_THREADS))
         drafted = draft(corpus, len(strategies), windows, seed, LATEST[policy])
@@ -83,11 +83,11 @@ def parse_field(text: str, names: Sequence[str] = STRATEGY_NAMES) -> list[str]:
 
 def _play(console: Console, demo: "Demo", corpus: Corpus, out: Path, as_json: bool) -> int:
     demo_view.introduce(console, demo, corpus)
-    losses = [*demo_view.watch(console, demo), demo.validator.judge.held_out_loss()]
+    losses = [*demo_view.watch(console, demo), demo.validator.evaluator.held_out_loss()]
     hashes = demo.honest_hashes()
     demo_view.conclude(console, demo, losses, hashes)
     page = report.write(str(out), out / REPORT, demo.strategies)
-    console.print(f"Report         {terminal.plain(str(page))}", soft_wrap=True)
+    console.print(f"Report         {terminal.sanitize(str(page))}", soft_wrap=True)
     demo_view.point_to_replay(console, out)
     summary = demo_view.summary(demo, losses, hashes, out) | {"report": str(page)}
     if as_json:

@@ -8,11 +8,11 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from neurons.audit.accounts import Accounts, gathered_in
 from neurons.cli import terminal
+from neurons.corpus.text import Corpus
 from neurons.protocol.records import Record
-from neurons.run import Run
-from neurons.training.text import Corpus
+from neurons.protocol.run import Run
+from neurons.replay.accounts import Accounts, gathered_in
 
 BAR_WIDTH = 24
 WAITING = "Training the first window. The first run also compiles the kernels."
@@ -39,12 +39,12 @@ def introduce(console: Console, demo: Show, corpus: Corpus) -> None:
     tokens = manifest.data.sequences * manifest.data.sequence_length
     lines = [
         f"Model   a Llama of {demo.parameters:,} parameters",
-        f"Data    {tokens:,} tokens from {'the start of ' * corpus.cut}{terminal.plain(corpus.name)}",
+        f"Data    {tokens:,} tokens from {'the start of ' * corpus.cut}{terminal.sanitize(corpus.name)}",
         f"Subnet  miners: {len(demo.strategies)}, places in the gather set: {manifest.outer.gathered}, "
         f"policy: {manifest.policy.name}",
     ]
     if corpus.skipped:
-        example = terminal.plain(corpus.skipped[0].name)
+        example = terminal.sanitize(corpus.skipped[0].name)
         lines.insert(2, f"        skipped files that are not text: {len(corpus.skipped)}, such as {example}")
     console.print("\n".join(lines), end="\n\n", soft_wrap=True)
 
@@ -109,7 +109,7 @@ def summary(demo: Show, losses: Sequence[float], hashes: Sequence[str], out: Pat
 
 
 def _progress(demo: Show, record: Record) -> str:
-    terms = demo.run.terms
+    terms = demo.run.manifests
     epoch = terms.window(record.window).close // demo.tempo_blocks - terms.window(0).open // demo.tempo_blocks
     return f"window {record.window + 1:>{len(str(demo.windows))}}/{demo.windows}  epoch {epoch + 1}"
 

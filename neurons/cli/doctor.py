@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.text import Text
 
 from neurons.cli import terminal
-from neurons.errors import Caution, Outage, UserError
-from neurons.service import checks, logs, run_files
-from neurons.service.settings import Settings
-from neurons.service.station import Station
+from neurons.common.errors import Caution, Outage, UserError
+from neurons.runtime import checks, logs, run_files
+from neurons.runtime.context import NodeContext
+from neurons.runtime.settings import Settings
 
 ROLES = ("miner", "validator")
 STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
@@ -28,15 +28,15 @@ def command(settings: Settings, role: str | None, quick: bool, as_json: bool) ->
     if role not in (None, *ROLES):
         raise UserError(f"--role is {role!r}; choose {' or '.join(ROLES)}")
     console, findings = terminal.console(as_json), dict[str, Finding]()
-    with Station(settings) as station:
-        station.require_subnet()  # without one it is bad usage, not a failed check
+    with NodeContext(settings) as context:
+        context.require_subnet()  # without one it is bad usage, not a failed check
         for check in _checks(settings, quick):
             if role is None and "registration" in findings:
                 owns = (
-                    findings["registration"].result == "ok" and station.hotkey == station.graph.owner_hotkey
+                    findings["registration"].result == "ok" and context.hotkey == context.graph.owner_hotkey
                 )
                 role = "validator" if owns else "miner"
-            findings[check.name] = _examine(check, station, role or "miner", findings)
+            findings[check.name] = _examine(check, context, role or "miner", findings)
             _show(console, findings[check.name])
     failed = [finding.name for finding in findings.values() if finding.result == "fail"]
     console.print(f"\nNot ready as a {role}: {', '.join(failed)}." if failed else f"\nReady as a {role}.")
@@ -50,7 +50,7 @@ def _checks(settings: Settings, quick: bool) -> Iterator[checks.Check]:
 
     import torch  # only now, so that the first lines come at once
 
-    from neurons.service import machine
+    from neurons.runtime import machine
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -61,11 +61,11 @@ def _checks(settings: Settings, quick: bool) -> Iterator[checks.Check]:
         yield from machine.SLOW
 
 
-def _examine(check: checks.Check, station: Station, role: str, earlier: dict[str, Finding]) -> Finding:
+def _examine(check: checks.Check, context: NodeContext, role: str, earlier: dict[str, Finding]) -> Finding:
     if lacking := [name for name in check.needs if earlier[name].result in ("fail", "skip")]:
         return Finding(check.name, "skip", f"needs: {lacking[0]}")
     try:
-        result, message = "ok", check.test(station, role)
+        result, message = "ok", check.test(context, role)
     except Caution as caution:
         result, message = "warn", str(caution)
     except (UserError, Outage) as error:
@@ -77,5 +77,5 @@ def _show(console: Console, finding: Finding) -> None:
     """One line, left to the terminal to wrap, so that a command in it can be pasted."""
     result = f"{finding.result:<4}", STYLES[finding.result]
     console.print(
-        Text.assemble(result, f"  {finding.name:<13}  {terminal.plain(finding.message)}"), soft_wrap=True
+        Text.assemble(result, f"  {finding.name:<13}  {terminal.sanitize(finding.message)}"), soft_wrap=True
     )

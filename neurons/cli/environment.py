@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dotenv.parser import parse_stream
 
-from neurons.errors import UserError
-from neurons.typed import read_small, unknown
+from neurons.common.config_files import read_small, unknown
+from neurons.common.errors import UserError
 
 DEFAULT = Path(".env")
 

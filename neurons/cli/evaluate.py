@@ -8,20 +8,20 @@ from time import sleep
 
 from rich.console import Console
 
-from neurons import stopping
-from neurons.audit.ledger import Mismatch
-from neurons.audit.places import Bucket
 from neurons.cli import terminal
 from neurons.cli import trained_view as view
 from neurons.cli.report import BUCKET_POLL_S, FOLDER_POLL_S
-from neurons.trained import texts
-from neurons.trained.evaluation import Evaluation, Examiner
-from neurons.trained.following import follow
-from neurons.trained.harness import Harness, Tasks
-from neurons.trained.losses import perplexity
-from neurons.trained.model import Trained, Whence
-from neurons.trained.sampling import Sampling
-from neurons.training.text import Corpus
+from neurons.common import signals
+from neurons.corpus.text import Corpus
+from neurons.export import texts
+from neurons.export.evaluation import Evaluation, Examiner
+from neurons.export.following import follow
+from neurons.export.harness import Harness, Tasks
+from neurons.export.losses import perplexity
+from neurons.export.model import Trained, Whence
+from neurons.export.sampling import Sampling
+from neurons.records.places import Bucket
+from neurons.records.verifier import Mismatch
 
 NOTABLE = 0.01  # a relative difference from the record that no device or precision explains
 
@@ -101,10 +101,10 @@ def _follow(console: Console, examiner: Examiner) -> tuple[int, dict[str, object
     def tell() -> None:
         found = _examine(examiner)
         rows.append(_json(found, examiner))
-        console.print(terminal.plain(_row(found, trained.manifest.outer.steps)), soft_wrap=True)
+        console.print(terminal.sanitize(_row(found, trained.manifest.outer.steps)), soft_wrap=True)
 
     def wait() -> None:
-        stopping.check()
+        signals.check()
         sleep(poll_s)
 
     view.line(console, "Run", f"{trained.manifest.name} ({trained.run[:16]})")
@@ -113,7 +113,7 @@ def _follow(console: Console, examiner: Examiner) -> tuple[int, dict[str, object
         for _ in follow(trained, wait, view.warn):
             tell()
         console.print("The schedule has ended.")
-    except stopping.Stopped as stop:
+    except signals.Stopped as stop:
         console.print("Stopped.")
         code = 128 + stop.signal
     except Mismatch as mismatch:

@@ -6,14 +6,14 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from neurons.audit.ledger import Mismatch
-from neurons.audit.places import is_address
 from neurons.cli import terminal
-from neurons.errors import UserError
+from neurons.common.errors import UserError
+from neurons.records.choice import Choice, Wanted, choose, default_target
+from neurons.records.places import is_address
+from neurons.records.verifier import Mismatch
 from neurons.report import telling
-from neurons.report.choice import Choice, Wanted, choose, default_target
 from neurons.report.history import HOTKEY, UID, History
-from neurons.service.settings import Settings
+from neurons.runtime.settings import Settings
 
 SPOOL_BYTES = 2**20
 
@@ -31,18 +31,18 @@ def command(
     who, target = _in_order(who, target)
     if target is None:
         target, reason = default_target(Path(os.environ.get("GAUNTLET_STATE_DIR") or Settings.state_dir))
-        console.print(f"Reading {terminal.plain(target)}, {reason}", soft_wrap=True)
+        console.print(f"Reading {terminal.sanitize(target)}, {reason}", soft_wrap=True)
     with tempfile.SpooledTemporaryFile(SPOOL_BYTES, "w+", encoding="utf-8") as spool:
         history = History(who, spool)
         with console.status("Checking the records"):
             choice = _read(history, Wanted(target, run, validator, local_buckets))
         for line in choice.describe() if choice else ():
-            console.print(terminal.plain(line), soft_wrap=True)
+            console.print(terminal.sanitize(line), soft_wrap=True)
         for text, style in telling.tell(history, last):
-            console.print(terminal.plain(text), style=style, soft_wrap=True)
+            console.print(terminal.sanitize(text), style=style, soft_wrap=True)
         if history.mismatch:
             message = f"Mismatch: {history.mismatch}. Only the windows before that are told of."
-            terminal.console(as_json=True).print(terminal.plain(message), style="bold red", soft_wrap=True)
+            terminal.console(as_json=True).print(terminal.sanitize(message), style="bold red", soft_wrap=True)
         if as_json:
             _print_json(history, choice, last)
     return 1 if history.mismatch else 0
@@ -101,8 +101,8 @@ def _print_json(history: History, choice: Choice | None, last: int) -> None:
         "matches": mismatch is None,
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
         "source": choice and choice.walk.source.name,
-        "run": choice and choice.walk.ledger.run,
-        "validator": choice and choice.walk.ledger.validator,
+        "run": choice and choice.walk.verifier.run,
+        "validator": choice and choice.walk.verifier.validator,
     }
     # Through a console, which exits as the other commands do when its reader goes away.
     out = terminal.console(as_json=False)

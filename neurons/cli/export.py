@@ -9,12 +9,12 @@ from rich.console import Console
 
 from neurons.cli import terminal
 from neurons.cli import trained_view as view
-from neurons.errors import UserError
+from neurons.common.errors import UserError
+from neurons.export import huggingface, losses
+from neurons.export.card import Loss
+from neurons.export.model import Trained, Whence
+from neurons.export.vocabulary import Vocabulary
 from neurons.storage.fetch import NotFound
-from neurons.trained import export, losses
-from neurons.trained.card import Loss
-from neurons.trained.model import Trained, Whence
-from neurons.trained.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +34,11 @@ def command(whence: Whence, out: Path, request: Request, as_json: bool) -> int:
         vocabulary = Vocabulary.of(trained.tokenizer_json, trained.manifest.model)
         if request.tokenizer_from is not None:
             vocabulary = vocabulary.dressed(request.tokenizer_from)
-        with export.drafting(out) as draft:
+        with huggingface.drafting(out) as draft:
             view.reach(console, trained, request.step)
             loss = _loss(console, trained, request)
             with console.status("Writing the folder"):
-                loader = export.write(trained, vocabulary, loss, draft, request.shard_bytes)
+                loader = huggingface.write(trained, vocabulary, loss, draft, request.shard_bytes)
     view.describe(console, trained)
     view.line(console, "Held out", loss)
     view.line(console, "Exported", out)
@@ -69,7 +69,7 @@ def _loss(console: Console, trained: Trained, request: Request) -> Loss:
 
 
 def _advise(trained: Trained, vocabulary: Vocabulary, loader: str, request: Request) -> None:
-    if loader != export.AUTO:
+    if loader != huggingface.AUTO:
         view.warn(
             f"For a {trained.manifest.model.architecture} model, AutoTokenizer splits text by rules that are "
             f"not this run's. Load the tokenizer with {loader}, as the model card does."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loguru import logger
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 
 RUNS = Path("runs")
 

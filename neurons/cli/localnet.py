@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 from loguru import logger
 from rich.console import Console
 
-from neurons import stopping
 from neurons.cli import demo, demo_view, folders, terminal
-from neurons.errors import UserError
-from neurons.local import drill, tools
-from neurons.training.text import Corpus, read_corpus
+from neurons.common import signals
+from neurons.common.errors import UserError
+from neurons.corpus.text import Corpus, read_corpus
+from neurons.sandbox.localnet import kill_schedule, tools
 
 if TYPE_CHECKING:
-    from neurons.local.localnet import Localnet
-    from neurons.local.witness import Findings
+    from neurons.sandbox.localnet.network import Localnet
+    from neurons.sandbox.localnet.record_check import Findings
 
 MAX_MINERS = 32  # each is a process with torch in it
 
@@ -39,7 +39,7 @@ def command(request: Request, out: Path | None, install: bool, as_json: bool) ->
     strategies = demo.parse_field(request.miners)
     if len(strategies) > MAX_MINERS:
         raise UserError(f"--miners has {len(strategies)} miners; give up to {MAX_MINERS}, or use the demo")
-    kills = drill.parse(request.kill, request.windows, request.validators, strategies)
+    kills = kill_schedule.parse(request.kill, request.windows, request.validators, strategies)
     demo.require_policy(request.policy)
     if out is not None:
         folders.require_free(out)
@@ -51,9 +51,9 @@ def command(request: Request, out: Path | None, install: bool, as_json: bool) ->
 
     console = terminal.console(as_json)
     try:
-        with stopping.on_signals():
+        with signals.on_signals():
             with console.status("Loading torch and tokenizing"):
-                from neurons.local.localnet import Localnet, Replaced, Shape, default_block_time_s
+                from neurons.sandbox.localnet.network import Localnet, Replaced, Shape, default_block_time_s
 
                 shape = Shape(
                     windows=request.windows,
@@ -75,7 +75,7 @@ def command(request: Request, out: Path | None, install: bool, as_json: bool) ->
                     "The nodes are moving to your new run. `status` shows it, and Ctrl-C stops them."
                 )
                 net.idle()
-    except stopping.Stopped as stop:
+    except signals.Stopped as stop:
         console.print("Stopped, with all that it started.")
         return 128 + stop.signal
 
@@ -91,8 +91,8 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
     lines = [
         f"Chain   {net.node.url}, subnet {net.chain.netuid}; a window takes {window_s:.0f} s",
         f"Buckets MinIO at {net.minio.endpoint}",
-        f"Logs    {terminal.plain(str(out / 'logs'))}",
-        f"Pids    {terminal.plain(str(out / net.pids.name))}; what you `kill -9` is restarted",
+        f"Logs    {terminal.sanitize(str(out / 'logs'))}",
+        f"Pids    {terminal.sanitize(str(out / net.pids.name))}; what you `kill -9` is restarted",
     ]
     console.print("\n".join(lines), soft_wrap=True)
     demo_view.introduce(console, net, corpus)
@@ -135,7 +135,7 @@ def _tell_of_records(console: Console, net: "Localnet", findings: "Findings") ->
             listed = f"window{'s' * (len(windows) > 1)} {', '.join(map(str, windows))}"
             console.print(f"Missed         {validator} has no record of {listed}", soft_wrap=True)
     for fault in findings.faults:
-        console.print(f"Records        {terminal.plain(fault)}", style="bold red", soft_wrap=True)
+        console.print(f"Records        {terminal.sanitize(fault)}", style="bold red", soft_wrap=True)
     if not findings.faults:
         kept = f"; those from before a kill ({findings.held}) are unchanged" * bool(findings.held)
         console.print(f"Records        all replay{kept}", soft_wrap=True)

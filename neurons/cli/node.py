@@ -10,16 +10,16 @@ from bittensor._transport.codec import is_valid_ss58_address
 from loguru import logger
 
 from gauntlet.policies import LATEST
-from neurons import stopping
-from neurons.errors import Caution, Outage, UserError, exit_code
-from neurons.run import Run
-from neurons.service import checks, logs, metrics
-from neurons.service.settings import Settings
-from neurons.service.station import Station
+from neurons.common import signals
+from neurons.common.errors import Caution, Outage, UserError, exit_code
+from neurons.protocol.run import Run
+from neurons.runtime import checks, logs, metrics
+from neurons.runtime.context import NodeContext
+from neurons.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from neurons.service.roles import Role
-    from neurons.training.workshop import Workshop
+    from neurons.runtime.roles import Role
+    from neurons.training.factory import ModelFactory
 
 
 def command(settings: Settings, role: str, slices: str = "auto", strategy: str = "honest") -> None:
@@ -35,14 +35,14 @@ def command(settings: Settings, role: str, slices: str = "auto", strategy: str =
         )
     logs.configure(settings, role)
     try:
-        with stopping.on_signals(), Station(settings) as station:
-            if station.ranks.size > 1 and strategy != "honest":
+        with signals.on_signals(), NodeContext(settings) as context:
+            if context.ranks.size > 1 and strategy != "honest":
                 raise UserError("--strategy is only for a node of one process")
-            if station.ranks.rank:
-                _assist(station, role)
+            if context.ranks.rank:
+                _assist(context, role)
             else:
-                _serve(station, role, None if slices == "auto" else int(slices), strategy)
-    except stopping.Stopped as stop:
+                _serve(context, role, None if slices == "auto" else int(slices), strategy)
+    except signals.Stopped as stop:
         logger.info("Stopped by {}", stop)
     except (UserError, Outage) as error:
         if settings.log_format.lower() != "json":
@@ -54,112 +54,114 @@ def command(settings: Settings, role: str, slices: str = "auto", strategy: str =
         raise SystemExit(1) from error
 
 
-def _assist(station: Station, role: str) -> None:
+def _assist(context: NodeContext, role: str) -> None:
     """A rank other than the first. It opens no wallet, chain or bucket."""
     import torch
 
-    from neurons.crew.workshop import joined
+    from neurons.training.distributed.workshop import joined
 
-    if station.settings.threads:
-        torch.set_num_threads(station.settings.threads)
-    with joined(station.compute(role == "miner")) as workshop:
-        workshop.crew.serve()
-
-
-def _workshop(station: Station, role: str) -> "AbstractContextManager[Workshop]":
-    from neurons.training.workshop import ALONE
-
-    if station.ranks.size == 1:
-        return nullcontext(ALONE)
-    from neurons.crew.workshop import joined
-
-    return joined(station.compute(role == "miner"))
+    if context.settings.threads:
+        torch.set_num_threads(context.settings.threads)
+    with joined(context.device_config(role == "miner")) as factory:
+        factory.crew.serve()
 
 
-def _serve(station: Station, role: str, slices: int | None, strategy: str) -> None:
-    settings = station.settings
-    station.require_subnet()
-    cautions = _require(checks.QUICK, station, role)
+def _factory(context: NodeContext, role: str) -> "AbstractContextManager[ModelFactory]":
+    from neurons.training.factory import ONE_RANK
+
+    if context.ranks.size == 1:
+        return nullcontext(ONE_RANK)
+    from neurons.training.distributed.workshop import joined
+
+    return joined(context.device_config(role == "miner"))
+
+
+def _serve(context: NodeContext, role: str, slices: int | None, strategy: str) -> None:
+    settings = context.settings
+    context.require_subnet()
+    cautions = _require(checks.QUICK, context, role)
 
     import torch  # only now, so that what is wrong is told within seconds
 
-    from neurons.service import machine
-    from neurons.service.driver import Driver
-    from neurons.service.rehearsal import rehearse
+    from neurons.runtime import machine
+    from neurons.runtime.driver import Driver
+    from neurons.runtime.warm_up import warm_up
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    cautions += _require(machine.QUICK, station, role)
+    cautions += _require(machine.QUICK, context, role)
 
-    first = station.run
+    first = context.run
 
     def build(run: Run) -> "Role":
         if run is not first:
-            station.run = run
-            _require([c for c in (*checks.QUICK, *machine.QUICK) if "manifest" in c.needs], station, role)
-        built = _build(station, role, slices, strategy, workshop)
-        rehearse(built.node, workshop)
+            context.run = run
+            _require([c for c in (*checks.QUICK, *machine.QUICK) if "manifest" in c.needs], context, role)
+        built = _build(context, role, slices, strategy, factory)
+        warm_up(built.node, factory)
         return built
 
     with (
-        _alone(station),
-        metrics.reporting(settings, role, station.hotkey),
-        _workshop(station, role) as workshop,
+        _alone(context),
+        metrics.reporting(settings, role, context.hotkey),
+        _factory(context, role) as factory,
     ):
-        compute, uid = station.compute(role == "miner"), station.graph.neurons[station.hotkey].uid
+        device_config, uid = context.device_config(role == "miner"), context.graph.neurons[context.hotkey].uid
         logger.info(
-            "{} {}, uid {} on subnet {}, {}", role.title(), station.hotkey, uid, station.netuid, compute
+            "{} {}, uid {} on subnet {}, {}", role.title(), context.hotkey, uid, context.netuid, device_config
         )
-        if workshop.ranks > 1:
-            logger.info("The model is sharded over {} ranks", workshop.ranks)
+        if factory.ranks > 1:
+            logger.info("The model is sharded over {} ranks", factory.ranks)
         for caution in cautions:
             logger.warning("{}", caution[0].upper() + caution[1:])
-        with compute.explaining_memory():
-            Driver(station.finder, build, settings.run).serve(first)
+        with device_config.explaining_memory():
+            Driver(context.finder, build, settings.run).serve(first)
 
 
-def _require(wanted: Iterable[checks.Check], station: Station, role: str) -> list[str]:
+def _require(wanted: Iterable[checks.Check], context: NodeContext, role: str) -> list[str]:
     cautions = []
     for check in wanted:
         try:
-            check.test(station, role)
+            check.test(context, role)
         except Caution as caution:
             cautions.append(str(caution))
     return cautions
 
 
-def _build(station: Station, role: str, slices: int | None, strategy: str, workshop: "Workshop") -> "Role":
-    from neurons.local.strategies import STRATEGIES
-    from neurons.service.roles import Means, Mining
-    from neurons.service.validating import Validating
+def _build(
+    context: NodeContext, role: str, slices: int | None, strategy: str, factory: "ModelFactory"
+) -> "Role":
+    from neurons.runtime.roles import Mining, NodeResources
+    from neurons.runtime.validating import Validating
+    from neurons.sandbox.strategies import STRATEGIES
 
-    means = Means(
-        key=station.key,
-        chain=station.chain,
-        bucket=station.bucket,
-        folder=station.folder,
-        micro_batch=station.micro_batch(station.run),
-        compute=station.compute(trains=role == "miner"),
-        workshop=workshop,
-        keep_windows=0 if station.settings.archive else station.settings.keep_windows,
+    means = NodeResources(
+        key=context.key,
+        chain=context.chain,
+        bucket=context.bucket,
+        folder=context.folder,
+        micro_batch=context.micro_batch(context.run),
+        device_config=context.device_config(trains=role == "miner"),
+        factory=factory,
+        keep_windows=0 if context.settings.archive else context.settings.keep_windows,
     )
     if role == "validator":
-        also = LATEST.get(station.settings.also_policy or "")
-        return Validating(station.run, means, also, station.settings.standings_from)
+        also = LATEST.get(context.settings.also_policy or "")
+        return Validating(context.run, means, also, context.settings.standings_from)
     if strategy not in STRATEGIES:
         raise UserError(f"--strategy is {strategy!r}; choose from {', '.join(STRATEGIES)}")
-    return Mining(station.run, means, slices, STRATEGIES[strategy])
+    return Mining(context.run, means, slices, STRATEGIES[strategy])
 
 
 @contextmanager
-def _alone(station: Station) -> Iterator[None]:
+def _alone(context: NodeContext) -> Iterator[None]:
     """Two nodes with one hotkey would overwrite each other's commitment."""
-    lock = filelock.FileLock(station.folder / f"{station.chain.block_hash(0)[:8]}-{station.netuid}.lock")
+    lock = filelock.FileLock(context.folder / f"{context.chain.block_hash(0)[:8]}-{context.netuid}.lock")
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout as error:
         raise UserError(
-            f"a node with hotkey {station.hotkey} is already running here; stop it, or use another hotkey"
+            f"a node with hotkey {context.hotkey} is already running here; stop it, or use another hotkey"
         ) from error
     try:
         yield

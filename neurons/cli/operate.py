@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from neurons.cli.options import CHAIN, NODE, RUN, SERVICE, VALIDATOR, WALLET, Json, option, sharing
-from neurons.service.settings import Settings
+from neurons.runtime.settings import Settings
 
 app = typer.Typer()
 

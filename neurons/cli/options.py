@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from neurons.service.settings import KEY_VARIABLES, Settings
+from neurons.runtime.settings import KEY_VARIABLES, Settings
 
 Command = Callable[..., None]
 Group = dict[str, Any]

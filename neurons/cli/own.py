@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from neurons.cli.options import BUCKET, CHAIN, RUN, WALLET, Json, option, sharing
-from neurons.service.settings import Settings
+from neurons.runtime.settings import Settings
 
 app = typer.Typer(no_args_is_help=True, help="Publish or amend a run, as the subnet's owner.")
 
@@ -101,8 +101,8 @@ def _amend(
     if more_voters and not voters:
         raise typer.BadParameter(f"{more_voters[0]!r:.60} follows no option that takes it")
     from neurons.cli import amend
+    from neurons.common.config_files import assignments
     from neurons.owner.amend import Request
-    from neurons.typed import assignments
 
     terms = {"burn": burn, "inner_steps": inner_steps, "k": k}
     phases = {

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from rich.console import Console
 
 from neurons.cli import terminal
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.owner import config
 
 

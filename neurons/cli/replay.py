@@ -11,16 +11,16 @@ from pathlib import Path
 from rich.console import Console
 
 from gauntlet.payout import Payout
-from neurons.audit import export
-from neurons.audit.ledger import Mismatch
-from neurons.audit.places import Folder, Source
-from neurons.audit.replay import TOLERANCE, Plan, Recomputer, Replay, follow
-from neurons.audit.rules import rules
-from neurons.audit.sources import Walk, find
-from neurons.audit.spans import Span
 from neurons.cli import replay_json, replay_view, terminal
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.protocol.records import Record
+from neurons.records.places import Folder, Source
+from neurons.records.sources import Walk, find
+from neurons.records.verifier import Mismatch
+from neurons.replay import csv_export
+from neurons.replay.ranges import Span
+from neurons.replay.replay import TOLERANCE, Plan, Recomputer, Replay, follow
+from neurons.replay.rules import rules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,24 +80,24 @@ def _exporting(sources: Sequence[Source], plan: Plan, request: Request) -> list[
     results: list[Replay] = []
     with suppress(_Unsound), ExitStack() as stack, replay_view.progress() as at_window:
         totals, windows = (
-            stack.enter_context(export.sheet(path, columns(plan.rules))) if path else None
+            stack.enter_context(csv_export.sheet(path, columns(plan.rules))) if path else None
             for path, columns in (
-                (request.csv, export.total_columns),
-                (request.csv_windows, export.window_columns),
+                (request.csv, csv_export.total_columns),
+                (request.csv_windows, csv_export.window_columns),
             )
         )
 
         def on_summed(record: Record, recorded: Payout, others: Sequence[Payout]) -> None:
             at_window(record.window)
             if windows:
-                windows.add(export.window_rows(record, recorded, others))
+                windows.add(csv_export.window_rows(record, recorded, others))
 
         copies = _copies(sources)
         for source in sources:
             own = Plan(span=plan.span) if source in copies else replace(plan, on_summed=on_summed)
             results.append(follow(source, own))
             if totals and source not in copies:
-                totals.add(export.total_rows(results[-1]))
+                totals.add(csv_export.total_rows(results[-1]))
         _require_windows(results, plan.span)
         if not _sound(results):
             raise _Unsound
@@ -123,7 +123,7 @@ def _require_windows(results: Sequence[Replay], span: Span) -> None:
     if span == Span() or any(r.mismatch or r.summed or (r.recomputed and r.recomputed.gone) for r in results):
         return
     asked = f"from window {span.first}" + ("" if span.last is None else f" to window {span.last}")
-    lasts = [result.ledger.link.window for result in results if result.ledger and result.ledger.link]
+    lasts = [result.verifier.link.window for result in results if result.verifier and result.verifier.link]
     raise UserError(
         f"there is no record {asked}" + (f"; the last is of window {max(lasts)}" if lasts else "")
     )
@@ -138,12 +138,12 @@ def _sound(results: Sequence[Replay]) -> bool:
 def _tell_of_exports(console: Console, request: Request, written: bool) -> None:
     for path in filter(None, (request.csv, request.csv_windows)):
         console.print(
-            f"{'Wrote' if written else 'Did not write'} {terminal.plain(str(path))}", soft_wrap=True
+            f"{'Wrote' if written else 'Did not write'} {terminal.sanitize(str(path))}", soft_wrap=True
         )
 
 
 def _recomputer(request: Request) -> Callable[[Walk], Recomputer]:
-    from neurons.audit.recompute import recomputer
+    from neurons.replay.recompute import recomputer
 
     means = recomputer.Means(
         data_from=request.data_from,

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from neurons.audit.accounts import Accounts
-from neurons.audit.replay import Recomputed, Replay
-from neurons.audit.variants import Variant
 from neurons.protocol.snapshots import Origin
+from neurons.replay.accounts import Accounts
+from neurons.replay.replay import Recomputed, Replay
+from neurons.replay.variants import Variant
 
 Json = dict[str, object]
 
@@ -30,9 +30,9 @@ def _summary(result: Replay) -> Json:
         "mismatch": mismatch
         and {"window": mismatch.window, "message": str(mismatch), "miner": mismatch.miner},
         "folder": str(result.folder),
-        "run": result.ledger and result.ledger.run,
-        "validator": result.ledger and result.ledger.validator,
-        "origin": result.ledger and result.ledger.origin and _origin(result.ledger.origin),
+        "run": result.verifier and result.verifier.run,
+        "validator": result.verifier and result.verifier.validator,
+        "origin": result.verifier and result.verifier.origin and _origin(result.verifier.origin),
         "outdated_windows": result.outdated,
         "summed_windows": result.summed.pairs,
         **(_what_if(result) if result.variants else _pay(result.accounts)),

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.table import Table
 
-from neurons.audit.accounts import Accounts
-from neurons.audit.replay import Recomputed, Replay
-from neurons.audit.rules import title
-from neurons.audit.variants import Variant
 from neurons.cli import terminal
 from neurons.protocol.amendments import describe_voters
+from neurons.replay.accounts import Accounts
+from neurons.replay.replay import Recomputed, Replay
+from neurons.replay.rules import title
+from neurons.replay.variants import Variant
 
 RULES_A_TABLE = 6  # as many as fit 80 columns
 
@@ -19,7 +19,7 @@ RULES_A_TABLE = 6  # as many as fit 80 columns
 def show(console: Console, result: Replay) -> None:
     _heading(console, result)
     if result.mismatch:
-        message = f"Mismatch: {terminal.plain(str(result.mismatch))}"
+        message = f"Mismatch: {terminal.sanitize(str(result.mismatch))}"
         terminal.console(as_json=True).print(message, style="bold red", soft_wrap=True)
         return
     console.print()
@@ -46,18 +46,21 @@ def progress() -> Iterator[Callable[[int], None]]:
 
 
 def _say(console: Console, text: str, style: str | None = None) -> None:
-    console.print(terminal.plain(text), style=style, soft_wrap=True)
+    console.print(terminal.sanitize(text), style=style, soft_wrap=True)
 
 
 def _heading(console: Console, result: Replay) -> None:
     _say(console, f"Records in {result.folder}")
-    if ledger := result.ledger:
-        _say(console, f"Signed by {ledger.validator}, under policy {title(ledger.terms.revisions[0].policy)}")
-        if ledger.origin:
-            _say(console, f"It began from {ledger.origin.describe()}, which are taken on trust")
-        for change in ledger.terms.effective:
+    if verifier := result.verifier:
+        _say(
+            console,
+            f"Signed by {verifier.validator}, under policy {title(verifier.manifests.revisions[0].policy)}",
+        )
+        if verifier.origin:
+            _say(console, f"It began from {verifier.origin.describe()}, which are taken on trust")
+        for change in verifier.manifests.effective:
             terms = f"policy {title(change.policy)}, burn {change.burn:.0%}"
-            if change.voters and change.voters != ledger.terms.voters(change.window - 1):
+            if change.voters and change.voters != verifier.manifests.voters(change.window - 1):
                 terms += f", voters {describe_voters(change.voters)}"
             if change.back_to:
                 terms += f", back to step {change.back_to.applied}"

@@ -7,13 +7,13 @@ from typing import NoReturn
 
 from rich.console import Console
 
-from neurons import stopping
-from neurons.audit.places import Bucket, is_address, run_id
-from neurons.audit.sources import folders
 from neurons.cli import terminal
-from neurons.errors import UserError
+from neurons.common import signals
+from neurons.common.errors import UserError
+from neurons.records.choice import Wanted
+from neurons.records.places import Bucket, is_address, run_id
+from neurons.records.sources import folders
 from neurons.report import page
-from neurons.report.choice import Wanted
 from neurons.report.follower import Follower
 from neurons.report.live import READING, Live
 from neurons.report.server import Server, serving
@@ -58,9 +58,9 @@ def _write(console: Console, follower: Follower, out: Path, as_json: bool) -> in
     page.save(out, follower.content())
     if follower.choice:
         for line in follower.choice.describe():
-            console.print(terminal.plain(line), soft_wrap=True)
+            console.print(terminal.sanitize(line), soft_wrap=True)
     console.print(f"Windows    {follower.chronicle.windows:,} checked")
-    console.print(f"Report     {terminal.plain(str(out))}", soft_wrap=True)
+    console.print(f"Report     {terminal.sanitize(str(out))}", soft_wrap=True)
     if follower.mismatch:
         _warn(f"Mismatch: {follower.mismatch}. The page shows only the windows before that.")
     if follower.stall:
@@ -74,12 +74,12 @@ def _serve(console: Console, follower: Follower, out: Path | None, port: int, as
     if out:
         page.require_writable(out)
     try:
-        with stopping.on_signals(), serving(port, follower.content(READING)) as server:
+        with signals.on_signals(), serving(port, follower.content(READING)) as server:
             console.print(f"Serving the report at {server.url} until Ctrl-C.", soft_wrap=True)
             if as_json:
                 print(json.dumps({"url": server.url, "out": out and str(out)}), flush=True)
             _follow(follower, server, out)
-    except stopping.Stopped as stop:
+    except signals.Stopped as stop:
         console.print(f"Stopped. Windows checked: {follower.chronicle.windows:,}.")
         return 1 if follower.mismatch else 128 + stop.signal
 
@@ -96,16 +96,16 @@ def _follow(follower: Follower, server: Server, out: Path | None) -> NoReturn:
     live = Live(follower, publish, _warn)
     while True:
         live.refresh()
-        stopping.check()
+        signals.check()
         time.sleep(BUCKET_POLL_S if is_address(follower.wanted.target) else FOLDER_POLL_S)
 
 
 def _warn(message: str) -> None:
-    terminal.console(as_json=True).print(terminal.plain(message), style="bold", soft_wrap=True)
+    terminal.console(as_json=True).print(terminal.sanitize(message), style="bold", soft_wrap=True)
 
 
 def _summary(follower: Follower, out: Path) -> dict[str, object]:
-    mismatch, ledger = follower.mismatch, follower.ledger
+    mismatch, verifier = follower.mismatch, follower.verifier
     return {
         "out": str(out),
         "windows": follower.chronicle.windows,
@@ -113,6 +113,6 @@ def _summary(follower: Follower, out: Path) -> dict[str, object]:
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
         "stalled": follower.stall and follower.stall.as_json(),
         "source": follower.choice and follower.choice.walk.source.name,
-        "run": ledger and ledger.run,
-        "validator": ledger and ledger.validator,
+        "run": verifier and verifier.run,
+        "validator": verifier and verifier.validator,
     }

@@ -63,6 +63,6 @@ def _report(
     Exits 1 if the records do not hold up. The page then says so, and shows the windows before the fault.
     """
     from neurons.cli import report
-    from neurons.report.choice import Wanted
+    from neurons.records.choice import Wanted
 
     raise typer.Exit(report.command(Wanted(target, run, validator, local_buckets), out, serve, port, as_json))

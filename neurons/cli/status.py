@@ -7,18 +7,18 @@ from rich.console import Console
 from rich.text import Text
 
 from neurons.cli import terminal
-from neurons.errors import UserError
-from neurons.service.settings import Settings
-from neurons.service.station import Station
-from neurons.service.status import Json, look
+from neurons.common.errors import UserError
+from neurons.runtime.context import NodeContext
+from neurons.runtime.settings import Settings
+from neurons.runtime.status import Json, look
 
 
 def command(settings: Settings, as_json: bool) -> None:
-    with Station(settings) as station:
-        status = look(station.run, station.chain, station.finder.store)
+    with NodeContext(settings) as context:
+        status = look(context.run, context.chain, context.finder.store)
         own = None
         with suppress(UserError, OSError):
-            own = None if station.wallet.hotkey_file.is_encrypted() else station.hotkey
+            own = None if context.wallet.hotkey_file.is_encrypted() else context.hotkey
     show(terminal.console(as_json), status, own)
     if as_json:
         print(json.dumps(status))
@@ -48,7 +48,7 @@ def show(console: Console, status: Json, own: str | None) -> None:
     lines = {
         "Run": f"{status['name']} ({status['run'][:16]}), policy {status['policy']}",
         "Stalled": stall
-        and terminal.plain(f"in window {stall['window']}: {stall['reason']}. {stall['remedy']}"),
+        and terminal.sanitize(f"in window {stall['window']}: {stall['reason']}. {stall['remedy']}"),
         "Amended": f"\n{'':11}".join(
             f"from window {change['window']}: {', '.join(change['differences']) or 'nothing'}"
             for change in status["amendments"]
@@ -57,7 +57,7 @@ def show(console: Console, status: Json, own: str | None) -> None:
         "Window": f"{status['window']}, {when}, at block {status['block']:,}",
         "Model": f"step {status['step']:,} of {status['steps']:,}{loss}",
         "Checkpoint": saved and f"step {saved['applied']:,}, {saved['model']}",
-        "Voters": terminal.plain(", ".join(status["voters"])),
+        "Voters": terminal.sanitize(", ".join(status["voters"])),
         "Quorum": phase != "finished" and _quorum(status["quorum"], status["window"]),
         "Weights": "none accepted yet" if age is None else f"last accepted {blocks(age)} ago",
         "Verdicts": "none yet"
@@ -90,7 +90,7 @@ def show(console: Console, status: Json, own: str | None) -> None:
             f"{row['pay_share']:.1%}",
             f"{row['incentive']:.1%}",
             terminal.duration(row["immune_blocks"] * status["block_time_s"]) if row["immune_blocks"] else "-",
-            Text(terminal.plain(verdict), {"ok": "green", None: ""}.get(row["verdict"], "red")),
+            Text(terminal.sanitize(verdict), {"ok": "green", None: ""}.get(row["verdict"], "red")),
         )
     for table in validators, miners:
         if table.row_count:

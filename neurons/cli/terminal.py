@@ -12,9 +12,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from neurons.audit.accounts import Accounts
+from neurons.common.sanitize import sanitize as sanitize
 from neurons.protocol.windows import Phases
-from neurons.text import plain as plain
+from neurons.replay.accounts import Accounts
 
 LAST_COLUMN = 12  # the least width in which text can wrap
 
@@ -45,7 +45,7 @@ def pasteable(*arguments: object) -> str:
         program = ["gauntlet"]
     else:
         program = [str(script)]
-    return plain(shlex.join([*program, *map(str, arguments)]))
+    return sanitize(shlex.join([*program, *map(str, arguments)]))
 
 
 def phases(lengths: Phases) -> str:

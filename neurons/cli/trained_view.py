@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import transformers
 from rich.console import Console
 
-from neurons import stopping
-from neurons.audit.ledger import Mismatch
 from neurons.cli import terminal
-from neurons.errors import Outage
-from neurons.service.logs import redact
-from neurons.trained.model import Trained
+from neurons.common import signals
+from neurons.common.errors import Outage
+from neurons.export.model import Trained
+from neurons.records.verifier import Mismatch
+from neurons.runtime.logs import redact
 
 
 @contextmanager
@@ -21,11 +21,11 @@ def guarded() -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        with stopping.on_signals():
+        with signals.on_signals():
             yield
     except Mismatch as mismatch:
         raise Outage(f"the run does not hold up: {mismatch}") from mismatch
-    except stopping.Stopped as stop:
+    except signals.Stopped as stop:
         sys.exit(128 + stop.signal)
 
 
@@ -49,14 +49,14 @@ def identity(trained: Trained) -> dict[str, object]:
     return {
         "run": trained.run,
         "name": trained.manifest.name,
-        "validator": trained.walk.ledger.validator,
+        "validator": trained.walk.verifier.validator,
         "latest_step": trained.lineage.latest,
     }
 
 
 def line(console: Console, label: str, text: object) -> None:
-    console.print(terminal.plain(f"{label:<10} {text}"), soft_wrap=True)
+    console.print(terminal.sanitize(f"{label:<10} {text}"), soft_wrap=True)
 
 
 def warn(message: str) -> None:
-    terminal.console(as_json=True).print(terminal.plain(redact(message)), style="bold", soft_wrap=True)
+    terminal.console(as_json=True).print(terminal.sanitize(redact(message)), style="bold", soft_wrap=True)

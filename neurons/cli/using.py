@@ -7,8 +7,8 @@ import typer
 
 from neurons.cli.options import CHAIN, Json, option, sharing
 from neurons.cli.reporting import PLACES, RunId, Validator
-from neurons.errors import UserError
-from neurons.service.settings import Settings
+from neurons.common.errors import UserError
+from neurons.runtime.settings import Settings
 
 app = typer.Typer()
 
@@ -65,8 +65,8 @@ def _export(
     folders.require_free(out)  # before torch, which takes seconds to load
 
     from neurons.cli import export
-    from neurons.report.choice import Wanted
-    from neurons.trained.model import Whence
+    from neurons.export.model import Whence
+    from neurons.records.choice import Wanted
 
     whence = Whence(Wanted(target, run, validator, settings.local_buckets), data_from or (), settings)
     request = export.Request(
@@ -124,10 +124,10 @@ def _eval(
         raise UserError(f"--temperature is {temperature}; choose 0, or from 0.001 to 100")
 
     from neurons.cli import evaluate
-    from neurons.report.choice import Wanted
-    from neurons.trained.harness import Tasks
-    from neurons.trained.model import Whence
-    from neurons.trained.sampling import Sampling
+    from neurons.export.harness import Tasks
+    from neurons.export.model import Whence
+    from neurons.export.sampling import Sampling
+    from neurons.records.choice import Wanted
 
     whence = Whence(Wanted(target, run, validator, settings.local_buckets), data_from or (), settings)
     request = evaluate.Request(

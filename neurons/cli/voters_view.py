@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from neurons.chain import Chain
-from neurons.discovery import posts
 from neurons.protocol.amendments import describe_voters
 from neurons.protocol.commitments import Kind
+from neurons.protocol.discovery import posts
 
 NAMED = 10  # hotkeys in one list
 
@@ -35,7 +35,7 @@ def non_voters(voters: Mapping[str, int], chain: Chain) -> list[str]:
         for hotkey, post in committed.items()
         if post.kind is Kind.VOTE or (post.kind is Kind.HELLO and hotkey != graph.owner_hotkey)
     ]
-    sealers = {hotkey for hotkey, post in committed.items() if post.kind is Kind.SEAL}
+    sealers = {hotkey for hotkey, post in committed.items() if post.kind is Kind.UPDATE}
     by_stake = sorted(graph.neurons.values(), key=lambda neuron: -neuron.stake)
     permitted = [neuron.hotkey for neuron in by_stake if neuron.permit and neuron.hotkey not in sealers]
     return [hotkey for hotkey in dict.fromkeys([*running, *permitted]) if hotkey not in voters]

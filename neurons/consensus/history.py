@@ -6,17 +6,17 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from neurons.protocol.amendments import Checkpoint
+from neurons.protocol.certificates import Certificate, Certificates, Result
 from neurons.protocol.documents import Document, FormatError, read_signed, sha256
-from neurons.protocol.finality import Certificate, Certificates, Result
-from neurons.protocol.keys import Keys
+from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.progress import Progress
-from neurons.protocol.steps import Step
+from neurons.protocol.steps import OuterStep
 from neurons.storage import Store, StoreError
 from neurons.storage.fetch import NotFound, fetch
 
 if TYPE_CHECKING:
-    from neurons.run import Run
+    from neurons.protocol.run import Run
 
 D = TypeVar("D", bound=Document)
 
@@ -24,16 +24,18 @@ TRIES = 2
 TIMEOUT_S = 10.0  # for a reader that has no deadline to meet
 
 
-def read_step(store: Store, keys: Keys, addresses: Iterable[str], digest: str, timeout_s: float) -> Step:
-    def parse(data: bytes) -> Step:
+def read_step(
+    store: Store, paths: RunPaths, addresses: Iterable[str], digest: str, timeout_s: float
+) -> OuterStep:
+    def parse(data: bytes) -> OuterStep:
         if sha256(data) != digest:
             raise FormatError("the step is not the one that was voted for")
-        if (step := Step.decode(data)).digest != digest:  # we could not serve it again
+        if (step := OuterStep.decode(data)).digest != digest:  # we could not serve it again
             raise FormatError("the step is not in canonical form")
         return step
 
-    places = [(address, keys.step(digest)) for address in addresses]
-    return fetch(store, places, parse, limit=Step.MAX_BYTES, timeout_s=timeout_s)
+    places = [(address, paths.step(digest)) for address in addresses]
+    return fetch(store, places, parse, limit=OuterStep.MAX_BYTES, timeout_s=timeout_s)
 
 
 class HistoryReader:
@@ -52,19 +54,19 @@ class HistoryReader:
         self.timeout_s = timeout_s
         self.homes = homes
         self.peers = list(peers)
-        self.steps: dict[str, Step] = {}  # those read so far, so that a second try gets further
+        self.steps: dict[str, OuterStep] = {}  # those read so far, so that a second try gets further
 
     @property
     def sources(self) -> list[str]:
         return list(dict.fromkeys([*self.homes, *self.peers]))
 
-    def step(self, digest: str) -> Step:
+    def step(self, digest: str) -> OuterStep:
         """Raises NotFound."""
         if digest not in self.steps:
             self.steps[digest] = self._read_step(digest)
         return self.steps[digest]
 
-    def ancestors(self, digest: str) -> Iterator[Step]:
+    def ancestors(self, digest: str) -> Iterator[OuterStep]:
         """That step and all before it, each read when it is asked for. Raises NotFound."""
         while digest != self.run.id:
             step = self.step(digest)
@@ -73,12 +75,12 @@ class HistoryReader:
 
     def certificates(self, addresses: Sequence[str] | None = None) -> list[Certificate]:
         """Each result with every valid signature that any bucket has for it, highest rank first."""
-        key = self.run.keys.latest_certificates
+        key = self.run.paths.latest_certificates
         signatures = defaultdict[Result, dict[str, str]](dict)
         for listed in self._read_all(Certificates, key, Certificates.decode, addresses).values():
             for certificate in listed.certificates:
                 if certificate.result.run == self.run.id:
-                    signatures[certificate.result] |= certificate.valid_signatures(self.run.terms)
+                    signatures[certificate.result] |= certificate.valid_signatures(self.run.manifests)
         results = sorted(signatures, key=lambda result: result.rank, reverse=True)
         return [Certificate(result=result, signatures=signatures[result]) for result in results]
 
@@ -87,23 +89,23 @@ class HistoryReader:
 
         Voters have no say before their revision holds, nor about what came before a rollback.
         """
-        revisions = self.run.terms.revisions_since_rollback(self.run.revision)
-        complete = (each.result for each in self.certificates() if each.is_complete(self.run.terms))
+        revisions = self.run.manifests.revisions_since_rollback(self.run.revision)
+        complete = (each.result for each in self.certificates() if each.is_complete(self.run.manifests))
         return [result for result in complete if result.revision in revisions]
 
     def latest_model(self) -> Checkpoint:
         """The last that the voters have signed, or else the one from which the owner had them start."""
         for result in self.certified():
             return Checkpoint(step=result.final.step, applied=result.final.applied, model=result.model)
-        terms = self.run.terms
-        if first := terms.revisions_since_rollback(self.run.revision).start:
-            return terms.rollbacks[terms.changes[first - 1].window]
+        manifests = self.run.manifests
+        if first := manifests.revisions_since_rollback(self.run.revision).start:
+            return manifests.rollbacks[manifests.changes[first - 1].window]
         return self._first_model
 
     def final_checkpoints(self) -> Iterator[Checkpoint]:
         """Those on the final history that a voter offers, or failing that anyone; latest first."""
         latest, catalogs = self.latest_model(), self._catalogs().values()
-        voters = {hotkey for revision in self.run.terms.revisions for hotkey in revision.voters}
+        voters = {hotkey for revision in self.run.manifests.revisions for hotkey in revision.voters}
         trusted = [catalog for catalog in catalogs if catalog.validator in voters] or catalogs
         offered = {saved.model for catalog in trusted for saved in catalog.checkpoints}
         if latest.applied and latest.model in offered:
@@ -128,13 +130,13 @@ class HistoryReader:
 
         A rollback that the owner has signed counts at once, since they may have stopped before it.
         """
-        terms, told = self.run.terms, self.progress(addresses).values()
-        window = max([0, *terms.rollbacks, *(progress.tallied + 1 for progress in told)])
+        manifests, told = self.run.manifests, self.progress(addresses).values()
+        window = max([0, *manifests.rollbacks, *(progress.tallied + 1 for progress in told)])
         return HistoryReader(self.run.at(window), self.store, self.timeout_s, self.homes, self.peers)
 
     def progress(self, addresses: Sequence[str]) -> dict[str, Progress]:
         """By the hotkey that signed it."""
-        key = self.run.keys.progress
+        key = self.run.paths.progress
         found = self._read_all(Progress, key, lambda data: read_signed(Progress, data).doc, addresses)
         return {each.validator: each for each in found.values() if each.run == self.run.id}
 
@@ -143,13 +145,13 @@ class HistoryReader:
         return Checkpoint(step=self.run.id, applied=0, model=self.run.manifest.first_model)
 
     def _catalogs(self) -> dict[str, Catalog]:
-        return self._read_all(Catalog, self.run.keys.catalog, lambda data: read_signed(Catalog, data).doc)
+        return self._read_all(Catalog, self.run.paths.catalog, lambda data: read_signed(Catalog, data).doc)
 
-    def _read_step(self, digest: str) -> Step:
+    def _read_step(self, digest: str) -> OuterStep:
         fault = NotFound("no validator has named a bucket")
         for address in self.sources * TRIES:
             try:
-                step = read_step(self.store, self.run.keys, [address], digest, self.timeout_s)
+                step = read_step(self.store, self.run.paths, [address], digest, self.timeout_s)
             except NotFound as error:
                 fault = error
                 continue

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from contextlib import suppress
 
+from neurons.common.errors import Outage
 from neurons.consensus.history import HistoryReader
 from neurons.consensus.tally import Ballot
-from neurons.errors import Outage
-from neurons.protocol.finality import Final, is_majority
+from neurons.protocol.certificates import Final, is_majority
 from neurons.protocol.progress import Cause, Stall
 from neurons.storage.fetch import NotFound
 
@@ -33,12 +33,12 @@ class Stalled(Outage):
 
 def diagnose(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | None:
     """`ballot` and `head` are those with which a window opened."""
-    terms, window = ballot.terms, ballot.window - 1
-    if window < 0 or ballot.window in terms.rollbacks:
+    manifests, window = ballot.manifests, ballot.window - 1
+    if window < 0 or ballot.window in manifests.rollbacks:
         return None
     if head.applied >= history.run.manifest.outer.steps:
         return _unsigned(history, ballot, head) if head.window < window else None
-    votes, voters = ballot.votes(window), terms.voters(window)
+    votes, voters = ballot.votes(window), manifests.voters(window)
     if head.window == window:
         with suppress(NotFound):
             if not history.step(head.step).updates:
@@ -57,7 +57,7 @@ def diagnose(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | Non
 def _unsigned(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | None:
     """A last step without a certificate cannot be exported."""
     certificates = [each for each in history.certificates() if each.result.final == head]
-    if any(each.is_complete(ballot.terms) for each in certificates):
+    if any(each.is_complete(ballot.manifests) for each in certificates):
         return None
     absent = (h for h in ballot.voters if not any(h in each.signatures for each in certificates))
     return Stall(window=ballot.window - 1, cause=Cause.UNSIGNED, voters=tuple(absent))

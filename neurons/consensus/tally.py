@@ -7,40 +7,40 @@ from functools import cached_property
 from itertools import accumulate
 
 from neurons.chain import Metagraph
-from neurons.protocol.amendments import Terms
-from neurons.protocol.commitments import Board, Commitment, Kind
-from neurons.protocol.finality import is_majority
+from neurons.protocol.amendments import ManifestHistory
+from neurons.protocol.certificates import is_majority
+from neurons.protocol.commitments import Commitment, Commitments, Kind
 
 
 @dataclass(frozen=True)
 class Ballot:
-    terms: Terms
+    manifests: ManifestHistory
     window: int  # the one that is open at that block
-    board: Board
+    commitments: Commitments
     permitted: tuple[str, ...]  # hotkeys with a permit, largest stake first
     registered_at: dict[str, int]  # blocks, by hotkey
 
     @classmethod
-    def read(cls, terms: Terms, block: int, board: Board, graph: Metagraph) -> "Ballot":
+    def read(cls, manifests: ManifestHistory, block: int, board: Commitments, graph: Metagraph) -> "Ballot":
         by_stake = sorted(graph.neurons.values(), key=lambda neuron: (-neuron.stake, neuron.uid))
         permitted = tuple(neuron.hotkey for neuron in by_stake if neuron.permit)
         registered_at = {neuron.hotkey: neuron.registered_at for neuron in by_stake}
-        return cls(terms, terms.at(block).number, board, permitted, registered_at)
+        return cls(manifests, manifests.at(block).number, board, permitted, registered_at)
 
     @property
     def voters(self) -> dict[str, int]:
-        return self.terms.voters(self.window)
+        return self.manifests.voters(self.window)
 
     @cached_property
     def posts(self) -> dict[str, Commitment]:
         """The validators' commitments: the voters', then those of earlier voters, then the rest by stake."""
-        earlier = (hotkey for manifest in reversed(self.terms.revisions) for hotkey in manifest.voters)
-        posts = self.board.posts
+        earlier = (hotkey for manifest in reversed(self.manifests.revisions) for hotkey in manifest.voters)
+        posts = self.commitments.posts
         # A staked miner has a permit too, but only seals.
         return {
             hotkey: posts[hotkey]
             for hotkey in (*self.voters, *earlier, *self.permitted)
-            if hotkey in posts and posts[hotkey].kind is not Kind.SEAL
+            if hotkey in posts and posts[hotkey].kind is not Kind.UPDATE
         }
 
     @property
@@ -50,16 +50,16 @@ class Ballot:
 
     def votes(self, window: int) -> dict[str, set[str]]:
         """For each step, the voters who voted for it in time, and have written nothing since."""
-        close, voters = self.terms.window(window).close, self.terms.voters(window)
+        close, voters = self.manifests.window(window).close, self.manifests.voters(window)
         votes = defaultdict[str, set[str]](set)
-        for hotkey, vote in self.board.of(Kind.VOTE, window).items():
-            if hotkey in voters and self.board.blocks[hotkey] <= close:
+        for hotkey, vote in self.commitments.of(Kind.VOTE, window).items():
+            if hotkey in voters and self.commitments.blocks[hotkey] <= close:
                 votes[vote.digest].add(hotkey)
         return dict(votes)
 
     def winner(self, window: int) -> str | None:
         """The step with over half of all the voters' weight. None is sure only at that window's close."""
-        voters = self.terms.voters(window)
+        voters = self.manifests.voters(window)
         return next((step for step, by in self.votes(window).items() if is_majority(by, voters)), None)
 
     def may_have_won(self, window: int, step: str | None) -> bool:
@@ -67,17 +67,19 @@ class Ballot:
 
         None stands for a step for which no vote is left. It presumes that no voter names a later head.
         """
-        close, voters = self.terms.window(window).close, self.terms.voters(window)
+        close, voters = self.manifests.window(window).close, self.manifests.voters(window)
         # A majority holds an honest voter, who would have named the winner as it moved on.
         if is_majority((hotkey for hotkey, post in self.posts.items() if post.window > window), voters):
             return False
-        rewritten = (hotkey for hotkey in voters if self.board.blocks.get(hotkey, math.inf) > close)
+        rewritten = (hotkey for hotkey in voters if self.commitments.blocks.get(hotkey, math.inf) > close)
         return is_majority([*rewritten, *self.votes(window).get(step or "", ())], voters)
 
     def has_lost_a_voter(self, window: int) -> bool:
         """Whether one of that window's voters has been evicted since, which erases even an honest vote."""
-        close = self.terms.window(window).close
-        return any(self.registered_at.get(hotkey, math.inf) > close for hotkey in self.terms.voters(window))
+        close = self.manifests.window(window).close
+        return any(
+            self.registered_at.get(hotkey, math.inf) > close for hotkey in self.manifests.voters(window)
+        )
 
     def proposer_order(self, turn: int) -> list[str]:
         """The order in which voters' proposals are considered, by weight.

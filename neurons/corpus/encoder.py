@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from tokenizers import Tokenizer
 
+from neurons.common.errors import UserError
 from neurons.corpus.pieces import Piece
 from neurons.corpus.tokenizer import for_corpus
-from neurons.errors import UserError
 
 
 class Encoder:

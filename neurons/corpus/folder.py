@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from neurons.common.errors import UserError
 from neurons.corpus.prepared import PROGRESS, SHARDS, TOKENIZER, read_file
 from neurons.corpus.progress import Progress, Settings
-from neurons.errors import UserError
 
 LOCK = ".lock"
 DRAFT = re.compile(r"\.[0-9a-f]{32}")  # of `write_whole`

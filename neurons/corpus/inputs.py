@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from neurons.common.errors import UserError
 from neurons.corpus.notes import Note, Remark
-from neurons.errors import UserError
 
 Show = Callable[[str, int, int | None], None]  # a stage, how much of it is done, and of how much if known
 

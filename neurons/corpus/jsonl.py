@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 
 SUFFIXES = {".jsonl", ".ndjson", ".json-lines", ".jsonlines", ".ldjson"}
 LONG_LINE = 2**20  # characters; a longer line is never held whole

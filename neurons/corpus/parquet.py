@@ -8,8 +8,8 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from neurons.common.errors import UserError
 from neurons.corpus.jsonl import missing_field
-from neurons.errors import UserError
 
 MAGIC = b"PAR1"
 BUFFER_BYTES = 2**20

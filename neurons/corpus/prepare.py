@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from neurons.corpus import folder, tokenizer
+from neurons.common.errors import UserError
+from neurons.common.files import write_whole
+from neurons.corpus import folder, text, tokenizer
 from neurons.corpus.encoder import Encoder
 from neurons.corpus.inputs import Inputs, Show
 from neurons.corpus.notes import Note, Noted, Remark, describe, noted
@@ -16,10 +18,7 @@ from neurons.corpus.progress import Progress, Settings
 from neurons.corpus.reader import Cursor, Event, Reader
 from neurons.corpus.survey import survey
 from neurons.corpus.writer import Writer
-from neurons.errors import UserError
-from neurons.files import write_whole
 from neurons.protocol.documents import sha256
-from neurons.training import text
 
 VOCABULARY = 32_000
 SAMPLE_CHARS = 2**20, 2**27  # the least and the most

@@ -8,7 +8,7 @@ from typing import Annotated, Self, TypeVar
 from pydantic import Field, model_validator
 
 from gauntlet.evidence import Count, Digest
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.protocol.documents import Document, FormatError, NewerFormat, sha256
 from neurons.protocol.manifest import ShardSpec, Whole
 from neurons.training.shards import HASH_BYTES, HEADER, Table

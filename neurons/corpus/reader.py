@@ -7,12 +7,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from neurons.corpus import jsonl, parquet, streams
+from neurons.common.errors import UserError
+from neurons.corpus import jsonl, parquet, streams, text
 from neurons.corpus.inputs import File
 from neurons.corpus.notes import Note, Remark
 from neurons.corpus.pieces import Piece, cut
-from neurons.errors import UserError
-from neurons.training import text
 
 COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
 JSON_LINES = {*jsonl.SUFFIXES, ".json"}

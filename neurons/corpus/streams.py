@@ -12,8 +12,8 @@ from pathlib import Path
 
 import zstandard
 
-from neurons.errors import UserError
-from neurons.training import text
+from neurons.common.errors import UserError
+from neurons.corpus import text
 
 BLOCK_BYTES = 2**16
 GZIP = b"\x1f\x8b"

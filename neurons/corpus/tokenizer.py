@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 
 FILE = "tokenizer.json"
 OLDER_FILES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
+from neurons.common.errors import UserError
+from neurons.common.files import write_whole
 from neurons.corpus.held_out import HeldOut
 from neurons.corpus.notes import Remark, noted
 from neurons.corpus.pieces import Piece
 from neurons.corpus.prepared import PROGRESS, Shards, shard_path
 from neurons.corpus.progress import Progress
 from neurons.corpus.reader import Cursor
-from neurons.errors import UserError
-from neurons.files import write_whole
 from neurons.protocol.manifest import ShardSpec
 from neurons.training import shards
 

@@ -6,18 +6,18 @@ from typing import Any
 
 from gauntlet.policies import LATEST, VERSIONS
 from neurons.chain import Chain
-from neurons.consensus.head import HeadTracker
+from neurons.common.errors import Outage, UserError
+from neurons.consensus.fork_choice import HeadTracker
 from neurons.consensus.history import HistoryReader
-from neurons.errors import Outage, UserError
 from neurons.owner import sizing
 from neurons.owner.config import TimingTable, parse, suited
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments, Checkpoint
+from neurons.protocol.certificates import is_majority
 from neurons.protocol.documents import FormatError, Signer, sign
-from neurons.protocol.finality import is_majority
 from neurons.protocol.manifest import Manifest
+from neurons.protocol.run import Run
 from neurons.protocol.windows import Phases
-from neurons.run import Run
-from neurons.training.footprint import Footprint
+from neurons.training.memory_estimate import MemoryEstimate
 
 ANY_LINK_MBPS = 1e9
 LISTED_STEPS = 40  # in a message
@@ -37,16 +37,16 @@ class Request:
     back_to: Checkpoint | None = None
 
 
-def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Room) -> Run:
+def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.ChainLimits) -> Run:
     """The run with one more amendment, which is checked and signed but not yet published."""
-    earliest = run.terms.at(head).number + NOTICE_WINDOWS
+    earliest = run.manifests.at(head).number + NOTICE_WINDOWS
     window = earliest if request.window is None else request.window
     if window < earliest:
         raise UserError(
             f"--window is {window}, but the earliest is {earliest}: "
             f"nodes need {NOTICE_WINDOWS} windows of notice"
         )
-    latest, later = run.at(window).manifest, [c.window for c in run.terms.effective if c.window > window]
+    latest, later = run.at(window).manifest, [c.window for c in run.manifests.effective if c.window > window]
     if later and request.window is None:
         raise UserError(
             f"an amendment is due in window {later[-1]}; give --window {later[-1]} to add to it, "
@@ -57,7 +57,7 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
 
     # This one replaces any other for the same window, so it must repeat that one's rollback.
     before = Amendment.restating(latest, window).model_copy(
-        update={"back_to": run.terms.rollbacks.get(window)}
+        update={"back_to": run.manifests.rollbacks.get(window)}
     )
     table = before.model_dump(mode="json") | request.terms
     table["policy"] = _policy(latest, request) | request.parameters
@@ -74,7 +74,7 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Roo
     sizing.check_data(latest.data, inner, change.policy.sample, replace(room, registered=0))
 
     table = {"run": run.id, "owner": key.ss58_address}
-    table["changes"] = [each.model_dump(mode="json") for each in (*run.terms.changes, change)]
+    table["changes"] = [each.model_dump(mode="json") for each in (*run.manifests.changes, change)]
     result = replace(run, amendments=sign(parse(Amendments, table, "the amendment"), key))
     try:
         return result.at(window)
@@ -100,9 +100,9 @@ def rollback_targets(history: HistoryReader) -> Iterator[Checkpoint]:
     it left.
     """
     run = history.run
-    rollback = run.terms.revisions_since_rollback(run.revision).start
+    rollback = run.manifests.revisions_since_rollback(run.revision).start
     if rollback and not history.certified() and history.latest_model().model not in history.checkpoints():
-        before = run.at(run.terms.changes[rollback - 1].window - 1)
+        before = run.at(run.manifests.changes[rollback - 1].window - 1)
         yield from rollback_targets(HistoryReader(before, history.store, peers=history.peers))
     yield from history.final_checkpoints()
 
@@ -113,7 +113,7 @@ def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) ->
     Going back to it undoes nothing. It keeps those who are removed from signing a later history of their own,
     which their successors could not tell from the true one.
     """
-    terms = history.run.terms
+    terms = history.run.manifests
     window = terms.at(chain.finalized())
     old = terms.voters(window.number)
     if not is_majority(old.keys() - voters.keys(), old) or max(terms.rollbacks, default=0) > window.number:
@@ -137,11 +137,11 @@ def _policy(latest: Manifest, request: Request) -> dict[str, Any]:
     return policy.model_dump(mode="json", include=set(kept))
 
 
-def _phases(latest: Manifest, change: Amendment, request: Request, room: sizing.Room) -> Phases:
+def _phases(latest: Manifest, change: Amendment, request: Request, room: sizing.ChainLimits) -> Phases:
     """A manifest holds no link speed, so the phases are sized anew only if the request gives one."""
     if (change.k, change.phases, request.link_mbps) == (latest.outer.k, latest.timing.phases, None):
         return change.phases
-    footprint, phases = Footprint.of(latest.model, change.k, latest.outer.gathered), dict(change.phases)
+    footprint, phases = MemoryEstimate.of(latest.model, change.k, latest.outer.gathered), dict(change.phases)
     if request.link_mbps is not None:
         phases = {name: phases[name] for name in ("train_blocks", "margin_blocks")} | request.phases
     link_mbps = ANY_LINK_MBPS if request.link_mbps is None else request.link_mbps

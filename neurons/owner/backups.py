@@ -9,14 +9,14 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from neurons.discovery import TIMEOUT_S, Finder, posts
-from neurons.errors import Outage, UserError, outdated
-from neurons.feedback import Feedback
-from neurons.protocol.amendments import Amendments, Terms
+from neurons.common.errors import Outage, UserError, outdated
+from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.commitments import Commitment, Kind
+from neurons.protocol.discovery import TIMEOUT_S, RunFinder, posts
 from neurons.protocol.documents import FormatError, NewerFormat, Signed, read_signed
 from neurons.protocol.manifest import Manifest
-from neurons.run import Run
+from neurons.protocol.run import Run
+from neurons.records.published import PublishedRecords
 from neurons.storage import Bucket, Store, StoreError
 from neurons.storage.folder import SCHEME, FolderStore
 
@@ -31,7 +31,7 @@ KEPT = "owner"
 class Backups:
     """It shows the chain as it was when first asked, so make one for each command."""
 
-    finder: Finder
+    finder: RunFinder
     bucket: Bucket | None = None  # a dry run has none
     folder: Path | None = None  # the owner's own under --state-dir
 
@@ -49,7 +49,7 @@ class Backups:
 
     @cached_property
     def validators(self) -> dict[str, Commitment]:
-        every = ((hotkey, post) for hotkey, post in self.posts.items() if post.kind is not Kind.SEAL)
+        every = ((hotkey, post) for hotkey, post in self.posts.items() if post.kind is not Kind.UPDATE)
         return dict(islice(every, ASKED))
 
     @cached_property
@@ -114,7 +114,7 @@ class Backups:
 
     def amendments(self, run: Run) -> Signed[Amendments] | None:
         """The longest list that the owner has signed. Raises an Outage if its own bucket cannot be read."""
-        key, limit = run.keys.amendments, Amendments.MAX_BYTES + 1
+        key, limit = run.paths.amendments, Amendments.MAX_BYTES + 1
 
         def read(place: Place) -> bytes | None:
             with suppress(StoreError):
@@ -125,7 +125,7 @@ class Backups:
         for data in dict.fromkeys(filter(None, [own, *self.finder.store.map(read, self.places)])):
             try:
                 signed = read_signed(Amendments, data)
-                Terms(run.signed, signed)
+                ManifestHistory(run.signed, signed)
             except FormatError as error:
                 if isinstance(error, NewerFormat) and data == own:
                     raise outdated(error) from error
@@ -136,5 +136,5 @@ class Backups:
     def revision_in_use(self, run: Run) -> int:
         """How many amendments there are at least, if the owner validates. A stranger's record could lie."""
         own = {self.owner: self.posts[self.owner].address} if self.owner in self.posts else {}
-        record = Feedback(self.finder.store, run.id, own).latest_record()
+        record = PublishedRecords(self.finder.store, run.id, own).latest_record()
         return record.proposed.revision if record else 0

@@ -17,10 +17,10 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validat
 from gauntlet.evidence import Count, Frozen
 from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Share
-from neurons.errors import UserError
+from neurons.common.config_files import read_small, unknown
+from neurons.common.errors import UserError
 from neurons.protocol.manifest import InnerSpec, Name, OuterSpec, Rate, SyncSpec, Whole
 from neurons.protocol.windows import Phase
-from neurons.typed import read_small, unknown
 
 PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
 LEAST_LINK_MBPS = 0.001

@@ -3,14 +3,14 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from neurons.errors import Outage, UserError
+from neurons.common.errors import Outage, UserError
 from neurons.owner.backups import Backups
 from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import FormatError, read_signed
-from neurons.protocol.keys import Keys
+from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Pointer
-from neurons.run import Run
-from neurons.service.status import look
+from neurons.protocol.run import Run
+from neurons.runtime.status import look
 
 LIVE_VOTE_BLOCKS = 300  # a vote younger than this is a running validator's
 
@@ -48,7 +48,7 @@ def find_current(backups: Backups) -> Current | None:
         seen.append((slots[hotkey].block, other.run, not post and is_live and neurons[hotkey].permit))
 
     newest_first = dict.fromkeys(run_id for _, run_id, _ in sorted(seen, reverse=True))
-    runs = {i: _open(backups, i, address) for i in newest_first if not backups.kept(Keys(i).replaced, 1)}
+    runs = {i: _open(backups, i, address) for i in newest_first if not backups.kept(RunPaths(i).replaced, 1)}
     trusted = {run_id for _, run_id, is_trusted in seen if is_trusted}
     for run_id, run in runs.items():
         if run or run_id in trusted:
@@ -72,7 +72,7 @@ def why_not_end(current: Current, backups: Backups) -> str | None:
             doubt = doubt or f"its state cannot be read ({error})"
         else:
             named += f", which its validators' buckets show at step {status['step']:,} of {status['steps']:,}"
-            if any(window > status["window"] for window in run.terms.rollbacks):
+            if any(window > status["window"] for window in run.manifests.rollbacks):
                 return f"this would end {named}, and which is due to go back to a checkpoint"
             if doubt is None:
                 return None if status["phase"] == "finished" else f"this would end {named}"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from neurons.common.errors import UserError
 from neurons.corpus.prepared import TOKENIZER, Prepared
-from neurons.errors import UserError
 from neurons.owner.config import FinalTable, RunConfig
 
 

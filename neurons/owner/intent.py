@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import sparseloco
-from neurons.errors import Outage, UserError
+from neurons.common.errors import Outage, UserError
 from neurons.owner import inventory
 from neurons.owner.backups import Backups
 from neurons.owner.current import Current, find_current, why_not_end
 from neurons.owner.plan import Plan
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import Manifest
-from neurons.run import Run
+from neurons.protocol.run import Run
 from neurons.training.model import Params
 
 
@@ -59,7 +59,7 @@ class Intent:
 
     @cached_property
     def ends(self) -> Current | None:
-        if self.current and self.same and self.same.keys.run == self.current.id:
+        if self.current and self.same and self.same.paths.run == self.current.id:
             return None
         return self.current
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from neurons.checkpoint import checkpoint_files
 from neurons.protocol.documents import FormatError, sha256
 from neurons.protocol.manifest import DataSpec, ShardSpec
-from neurons.run import Run
+from neurons.protocol.run import Run
 from neurons.storage import Bucket, Store
-from neurons.training import checkpoints
 from neurons.training.shards import HASH_BYTES, HEADER
 
 Item = TypeVar("Item")
@@ -42,9 +42,9 @@ class Losses:
 
 def by_listing(run: Run, bucket: Bucket) -> Losses:
     """Every loss, as the owner can see it. Raises StoreError."""
-    keys, data, model = run.keys, run.manifest.data, run.manifest.first_model
-    index_key = keys.checkpoint_index(model)
-    held = bucket.sizes(keys.folder("data")) | bucket.sizes(keys.tokenizer)
+    paths, data, model = run.paths, run.manifest.data, run.manifest.first_model
+    index_key = paths.checkpoint_index(model)
+    held = bucket.sizes(paths.folder("data")) | bucket.sizes(paths.tokenizer)
     held |= bucket.sizes(index_key.rpartition("/")[0])
 
     def read(key: str, limit: int) -> bytes:
@@ -53,7 +53,7 @@ def by_listing(run: Run, bucket: Bucket) -> Losses:
         return found if len(found) == held.get(key) else b""
 
     def has_shard(shard: ShardSpec) -> bool:
-        return held.get(keys.shard(shard.digest)) in {_size(shard, data, width) for width in TOKEN_BYTES}
+        return held.get(paths.shard(shard.digest)) in {_size(shard, data, width) for width in TOKEN_BYTES}
 
     parts = _parts(run, read)
     return Losses(
@@ -71,7 +71,7 @@ def by_reading(run: Run, store: Store) -> Losses:
         return bool(read(key, 1, start=size - 1))
 
     def has_shard(shard: ShardSpec) -> bool:
-        key = run.keys.shard(shard.digest)
+        key = run.paths.shard(shard.digest)
         if len(header := read(key, HEADER.size)) < HEADER.size:
             return False
         width = HEADER.unpack(header)[2]
@@ -115,14 +115,16 @@ def _sample(items: list[Item]) -> list[Item]:
 
 
 def _has_tokenizer(run: Run, read: Callable[[str, int], bytes]) -> bool:
-    return sha256(read(run.keys.tokenizer, TOKENIZER_BYTES)) == run.manifest.data.tokenizer
+    return sha256(read(run.paths.tokenizer, TOKENIZER_BYTES)) == run.manifest.data.tokenizer
 
 
 def _parts(run: Run, read: Callable[[str, int], bytes]) -> list[tuple[str, int]]:
     """The key and size of each part of the first checkpoint, or none if its index is lost."""
     model = run.manifest.first_model
     try:
-        index = checkpoints.Index.decode(read(run.keys.checkpoint_index(model), checkpoints.Index.MAX_BYTES))
+        index = checkpoint_files.Index.decode(
+            read(run.paths.checkpoint_index(model), checkpoint_files.Index.MAX_BYTES)
+        )
     except FormatError:
         return []
-    return [(run.keys.checkpoint_part(model, number), part.size) for number, part in enumerate(index.parts)]
+    return [(run.paths.checkpoint_part(model, number), part.size) for number, part in enumerate(index.parts)]

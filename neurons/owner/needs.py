@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from neurons.owner import config, sizing
 from neurons.protocol.manifest import least_sequences
 from neurons.training import model
-from neurons.training.footprint import Footprint, default_micro_batch, size
+from neurons.training.memory_estimate import MemoryEstimate, default_micro_batch, size
 
 COLUMNS = (
     "preset",
@@ -41,9 +41,9 @@ class Needs:
 
     @classmethod
     def of(cls, name: str) -> "Needs":
-        preset, room = config.load(None, name), sizing.Room()
+        preset, room = config.load(None, name), sizing.ChainLimits()
         spec = model.describe(preset.model.architecture, **preset.model.config or {})
-        footprint = Footprint.of(spec, preset.outer.k, preset.outer.gathered, preset.inner.optimizer)
+        footprint = MemoryEstimate.of(spec, preset.outer.k, preset.outer.gathered, preset.inner.optimizer)
         phases, length = sizing.phases(preset.timing, footprint, room), preset.data.sequence_length
         tokens, gpu = default_micro_batch(length) * length, name != "tiny"
 

@@ -12,23 +12,24 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+from neurons.checkpoint import checkpoint_files
+from neurons.common.errors import Outage, UserError
 from neurons.consensus.history import HistoryReader
 from neurons.corpus import tokenizer as tokenizers
-from neurons.discovery import Finder, posts
-from neurons.errors import Outage, UserError
-from neurons.feedback import Feedback
 from neurons.owner.config import ModelTable
-from neurons.protocol import keys
+from neurons.protocol import paths
 from neurons.protocol.amendments import Checkpoint
 from neurons.protocol.commitments import Kind
+from neurons.protocol.discovery import RunFinder, posts
 from neurons.protocol.documents import FormatError, read_signed, sha256
 from neurons.protocol.manifest import Manifest, ModelSpec, StakeAgreement
-from neurons.protocol.pointers import Catalog, Saved
-from neurons.run import Run
+from neurons.protocol.pointers import Catalog, CheckpointInfo
+from neurons.protocol.run import Run
+from neurons.records.published import PublishedRecords
 from neurons.storage import Store
 from neurons.storage.fetch import NotFound, fetch
 from neurons.storage.folder import SCHEME, FolderStore
-from neurons.training import checkpoints, model
+from neurons.training import model
 from neurons.training.model import Params
 
 TOKENIZER_BYTES = 256 * 2**20
@@ -46,7 +47,7 @@ class Origin:
     load: Callable[[], Params]
 
 
-def find(table: ModelTable, finder: Finder | None) -> Origin | None:
+def find(table: ModelTable, finder: RunFinder | None) -> Origin | None:
     if table.pretrained is not None:
         return _pretrained(table.pretrained)
     if table.from_run is None:
@@ -96,22 +97,22 @@ def _pretrained(name: str) -> Origin:
     return Origin(name, spec, tokenizers.load(name), load)
 
 
-def _on_chain(finder: Finder, named: str, checkpoint: str | None) -> Origin:
+def _on_chain(finder: RunFinder, named: str, checkpoint: str | None) -> Origin:
     run, block = finder.run(named), finder.chain.finalized()
     neurons, agreement = finder.chain.metagraph(block).neurons, run.manifest.agreement
     may_validate = {hotkey for hotkey, neuron in neurons.items() if neuron.permit}
     if not isinstance(agreement, StakeAgreement):
-        may_validate |= {hotkey for revision in run.terms.revisions for hotkey in revision.voters}
+        may_validate |= {hotkey for revision in run.manifests.revisions for hotkey in revision.voters}
     elif agreement.validators is not None:
         may_validate &= set(agreement.validators)
     # They may have moved on to a later run, but their buckets are the same.
     validators = {
         hotkey: post.address
         for hotkey, post in posts(finder.chain, block).items()
-        if hotkey in may_validate and post.kind is not Kind.SEAL
+        if hotkey in may_validate and post.kind is not Kind.UPDATE
     }
-    catalog = next(Feedback(finder.store, run.id, validators).catalogs(), None)
-    run = run.at(run.terms.at(block).number)
+    catalog = next(PublishedRecords(finder.store, run.id, validators).catalogs(), None)
+    run = run.at(run.manifests.at(block).number)
     return _checkpoint(finder.store, run, [*validators.values(), run.address], catalog, checkpoint)
 
 
@@ -128,8 +129,8 @@ def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
     home, owner = found[0].parent, found[0].parents[2]
     store, catalogs = FolderStore(owner.parent, owner.name), []
     try:
-        run = Run(read_signed(Manifest, (home / keys.MANIFEST).read_bytes()), store.address).refreshed(store)
-        for path in store.root.glob(f"*/{run.keys.catalog}"):
+        run = Run(read_signed(Manifest, (home / paths.MANIFEST).read_bytes()), store.address).refreshed(store)
+        for path in store.root.glob(f"*/{run.paths.catalog}"):
             catalogs.append(read_signed(Catalog, path.read_bytes()).doc)
     except (OSError, FormatError) as error:
         raise UserError(f"model.from_run: the run in {folder} is damaged: {error}") from error
@@ -142,7 +143,7 @@ def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
 def _checkpoint(
     store: Store, run: Run, addresses: Sequence[str], catalog: Catalog | None, named: str | None
 ) -> Origin:
-    offered: Iterable[Saved | Checkpoint]
+    offered: Iterable[CheckpointInfo | Checkpoint]
     if run.manifest.voters:
         offered = HistoryReader(run, store, peers=addresses).final_checkpoints()
     else:  # a run of protocol 1 has no certificates, so a validator's word must do
@@ -152,12 +153,12 @@ def _checkpoint(
     wanted = listed.model if listed else named or ""
     if not wanted:
         raise UserError(
-            f"model.from_run: no validator offers a checkpoint of run {run.keys.run} after its first model; "
+            f"model.from_run: no validator offers a checkpoint of run {run.paths.run} after its first model; "
             "to take its latest steps, `gauntlet export` it and name that folder as model.pretrained"
         )
     if len(wanted) < 64:
         raise UserError(
-            f"no validator lists such a checkpoint of run {run.keys.run}; "
+            f"no validator lists such a checkpoint of run {run.paths.run}; "
             "give a whole hash as model.checkpoint"
         )
 
@@ -170,10 +171,12 @@ def _checkpoint(
         like = model.parameters(model.build(run.manifest.model, "meta"))
         for address in addresses:
             with suppress(NotFound):
-                return checkpoints.load(store, address, run.keys, wanted, like)
-        raise Outage(f"no bucket has a whole checkpoint {wanted[:8]} of run {run.keys.run}")
+                return checkpoint_files.load(store, address, run.paths, wanted, like)
+        raise Outage(f"no bucket has a whole checkpoint {wanted[:8]} of run {run.paths.run}")
 
-    place = run.address, run.keys.tokenizer
+    place = run.address, run.paths.tokenizer
     tokenizer = fetch(store, [place], parse, limit=TOKENIZER_BYTES, timeout_s=TOKENIZER_TIMEOUT_S)
     step = f", at step {listed.applied}" if listed else ""
-    return Origin(f"checkpoint {wanted[:8]} of run {run.keys.run}{step}", run.manifest.model, tokenizer, load)
+    return Origin(
+        f"checkpoint {wanted[:8]} of run {run.paths.run}{step}", run.manifest.model, tokenizer, load
+    )

@@ -10,18 +10,19 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import CONFIG_MAPPING, AutoConfig
 
+from neurons.common.config_files import unknown
+from neurons.common.errors import UserError
+from neurons.corpus import text
 from neurons.corpus.prepared import Index, Prepared
-from neurons.discovery import Finder
-from neurons.errors import UserError
 from neurons.owner import ending, origin, sizing, voters
 from neurons.owner.config import RunConfig
+from neurons.protocol.discovery import RunFinder
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import AgreementSpec, DataSpec, FinalSpec, Manifest, ModelSpec
 from neurons.protocol.windows import Phases, Timing
-from neurons.training import model, shards, text
-from neurons.training.footprint import Footprint
+from neurons.training import model, shards
+from neurons.training.memory_estimate import MemoryEstimate
 from neurons.training.model import Params
-from neurons.typed import unknown
 
 BUILTIN_CHARACTERS = 12_000_000
 BUILTIN_HELD_OUT = 128
@@ -37,7 +38,7 @@ class Plan:
     data: DataSpec
     tokenizer: bytes
     shards: Mapping[str, bytes]
-    footprint: Footprint
+    footprint: MemoryEstimate
     phases: Phases
     agreement: AgreementSpec
 
@@ -58,7 +59,10 @@ class Plan:
 
 
 def plan(
-    config: RunConfig, room: sizing.Room, finder: Finder | None = None, corpus: text.Corpus | None = None
+    config: RunConfig,
+    room: sizing.ChainLimits,
+    finder: RunFinder | None = None,
+    corpus: text.Corpus | None = None,
 ) -> Plan:
     """Raises UserError for whatever could not make a working run. `corpus` replaces the built-in text."""
     agreement = _agreement(config, finder)
@@ -81,7 +85,7 @@ def plan(
     )
     spec = source.spec if source else _new_model(config, index)
     _require_fit(spec, index)
-    footprint = Footprint.of(spec, config.outer.k, config.outer.gathered, config.inner.optimizer)
+    footprint = MemoryEstimate.of(spec, config.outer.k, config.outer.gathered, config.inner.optimizer)
     phases = sizing.phases(config.timing, footprint, room)
     sizing.check_data(data, config.inner, config.policy.sample, room)
     if len(data.model_dump_json()) > Manifest.MAX_BYTES - 2**16:
@@ -103,7 +107,7 @@ def plan(
     )
 
 
-def _agreement(config: RunConfig, finder: Finder | None) -> AgreementSpec:
+def _agreement(config: RunConfig, finder: RunFinder | None) -> AgreementSpec:
     table, named = config.agreement, None
     if table.validators is not None:
         graph = finder.chain.metagraph(finder.chain.finalized()) if finder else None

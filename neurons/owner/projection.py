@@ -8,7 +8,7 @@ from neurons.owner.config import RunConfig
 from neurons.protocol.uploads import PREFIX_BYTES
 from neurons.protocol.windows import Phases
 from neurons.training import model
-from neurons.training.footprint import Footprint, default_micro_batch, size
+from neurons.training.memory_estimate import MemoryEstimate, default_micro_batch, size
 
 DEVICE_BYTES = 80 * 10**9
 MOST_DEVICES = 1024
@@ -47,7 +47,7 @@ class Projection:
 
     @classmethod
     def of(
-        cls, run: RunConfig, footprint: Footprint, phases: Phases, sequence_length: int, uids: int
+        cls, run: RunConfig, footprint: MemoryEstimate, phases: Phases, sequence_length: int, uids: int
     ) -> "Projection":
         upload, row = PREFIX_BYTES + footprint.payload_bytes, TOKEN_BYTES * sequence_length
         gathered, scored = min(run.outer.gathered, uids), min(run.policy.scored, uids)
@@ -70,10 +70,10 @@ class Projection:
     @classmethod
     def of_preset(cls, name: str, link_mbps: float) -> "Projection":
         """On a new subnet that is full. Unlike `run create`, it takes a window that is too long."""
-        run, room = config.load(None, name, {"timing": {"link_mbps": link_mbps}}), sizing.Room()
+        run, room = config.load(None, name, {"timing": {"link_mbps": link_mbps}}), sizing.ChainLimits()
         spec = model.describe(run.model.architecture, **run.model.config or {})
         footprint, timing = (
-            Footprint.of(spec, run.outer.k, run.outer.gathered, run.inner.optimizer),
+            MemoryEstimate.of(spec, run.outer.k, run.outer.gathered, run.inner.optimizer),
             run.timing,
         )
         least = sizing.least_phases(footprint, link_mbps, room.block_time_s)
@@ -98,7 +98,7 @@ class Projection:
 COLUMNS = ("Mbps", "blocks", "computing", "at best", "miner up / down", "validator up / down", "checkpoint")
 
 
-def _role(footprint: Footprint, tokens: int, scored: int, trains: bool, up: int, down: int) -> Role:
+def _role(footprint: MemoryEstimate, tokens: int, scored: int, trains: bool, up: int, down: int) -> Role:
     # As `--precision auto` chooses on a GPU.
     on_each = partial(footprint.device_bytes, trains, tokens, trains)
     ways = ((ranks, again) for ranks in range(1, MOST_DEVICES + 1) for again in (False, True))

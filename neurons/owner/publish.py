@@ -10,8 +10,8 @@ from pathlib import Path
 
 from neurons import protocol
 from neurons.chain import posting
-from neurons.discovery import Finder
-from neurons.errors import UserError
+from neurons.checkpoint import checkpoint_files
+from neurons.common.errors import UserError
 from neurons.owner import inventory
 from neurons.owner.backups import Backups
 from neurons.owner.current import LIVE_VOTE_BLOCKS
@@ -19,15 +19,16 @@ from neurons.owner.intent import Intent, describes
 from neurons.owner.plan import Plan
 from neurons.protocol.amendments import Amendments
 from neurons.protocol.commitments import NO_DIGEST, Kind
+from neurons.protocol.discovery import RunFinder
 from neurons.protocol.documents import FormatError, Signed, Signer, read_signed, sha256, sign
-from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import Manifest
+from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Pointer
+from neurons.protocol.run import Run
 from neurons.protocol.windows import FINALITY_BLOCKS
-from neurons.run import Run
 from neurons.storage import Bucket
 from neurons.storage.fetch import NotFound
-from neurons.training import checkpoints, model
+from neurons.training import model
 
 SIDE_BY_SIDE = 8  # shards in memory at once
 HELLO_BLOCKS = 16  # in which the commitment may land
@@ -49,7 +50,7 @@ class Published:
 
 @dataclass(frozen=True)
 class Publisher:
-    finder: Finder
+    finder: RunFinder
     bucket: Bucket
     key: Signer
     progress: Callable[[list[str]], Iterable[str]] = iter  # wraps the digests of the shards to upload
@@ -65,8 +66,8 @@ class Publisher:
         self._require_no_vote_elsewhere(backups)
         run = self._run(intent)
         assert run.amendments
-        backups.keep(run.keys.manifest, run.signed.data)
-        backups.keep(run.keys.amendments, run.amendments.data)
+        backups.keep(run.paths.manifest, run.signed.data)
+        backups.keep(run.paths.amendments, run.amendments.data)
 
         losses = inventory.by_listing(run, self.bucket)
         self._upload_data(run, plan, losses)
@@ -74,8 +75,8 @@ class Publisher:
         written = (dataclasses.replace(losses, first_checkpoint=False) if lacks_model else losses).names()
         # The manifest and the pointer go last, so whoever can read them can read the rest.
         for name, key, data in (
-            ("the amendments", run.keys.amendments, run.amendments.data),
-            ("the manifest", run.keys.manifest, run.signed.data),
+            ("the amendments", run.paths.amendments, run.amendments.data),
+            ("the manifest", run.paths.manifest, run.signed.data),
         ):
             if backups.in_bucket(key, len(data) + 1) != data:
                 self.bucket.write(key, data)
@@ -88,8 +89,8 @@ class Publisher:
         backups.keep(self.finder.pointer_key, pointer.data)
         replaced = intent.ends.id if intent.ends else None
         if replaced:
-            self.bucket.write(Keys(replaced).replaced, run.id.encode())
-            backups.keep(Keys(replaced).replaced, run.id.encode())
+            self.bucket.write(RunPaths(replaced).replaced, run.id.encode())
+            backups.keep(RunPaths(replaced).replaced, run.id.encode())
         if lacks_model:  # told last, since nodes that have a later checkpoint can go on without it
             raise _no_first_model(run, written)
         is_new = intent.same is None or backups.owner not in backups.posts
@@ -111,23 +112,23 @@ class Publisher:
         backups = intent.backups
         run = Run(intent.same.signed if intent.same else self._draft(intent), self.bucket.address)
         if intent.same is None and (
-            self.bucket.sizes(run.keys.replaced) or backups.kept(run.keys.replaced, 1)
+            self.bucket.sizes(run.paths.replaced) or backups.kept(run.paths.replaced, 1)
         ):
             raise UserError(
-                f"these settings made the earlier run {run.keys.run}; give another --name to start afresh, "
+                f"these settings made the earlier run {run.paths.run}; give another --name to start afresh, "
                 "or use model.from_run to go on from its checkpoint"
             )
         amendments = intent.same.amendments if intent.same else backups.amendments(run)
-        if amendments is None and intent.same is None and not self.bucket.sizes(run.keys.manifest):
+        if amendments is None and intent.same is None and not self.bucket.sizes(run.paths.manifest):
             # Present from the start, so that a missing list always means a lost one.
             amendments = sign(Amendments(run=run.id, owner=self.key.ss58_address, changes=()), self.key)
         if (
             amendments is None
-            or _is_cut_from_longer(backups.in_bucket(run.keys.amendments, Amendments.MAX_BYTES), amendments)
+            or _is_cut_from_longer(backups.in_bucket(run.paths.amendments, Amendments.MAX_BYTES), amendments)
             or len(amendments.doc.changes) < backups.revision_in_use(run)
         ):
             raise UserError(
-                f"the amendments of run {run.keys.run} are lost, and no whole copy is in --state-dir or a "
+                f"the amendments of run {run.paths.run} are lost, and no whole copy is in --state-dir or a "
                 "validator's bucket; give the --state-dir of the last `run amend`, or of a validator. "
                 "Without them the run cannot go on: start another with a new --name and --replace"
             )
@@ -154,29 +155,29 @@ class Publisher:
         head = self.finder.chain.head()
         if last is None:
             return head
-        timing = last.at(last.terms.at(head).number).manifest.timing
+        timing = last.at(last.manifests.at(head).number).manifest.timing
         seen = head + timing.window_blocks // 2 + FINALITY_BLOCKS
-        return last.terms.at(seen).close if seen >= last.terms.window(0).open else head
+        return last.manifests.at(seen).close if seen >= last.manifests.window(0).open else head
 
     def _upload_data(self, run: Run, plan: Plan, losses: inventory.Losses) -> None:
         digests = iter(self.progress(list(losses.shards)))
         while group := list(islice(digests, SIDE_BY_SIDE)):
             self.bucket.map(
-                lambda digest: self.bucket.write(run.keys.shard(digest), plan.shards[digest]), group
+                lambda digest: self.bucket.write(run.paths.shard(digest), plan.shards[digest]), group
             )
         if losses.tokenizer:
-            self.bucket.write(run.keys.tokenizer, plan.tokenizer)
+            self.bucket.write(run.paths.tokenizer, plan.tokenizer)
 
     def _upload_first_model(self, run: Run, intent: Intent) -> bool:
         """False if it can be neither made again nor found."""
         if intent.makes_first_model_of(run):
-            checkpoints.save(self.bucket, run.keys, intent.params)
+            checkpoint_files.save(self.bucket, run.paths, intent.params)
             return True
         like = model.parameters(model.build(run.manifest.model, "meta"))
         for store, address in intent.backups.places:
             with suppress(NotFound):
-                params = checkpoints.load(store, address, run.keys, run.manifest.first_model, like)
-                checkpoints.save(self.bucket, run.keys, params)
+                params = checkpoint_files.load(store, address, run.paths, run.manifest.first_model, like)
+                checkpoint_files.save(self.bucket, run.paths, params)
                 return True
         return False
 
@@ -209,10 +210,10 @@ class Publisher:
         post = backups.posts.get(backups.owner)
         if post and post.address == address:
             return False
-        if post and post.run == run.keys.run:  # it may be a vote, which must stand
+        if post and post.run == run.paths.run:  # it may be a vote, which must stand
             data = dataclasses.replace(post, address=address).encode()
         else:
-            data = run.commitment(Kind.HELLO, run.terms.window(0), NO_DIGEST, address)
+            data = run.commitment(Kind.HELLO, run.manifests.window(0), NO_DIGEST, address)
         for _ in posting.post(chain, data, expires=chain.head() + HELLO_BLOCKS):
             self.sleep(chain.block_time_s)
         return True
@@ -228,7 +229,7 @@ def _is_cut_from_longer(held: bytes | None, amendments: Signed[Amendments]) -> b
 def _no_first_model(run: Run, written: list[str]) -> UserError:
     restored = f" Restored {', '.join(written)}." if written else ""
     return UserError(
-        f"the first checkpoint of run {run.keys.run} is lost: these settings make another model here, and no "
+        f"the first checkpoint of run {run.paths.run} is lost: these settings make another model here, and no "
         f"copy is in --state-dir or a validator's bucket.{restored} Run this where the run was created, or "
         "with a validator's --state-dir. To end the run and start anew, add --replace"
     )

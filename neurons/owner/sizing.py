@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from neurons.chain import Chain
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.owner.config import TimingTable
 from neurons.protocol.manifest import DataSpec, InnerSpec, least_sequences
 from neurons.protocol.windows import FINALITY_BLOCKS, Phases, writes_an_epoch
-from neurons.training.footprint import Footprint, size
+from neurons.training.memory_estimate import MemoryEstimate, size
 
 KEPT_BLOCKS = 256  # of state, on a node that is not an archive
 LONGEST_WINDOW_BLOCKS = KEPT_BLOCKS - 16  # a window reads the state at its open until its close is final
@@ -21,7 +21,7 @@ SLOWER_CHAIN = "start the chain with blocks of 12 s (the subtensor-localnet imag
 
 
 @dataclass(frozen=True, kw_only=True)
-class Room:
+class ChainLimits:
     """What the subnet allows. The defaults are those of a new one."""
 
     block_time_s: float = 12.0
@@ -31,7 +31,7 @@ class Room:
     registered: int = 0
 
     @classmethod
-    def on(cls, chain: Chain, budget_bytes: int) -> "Room":
+    def on(cls, chain: Chain, budget_bytes: int) -> "ChainLimits":
         graph = chain.metagraph(chain.finalized())
         return cls(
             block_time_s=chain.block_time_s,
@@ -42,7 +42,7 @@ class Room:
         )
 
 
-def least_phases(footprint: Footprint, link_mbps: float, block_time_s: float) -> dict[str, int]:
+def least_phases(footprint: MemoryEstimate, link_mbps: float, block_time_s: float) -> dict[str, int]:
     """Each phase begins with the wait for finality."""
     one = footprint.payload_bytes * 8 / (link_mbps * 1e6) / block_time_s
     return {
@@ -54,7 +54,7 @@ def least_phases(footprint: Footprint, link_mbps: float, block_time_s: float) ->
     }
 
 
-def phases(timing: TimingTable, footprint: Footprint, room: Room) -> Phases:
+def phases(timing: TimingTable, footprint: MemoryEstimate, room: ChainLimits) -> Phases:
     chosen, needed = {}, least_phases(footprint, timing.link_mbps, room.block_time_s)
     if room.block_time_s < FAST_BLOCK_S:
         needed = _fit_fast_blocks(timing, needed, room.block_time_s)
@@ -76,7 +76,7 @@ def phases(timing: TimingTable, footprint: Footprint, room: Room) -> Phases:
     return result
 
 
-def check_data(data: DataSpec, inner: InnerSpec, sample: int, room: Room) -> None:
+def check_data(data: DataSpec, inner: InnerSpec, sample: int, room: ChainLimits) -> None:
     if data.uids < room.registered:
         raise UserError(
             f"data.uids is {data.uids}, but {room.registered} hotkeys are registered, and each needs data of "
@@ -114,7 +114,7 @@ def _fit_fast_blocks(timing: TimingTable, needed: dict[str, int], block_time_s: 
     return needed
 
 
-def _check_length(blocks: int, room: Room) -> None:
+def _check_length(blocks: int, room: ChainLimits) -> None:
     if blocks > LONGEST_WINDOW_BLOCKS:
         raise UserError(
             f"a window of {blocks} blocks is too long: chain nodes prune state after {KEPT_BLOCKS} blocks, "

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from bittensor._transport.codec import is_valid_ss58_address
 
 from neurons.chain import Metagraph
-from neurons.errors import UserError
-from neurons.protocol.finality import is_majority
+from neurons.common.errors import UserError
+from neurons.protocol.certificates import is_majority
 from neurons.protocol.manifest import MAX_VOTERS
 
 BY_STAKE = "stake"

@@ -85,7 +85,7 @@ class Amendments(Signable):
         return self.owner
 
 
-class Terms:
+class ManifestHistory:
     """A manifest in each of its revisions. A revision's timing holds only for the windows under it."""
 
     def __init__(self, manifest: Signed[Manifest], amendments: Signed[Amendments] | None = None) -> None:

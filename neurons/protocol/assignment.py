@@ -15,13 +15,13 @@ class Assignment:
     def sequences(self, uid: int, slices: int) -> list[int]:
         return self._at(self._places(uid, slices))
 
-    def assigned_sample(self, uid: int, slices: int, seal_hash: str) -> list[int]:
+    def assigned_sample(self, uid: int, slices: int, commit_hash: str) -> list[int]:
         places = self._places(uid, slices)
-        return self._at(draws.sample(places, self.manifest.policy.sample, seal_hash, f"assigned/{uid}"))
+        return self._at(draws.sample(places, self.manifest.policy.sample, commit_hash, f"assigned/{uid}"))
 
-    def control_sample(self, seal_hash: str) -> list[int]:
+    def random_sample(self, commit_hash: str) -> list[int]:
         """From the part of the permutation that no uid has."""
-        return self._at(draws.sample(self.unassigned, self.manifest.policy.sample, seal_hash, "control"))
+        return self._at(draws.sample(self.unassigned, self.manifest.policy.sample, commit_hash, "control"))
 
     @property
     def unassigned(self) -> range:

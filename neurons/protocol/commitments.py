@@ -18,7 +18,7 @@ NO_DIGEST = "00" * 32
 
 
 class Kind(IntEnum):
-    SEAL = 1  # the digest of a miner's header
+    UPDATE = 1  # the digest of a miner's header
     VOTE = 2  # the digest of a step
     HELLO = 3  # no digest: a validator's address, before its first vote
 
@@ -70,7 +70,7 @@ def _require_address(address: str) -> None:
 
 
 @dataclass(frozen=True)
-class Board:
+class Commitments:
     """One run's commitments in the state at one block, by hotkey."""
 
     posts: dict[str, Commitment]
@@ -78,7 +78,7 @@ class Board:
     faults: dict[str, str]  # why a hotkey's slot holds none
 
     @classmethod
-    def read(cls, slots: Mapping[str, Slot], run: str) -> "Board":
+    def read(cls, slots: Mapping[str, Slot], run: str) -> "Commitments":
         posts, faults = {}, {}
         for hotkey, slot in slots.items():
             try:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from gauntlet.evidence import Frozen
-from neurons.protocol import structure
+from neurons.protocol import json_limits
 
 LABELS = ("kind", "version")
 LISTED_FAULTS = 1000  # pydantic describes all of its errors or none
@@ -76,7 +76,7 @@ class Document(Frozen):
             fault = NewerFormat if type(version) is int and version > cls.VERSION else FormatError
             raise fault(f"{cls.KIND} format {version!a:.20} is unknown; this release reads {cls.VERSION}")
         try:
-            return cls.model_validate_json(fields)
+            return cls.model_validate_json(fields, by_name=False)
         except ValidationError as error:
             if error.error_count() > LISTED_FAULTS:
                 raise FormatError(f"the {cls.KIND} is not valid in {error.error_count()} places") from None
@@ -200,7 +200,7 @@ def is_signed(digest: str, signature: str, hotkey: str) -> bool:
 def _require_within_limits(data: bytes, kind: type[Document]) -> None:
     if len(data) > kind.MAX_BYTES:
         raise FormatError(f"a {kind.KIND} has at most {kind.MAX_BYTES} bytes")
-    if fault := structure.excess(data, kind.MAX_VALUES, kind.MAX_CONTAINERS):
+    if fault := json_limits.excess(data, kind.MAX_VALUES, kind.MAX_CONTAINERS):
         raise FormatError(f"the {kind.KIND} is not valid JSON within our limits: {fault}")
 
 

@@ -28,7 +28,7 @@ class Pointer(Signable):
         return self.owner
 
 
-class Saved(Frozen):
+class CheckpointInfo(Frozen):
     model: Digest
     applied: Count
     window: Count  # the steps from this window on come after it
@@ -42,7 +42,7 @@ class Catalog(Signable):
 
     run: Digest
     validator: Hotkey
-    checkpoints: Annotated[tuple[Saved, ...], Field(min_length=1, fail_fast=True)]
+    checkpoints: Annotated[tuple[CheckpointInfo, ...], Field(min_length=1, fail_fast=True)]
 
     @property
     def signer(self) -> str:

@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import Field
 
 from gauntlet.evidence import Count, Digest, Frozen, Hotkey
+from neurons.protocol.certificates import Final
 from neurons.protocol.documents import Signable
-from neurons.protocol.finality import Final
 from neurons.protocol.manifest import MAX_VOTERS
 
 FRESH_WINDOWS = 2  # for which a validator's progress stands

@@ -4,11 +4,11 @@ from typing import Self
 
 from pydantic import model_validator
 
-from gauntlet.evidence import Count, Digest, Entry, Evidence, Frozen, Hotkey, Probe
+from gauntlet.evidence import Count, Digest, Entry, Evidence, Frozen, Hotkey, Measurement, Recorded
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Share
 from neurons.protocol.documents import Signable
-from neurons.protocol.steps import Step
+from neurons.protocol.steps import OuterStep
 
 MAX_ENTRIES = 8192
 MAX_SAMPLE, MAX_PARTS = 4096, 64  # the most that any policy may ask for
@@ -20,7 +20,7 @@ class Link(Frozen):
     digest: Digest
 
 
-class Record(Signable):
+class Record(Signable, Recorded):
     KIND = "record"
     VERSION = 2  # it adds fields to the evidence, whose defaults are what version 1 meant
     MAX_BYTES = 16 * 2**20
@@ -35,12 +35,12 @@ class Record(Signable):
     missed: tuple[Count, ...]  # the windows since then without a record; they penalise nobody
 
     data_seed: Digest
-    seal_hash: Digest
+    commit_hash: Digest
     reveal_hash: Digest
     policy: Policy
     evidence: Evidence
     loss: float  # held out, of the model that the window started from
-    proposed: Step
+    proposed: OuterStep
     winner: Digest | None
 
     weights: dict[Hotkey, Share]
@@ -58,24 +58,24 @@ class Record(Signable):
             raise ValueError(f"it has more than {MAX_ENTRIES} entries")
         if len(evidence.others) > MAX_OTHER_PROBES:
             raise ValueError(f"it has more than {MAX_OTHER_PROBES} probes for other policies")
-        if len(evidence.probe.scores) > policy.scored:
+        if len(evidence.measurement.scores) > policy.scored:
             raise ValueError(f"it scores more miners than its policy's {policy.scored}")
-        _require_within(evidence.probe, policy.sample)
-        for probe in evidence.others:
-            _require_within(probe, MAX_SAMPLE)
+        _require_within(evidence.measurement, policy.sample)
+        for measurement in evidence.others:
+            _require_within(measurement, MAX_SAMPLE)
         return self
 
     def entry(self, hotkey: str) -> Entry | None:
         return next((entry for entry in self.evidence.entries if entry.hotkey == hotkey), None)
 
 
-def _require_within(probe: Probe, sample: int) -> None:
-    """`Probe` itself ties every other array to one of these."""
-    samples = [probe.control_before, *(score.assigned_before for score in probe.scores)]
-    samples += (s.trace.earlier.before for s in probe.scores if s.trace and s.trace.earlier)
+def _require_within(measurement: Measurement, sample: int) -> None:
+    """`Measurement` itself ties every other array to one of these."""
+    samples = [measurement.random_before, *(score.assigned_before for score in measurement.scores)]
+    samples += (s.trace.earlier.before for s in measurement.scores if s.trace and s.trace.earlier)
     if max(map(len, samples)) > sample:
         raise ValueError(f"a sample has more than {sample} sequences")
-    if probe.tracing and probe.tracing.parts > MAX_PARTS:
+    if measurement.tracing and measurement.tracing.parts > MAX_PARTS:
         raise ValueError(f"its traces have more than {MAX_PARTS} parts")
 
 

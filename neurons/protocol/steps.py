@@ -13,7 +13,7 @@ class Contribution(Frozen):
     header: Digest  # as sealed; it names the payload's digest
 
 
-class Step(Document):
+class OuterStep(Document):
     """It names no author, so validators that saw the same propose the same. Votes vouch for it."""
 
     KIND = "step"

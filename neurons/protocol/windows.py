@@ -24,7 +24,7 @@ class Window:
 
     number: int
     open: int  # the previous window's close
-    seal: int  # miners have committed their header's digest
+    commit: int  # miners have committed their header's digest
     reveal: int  # miners have uploaded
     propose: int  # validators have published their proposed step
     close: int  # validators have voted
@@ -32,11 +32,11 @@ class Window:
     @property
     def midway(self) -> int:
         """Of training. A miner that gets the model by this block still has time to seal something."""
-        return (self.open + self.seal) // 2
+        return (self.open + self.commit) // 2
 
     def phase(self, block: int) -> tuple[str, int]:
         """The name of the phase that this block of the window lies in, and its deadline."""
-        ends = {"train": self.seal, "upload": self.reveal, "propose": self.propose}
+        ends = {"train": self.commit, "upload": self.reveal, "propose": self.propose}
         return next(((name, end) for name, end in ends.items() if block < end), ("vote", self.close))
 
 
@@ -66,11 +66,11 @@ class Timing(Phases):
 
     def window(self, number: int) -> Window:
         open_ = self.start_block + number * self.window_blocks
-        seal = open_ + self.train_blocks
-        reveal = seal + self.upload_blocks
+        commit = open_ + self.train_blocks
+        reveal = commit + self.upload_blocks
         propose = reveal + self.propose_blocks
         close = propose + self.vote_blocks
-        return Window(number=number, open=open_, seal=seal, reveal=reveal, propose=propose, close=close)
+        return Window(number=number, open=open_, commit=commit, reveal=reveal, propose=propose, close=close)
 
     def at(self, block: int) -> Window:
         """The window that is open at this block; before the start, the first."""

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from neurons.records.choice import Wanted
 from neurons.report import page
-from neurons.report.choice import Wanted
 from neurons.report.follower import Follower
 
 

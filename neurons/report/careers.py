@@ -40,7 +40,7 @@ class Career:
         return self.codes.total()
 
     @property
-    def sealed(self) -> bool:
+    def committed(self) -> bool:
         """The owner and the validators are registered too, but never seal."""
         return self.codes[Code.MISSED] < self.windows
 

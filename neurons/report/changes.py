@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from neurons.protocol.amendments import Terms
+from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.manifest import Manifest
 
 
@@ -10,7 +10,7 @@ def policy_name(manifest: Manifest) -> str:
     return f"{manifest.policy.name} v{manifest.policy.version}"
 
 
-def amendments(terms: Terms) -> list[tuple[int, list[str]]]:
+def amendments(terms: ManifestHistory) -> list[tuple[int, list[str]]]:
     """Each one's first window, and its changes."""
     steps = zip(terms.changes, pairwise(terms.revisions), strict=True)
     return [(change.window, _changes(*revisions) or ["no change"]) for change, revisions in steps]

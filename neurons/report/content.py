@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 
-from neurons.audit.ledger import Ledger
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.progress import Stall
+from neurons.records.verifier import RecordVerifier
 from neurons.report import changes
 from neurons.report.careers import RECENT
 from neurons.report.chronicle import Chronicle
@@ -20,7 +20,7 @@ ROW_BUDGET = 5000  # for all miners' tables of windows together
 
 def content(
     chronicle: Chronicle,
-    ledger: Ledger | None,
+    verifier: RecordVerifier | None,
     names: Mapping[str, str] | None = None,
     alert: str | None = None,
     status: str | None = None,
@@ -33,37 +33,39 @@ def content(
     """
     document: dict[str, object] = {"alert": alert, "changed": changed, "status": status}
     document |= {"stall": stall and stall.as_json(), "codes": CODES, "run": None}
-    if ledger and chronicle.windows:
+    if verifier and chronicle.windows:
         seats = _seats(chronicle)
         document |= {
-            "run": _run(chronicle, ledger),
+            "run": _run(chronicle, verifier),
             "strips": [pack(strip, seats) for strip in chronicle.timeline.strips()],
-            **_miners(chronicle, seats, ledger.manifest, names or {}),
+            **_miners(chronicle, seats, verifier.manifest, names or {}),
         }
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
 def _seats(chronicle: Chronicle) -> list[int]:
     careers = chronicle.careers
-    return sorted((s for s, career in enumerate(careers) if career.sealed), key=lambda s: careers[s].last.uid)
+    return sorted(
+        (s for s, career in enumerate(careers) if career.committed), key=lambda s: careers[s].last.uid
+    )
 
 
-def _run(chronicle: Chronicle, ledger: Ledger) -> dict[str, object]:
-    manifest = ledger.manifest
+def _run(chronicle: Chronicle, verifier: RecordVerifier) -> dict[str, object]:
+    manifest = verifier.manifest
     return {
-        "id": ledger.run,
+        "id": verifier.run,
         "name": manifest.name,
-        "validator": ledger.validator,
+        "validator": verifier.validator,
         "policy": changes.policy_name(manifest),
         "places": manifest.outer.gathered,
         "phases": dict(manifest.timing.phases),
-        "amendments": changes.amendments(ledger.terms),
+        "amendments": changes.amendments(verifier.manifests),
         "final_from": manifest.data.final.from_step if manifest.data.final else None,
         "windows": chronicle.windows,
         "missed": chronicle.missed,
         "stepless": chronicle.stepless,
         "outdated": chronicle.outdated,
-        "idle": sum(not career.sealed for career in chronicle.careers),
+        "idle": sum(not career.committed for career in chronicle.careers),
         "burned": chronicle.share(chronicle.burned),
         "loss": [chronicle.first_loss, chronicle.last_loss],
     }

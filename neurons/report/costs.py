@@ -2,8 +2,8 @@
 
 import math
 
-from neurons.audit import reasons
-from neurons.audit.reasons import NOTABLE, Drag
+from neurons.replay import reasons
+from neurons.replay.reasons import NOTABLE, Drag
 from neurons.report.frames import Factors, Row
 
 NOT_MULTIPLIERS = {"slices", "coverage", "worth", "rating"}  # `reasons` reads the middle two as one

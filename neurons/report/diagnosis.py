@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from gauntlet.evidence import Code, mean
-from neurons.audit.accounts import FAULTS
-from neurons.audit.reasons import NOTABLE, Drag
 from neurons.protocol.manifest import Manifest
+from neurons.replay.accounts import FAULTS
+from neurons.replay.reasons import NOTABLE, Drag
 from neurons.report import costs
 from neurons.report.careers import Career
 from neurons.report.frames import Row
@@ -87,8 +87,8 @@ def _verdicts(rows: Sequence[Row]) -> list[Cause]:
         finding = f"it {FAULTS[code]} in {len(places)} of {counted(len(rows), 'window')}"
         if places[-1] < len(rows) - 1:
             finding += f", last in window {rows[places[-1]].window}"
-        if forfeits := sum(rows[i].forfeited for i in places):
-            finding += f", and so forfeited {counted(forfeits, 'scoring')}"
+        if no_shows := sum(rows[i].forfeited for i in places):
+            finding += f", and so forfeited {counted(no_shows, 'scoring')}"
         causes.append(
             Cause(
                 name=code,
@@ -152,7 +152,7 @@ def _comparison(rows: Sequence[Row], pay: float, full: float) -> str:
 
 def _notes(career: Career, manifest: Manifest, slices: int, causes: Sequence[Cause]) -> list[str]:
     notes = []
-    if not career.sealed:
+    if not career.committed:
         notes.append("It has never sealed. That is as it should be for the owner or a validator.")
     if 0 < career.scored < FEW_SCORES and any(c.current and c.name not in REMEDIES for c in causes):
         notes.append(

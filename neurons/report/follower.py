@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from neurons.audit.ledger import Ledger, Mismatch
 from neurons.protocol.progress import Stall
-from neurons.report.choice import Choice, Wanted, choose
+from neurons.records.choice import Choice, Wanted, choose
+from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.report.chronicle import Chronicle
 from neurons.report.content import content
 from neurons.report.frames import frame
@@ -22,8 +22,8 @@ class Follower:
         self._recheck: Recheck | None = None
 
     @property
-    def ledger(self) -> Ledger | None:
-        return self.choice.walk.ledger if self.choice else None
+    def verifier(self) -> RecordVerifier | None:
+        return self.choice.walk.verifier if self.choice else None
 
     def read(self) -> Iterator[int]:
         """Take in the windows not yet seen, and yield each one's number. Raises UserError or an Outage."""
@@ -34,16 +34,16 @@ class Follower:
             self._recheck.require_unchanged()
             for record, payout in walk.advance():
                 self.mismatch = None
-                assert walk.ledger.link
-                self._recheck.add(walk.ledger.link)
-                self.chronicle.add(frame(record, payout, walk.ledger.terms), walk.ledger.manifest)
+                assert walk.verifier.link
+                self._recheck.add(walk.verifier.link)
+                self.chronicle.add(frame(record, payout, walk.verifier.manifests), walk.verifier.manifest)
                 yield record.window
             self.mismatch = None
         except Mismatch as mismatch:
             self.mismatch = mismatch
         if self.choice:
-            ledger = self.choice.walk.ledger
-            self.stall = current_stall(self.choice.sources, ledger.run, ledger.terms)
+            verifier = self.choice.walk.verifier
+            self.stall = current_stall(self.choice.sources, verifier.run, verifier.manifests)
 
     def read_all(self) -> None:
         for _ in self.read():
@@ -52,4 +52,4 @@ class Follower:
     def content(self, status: str | None = None) -> str:
         alert = str(self.mismatch) if self.mismatch else None
         changed = isinstance(self.mismatch, Changed)
-        return content(self.chronicle, self.ledger, self.names, alert, status, changed, self.stall)
+        return content(self.chronicle, self.verifier, self.names, alert, status, changed, self.stall)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gauntlet.evidence import Code, Entry, Identity, Probe, mean
+from gauntlet.evidence import Code, Entry, Identity, Measurement, mean
 from gauntlet.payout import Payout
 from gauntlet.policies.hardened import lift
-from neurons.audit.accounts import gathered_in
-from neurons.protocol.amendments import Terms
+from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.records import Record
+from neurons.replay.accounts import gathered_in
 
 Factors = Mapping[str, float]
 
@@ -59,7 +59,9 @@ class Frame:
     rows: list[Row]
 
 
-def frame(record: Record, payout: Payout, terms: Terms, keep: Callable[[Entry], bool] | None = None) -> Frame:
+def frame(
+    record: Record, payout: Payout, terms: ManifestHistory, keep: Callable[[Entry], bool] | None = None
+) -> Frame:
     return Frame(
         window=record.window,
         missed=len(record.missed),
@@ -71,14 +73,14 @@ def frame(record: Record, payout: Payout, terms: Terms, keep: Callable[[Entry], 
     )
 
 
-def _rows(record: Record, payout: Payout, terms: Terms, entries: list[Entry]) -> list[Row]:
-    probe, deadline = record.evidence.probe, terms.window(record.window).seal
+def _rows(record: Record, payout: Payout, terms: ManifestHistory, entries: list[Entry]) -> list[Row]:
+    measurement, deadline = record.evidence.measurement, terms.window(record.window).commit
     gathered = gathered_in(record)
-    measured = _measured(probe, {entry.hotkey for entry in entries})
+    measured = _measured(measurement, {entry.hotkey for entry in entries})
     yardstick = _yardstick(record, payout)
     rows = []
     for entry in entries:
-        hotkey, merit = entry.hotkey, payout.merits[entry.hotkey]
+        hotkey, peer_score = entry.hotkey, payout.peer_scores[entry.hotkey]
         gain, own_lift = measured.get(hotkey, (None, None))
         rows.append(
             Row(
@@ -89,14 +91,14 @@ def _rows(record: Record, payout: Payout, terms: Terms, entries: list[Entry]) ->
                 reason=entry.verdict.reason,
                 slices=entry.slices,
                 size=entry.size,
-                margin=None if entry.sealed_at is None else deadline - entry.sealed_at,
+                margin=None if entry.committed_at is None else deadline - entry.committed_at,
                 gathered=hotkey in gathered,
-                forfeited=hotkey in probe.forfeits,
+                forfeited=hotkey in measurement.no_shows,
                 slope=entry.slope,
                 gain=gain,
                 lift=own_lift,
-                factors=merit.factors,
-                points=merit.points,
+                factors=peer_score.factors,
+                points=peer_score.points,
                 rating=payout.standings[entry.identity].rating.ordinal,
                 pay=payout.weights.get(hotkey, 0.0),
                 yardstick=yardstick,
@@ -105,17 +107,19 @@ def _rows(record: Record, payout: Payout, terms: Terms, entries: list[Entry]) ->
     return rows
 
 
-def _measured(probe: Probe, hotkeys: set[str]) -> dict[str, tuple[float, float]]:
-    gains = {score.hotkey: probe.gains(score) for score in probe.scores if score.hotkey in hotkeys}
+def _measured(measurement: Measurement, hotkeys: set[str]) -> dict[str, tuple[float, float]]:
+    gains = {
+        score.hotkey: measurement.gains(score) for score in measurement.scores if score.hotkey in hotkeys
+    }
     return {hotkey: (mean(control), lift(own, control)) for hotkey, (own, control) in gains.items()}
 
 
 def _yardstick(record: Record, payout: Payout) -> Yardstick:
-    weights, merits = payout.weights, payout.merits
+    weights, peer_scores = payout.weights, payout.peer_scores
     if not record.policy.full_pay_points:
         best = max(weights, key=weights.__getitem__, default=None)
-        return Yardstick(weights[best], merits[best].factors) if best else Yardstick(0.0, {})
+        return Yardstick(weights[best], peer_scores[best].factors) if best else Yardstick(0.0, {})
     # Points beyond the slices are a bonus, which is no part of full pay.
     paid = (entry for entry in record.evidence.entries if entry.hotkey in weights)
-    each = (weights[e.hotkey] / max(e.slices, merits[e.hotkey].points) for e in paid)
+    each = (weights[e.hotkey] / max(e.slices, peer_scores[e.hotkey].points) for e in paid)
     return Yardstick(max(each, default=0.0))

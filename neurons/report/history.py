@@ -7,9 +7,9 @@ from itertools import islice
 from typing import IO, Any
 
 from gauntlet.evidence import Entry, Identity
-from neurons.audit.ledger import Mismatch
-from neurons.audit.sources import Walk
-from neurons.errors import UserError
+from neurons.common.errors import UserError
+from neurons.records.sources import Walk
+from neurons.records.verifier import Mismatch
 from neurons.report.careers import Career
 from neurons.report.diagnosis import Diagnosis, diagnose
 from neurons.report.frames import Frame, Row, frame
@@ -39,10 +39,10 @@ class History:
             for record, payout in walk.advance():
                 self.weight += sum(payout.weights.values()) + payout.burned
                 self.last_window = record.window
-                window = frame(record, payout, walk.ledger.terms, self._matches)
+                window = frame(record, payout, walk.verifier.manifests, self._matches)
                 for row in window.rows:
                     self._add(window, row)
-                    manifests[row.identity] = walk.ledger.manifest
+                    manifests[row.identity] = walk.verifier.manifest
         except Mismatch as mismatch:
             self.mismatch = mismatch
         self.diagnoses = {key: diagnose(career, manifests[key]) for key, career in self.careers.items()}

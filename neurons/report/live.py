@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 
-from neurons.errors import Outage, UserError
+from neurons.common.errors import Outage, UserError
 from neurons.protocol.progress import Cause
 from neurons.report.follower import Follower
-from neurons.service.logs import redact
+from neurons.runtime.logs import redact
 
 PROGRESS_S = 5.0
 READING = "Still checking the records. Later windows will follow."
@@ -46,10 +46,10 @@ class Live:
                 due = time.monotonic() + PROGRESS_S
 
     def _show(self, status: str | None) -> None:
-        follower, ledger = self.follower, self.follower.ledger
+        follower, verifier = self.follower, self.follower.verifier
         state = (
             follower.chronicle.windows,
-            ledger and len(ledger.terms.changes),
+            verifier and len(verifier.manifests.changes),
             str(follower.mismatch),
             follower.stall,
             status,

@@ -7,8 +7,8 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
-from neurons.errors import UserError
-from neurons.files import write_whole
+from neurons.common.errors import UserError
+from neurons.common.files import write_whole
 
 SCRIPTS = "dom", "data", "plot", "lines", "grid", "charts", "overview", "miner", "app"
 

@@ -4,13 +4,13 @@ import os
 from collections import deque
 from contextlib import suppress
 
-from neurons.audit import reading
-from neurons.audit.ledger import Mismatch, parsing
-from neurons.audit.places import Folder
-from neurons.audit.sources import Walk
-from neurons.protocol import keys
+from neurons.protocol import paths
 from neurons.protocol.documents import read_signed
 from neurons.protocol.records import Link, Record
+from neurons.records import reading
+from neurons.records.places import Folder
+from neurons.records.sources import Walk
+from neurons.records.verifier import Mismatch, parsing
 
 Stamp = tuple[int, int, int]  # a file's inode, size and ctime, which no program can set back
 
@@ -58,12 +58,12 @@ class Recheck:
 
     def _touched(self, source: Folder) -> list[int]:
         before, self._stamps = self._stamps, {}
-        with suppress(OSError), os.scandir(source.folder / keys.RECORDS) as files:
+        with suppress(OSError), os.scandir(source.folder / paths.RECORDS) as files:
             for file in files:
                 with suppress(OSError):  # a draft may be gone by now
                     stat = file.stat()
                     self._stamps[file.name] = stat.st_ino, stat.st_size, stat.st_ctime_ns
-        names = ((window, keys.record_name(window)) for window in self._digests)
+        names = ((window, paths.record_name(window)) for window in self._digests)
         return [w for w, name in names if name not in before or before[name] != self._stamps.get(name)]
 
     def _next_turns(self) -> list[int]:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.report import page
 
 HOST = "127.0.0.1"

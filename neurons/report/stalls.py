@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from neurons.audit.places import Source
-from neurons.protocol import keys
-from neurons.protocol.amendments import Terms
+from neurons.protocol import paths
+from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.documents import FormatError, read_signed
 from neurons.protocol.progress import Cause, Progress, Stall
+from neurons.records.places import Source
 
 
-def current_stall(sources: Iterable[Source], run: str, terms: Terms) -> Stall | None:
+def current_stall(sources: Iterable[Source], run: str, terms: ManifestHistory) -> Stall | None:
     """Of the validators that still run, it believes the one that has tallied furthest, and then the heaviest.
 
     Raises UserError or an Outage.
@@ -38,5 +38,5 @@ def current_stall(sources: Iterable[Source], run: str, terms: Terms) -> Stall | 
 def read_progress(source: Source) -> Progress | None:
     """A run of protocol 1 has none. No record rests on it, so a damaged one is no mismatch."""
     with suppress(FormatError):
-        return read_signed(Progress, source.read(keys.PROGRESS, Progress.MAX_BYTES + 1) or b"").doc
+        return read_signed(Progress, source.read(paths.PROGRESS, Progress.MAX_BYTES + 1) or b"").doc
     return None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
-from neurons.errors import Outage
+from neurons.common.errors import Outage
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

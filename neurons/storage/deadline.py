@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import wait
 
-from neurons.storage import Result, StoreError, threads
+from neurons.common import threads
+from neurons.storage import Result, StoreError
 
 ATTEMPTS = 6
 FIRST_PAUSE_S = 0.1

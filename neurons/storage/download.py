@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from neurons.common.threads import parallel_map
 from neurons.storage import StoreError
 from neurons.storage.addresses import AccessKey, Url
 from neurons.storage.deadline import Deadline, Transient
-from neurons.storage.threads import side_by_side
 from neurons.storage.web import Answer, Web
 
 PIECE_BYTES = 8 * 2**20
@@ -78,7 +78,7 @@ class Download:
 
         with _lanes(min(LANES, -(-(end - start) // PIECE_BYTES))) as lanes:
             step = -(-(end - start) // lanes)
-            pieces = side_by_side(lane, range(start, end, step))
+            pieces = parallel_map(lane, range(start, end, step))
         if faults:
             raise faults[0]
         return pieces

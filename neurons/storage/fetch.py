@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from neurons.errors import Outage
+from neurons.common.errors import Outage
 from neurons.protocol.documents import FormatError
 from neurons.storage import Store, StoreError
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from neurons.files import write_whole
+from neurons.common.files import write_whole
 from neurons.storage import PART, Item, Result, StoreError
 
 SCHEME = "folder:"

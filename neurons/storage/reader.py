@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from neurons.common.threads import parallel_map
 from neurons.storage import Item, Result, StoreError, guard
 from neurons.storage.addresses import Address
 from neurons.storage.deadline import Deadline
 from neurons.storage.download import Download
-from neurons.storage.threads import side_by_side
 from neurons.storage.web import Web
 
 
@@ -30,7 +30,7 @@ class Reader:
             raise StoreError(f"cannot read from {bucket.root.authority}: {error}") from None
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return side_by_side(work, items)
+        return parallel_map(work, items)
 
     def close(self) -> None:
         self.web.close()

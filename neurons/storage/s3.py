@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
+from neurons.common.threads import parallel_map
 from neurons.storage import Item, Result, StoreError
 from neurons.storage.addresses import AccessKey, checked
 from neurons.storage.client import CALL_S, CONNECTIONS, Client, Refused
@@ -14,7 +15,6 @@ from neurons.storage.deadline import Deadline
 from neurons.storage.guard import is_loopback
 from neurons.storage.reader import Reader
 from neurons.storage.settings import BucketSettings
-from neurons.storage.threads import side_by_side
 from neurons.storage.upload import Upload
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class S3Store:
 
     def delete(self, keys: Iterable[str]) -> None:
         # One by one: the call for many needs a checksum, and stores disagree on which.
-        side_by_side(partial(self._delete, self._client), [self._full(key) for key in keys], CONNECTIONS)
+        parallel_map(partial(self._delete, self._client), [self._full(key) for key in keys], CONNECTIONS)
 
     def published_key_can_write(self) -> bool:
         """Whether a stranger with our address can add or remove an object. Raises StoreError if unsure."""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.storage import PART, StoreError
 from neurons.storage.addresses import (
     MAX_ADDRESS,

@@ -4,9 +4,9 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from neurons.common.threads import parallel_map
 from neurons.storage import StoreError
 from neurons.storage.client import Client
-from neurons.storage.threads import side_by_side
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import CompletedPartTypeDef
@@ -57,7 +57,7 @@ class Upload:
             return {"PartNumber": number, "ETag": etag}
 
         try:
-            parts = side_by_side(send, range(0, len(data), size), LANES)
+            parts = parallel_map(send, range(0, len(data), size), LANES)
             self.client.call(
                 self._what,
                 lambda s3: s3.complete_multipart_upload(MultipartUpload={"Parts": parts}, **upload),

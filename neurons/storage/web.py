@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import urljoin
 
-from neurons.storage import StoreError, guard, threads
+from neurons.common import threads
+from neurons.storage import StoreError, guard
 from neurons.storage.addresses import AccessKey, Url
 from neurons.storage.connection import Connection
 from neurons.storage.deadline import Deadline, Transient

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from neurons.errors import UserError
-from neurons.ranks import ONE, Ranks
+from neurons.common.errors import UserError
 from neurons.training import gpus
+from neurons.training.ranks import ONE, Ranks
 
 PRECISIONS = ("auto", "fp32", "bf16")
 
 
 @dataclass(frozen=True)
-class Compute:
+class DeviceConfig:
     device: str = "cpu"
     bf16: bool = False  # autocast
     checkpointed: bool = False  # activations are computed again in the backward pass
@@ -25,7 +25,7 @@ class Compute:
     error_on_host: bool = False  # a miner's error feedback
 
     @classmethod
-    def choose(cls, device: str, precision: str, *, trains: bool, ranks: Ranks = ONE) -> "Compute":
+    def choose(cls, device: str, precision: str, *, trains: bool, ranks: Ranks = ONE) -> "DeviceConfig":
         """`auto` is bf16 only for training on a GPU: a validator's probe is finer than bf16 can show."""
         if precision not in PRECISIONS:
             raise UserError(f"--precision is {precision!r}; choose {', '.join(PRECISIONS)}")
@@ -67,7 +67,7 @@ class Compute:
             ) from error
 
 
-CPU = Compute()
+CPU = DeviceConfig()
 
 
 def forbid_tf32() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gauntlet import draws
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.protocol.manifest import ModelSpec
 from neurons.training import attention
-from neurons.training.devices import CPU, Compute
+from neurons.training.devices import CPU, DeviceConfig
 
 Params = dict[str, Tensor]
 
@@ -95,25 +95,27 @@ def overwrite(params: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> Non
         param.copy_(source[name])
 
 
-def sequence_losses(model: nn.Module, tokens_BT: Tensor, compute: Compute = CPU) -> Tensor:
+def sequence_losses(model: nn.Module, tokens_BT: Tensor, device_config: DeviceConfig = CPU) -> Tensor:
     """The mean next-token loss, in nats, of each of B sequences of T tokens."""
-    return token_losses(model, tokens_BT, compute).mean(dim=1)
+    return token_losses(model, tokens_BT, device_config).mean(dim=1)
 
 
-def token_losses(model: nn.Module, tokens_BT: Tensor, compute: Compute = CPU) -> Tensor:
+def token_losses(model: nn.Module, tokens_BT: Tensor, device_config: DeviceConfig = CPU) -> Tensor:
     tokens_BT = tokens_BT.to(next(model.parameters()).device)
-    with compute.autocast():
+    with device_config.autocast():
         logits_BTV = model(input_ids=tokens_BT[:, :-1], use_cache=False).logits
     losses = F.cross_entropy(logits_BTV.flatten(0, 1).float(), tokens_BT[:, 1:].flatten(), reduction="none")
     return losses.view(len(tokens_BT), -1)
 
 
-def backward(model: nn.Module, tokens_BT: Tensor, micro_batch: int, compute: Compute = CPU) -> float:
+def backward(
+    model: nn.Module, tokens_BT: Tensor, micro_batch: int, device_config: DeviceConfig = CPU
+) -> float:
     """Leave the gradient of the batch's mean loss in the model, and return that loss."""
     model.zero_grad()
     total = 0.0
     for part in tokens_BT.split(micro_batch):
-        loss = sequence_losses(model, part, compute).sum() / len(tokens_BT)
+        loss = sequence_losses(model, part, device_config).sum() / len(tokens_BT)
         loss.backward()
         total += loss.item()
     return total

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from neurons.training.devices import Compute
+from neurons.training.devices import DeviceConfig
 from neurons.training.model import blocks
 
 MOMENTUM = "momentum"
@@ -37,13 +37,13 @@ def hidden_matrices(network: nn.Module) -> dict[str, nn.Parameter]:
     return {name: param for name, param in network.named_parameters() if id(param) in hidden}
 
 
-def orthogonalized(matrices: Tensor, compute: Compute) -> Tensor:
+def orthogonalized(matrices: Tensor, device_config: DeviceConfig) -> Tensor:
     """By Newton-Schulz, each matrix of the last two dimensions, at the size of an AdamW step."""
     rows, columns = matrices.shape[-2:]
     stack = matrices.reshape(-1, rows, columns)
     wide_ERC = stack.mT if rows > columns else stack  # E matrices of R rows, and C >= R columns
     wide_ERC = wide_ERC / wide_ERC.norm(dim=(1, 2), keepdim=True).clamp(min=LEAST_NORM)
-    if compute.bf16 and not matrices.is_cpu:
+    if device_config.bf16 and not matrices.is_cpu:
         wide_ERC = wide_ERC.bfloat16()
     a, b, c = QUINTIC
     for _ in range(ITERATIONS):
@@ -56,10 +56,10 @@ def orthogonalized(matrices: Tensor, compute: Compute) -> Tensor:
 
 class Muon(torch.optim.Optimizer):
     def __init__(
-        self, params: Iterable[Tensor], momentum: float, weight_decay: float, compute: Compute
+        self, params: Iterable[Tensor], momentum: float, weight_decay: float, device_config: DeviceConfig
     ) -> None:
         super().__init__(params, {"lr": 0.0, "momentum": momentum, "weight_decay": weight_decay})
-        self.compute = compute
+        self.device_config = device_config
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -69,7 +69,7 @@ class Muon(torch.optim.Optimizer):
 
     def _updates(self, params: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         for param in params:
-            yield param, orthogonalized(self._advance(param), self.compute)
+            yield param, orthogonalized(self._advance(param), self.device_config)
 
     def _advance(self, param: Tensor) -> Tensor:
         """Take the gradient into the momentum, and return Nesterov's direction."""

@@ -20,10 +20,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gauntlet import draws
+from neurons.common import threads
 from neurons.protocol.documents import FormatError, NewerFormat, sha256
-from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, ShardSpec
-from neurons.storage import Store, threads
+from neurons.protocol.paths import RunPaths
+from neurons.storage import Store
 from neurons.storage.fetch import NotFound, fetch
 
 MAGIC = b"GSHD"
@@ -97,8 +98,8 @@ class Table:
 class Dataset:
     """A run's sequences, numbered across its shards, and read from the owner's bucket as they are needed."""
 
-    def __init__(self, spec: DataSpec, store: Store, address: str, keys: Keys) -> None:
-        self.spec, self.store, self.address, self.keys = spec, store, address, keys
+    def __init__(self, spec: DataSpec, store: Store, address: str, paths: RunPaths) -> None:
+        self.spec, self.store, self.address, self.paths = spec, store, address, paths
         self._shards = spec.shards + (spec.final.shards if spec.final else ())
         self._firsts = [0, *accumulate(shard.sequences for shard in self._shards)]
         largest = HASH_BYTES * max(shard.sequences for shard in self._shards)
@@ -151,5 +152,5 @@ class Dataset:
         return self._read(shard, start, table.row_bytes, lambda data: table.tokens(row, data))
 
     def _read(self, shard: ShardSpec, start: int, size: int, parse: Callable[[bytes], Result]) -> Result:
-        tries = [(self.address, self.keys.shard(shard.digest))] * TRIES
+        tries = [(self.address, self.paths.shard(shard.digest))] * TRIES
         return fetch(self.store, tries, parse, start=start, limit=size, timeout_s=READ_TIMEOUT_S)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from loguru import logger
 
-from gauntlet import gather, scoring
+from gauntlet import loss_score, selection
 from neurons.chain import Chain
 from neurons.chain.posting import post
-from neurons.exchange import LEAST_TIMEOUT_S
+from neurons.consensus.global_model import Head
+from neurons.consensus.peers import LEAST_TIMEOUT_S
+from neurons.protocol.certificates import Final
 from neurons.protocol.commitments import Kind
-from neurons.protocol.finality import Final
-from neurons.protocol.steps import Contribution, Step
-from neurons.replica import Head
-from neurons.validation.intake import Intake
+from neurons.protocol.steps import Contribution, OuterStep
+from neurons.validation.submissions import Submissions
 from sparseloco import Payload
 
 VOTING_BLOCKS = 2  # before the close, that are kept for our own vote
@@ -25,13 +25,17 @@ class Voting:
     hotkey: str
     chain: Chain
     head: Head
-    intake: Intake
+    submissions: Submissions
     gradient: Callable[[Payload], float]  # on the control sample
 
     def __post_init__(self) -> None:
-        self.run, self.window, self.store = self.intake.run, self.intake.window, self.intake.exchange.store
+        self.run, self.window, self.store = (
+            self.submissions.run,
+            self.submissions.window,
+            self.submissions.peer_client.store,
+        )
         self.places, self.bar = self.run.manifest.outer.gathered, self.run.manifest.policy.screen
-        self.proposal: Step | None = None
+        self.proposal: OuterStep | None = None
 
     def screen(
         self, suspended: Collection[str] = (), setbacks: Mapping[str, float] | None = None
@@ -39,28 +43,34 @@ class Voting:
         """Download updates in the order of the line until enough point downhill. Their slopes."""
 
         def while_in_time(hotkeys: Sequence[str]) -> dict[str, float]:
-            updates = self.intake.download(hotkeys) if self.chain.head() < self.intake.last_download else {}
-            return {hotkey: scoring.slope(self.gradient, update) for hotkey, update in updates.items()}
+            updates = (
+                self.submissions.download(hotkeys)
+                if self.chain.head() < self.submissions.last_download
+                else {}
+            )
+            return {hotkey: loss_score.slope(self.gradient, update) for hotkey, update in updates.items()}
 
         # If all are suspended, the fault is more likely in the proof than in them, and the run must go on.
         passed = [
-            hotkey for hotkey in self.intake.passed() if hotkey not in suspended
-        ] or self.intake.passed()
-        incentives = {hotkey: self.intake.neurons[hotkey].incentive for hotkey in passed}
-        line = gather.line_up(incentives, self.intake.reveal_hash, setbacks)
-        return gather.examine(line, self.places, self.bar, while_in_time)
+            hotkey for hotkey in self.submissions.passed() if hotkey not in suspended
+        ] or self.submissions.passed()
+        incentives = {hotkey: self.submissions.neurons[hotkey].incentive for hotkey in passed}
+        line = selection.line_up(incentives, self.submissions.reveal_hash, setbacks)
+        return selection.examine(line, self.places, self.bar, while_in_time)
 
-    def propose(self, slopes: Mapping[str, float]) -> Step:
-        entries = self.intake.entries(slopes)
-        step = self._step(gather.from_entries(entries, self.intake.reveal_hash, self.places, self.bar))
+    def propose(self, slopes: Mapping[str, float]) -> OuterStep:
+        entries = self.submissions.entries(slopes)
+        step = self._step(
+            selection.from_entries(entries, self.submissions.reveal_hash, self.places, self.bar)
+        )
         if (
-            step.updates or not self.intake.shaky
+            step.updates or not self.submissions.shaky
         ):  # else it is our link that found nothing, and others may lead
-            self.store.write(self.run.keys.proposal(self.window.number), step.encode())
+            self.store.write(self.run.paths.proposal(self.window.number), step.encode())
             self.proposal = step
         return step
 
-    def leading(self) -> Step | None:
+    def leading(self) -> OuterStep | None:
         """The first proposal in line that we can fetch, check and mirror in time. None if that is our own.
 
         The line turns with each window in which the model did not move. So a validator that splits the vote,
@@ -71,7 +81,7 @@ class Voting:
         addresses = {hotkey: address for hotkey, address in ballot.addresses.items() if hotkey in voters}
         # After a restart, our own bucket may hold one that we have yet to check again.
         unread = {h: address for h, address in addresses.items() if not (self.proposal and h == self.hotkey)}
-        proposals = self.intake.exchange.proposals(unread, number)
+        proposals = self.submissions.peer_client.proposals(unread, number)
         proposals = {hotkey: step for hotkey, step in proposals.items() if self._well_formed(step)}
         if self.proposal and self.hotkey in addresses:
             proposals[self.hotkey] = self.proposal
@@ -85,40 +95,45 @@ class Voting:
             logger.warning("The proposal of {} does not pass our checks", hotkey)
         return None
 
-    def vote(self, step: Step, head: Final) -> Iterator[int]:
+    def vote(self, step: OuterStep, head: Final) -> Iterator[int]:
         """The step goes into our bucket first, so that whoever sees the vote can fetch it."""
-        self.store.write(self.run.keys.step(step.digest), step.encode())
+        self.store.write(self.run.paths.step(step.digest), step.encode())
         vote = self.run.commitment(Kind.VOTE, self.window, step.digest, self.store.address, head)
         yield from post(self.chain, vote, expires=self.window.close)
 
-    def _well_formed(self, step: Step) -> bool:
+    def _well_formed(self, step: OuterStep) -> bool:
         """Whether it extends our head with sealed updates, none of them twice."""
         hotkeys = [part.hotkey for part in step.updates]
-        sealed_once = len(hotkeys) == len(self.intake.seals.keys() & hotkeys)
-        return sealed_once and len(hotkeys) <= self.places and step == self._step(hotkeys)
+        committed_once = len(hotkeys) == len(self.submissions.commitments.keys() & hotkeys)
+        return committed_once and len(hotkeys) <= self.places and step == self._step(hotkeys)
 
-    def _sound(self, step: Step, address: str) -> bool:
+    def _sound(self, step: OuterStep, address: str) -> bool:
         """Whether its updates are valid, and none is uphill. Its proposer must serve those that we lack."""
-        intake, hotkeys = self.intake, [part.hotkey for part in step.updates]
+        submissions, hotkeys = self.submissions, [part.hotkey for part in step.updates]
         for _ in range(2):
             # A bucket that hangs must not cost us our vote, for then its owner could win alone.
             if (blocks := self.window.close - VOTING_BLOCKS - self.chain.head()) >= 0:
                 self._recover(hotkeys, address, max(blocks * self.chain.block_time_s, LEAST_TIMEOUT_S))
-            if intake.updates.keys() >= set(hotkeys):
+            if submissions.updates.keys() >= set(hotkeys):
                 # Only the sign: the screen's bar depends on which other updates a validator examined.
-                slopes = (scoring.slope(self.gradient, intake.updates[h].payload) for h in hotkeys)
+                slopes = (loss_score.slope(self.gradient, submissions.updates[h].payload) for h in hotkeys)
                 return self.bar is None or all(slope > 0 for slope in slopes)
         return False
 
     def _recover(self, hotkeys: Sequence[str], address: str, timeout_s: float) -> None:
-        self.intake.side_by_side(lambda hotkey: self.intake.recover(hotkey, [address], timeout_s), hotkeys)
+        self.submissions.side_by_side(
+            lambda hotkey: self.submissions.recover(hotkey, [address], timeout_s), hotkeys
+        )
 
-    def _step(self, hotkeys: Sequence[str]) -> Step:
-        parts = [Contribution(hotkey=hotkey, header=self.intake.seals[hotkey].digest) for hotkey in hotkeys]
+    def _step(self, hotkeys: Sequence[str]) -> OuterStep:
+        parts = [
+            Contribution(hotkey=hotkey, header=self.submissions.commitments[hotkey].digest)
+            for hotkey in hotkeys
+        ]
         return self.head.extended(self.window.number, self.run.revision, parts)
 
 
-def _common(proposals: Mapping[str, Step], weights: Mapping[str, int]) -> set[Contribution]:
+def _common(proposals: Mapping[str, OuterStep], weights: Mapping[str, int]) -> set[Contribution]:
     """The updates that over half of the proposing weight has chosen."""
     backing = Counter[Contribution]()
     for hotkey, step in proposals.items():
@@ -127,7 +142,7 @@ def _common(proposals: Mapping[str, Step], weights: Mapping[str, int]) -> set[Co
     return {part for part, weight in backing.items() if 2 * weight > total}
 
 
-def _mostly(common: set[Contribution], step: Step) -> bool:
+def _mostly(common: set[Contribution], step: OuterStep) -> bool:
     """Views differ a little. But a leader may neither leave out half of those updates, nor outnumber them."""
     most = max(len(common), len(step.updates))
     return 2 * len(common.intersection(step.updates)) > most or not most

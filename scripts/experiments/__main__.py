@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 
 from gauntlet.evidence import Frozen
 from neurons.cli.folders import file_in_the_way
-from neurons.errors import UserError
-from neurons.files import replacing, write_whole
-from neurons.training.devices import Compute
+from neurons.common.errors import UserError
+from neurons.common.files import replacing, write_whole
+from neurons.training.devices import DeviceConfig
 from scripts.experiments import plots, tables
 from scripts.experiments.data import Data
 from scripts.experiments.lab import Bench, Lab
@@ -52,7 +52,7 @@ def write(out: Path, results: Results) -> str:
     return text
 
 
-def run(bench: Bench, devices: Sequence[Compute], studies: Sequence[str]) -> str:
+def run(bench: Bench, devices: Sequence[DeviceConfig], studies: Sequence[str]) -> str:
     if blocking := file_in_the_way(bench.out):
         raise UserError(f"--out must name a folder, and {blocking} is a file")
     data = Data.open(bench.source, bench.scale)
@@ -74,9 +74,9 @@ def default_devices(scale: Scale) -> list[str]:
     return ["cpu"] * min(torch.get_num_threads(), 16)
 
 
-def compute_on(device: str) -> Compute:
+def compute_on(device: str) -> DeviceConfig:
     try:
-        return Compute.choose(device, "auto", trains=True)
+        return DeviceConfig.choose(device, "auto", trains=True)
     except UserError as error:  # it names the nodes' option
         raise UserError(str(error).replace("--device ", "--devices ")) from error
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from neurons.corpus import prepared
-from neurons.errors import UserError
+from neurons.common.errors import UserError
+from neurons.corpus import prepared, text
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import ShardSpec
-from neurons.training import shards, text
+from neurons.training import shards
 from scripts.experiments.scale import Scale
 
 MAX_CHARS = 16_000_000

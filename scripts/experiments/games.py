@@ -13,17 +13,17 @@ from pydantic import BaseModel
 import neurons.arena.strategies  # noqa: F401
 from gauntlet.evidence import Frozen
 from gauntlet.policies import VERSIONS
-from neurons.arena.field import Arena
 from neurons.arena.player import STRATEGIES, Player
-from neurons.local.recipe import Recipe
-from neurons.local.subnet import OWNER, throwaway_key
+from neurons.consensus.global_model import Head
+from neurons.corpus.text import Corpus
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
-from neurons.replica import Head
+from neurons.sandbox.arena import Arena
+from neurons.sandbox.subnet import OWNER, throwaway_key
+from neurons.sandbox.tiny_run import TinyRun
 from neurons.training import model
-from neurons.training.text import Corpus
 from scripts.experiments.scale import SMALL
 
 LAG = 3
@@ -45,8 +45,8 @@ class Laggard(Player):
     @contextmanager
     def behind(self) -> Iterator[None]:
         def become(head: Head, params: model.Params) -> None:
-            self.replica.position = head
-            model.overwrite(self.replica.params, params)
+            self.global_model.position = head
+            model.overwrite(self.global_model.params, params)
 
         become(*self.past[0])
         try:
@@ -55,13 +55,15 @@ class Laggard(Player):
             become(*self.past[-1])
 
     def train(self, window: Window) -> bytes | None:
-        self.past.append((self.replica.head, {name: p.clone() for name, p in self.replica.params.items()}))
+        self.past.append(
+            (self.global_model.head, {name: p.clone() for name, p in self.global_model.params.items()})
+        )
         with self.behind():
             return super().train(window)
 
-    def wrap(self, window: Window, payload: bytes) -> Upload:
+    def sign_update(self, window: Window, payload: bytes) -> Upload:
         with self.behind():
-            return super().wrap(window, payload)
+            return super().sign_update(window, payload)
 
 
 class Game(Frozen):
@@ -93,7 +95,7 @@ class Played(BaseModel):
 def play(game: Game, corpus: Corpus) -> Played:
     """At one seed, the honest miners get the same model and data whoever else plays."""
     sizes: dict[str, Any] = dict(SMALL.sizes)
-    recipe = Recipe(
+    recipe = TinyRun(
         outer=OuterSpec(steps=game.windows, k=128, gathered=len(HONEST)),
         inner=InnerSpec(steps=15, batch=2, lr=SMALL.lr, warmup_steps=30),
         policy=VERSIONS[game.policy],
@@ -107,12 +109,12 @@ def play(game: Game, corpus: Corpus) -> Played:
         arena, records, standings = Arena(Path(folder), draft, game.field, game.seed), [], []
         for record in arena.play():
             records.append(record)
-            standings.append(arena.validator.journal.ledger.payout.standings)
+            standings.append(arena.validator.record_log.verifier.payout.standings)
         hotkeys = [seat.hotkeys[0] for seat in arena.seats]
         return Played(
             game=game,
             first_loss=records[0].loss,
-            loss=arena.validator.judge.held_out_loss(),
+            loss=arena.validator.evaluator.held_out_loss(),
             ratings=[
                 [
                     round(s.rating.ordinal, 2)

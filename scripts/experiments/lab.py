@@ -19,8 +19,8 @@ import torch
 from loguru import logger
 from pydantic import BaseModel, ValidationError
 
-from neurons.files import write_whole
-from neurons.training.devices import Compute
+from neurons.common.files import write_whole
+from neurons.training.devices import DeviceConfig
 from scripts.experiments import training
 from scripts.experiments.data import Data
 from scripts.experiments.network import Network
@@ -37,7 +37,7 @@ class Bench:
     out: Path
     scale: Scale
     source: Path | None
-    compute: Compute
+    compute: DeviceConfig
 
     @cached_property
     def data(self) -> Data:

@@ -13,14 +13,14 @@ from torch._dynamo.exc import ShortenTraceback
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from neurons.training import model
-from neurons.training.devices import Compute
+from neurons.training.devices import DeviceConfig
 from scripts.experiments.scale import Scale
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
 
 class Network:
-    def __init__(self, scale: Scale, compute: Compute) -> None:
+    def __init__(self, scale: Scale, compute: DeviceConfig) -> None:
         self.scale, self.compute = scale, compute
         self.spec = model.describe("llama", max_position_embeddings=scale.sequence_length, **scale.sizes)
         self.module = model.build(self.spec, compute.device)

@@ -7,7 +7,7 @@ from functools import partial
 from pydantic import BaseModel
 
 from gauntlet.policies import DEFAULT, LATEST
-from neurons.training.text import read_corpus
+from neurons.corpus.text import read_corpus
 from scripts.experiments import games
 from scripts.experiments.games import Game, Played
 from scripts.experiments.lab import Bench, Lab

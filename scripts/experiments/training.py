@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import sparseloco
-from neurons.files import replacing
+from neurons.common.files import replacing
 from scripts.experiments import baselines, sparse
 from scripts.experiments.data import Data
 from scripts.experiments.network import Network

@@ -12,23 +12,23 @@ from typing import Any, Generic, TypeVar
 
 from gauntlet import fast_checks
 from gauntlet.payout import Payout
-from neurons.audit.accounts import Accounts
-from neurons.audit.ledger import Ledger, Mismatch
 from neurons.chain import Slot
-from neurons.local.subnet import OWNER, throwaway_key
 from neurons.protocol import commitments, uploads
-from neurons.protocol.amendments import Amendments, Terms
+from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
-from neurons.protocol.commitments import Board, Commitment
+from neurons.protocol.certificates import Certificates
+from neurons.protocol.commitments import Commitment, Commitments
 from neurons.protocol.documents import Document, FormatError, Signable, Signed, canonical, read_signed, sha256
-from neurons.protocol.finality import Certificates
-from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import Manifest
+from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog, Pointer
 from neurons.protocol.progress import Progress
 from neurons.protocol.records import Record, Tip
-from neurons.protocol.steps import Step
+from neurons.protocol.steps import OuterStep
 from neurons.protocol.uploads import Upload
+from neurons.records.verifier import Mismatch, RecordVerifier
+from neurons.replay.accounts import Accounts
+from neurons.sandbox.subnet import OWNER, throwaway_key
 
 from .mutations import changed, havoc, near, spelled
 from .target import GOLDEN, Use, require
@@ -110,12 +110,12 @@ class Steps(Parser):
         return spelled(rng, changed(rng, rng.choice(self.bodies))), None
 
     def parse(self, case: tuple[bytes, None]) -> Use:
-        step = Step.decode(case[0])
+        step = OuterStep.decode(case[0])
 
         def use() -> None:
             require_rewritable(step)
-            keys = Keys(step.digest[:16])
-            mirrors = [keys.mirror(step.window, part.hotkey) for part in step.updates]
+            paths = RunPaths(step.digest[:16])
+            mirrors = [paths.mirror(step.window, part.hotkey) for part in step.updates]
             require(
                 all(key.count("/") == 4 and ".." not in key for key in mirrors), "a key leaves its folder"
             )
@@ -123,17 +123,17 @@ class Steps(Parser):
         return use
 
 
-class Commitments(Parser):
+class CommitmentSlots(Parser):
     def __init__(self) -> None:
-        seal, vote = (V1 / "commitment.bin").read_bytes(), (VOTERS / "vote.bin").read_bytes()
-        self.seeds = [seal, vote, vote.ljust(384, b"x"), vote[:60]]
+        commit, vote = (V1 / "commitment.bin").read_bytes(), (VOTERS / "vote.bin").read_bytes()
+        self.seeds = [commit, vote, vote.ljust(384, b"x"), vote[:60]]
 
     def mutate(self, rng: Random) -> tuple[bytes, None]:
         data, front = rng.choice(self.seeds), rng.choice([3, 59, 400, 400])
         return havoc(rng, data[:front]) + data[front:], None
 
     def parse(self, case: tuple[bytes, None]) -> Use:
-        board = Board.read({"hotkey": Slot(data=case[0], block=1)}, "0123456789abcdef")
+        board = Commitments.read({"hotkey": Slot(data=case[0], block=1)}, "0123456789abcdef")
         require(len(board.posts) + len(board.faults) == 1, "the slot is neither a post nor a fault")
         post = Commitment.decode(case[0])
 
@@ -150,7 +150,7 @@ class CertificateLists(Parser):
         self.body = json.loads((VOTERS / "certificates.json").read_bytes())
         self.signed = Certificates.from_body(self.body).certificates[0].result
         amended = read_signed(Amendments, (VOTERS / "amendments.json").read_bytes())
-        self.terms = Terms(manifest_of(VOTERS), amended)
+        self.manifests = ManifestHistory(manifest_of(VOTERS), amended)
 
     def mutate(self, rng: Random) -> tuple[bytes, None]:
         return spelled(rng, changed(rng, self.body)), None
@@ -161,7 +161,7 @@ class CertificateLists(Parser):
         def use() -> None:
             require_rewritable(listed)
             for certificate in listed.certificates:
-                is_signed = bool(certificate.valid_signatures(self.terms))
+                is_signed = bool(certificate.valid_signatures(self.manifests))
                 require(certificate.result == self.signed or not is_signed, "a signature fits another result")
 
         return use
@@ -211,10 +211,10 @@ class Uploads(Parser):
 
 def manifests() -> Signables[Manifest]:
     def use(manifest: Signed[Manifest], number: int) -> None:
-        _use_terms(Terms(manifest))
-        ledger = Ledger(manifest, "validator")
+        _use_terms(ManifestHistory(manifest))
+        verifier = RecordVerifier(manifest, "validator")
         for _, record in history_of(RUNS[number])[:3] if number < len(RUNS) else ():
-            ledger.payout = require_sound(ledger.settle(record.evidence))
+            verifier.payout = require_sound(verifier.settle(record.evidence))
 
     return Signables(Manifest, [body_of(run / "manifest.json") for run in [*RUNS, OPTIONS, VOTERS]], use)
 
@@ -228,7 +228,7 @@ def amendments() -> Signables[Amendments]:
 
     def use(changes: Signed[Amendments], number: int) -> str | None:
         try:
-            terms = Terms(manifests[number], changes)
+            terms = ManifestHistory(manifests[number], changes)
         except FormatError as error:
             return f"refused by Terms: {error}"
         _use_terms(terms)
@@ -244,9 +244,9 @@ def records() -> Signables[Record]:
 
     def use(record: Signed[Record], number: int) -> str | None:
         before, original = history[number]
-        ledger = copy.copy(before)
+        verifier = copy.copy(before)
         try:
-            ledger.enter(original.window, record.data)
+            verifier.enter(original.window, record.data)
         except Mismatch as error:
             outcome = f"refused by Ledger: {error}"
             if "weights" not in outcome:
@@ -254,9 +254,9 @@ def records() -> Signables[Record]:
         else:
             outcome = "entered"
         # A liar would record the weights that its measurements give, and go on from there.
-        ledger.payout = require_sound(before.settle(record.doc.evidence, record.doc.proposed.revision))
-        Accounts().add(record.doc, ledger.payout)
-        require_sound(ledger.settle(original.evidence, original.proposed.revision))
+        verifier.payout = require_sound(before.settle(record.doc.evidence, record.doc.proposed.revision))
+        Accounts().add(record.doc, verifier.payout)
+        require_sound(verifier.settle(original.evidence, original.proposed.revision))
         return outcome
 
     return Signables(Record, list(map(body_of, paths)), use)
@@ -289,7 +289,7 @@ def progresses() -> Signables[Progress]:
     return Signables(Progress, [body_of(VOTERS / "progress.json")], use)
 
 
-def _use_terms(terms: Terms) -> None:
+def _use_terms(terms: ManifestHistory) -> None:
     for change in terms.effective[:3]:
         terms.describe(change)
     for number in 0, 7, 2**32 - 1:
@@ -305,7 +305,7 @@ def _use_terms(terms: Terms) -> None:
         assignment = Assignment(manifest, "seed", applied)
         assignment.sequences(1, 1)
         assignment.assigned_sample(4095, manifest.data.max_slices, "seal")
-        control = assignment.control_sample("seal")
+        control = assignment.random_sample("seal")
         require(len(control) == manifest.policy.sample, "the control sample is short")
 
 
@@ -324,11 +324,11 @@ def records_of(run: Path) -> list[Path]:
 
 
 @cache
-def history_of(run: Path) -> list[tuple[Ledger, Record]]:
+def history_of(run: Path) -> list[tuple[RecordVerifier, Record]]:
     """Each record, with the ledger as it stood before it."""
-    ledger, history = Ledger(manifest_of(run), body_of(run / "tip.json")["validator"]), []
+    verifier, history = RecordVerifier(manifest_of(run), body_of(run / "tip.json")["validator"]), []
     if (path := run / "amendments.json").exists():
-        ledger.terms = Terms(manifest_of(run), read_signed(Amendments, path.read_bytes()))
+        verifier.manifests = ManifestHistory(manifest_of(run), read_signed(Amendments, path.read_bytes()))
     for path in records_of(run):
-        history.append((copy.copy(ledger), ledger.enter(int(path.stem), path.read_bytes())))
+        history.append((copy.copy(verifier), verifier.enter(int(path.stem), path.read_bytes())))
     return history

@@ -3,35 +3,37 @@
 import copy
 from typing import Any
 
-from neurons.audit.ledger import Ledger, Mismatch
 from neurons.protocol.documents import Signed, read_signed
 from neurons.protocol.records import Record
 from neurons.protocol.snapshots import Origin, Snapshot, rows
+from neurons.records.verifier import Mismatch, RecordVerifier
 
 from .documents import RUNS, Signables, history_of, records_of, require_sound
 
 # A ledger, the last record in it, and the next.
-Moment = tuple[Ledger, Signed[Record], Record]
+Moment = tuple[RecordVerifier, Signed[Record], Record]
 
 
 def snapshots() -> Signables[Snapshot]:
     moments = _moments()
 
     def use(snapshot: Signed[Snapshot], number: int) -> str | None:
-        ledger, last, following = moments[number]
+        verifier, last, following = moments[number]
         if not snapshot.doc.recent:
             return "of no record"
         try:
-            (ledger := copy.copy(ledger)).resume(last, snapshot.doc)
+            (verifier := copy.copy(verifier)).resume(last, snapshot.doc)
         except Mismatch as error:
             return f"refused by Ledger: {error}"
-        require_sound(ledger.settle(following.evidence))
+        require_sound(verifier.settle(following.evidence))
         return None
 
     made = [
-        Snapshot(**_table(ledger), records=ledger.count, recent=(ledger.link,), next_window=following.window)
-        for ledger, _, following in moments
-        if ledger.link
+        Snapshot(
+            **_table(verifier), records=verifier.count, recent=(verifier.link,), next_window=following.window
+        )
+        for verifier, _, following in moments
+        if verifier.link
     ]
     return Signables(Snapshot, [snapshot.body() for snapshot in made], use)
 
@@ -40,21 +42,24 @@ def origins() -> Signables[Origin]:
     moments = _moments()
 
     def use(origin: Signed[Origin], number: int) -> None:
-        ledger, _, following = moments[number]
-        (ledger := copy.copy(ledger)).begin(origin.doc)
+        verifier, _, following = moments[number]
+        (verifier := copy.copy(verifier)).begin(origin.doc)
         origin.doc.describe()
-        require_sound(ledger.settle(following.evidence))
+        require_sound(verifier.settle(following.evidence))
 
-    made = [Origin(**_table(ledger), source=ledger.validator, last=ledger.link) for ledger, _, _ in moments]
+    made = [
+        Origin(**_table(verifier), source=verifier.validator, last=verifier.link)
+        for verifier, _, _ in moments
+    ]
     return Signables(Origin, [origin.body() for origin in made], use)
 
 
 def _moments() -> list[Moment]:
     lasts = [read_signed(Record, records_of(run)[-2].read_bytes()) for run in RUNS]
     ends = [history_of(run)[-1] for run in RUNS]
-    return [(ledger, last, following) for last, (ledger, following) in zip(lasts, ends, strict=True)]
+    return [(verifier, last, following) for last, (verifier, following) in zip(lasts, ends, strict=True)]
 
 
-def _table(ledger: Ledger) -> dict[str, Any]:
-    standings = rows(ledger.payout.standings)
-    return {"run": ledger.run, "validator": ledger.validator, "first_window": 0, "rows": standings}
+def _table(verifier: RecordVerifier) -> dict[str, Any]:
+    standings = rows(verifier.payout.standings)
+    return {"run": verifier.run, "validator": verifier.validator, "first_window": 0, "rows": standings}

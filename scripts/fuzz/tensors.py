@@ -13,18 +13,19 @@ import numpy as np
 import torch
 
 import sparseloco
+from neurons.checkpoint import checkpoint_files
 from neurons.protocol.documents import FormatError, read_signed, sha256
-from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
+from neurons.protocol.paths import RunPaths
 from neurons.storage import Item, Result
 from neurons.storage.fetch import NotFound
-from neurons.training import checkpoints, resume, shards
-from neurons.training.inner import Trainer
+from neurons.training import saved_state, shards
+from neurons.training.trainer import Trainer
 
 from .mutations import EDGES, changed, havoc, near, spelled
 from .target import GOLDEN, Use, require
 
-KEYS = Keys("0123456789abcdef")
+KEYS = RunPaths("0123456789abcdef")
 LENGTH = struct.Struct("<Q")
 BITS = {"BOOL": 8, "U8": 8, "F8_E4M3": 8, "F8_E8M0": 8, "F4": 4, "F6_E2M3": 6, "BF16": 16, "F16": 16}
 BITS |= {"U16": 16, "I32": 32, "U32": 32, "F32": 32, "F64": 64, "I64": 64, "C64": 64}
@@ -77,8 +78,8 @@ def safetensors_file(rng: Random, data: bytes) -> bytes:
         case 5:
             header[rng.choice([*header, "error/", "upload", ""])] = header.pop(name)
         case 6 if "__metadata__" in header:
-            label = changed(rng, json.loads(header["__metadata__"][resume.LABEL]))
-            header["__metadata__"][resume.LABEL] = spelled(rng, label).decode("latin-1")
+            label = changed(rng, json.loads(header["__metadata__"][saved_state.LABEL]))
+            header["__metadata__"][saved_state.LABEL] = spelled(rng, label).decode("latin-1")
         case _:
             word = rng.choice([rng.randbytes(4), struct.pack("<f", rng.choice([np.nan, np.inf, -1, 3e38]))])
             values = values[:first] + word + values[first + 4 :]
@@ -94,7 +95,7 @@ class Checkpoints:
         self.parts, self.sound = parts, Served()
         self.like = {"a": torch.arange(48.0).view(6, 8), "b": torch.ones(4), "c": torch.tensor(2.0)}
         self.model = sparseloco.model_hash(self.like)
-        checkpoints.save(self.sound, KEYS, self.like, part_bytes=100)
+        checkpoint_files.save(self.sound, KEYS, self.like, part_bytes=100)
 
     def mutate(self, rng: Random) -> Served:
         served, key = Served(dict(self.sound.objects)), KEYS.checkpoint_index(self.model)
@@ -108,7 +109,7 @@ class Checkpoints:
         return served
 
     def parse(self, served: Served) -> Use:
-        params = checkpoints.load(served, served.address, KEYS, self.model, self.like)
+        params = checkpoint_files.load(served, served.address, KEYS, self.model, self.like)
         return lambda: require(all(torch.equal(params[n], t) for n, t in self.like.items()), "another model")
 
     def allowance(self, served: Served) -> int:
@@ -161,7 +162,7 @@ class MinerStates:
     state, run = GOLDEN / "v1", GOLDEN / "v1" / "hardened"
 
     def __init__(self) -> None:
-        self.sound = (self.state / resume.STATE).read_bytes()
+        self.sound = (self.state / saved_state.STATE).read_bytes()
         self.manifest = read_signed(Manifest, (self.run / "manifest.json").read_bytes()).doc
         self.folder = tempfile.TemporaryDirectory()
         self.parse(self.sound)()  # compile now, outside any case's time and memory
@@ -173,12 +174,12 @@ class MinerStates:
         return layer
 
     def parse(self, data: bytes) -> Use:
-        path, layer = Path(self.folder.name, resume.STATE), torch.nn.Linear(3, 2)
+        path, layer = Path(self.folder.name, saved_state.STATE), torch.nn.Linear(3, 2)
         path.unlink(missing_ok=True)  # the last one may still be mapped
         path.write_bytes(data)
         trainer = Trainer(self.model(layer), self.manifest, micro_batch=1)
         try:
-            resume.load(path, "ab" * 32, "miner", trainer)
+            saved_state.load(path, "ab" * 32, "miner", trainer)
         except FormatError:
             require(not any(t.any() for t in trainer.state().values()), "a refused file changed the trainer")
             raise
@@ -186,7 +187,7 @@ class MinerStates:
         def use() -> None:
             layer(torch.ones(3)).sum().backward()
             trainer.optimizer.step()
-            resume.save(path, "ab" * 32, "miner", trainer, 0)
+            saved_state.save(path, "ab" * 32, "miner", trainer, 0)
 
         return use
 

@@ -34,7 +34,7 @@ def _make(module: str, name: str, *arguments: object) -> Target:
 TARGETS: dict[str, Callable[[], Target]] = {
     "payload": partial(_make, "payloads", "Payloads"),
     "upload": partial(_make, "documents", "Uploads"),
-    "commitment": partial(_make, "documents", "Commitments"),
+    "commitment": partial(_make, "documents", "CommitmentSlots"),
     "step": partial(_make, "documents", "Steps"),
     "manifest": partial(_make, "documents", "manifests"),
     "amendments": partial(_make, "documents", "amendments"),

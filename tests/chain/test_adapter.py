@@ -8,7 +8,7 @@ from neurons.chain import ChainError, NoSubnet
 from neurons.chain.rpc import eras
 from neurons.chain.rpc.endpoints import Endpoint
 from neurons.chain.rpc.pacing import BURST
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from tests.chain.worlds import FAR, START
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from neurons.chain import ChainError, Slot
 from neurons.chain.sdk import SdkChain
-from neurons.local.subtensor.faults import HANDSHAKE, Fault
+from neurons.sandbox.fake_subtensor.faults import HANDSHAKE, Fault
 from tests.chain.worlds import FAR, HOTKEYS, START, SUBMIT, VirtualClock, until
 
 IMPATIENT = {"timeout_s": 1.5, "tries": 2}

@@ -13,9 +13,9 @@ from websockets.sync.client import connect
 from neurons.chain import Slot
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.chain.rpc import fields
-from neurons.errors import UserError
-from neurons.local.subtensor import LoopbackNode
-from neurons.local.subtensor.runtime import Runtime
+from neurons.common.errors import UserError
+from neurons.sandbox.fake_subtensor import LoopbackNode
+from neurons.sandbox.fake_subtensor.runtime import Runtime
 from tests.chain.worlds import FAR, HOTKEYS, KEYS, NETUID, START, SUBMIT, until
 from tests.servers import metadata_file
 

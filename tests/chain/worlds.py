@@ -9,7 +9,7 @@ from bittensor.sp_core import CRYPTO_ED25519, Keypair
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.chain.rpc.pacing import Clock
 from neurons.chain.sdk import SdkChain
-from neurons.local.subtensor import LoopbackNode
+from neurons.sandbox.fake_subtensor import LoopbackNode
 from tests.servers import metadata_file
 
 FAR = 10**9

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from neurons.training import text
+from neurons.corpus import text
 from tests.corpus.corpora import lines, prose
 
 

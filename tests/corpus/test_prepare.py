@@ -8,13 +8,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
 from neurons.cli.data import app
+from neurons.common.errors import UserError
 from neurons.corpus import tokenizer
 from neurons.corpus.inputs import Inputs
 from neurons.corpus.prepare import Options, prepare
 from neurons.corpus.prepared import Prepared
 from neurons.corpus.reader import Reader
 from neurons.corpus.survey import survey
-from neurons.errors import UserError
 from tests.corpus.corpora import contents, lines, prose, rows
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
+from neurons.common.errors import UserError
 from neurons.corpus.prepare import Options, prepare
 from neurons.corpus.prepared import Prepared
-from neurons.errors import UserError
 from tests.corpus.corpora import contents, rows
 
 GOLDEN = Path(__file__).parents[1] / "golden/v1/prepared"

@@ -11,10 +11,10 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from neurons.common.errors import UserError
 from neurons.corpus import jsonl, streams
 from neurons.corpus.notes import Note
-from neurons.errors import UserError
-from neurons.training.text import read_corpus
+from neurons.corpus.text import read_corpus
 from tests.corpus.corpora import lines, prose, read
 
 TEXTS = ["Un café,\nà côté.", prose(15_000), "Zwölf Boxkämpfer"]

@@ -4,11 +4,11 @@ from itertools import count
 
 import pytest
 
+from neurons.common.errors import UserError
 from neurons.corpus import writer
 from neurons.corpus.encoder import Encoder
 from neurons.corpus.folder import read_progress
 from neurons.corpus.prepare import Options, prepare
-from neurons.errors import UserError
 from tests.corpus.corpora import contents
 
 AFTER_TWO_SHARDS = 30  # changes to the folder

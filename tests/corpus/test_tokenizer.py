@@ -4,10 +4,10 @@ import huggingface_hub
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
+from neurons.common.errors import UserError
 from neurons.corpus import tokenizer
 from neurons.corpus.encoder import Encoder
 from neurons.corpus.pieces import PIECE_CHARS, cut
-from neurons.errors import UserError
 from tests.corpus.corpora import prose
 
 TEXT = prose(9000, seed=1)

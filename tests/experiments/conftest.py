@@ -1,7 +1,7 @@
 import pytest
 
+from neurons.corpus.text import read_corpus
 from neurons.training.devices import CPU
-from neurons.training.text import read_corpus
 from scripts.experiments.data import Data
 from scripts.experiments.network import Network
 from tests.experiments.tiny import TINY

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
+from neurons.common.errors import UserError
 from neurons.corpus.prepare import Options, prepare
-from neurons.errors import UserError
-from neurons.training.text import read_corpus
+from neurons.corpus.text import read_corpus
 from scripts.experiments import __main__ as command
 from scripts.experiments import games, studies, tables
 from scripts.experiments.data import Data

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from gauntlet.evidence import Code, Verdict
 from neurons.owner.config import PRESETS, preset_text
-from neurons.protocol import structure
-from neurons.protocol.amendments import Amendments, Terms
+from neurons.protocol import json_limits
+from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.documents import FormatError, canonical, read_signed, sign
 from neurons.protocol.manifest import InnerSpec, Manifest, ModelSpec, OuterSpec
 from neurons.protocol.pointers import Catalog
@@ -67,18 +67,18 @@ def test_the_scan_counts_what_a_parser_finds(value, encoding, chunk):
         measured([value]),
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(structure, "CHUNK_BYTES", chunk)
-        patch.setattr(structure, "MAX_DEPTH", depth)
-        assert structure.excess(data, values, containers) is None
-        assert "values" in structure.excess(data, values - 1, containers)
-        assert "lists and objects" in structure.excess(data, values, containers - 1)
-        patch.setattr(structure, "MAX_DEPTH", depth - 1)
-        assert "nested" in structure.excess(data, values, containers)
+        patch.setattr(json_limits, "CHUNK_BYTES", chunk)
+        patch.setattr(json_limits, "MAX_DEPTH", depth)
+        assert json_limits.excess(data, values, containers) is None
+        assert "values" in json_limits.excess(data, values - 1, containers)
+        assert "lists and objects" in json_limits.excess(data, values, containers - 1)
+        patch.setattr(json_limits, "MAX_DEPTH", depth - 1)
+        assert "nested" in json_limits.excess(data, values, containers)
 
 
 def test_only_numbers_are_held_to_a_hundred_digits():
-    assert structure.excess(b'["%b",%b]' % (b"7" * 500, b"7" * 100), 9, 9) is None
-    assert "digits" in structure.excess(b"[%b]" % (b"7" * 101), 9, 9)
+    assert json_limits.excess(b'["%b",%b]' % (b"7" * 500, b"7" * 100), 9, 9) is None
+    assert "digits" in json_limits.excess(b"[%b]" % (b"7" * 101), 9, 9)
 
 
 BOMBS = {
@@ -126,7 +126,7 @@ PARTS = base64.b64encode(struct.pack("<65f", *[1] * 65)).decode()
 PAST = [
     (Record, {"evidence/entries": [{}] * 1000}, "not valid in 5000 places"),
     (Record, {"evidence/entries": lambda entries: strangers(entries, 8193)}, "more than 8192 entries"),
-    (Record, {"evidence/others": lambda probes: probes * 9}, "more than 8 probes"),
+    (Record, {"evidence/others": lambda measurements: measurements * 9}, "more than 8 probes"),
     (Record, {"policy/scored": 1}, "scores more miners"),
     (Record, {"policy/sample": lambda sample: sample - 1}, "a sample has more"),
     (Record, dict.fromkeys(ASSIGNED, doubled), "a sample has more"),
@@ -164,7 +164,7 @@ def test_an_amendment_cannot_raise_a_slice_past_its_limit():
     manifest = resigned(Manifest, edited(VOTERS / "manifest.json", plenty))
     changes = edited(VOTERS / "amendments.json", {"run": manifest.digest, "changes/0/inner_steps": 2**16})
     with pytest.raises(FormatError, match="steps x batch"):
-        Terms(manifest, resigned(Amendments, changes))
+        ManifestHistory(manifest, resigned(Amendments, changes))
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -187,10 +187,13 @@ def test_a_record_of_4096_uids_that_are_all_scored_opens():
     evidence, verdict = body["evidence"], Verdict.against(Code.MALFORMED, "x" * 300).model_dump(mode="json")
     evidence["entries"] = [entry | {"verdict": verdict} for entry in strangers(evidence["entries"], 4096)]
     hotkeys = [entry["hotkey"] for entry in evidence["entries"]]
-    for probe in evidence["probe"], *evidence["others"]:
-        probe |= {"scores": [probe["scores"][0] | {"hotkey": hotkey} for hotkey in hotkeys], "forfeits": []}
+    for measurement in evidence["probe"], *evidence["others"]:
+        measurement |= {
+            "scores": [measurement["scores"][0] | {"hotkey": hotkey} for hotkey in hotkeys],
+            "forfeits": [],
+        }
     body["weights"] = dict.fromkeys(hotkeys, 1 / 4096)
-    assert len(resigned(Record, body).doc.evidence.probe.scores) == 4096
+    assert len(resigned(Record, body).doc.evidence.measurement.scores) == 4096
 
 
 def test_the_counts_allow_a_snapshot_of_4096_uids_with_64_parts():

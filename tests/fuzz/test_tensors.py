@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import sparseloco
+from neurons.checkpoint import checkpoint_files
 from neurons.protocol.documents import FormatError, sha256
 from neurons.protocol.manifest import DataSpec, ShardSpec
 from neurons.storage.fetch import NotFound
-from neurons.training import checkpoints, resume, shards
-from neurons.training.inner import Trainer
+from neurons.training import saved_state, shards
+from neurons.training.trainer import Trainer
 from scripts.fuzz.documents import RUNS, manifest_of
 from scripts.fuzz.target import GOLDEN
 from scripts.fuzz.tensors import KEYS, LENGTH, Checkpoints, Served
@@ -61,13 +62,13 @@ def test_an_absurd_index_is_refused_before_any_part_is_read(parts, cause):
     like, model = {"a": torch.ones(3)}, "0" * 64
     index = json.dumps({"kind": "checkpoint", "version": 1, "model": model, "parts": parts}).encode()
     with pytest.raises(NotFound, match=cause):
-        checkpoints.load(Served({KEYS.checkpoint_index(model): index}), "memory", KEYS, model, like)
+        checkpoint_files.load(Served({KEYS.checkpoint_index(model): index}), "memory", KEYS, model, like)
 
 
 def test_a_checkpoint_may_hold_scalars_and_empty_tensors():
     params, served = {"none": torch.ones(0, 3), "scalar": torch.tensor(2.0)}, Served()
-    checkpoints.save(served, KEYS, params)
-    loaded = checkpoints.load(served, "memory", KEYS, sparseloco.model_hash(params), params)
+    checkpoint_files.save(served, KEYS, params)
+    loaded = checkpoint_files.load(served, "memory", KEYS, sparseloco.model_hash(params), params)
     assert loaded["none"].shape == (0, 3) and loaded["scalar"].add_(1) == 3
 
 
@@ -87,7 +88,7 @@ def test_an_odd_tensor_in_a_miners_state(tmp_path, change):
     )
     trainer = Trainer(torch.nn.Linear(3, 2), manifest_of(RUNS[0]).doc, micro_batch=1)
     with pytest.raises(FormatError, match="does not fit the model"):
-        resume.load(path, "ab" * 32, "miner", trainer)
+        saved_state.load(path, "ab" * 32, "miner", trainer)
 
 
 @pytest.mark.parametrize(("count", "cause"), [(2**20, "a hash for each"), (2**24 + 1, "at most 16777216")])

@@ -6,30 +6,30 @@ from functools import cache
 import sparseloco
 from gauntlet.policies.hardened import HardenedV1
 from gauntlet.policies.hardened_v3 import HardenedV3
-from neurons.audit.replay import replay
 from neurons.chain.embedded import Limits
 from neurons.consensus.history import HistoryReader
-from neurons.local.recipe import Recipe
-from neurons.local.subnet import OWNER, Subnet, throwaway_key
+from neurons.corpus.text import read_corpus
 from neurons.miner import Miner
-from neurons.node import surviving
+from neurons.node.base import log_outage
 from neurons.owner.amend import Request, amended, checkpoint_at, handover
-from neurons.owner.sizing import Room
+from neurons.owner.sizing import ChainLimits
 from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import read_signed
 from neurons.protocol.manifest import AgreementSpec, InnerSpec, OuterSpec
 from neurons.protocol.records import Record
-from neurons.run import Run
-from neurons.service.roles import Means
-from neurons.service.settings import Settings
-from neurons.service.status import look
-from neurons.service.validating import Validating
+from neurons.protocol.run import Run
+from neurons.replay.replay import replay
+from neurons.runtime.roles import NodeResources
+from neurons.runtime.settings import Settings
+from neurons.runtime.status import look
+from neurons.runtime.validating import Validating
+from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
+from neurons.sandbox.tiny_run import TinyRun
 from neurons.storage import StoreError
-from neurons.training.text import read_corpus
 from neurons.validator import Validator
 from simulation import toy
 
-TINY = Recipe(
+TINY = TinyRun(
     outer=OuterSpec(steps=20, k=256, gathered=2),
     inner=InnerSpec(steps=5, batch=4, lr=1e-2, warmup_steps=2),
     policy=HardenedV1(sample=16),
@@ -115,7 +115,7 @@ class Net(Subnet):
 
     def serve(self, name):
         """Start a validator with its copy on disk. It tidies up twice a window, as its driver has it do."""
-        means = Means(
+        means = NodeResources(
             key=self.key(name),
             chain=self.chain.connect(self.hotkey(name)),
             bucket=self.store(name),
@@ -128,7 +128,7 @@ class Net(Subnet):
         def loop():
             for block in node.live():
                 if block in (node.window.midway, node.window.reveal):
-                    with surviving("tidy up"):
+                    with log_outage("tidy up"):
                         role.tidy()
                 yield block
 
@@ -156,21 +156,21 @@ class Net(Subnet):
 
     def amend(self, **request):
         """As `gauntlet run amend` does it."""
-        store, room = self.store(OWNER), Room(tempo_blocks=self.chain.limits.tempo_blocks)
+        store, room = self.store(OWNER), ChainLimits(tempo_blocks=self.chain.limits.tempo_blocks)
         self.run = amended(
             self.run.refreshed(store), Request(**request), self.key(OWNER), self.chain.head, room
         )
-        store.write(self.run.keys.amendments, self.run.amendments.data)
+        store.write(self.run.paths.amendments, self.run.amendments.data)
         return self
 
     def hotkey(self, name):
         return self.key(name).ss58_address
 
     def window(self, number):
-        return self.run.terms.window(number)
+        return self.run.manifests.window(number)
 
     def now(self):
-        return self.run.terms.at(self.chain.head).number
+        return self.run.manifests.at(self.chain.head).number
 
     def finish(self, window):
         self.run_until(self.window(window).close)
@@ -180,7 +180,7 @@ class Net(Subnet):
         return self.store(name).path(self.store(name).address, key)
 
     def record(self, window, validator="v"):
-        return read_signed(Record, self.path(validator, self.run.keys.record(window)).read_bytes()).doc
+        return read_signed(Record, self.path(validator, self.run.paths.record(window)).read_bytes()).doc
 
     def entry(self, window, name, validator="v"):
         return next(
@@ -196,14 +196,16 @@ class Net(Subnet):
         self.chain.commit(self.hotkey(name), vote, self.window(window).close)
 
     def hashes(self, names=None):
-        return {sparseloco.model_hash(self.nodes[name].replica.params) for name in names or self._waiting}
+        return {
+            sparseloco.model_hash(self.nodes[name].global_model.params) for name in names or self._waiting
+        }
 
     def applied(self):
-        (count,) = {self.nodes[name].replica.head.applied for name in self._waiting}
+        (count,) = {self.nodes[name].global_model.head.applied for name in self._waiting}
         return count
 
     def replay(self, validator="v"):
-        return replay(self.path(validator, self.run.keys.tip).parent)
+        return replay(self.path(validator, self.run.paths.tip).parent)
 
 
 class ToyNet(Net):
@@ -224,5 +226,5 @@ class ToyNet(Net):
 
     def recorded(self, validator="v"):
         return sorted(
-            int(path.stem) for path in self.path(validator, self.run.keys.record(0)).parent.iterdir()
+            int(path.stem) for path in self.path(validator, self.run.paths.record(0)).parent.iterdir()
         )

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 from gauntlet.policies.hardened_v2 import HardenedV2
 from neurons.chain import Slot
-from neurons.errors import Outage
+from neurons.common.errors import Outage
 from neurons.protocol.commitments import NO_DIGEST, Commitment, Kind
-from neurons.run import Run
-from neurons.service.backfill import Backfill
-from neurons.service.copies import Copying
-from neurons.service.restore import Restore
+from neurons.protocol.run import Run
+from neurons.records.backfill import Backfill
+from neurons.records.bootstrap import Bootstrap
+from neurons.records.local_copy import LocalCopy
+from neurons.records.log import RecordLog
+from neurons.records.restore import Restore
 from neurons.storage.folder import FolderStore
-from neurons.validation.inheritance import Inheritance
-from neurons.validation.journal import Journal
 from scripts import bench_replay as bench
 from tests.nodes.harness import Through
 
@@ -21,7 +21,7 @@ POLICY = HardenedV2(sample=4, trace_sample=2, parts=2, scored=3)
 MINERS = 4
 RECALL = 5
 RUN = Run(bench._manifest(MINERS, POLICY, 0), "folder:owner")
-KEYS = RUN.keys
+KEYS = RUN.paths
 
 
 @cache
@@ -31,14 +31,14 @@ def key(name):
 
 @cache
 def inputs(number):
-    """The arguments of `Journal.write`. Every validator measures the same."""
+    """The arguments of `RecordLog.write`. Every validator measures the same."""
     window, field = bench.TIMING.window(number), bench.Field(MINERS, POLICY, 0)
     field.rng = bench.np.random.default_rng(number)
     evidence, seed = field.evidence(window, 3.0), bench._digest(window.reveal)
-    intake = SimpleNamespace(
-        window=window, assignment=SimpleNamespace(seed=seed), seal_hash=seed, reveal_hash=seed
+    submissions = SimpleNamespace(
+        window=window, assignment=SimpleNamespace(seed=seed), commit_hash=seed, reveal_hash=seed
     )
-    return intake, evidence, 3.0, bench._step(evidence, window, POLICY, RUN.id, 0), None
+    return submissions, evidence, 3.0, bench._step(evidence, window, POLICY, RUN.id, 0), None
 
 
 def chain():
@@ -47,7 +47,7 @@ def chain():
         key(name).ss58_address: Commitment(
             kind=kind, run=KEYS.run, window=0, digest=NO_DIGEST, address=f"folder:{name}"
         )
-        for name, kind in (("v", Kind.VOTE), ("miner", Kind.SEAL))
+        for name, kind in (("v", Kind.VOTE), ("miner", Kind.UPDATE))
     }
     neurons = {*posts, key("silent").ss58_address}
     return SimpleNamespace(
@@ -73,27 +73,27 @@ class Desk:
             real(key, data)
 
         bucket = Through(Through(FolderStore(root, name), **hooks), read=read, write=write)
-        self.store = Copying(bucket, root / "disk") if disk else bucket
-        self.journal = Journal(run, key(name), self.store, self.noted.append, lambda: RECALL)
-        self.journal.snapshot_windows, self.ledger = every, self.journal.ledger
+        self.store = LocalCopy(bucket, root / "disk") if disk else bucket
+        self.record_log = RecordLog(run, key(name), self.store, self.noted.append, lambda: RECALL)
+        self.record_log.snapshot_windows, self.verifier = every, self.record_log.verifier
         if disk:
-            self.journal.restore = Restore(self.store, self.ledger)
-            self.backfill = Backfill(self.store, self.ledger)
+            self.record_log.restore = Restore(self.store, self.verifier)
+            self.backfill = Backfill(self.store, self.verifier)
         if source:
             hotkeys = key(source).ss58_address, key(name).ss58_address
-            self.journal.inheritance = Inheritance(*hotkeys, chain(), bucket)
+            self.record_log.bootstrap = Bootstrap(*hotkeys, chain(), bucket)
 
     def work(self, windows):
         for window in windows:
-            self.journal.recover(window)
-            self.journal.write(*inputs(window))
+            self.record_log.recover(window)
+            self.record_log.write(*inputs(window))
         return self
 
     def insist(self, window):
         """Recover through any outages. How many there were."""
         for outages in range(200):
             try:
-                self.journal.recover(window)
+                self.record_log.recover(window)
             except Outage:
                 continue
             return outages
@@ -101,5 +101,12 @@ class Desk:
 
     @property
     def state(self):
-        ledger = self.ledger
-        return ledger.count, ledger.link, ledger.last, ledger.manifest, ledger.payout, self.noted[-RECALL:]
+        verifier = self.verifier
+        return (
+            verifier.count,
+            verifier.link,
+            verifier.last,
+            verifier.manifest,
+            verifier.payout,
+            self.noted[-RECALL:],
+        )

@@ -4,10 +4,10 @@ import pytest
 
 from neurons.chain import ChainError, Slot
 from neurons.consensus.tally import Ballot
-from neurons.local.subnet import hotkeys
-from neurons.protocol.amendments import Terms
-from neurons.protocol.commitments import Board, Commitment, Kind
-from neurons.protocol.steps import Step
+from neurons.protocol.amendments import ManifestHistory
+from neurons.protocol.commitments import Commitment, Commitments, Kind
+from neurons.protocol.steps import OuterStep
+from neurons.sandbox.subnet import hotkeys
 from neurons.validator import Validator
 from tests.nodes.harness import Failing, Net, draft
 
@@ -60,7 +60,7 @@ def test_the_others_carry_on_when_the_largest_stops(tmp_path):
 def test_an_unsound_proposal_gets_no_votes_whatever_its_weight(tmp_path, forge):
     def write(real, key, data):
         if "/proposals/" in key:
-            step = Step.decode(data)
+            step = OuterStep.decode(data)
             data = step.model_copy(update=forge(step)).encode()
         real(key, data)
 
@@ -83,14 +83,14 @@ def test_an_unsound_proposal_gets_no_votes_whatever_its_weight(tmp_path, forge):
     ],
 )
 def test_a_step_wins_with_over_half_of_all_the_voters_weight(votes, winner):
-    terms, slots = Terms(draft(voters={"big": 50, "mid": 41, "small": 9}).manifest), {}
+    terms, slots = ManifestHistory(draft(voters={"big": 50, "mid": 41, "small": 9}).manifest), {}
     for name, vote in votes.items():
         digest, late = vote if isinstance(vote, tuple) else (vote, 0)
         data = Commitment(kind=Kind.VOTE, run="00" * 8, window=3, digest=digest, address="folder:v").encode()
         (hotkey,) = hotkeys(0, {name: 1})
         slots[hotkey] = Slot(data, terms.window(3).close + late)
     assert (
-        Ballot(terms, 4, Board.read(slots, "00" * 8), tuple(slots), dict.fromkeys(slots, 0)).winner(3)
+        Ballot(terms, 4, Commitments.read(slots, "00" * 8), tuple(slots), dict.fromkeys(slots, 0)).winner(3)
         == winner
     )
 
@@ -136,9 +136,9 @@ def test_a_winning_step_with_impossible_counts_is_not_applied_and_crashes_nobody
     net = Net(tmp_path, "a", validator=False)
     net.add("v", Validator, 100, chain={"commit": Failing(lambda *_: net.now() == 1, error=ChainError)})
     net.run_until(net.window(1).propose)
-    step = Step.decode(net.path("v", net.run.keys.proposal(1)).read_bytes()).model_copy(update=forged)
-    net.store("v").write(net.run.keys.step(step.digest), step.encode())
+    step = OuterStep.decode(net.path("v", net.run.paths.proposal(1)).read_bytes()).model_copy(update=forged)
+    net.store("v").write(net.run.paths.step(step.digest), step.encode())
     net.vote("v", 1, step.digest)
     assert net.finish(2).record(1).winner == step.digest
-    assert {node.replica.head.applied for node in net.nodes.values()} == {1}
+    assert {node.global_model.head.applied for node in net.nodes.values()} == {1}
     assert any("is stalled" in line and "--back-to" in line for line in log)

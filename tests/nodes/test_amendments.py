@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gauntlet.evidence import Code
-from neurons.audit.replay import replay
-from neurons.errors import UserError
-from neurons.local.subnet import OWNER, throwaway_key
-from neurons.protocol.amendments import Amendment, Amendments, Terms
+from neurons.common.errors import UserError
+from neurons.protocol.amendments import Amendment, Amendments, ManifestHistory
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import AgreementSpec
 from neurons.protocol.windows import Phases
+from neurons.replay.replay import replay
+from neurons.sandbox.subnet import OWNER, throwaway_key
 from neurons.validator import Validator
 from tests.nodes.harness import Failing, Net, draft
 
@@ -37,7 +37,7 @@ def crossed(tmp_path_factory):
 def test_every_term_changes_at_the_named_window_and_no_miner_fails(crossed):
     before, after = crossed.record(2), crossed.record(3)
     assert [(r.proposed.revision, r.policy.name) for r in (before, after)] == [(0, "hardened"), (1, "paper")]
-    assert len(after.evidence.probe.control_before) == 8
+    assert len(after.evidence.measurement.random_before) == 8
     assert all(crossed.record(w).burned >= 0.5 for w in (3, 4, 5))
     assert crossed.entry(3, "a").size > 1.5 * crossed.entry(2, "a").size
     assert [crossed.window(w).close - crossed.window(w).open for w in (2, 3)] == [30, 45]
@@ -52,11 +52,11 @@ def test_the_model_and_the_standings_carry_over_and_replay_crosses(crossed):
     result = crossed.replay()
     assert (result.mismatch, result.accounts.windows, result.outdated) == (None, 6, [])
     # Only `hardened` writes lifts, so these are from before the change.
-    assert sum(standing.lifts.count > 2 for standing in result.ledger.payout.standings.values()) == 2
+    assert sum(standing.lifts.count > 2 for standing in result.verifier.payout.standings.values()) == 2
 
 
 def test_replay_needs_the_owners_amendments(crossed, tmp_path):
-    folder = shutil.copytree(crossed.path("v", crossed.run.keys.tip).parent, tmp_path / "copy")
+    folder = shutil.copytree(crossed.path("v", crossed.run.paths.tip).parent, tmp_path / "copy")
     stranger = throwaway_key(0, "a")
     forged = crossed.run.amendments.doc.model_copy(update={"owner": stranger.ss58_address})
     (folder / "amendments.json").write_bytes(sign(forged, stranger).data)
@@ -89,7 +89,7 @@ def test_replay_names_the_windows_in_which_a_validator_ignored_an_amendment(tmp_
     net = Net(tmp_path, "a").finish(1)
     late = Amendment.restating(net.run.manifest, 1).model_copy(update={"burn": 1.0})
     signed = sign(Amendments(run=net.run.id, owner=net.hotkey(OWNER), changes=(late,)), net.key(OWNER))
-    net.store(OWNER).write(net.run.keys.amendments, signed.data)
+    net.store(OWNER).write(net.run.paths.amendments, signed.data)
     net.boot("v", Validator)
     result = net.finish(2).replay()
     assert (result.mismatch, result.outdated, net.record(2).burned) == (None, [1], 1.0)
@@ -99,7 +99,7 @@ def test_an_amendment_for_a_mistyped_window_can_be_withdrawn(tmp_path):
     net = Net(tmp_path, "", validator=False).amend(window=9999, terms={"burn": 0.9})
     with pytest.raises(UserError, match="due in window 9999"):
         net.amend(terms={"inner_steps": 4})
-    terms = net.amend(window=5, terms={"inner_steps": 4}).run.terms
+    terms = net.amend(window=5, terms={"inner_steps": 4}).run.manifests
     assert [(net.run.at(w).manifest.burn, net.run.at(w).manifest.inner.steps) for w in (4, 9999)] == [
         (0, 5),
         (0, 4),
@@ -111,7 +111,7 @@ def test_an_old_copy_of_the_amendments_undoes_nothing(tmp_path):
     net = Net(tmp_path, "", validator=False)
     first = net.amend(terms={"burn": 0.1}).run.amendments.data
     run = net.amend(terms={"burn": 0.2}).run
-    net.store(OWNER).write(run.keys.amendments, first)
+    net.store(OWNER).write(run.paths.amendments, first)
     assert run.refreshed(net.store("a")).at(2).manifest.burn == 0.2
 
 
@@ -140,7 +140,7 @@ def manifest():
 
 def terms(manifest, changes):
     doc = Amendments(run=manifest.digest, owner=manifest.doc.owner, changes=tuple(changes))
-    return Terms(manifest, sign(doc, throwaway_key(0, OWNER)))
+    return ManifestHistory(manifest, sign(doc, throwaway_key(0, OWNER)))
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(4, 200)), max_size=4))

@@ -2,9 +2,9 @@
 
 import pytest
 
-from neurons.feedback import Feedback
+from neurons.checkpoint import checkpoint_files
 from neurons.protocol.manifest import OuterSpec
-from neurons.training import checkpoints
+from neurons.records.published import PublishedRecords
 from neurons.validator import Validator
 from tests.nodes.harness import LEARNER, Failing, Net, ToyNet
 
@@ -19,13 +19,13 @@ def ended(tmp_path):
 def test_the_final_checkpoint_is_published_and_nobody_trains_on(ended):
     ended.finish(5).add("late")
     ended.finish(6)
-    (catalog,) = Feedback(ended.store("a"), ended.run.id, {ended.hotkey("v"): "folder:v"}).catalogs()
+    (catalog,) = PublishedRecords(ended.store("a"), ended.run.id, {ended.hotkey("v"): "folder:v"}).catalogs()
     last = catalog.checkpoints[-1]
     assert (last.applied, ended.hashes()) == (4, {last.model})
-    assert checkpoints.load(
-        ended.store("a"), "folder:v", ended.run.keys, last.model, ended.nodes["a"].replica.params
+    assert checkpoint_files.load(
+        ended.store("a"), "folder:v", ended.run.paths, last.model, ended.nodes["a"].global_model.params
     )
-    assert not ended.path("a", ended.run.keys.upload(4)).exists()
+    assert not ended.path("a", ended.run.paths.upload(4)).exists()
     assert ended.replay().accounts.windows == 4
 
 

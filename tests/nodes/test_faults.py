@@ -55,7 +55,7 @@ def test_a_validators_own_outage_is_a_missed_window_and_no_verdict(tmp_path, sid
     net.boot("v", Validator, **{side: {method: fault}})
     net.finish(5)
     assert fault.fired
-    records = [net.record(w) for w in range(6) if net.path("v", net.run.keys.record(w)).exists()]
+    records = [net.record(w) for w in range(6) if net.path("v", net.run.paths.record(w)).exists()]
     assert 2 in records[2].missed
     assert all(net.entry(record.window, name).verdict.ok for record in records for name in "abc")
     assert records[-1].window == 5
@@ -65,7 +65,7 @@ def test_a_validators_own_outage_is_a_missed_window_and_no_verdict(tmp_path, sid
 
 def test_a_validator_that_the_chain_carries_past_a_phase_gives_no_verdicts(tmp_path, log):
     def stall(real, address, key, **options):
-        if key == net.run.keys.upload(1) and net.chain.head < net.window(1).propose:
+        if key == net.run.paths.upload(1) and net.chain.head < net.window(1).propose:
             net.chain.advance(10)
         return real(address, key, **options)
 
@@ -77,8 +77,8 @@ def test_a_validator_that_the_chain_carries_past_a_phase_gives_no_verdicts(tmp_p
 
 def test_a_slow_validator_scores_fewer_and_keeps_up(tmp_path):
     net = Net(tmp_path)
-    judge = net.nodes["v"].judge
-    losses = judge.losses
+    evaluator = net.nodes["v"].evaluator
+    losses = evaluator.losses
 
     def slowly(sample):
         if net.chain.head > 60:  # four blocks pass, in which the miners go on without the validator
@@ -86,12 +86,12 @@ def test_a_slow_validator_scores_fewer_and_keeps_up(tmp_path):
             net.run_until(net.chain.head - net.chain.limits.finality_blocks + 4)
         return losses(sample)
 
-    judge.losses = slowly
+    evaluator.losses = slowly
     net.finish(1)
-    judge.losses = losses
+    evaluator.losses = losses
     net.finish(3)
-    assert [len(net.record(w).evidence.probe.scores) for w in (0, 1)] == [3, 1]
-    assert net.record(1).evidence.probe.forfeits == ()
+    assert [len(net.record(w).evidence.measurement.scores) for w in (0, 1)] == [3, 1]
+    assert net.record(1).evidence.measurement.no_shows == ()
     assert net.record(3).number == 3
 
 
@@ -164,7 +164,7 @@ def test_a_miner_that_cannot_fetch_a_step_catches_up_later(tmp_path):
 
 def test_a_damaged_checkpoint_is_never_loaded(tmp_path):
     net = Net(tmp_path, "ab").finish(4)
-    part = net.path("v", net.run.keys.checkpoint_part(net.record(3).proposed.model, 0))
+    part = net.path("v", net.run.paths.checkpoint_part(net.record(3).proposed.model, 0))
     part.write_bytes(part.read_bytes()[:-100])
     net.add("new")
     assert len(net.finish(5).hashes()) == 1
@@ -173,7 +173,7 @@ def test_a_damaged_checkpoint_is_never_loaded(tmp_path):
 def test_a_joiner_needs_no_history_from_before_the_last_checkpoint(tmp_path):
     net = Net(tmp_path, "ab").finish(4)
     for window in range(3):
-        net.path("v", net.run.keys.step(net.record(window).winner)).unlink()
+        net.path("v", net.run.paths.step(net.record(window).winner)).unlink()
     net.add("new")
     assert len(net.finish(5).hashes()) == 1
 
@@ -181,7 +181,7 @@ def test_a_joiner_needs_no_history_from_before_the_last_checkpoint(tmp_path):
 def test_damage_to_the_validators_parameters_does_not_spread(tmp_path, calm):
     net = Net(tmp_path)
     net.run_until(net.window(3).propose)
-    next(iter(net.nodes["v"].replica.params.values()))[0, 0] += 1
+    next(iter(net.nodes["v"].global_model.params.values()))[0, 0] += 1
     assert net.finish(4).hashes() == calm.hashes()
 
 

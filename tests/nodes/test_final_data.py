@@ -12,14 +12,14 @@ from neurons.chain import ChainError
 from neurons.cli.status import show
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.manifest import FinalSpec, Manifest
+from neurons.protocol.run import RunArtifacts
 from neurons.report import write
-from neurons.run import Draft
-from neurons.service.status import look
+from neurons.runtime.status import look
 from neurons.training import shards
 from neurons.validator import Validator
 from simulation import toy
-from tests.audit.tools import Command, Run, changed
 from tests.nodes.harness import Failing, ToyNet
+from tests.replay.tools import Command, Run, changed
 from tests.report.test_report import embedded
 
 FROM_STEP = 3
@@ -40,7 +40,7 @@ class Switching(ToyNet):
         training, held_out, files = shards.split(tokens, held_out=4, seed=0)
         final = FinalSpec(from_step=FROM_STEP, shards=training, held_out=held_out)
         both = ToyNet.draft(voters=voters, data=changed(first.manifest.doc.data, final=final))
-        return Draft(both.manifest, b"", first.shards | files, first.params)
+        return RunArtifacts(both.manifest, b"", first.shards | files, first.params)
 
     def boot(self, name, *args, **options):
         node = super().boot(name, *args, **options)
@@ -104,7 +104,7 @@ def calm(tmp_path_factory):
 
 def test_memory_is_not_tested_across_the_switch(calm):
     recalled = [
-        {score.trace.earlier and score.trace.earlier.window for score in record.evidence.probe.scores}
+        {score.trace.earlier and score.trace.earlier.window for score in record.evidence.measurement.scores}
         for record in map(calm.record, range(2, 6))
     ]
     assert recalled == [{0}, {None}, {None}, {3}]
@@ -131,8 +131,8 @@ def test_records_keep_to_the_first_held_out_data_and_the_final_loss_is_reported(
     net, said = Switching(tmp_path, "a"), []
     sink = logger.add(lambda line: said.append(line.record["extra"].get("figures", {})))
     net.run_until(net.window(4).propose)
-    judge = net.nodes["v"].judge
-    first, final = judge.held_out_loss(), judge.held_out_loss(final=True)
+    evaluator = net.nodes["v"].evaluator
+    first, final = evaluator.held_out_loss(), evaluator.held_out_loss(final=True)
     net.finish(4)
     logger.remove(sink)
     reported = [figures["final_held_out_loss"] for figures in said if "final_held_out_loss" in figures]
@@ -160,7 +160,7 @@ def test_its_slices_and_control_sample_are_apart():
     manifest = Switching.draft().manifest.doc
     assignment, data = Assignment(manifest, "seed", FROM_STEP), manifest.data
     drawn = [s for uid in range(data.uids) for s in assignment.sequences(uid, 1)]
-    drawn += assignment.control_sample("seal")
+    drawn += assignment.random_sample("seal")
     assert len(set(drawn)) == len(drawn)
     assert data.sequences <= min(drawn) < max(drawn) < data.sequences + data.final.sequences
 

@@ -5,14 +5,14 @@ from itertools import permutations
 import pytest
 
 import sparseloco
+from neurons.checkpoint import checkpoint_files
+from neurons.export.model import Trained, Whence
+from neurons.protocol.certificates import Certificate, Certificates, Final, Result
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import sign, signature_of
-from neurons.protocol.finality import Certificate, Certificates, Final, Result
-from neurons.protocol.pointers import Catalog, Saved
-from neurons.protocol.steps import Step
-from neurons.report.choice import Wanted
-from neurons.trained.model import Trained, Whence
-from neurons.training import checkpoints
+from neurons.protocol.pointers import Catalog, CheckpointInfo
+from neurons.protocol.steps import OuterStep
+from neurons.records.choice import Wanted
 from neurons.validator import Validator
 from simulation import toy
 from tests.nodes.harness import ToyNet
@@ -34,21 +34,21 @@ def exported(net):
 
 
 def offer(net, name, model):
-    saved = Saved(model=model, applied=1, window=1)
+    saved = CheckpointInfo(model=model, applied=1, window=1)
     catalog = Catalog(run=net.run.id, validator=net.hotkey(name), checkpoints=(saved,))
-    net.store(name).write(net.run.keys.catalog, sign(catalog, net.key(name)).data)
+    net.store(name).write(net.run.paths.catalog, sign(catalog, net.key(name)).data)
 
 
 def forge(net, name, revision, final):
     """It serves a model of its own, and signs that as the result of this step."""
     params = {key: zeros + 7 for key, zeros in toy.zeros().items()}
     model = sparseloco.model_hash(params)
-    checkpoints.save(net.store(name), net.run.keys, params)
+    checkpoint_files.save(net.store(name), net.run.paths, params)
     offer(net, name, model)
     result = Result(run=net.run.id, revision=revision, final=final, model=model)
     signatures = {net.hotkey(name): signature_of(result.digest, net.key(name))}
     certificates = Certificates(certificates=(Certificate(result=result, signatures=signatures),))
-    net.store(name).write(net.run.keys.latest_certificates, certificates.encode())
+    net.store(name).write(net.run.paths.latest_certificates, certificates.encode())
     return model
 
 
@@ -83,7 +83,7 @@ def test_a_voter_that_denies_a_step_that_it_made_win_forks_nobody(tmp_path, weig
         net.boot(name, Validator)
     net.finish(7 + away)
     if away == PRUNED:
-        assert (net.hashes("ab"), net.nodes["v"].replica.position) == (true, None)
+        assert (net.hashes("ab"), net.nodes["v"].global_model.position) == (true, None)
         assert net.status()["stalled"]["cause"] == "undecided"
         net.go_back(3).finish(11 + away)
     assert len(net.hashes()) == 1 and net.applied() > 4
@@ -95,7 +95,7 @@ def test_a_claim_does_not_make_a_winner_of_a_vote_that_lost(tmp_path):
         net.stop(name)
     net.run_until(net.window(3).close - 1)
     net.stop("v")
-    lost = Step.decode(net.finish(3).path("v", net.run.keys.proposal(3)).read_bytes())
+    lost = OuterStep.decode(net.finish(3).path("v", net.run.paths.proposal(3)).read_bytes())
     overwrite_vote(net, "x", 4, Final(step=lost.digest, window=3, applied=4))
     net.finish(4).boot("v", Validator)
     assert (net.finish(5).applied(), len(net.hashes())) == (3, 1)
@@ -112,7 +112,7 @@ def test_a_voter_in_doubt_is_no_witness(tmp_path):
     overwrite_vote(net, "x", 4, before)
     late = net.finish(3 + PRUNED).boot("w", Validator)
     net.finish(6 + PRUNED)
-    assert late.replica.position is None and net.hotkey("w") in late.tracker.ballot.posts
+    assert late.global_model.position is None and net.hotkey("w") in late.tracker.ballot.posts
 
 
 @pytest.mark.parametrize("steps", [4, 100])
@@ -141,7 +141,7 @@ def test_two_of_five_voters_cannot_keep_the_lead_by_seeming_absent(tmp_path):
         def read(real, address, key, **options):
             if address not in (f"folder:{first}", f"folder:{third}") or "/proposals/" not in key:
                 return real(address, key, **options)
-            step = Step.decode(real(f"folder:{honest}", key, **options))
+            step = OuterStep.decode(real(f"folder:{honest}", key, **options))
             orders = list(permutations(step.updates))
             return step.model_copy(update={"updates": orders[reader % len(orders)]}).encode()
 
@@ -151,7 +151,7 @@ def test_two_of_five_voters_cannot_keep_the_lead_by_seeming_absent(tmp_path):
         net.boot(name, Validator, store=shown_to(reader))
     for window in range(9):
         net.run_until(net.window(window).open)
-        turn = window - net.nodes[honest].replica.head.applied
+        turn = window - net.nodes[honest].global_model.head.applied
         overwrite_vote(net, first, 0 if turn % 3 == 1 else window)
         overwrite_vote(net, third, window)
     assert net.finish(8).applied() >= 7
@@ -193,27 +193,27 @@ def test_a_voter_that_stopped_and_was_replaced_cannot_mislead_its_successor(tmp_
 
 def test_a_change_of_voters_undoes_no_step(tmp_path):
     net = ToyNet(tmp_path, "ab", (1, 1), voters={"v": 1}).finish(3).name_voters(w=1)
-    assert not net.run.terms.rollbacks and net.finish(7).applied() == 8
+    assert not net.run.manifests.rollbacks and net.finish(7).applied() == 8
 
 
 def test_a_stranger_cannot_offer_a_checkpoint_that_it_lacks(tmp_path):
     net = ToyNet(tmp_path, "ab")
     net.register("x", 1)
     overwrite_vote(net.finish(4), "x", 4)
-    offer(net, "x", net.nodes["v"].replica.head.model)
+    offer(net, "x", net.nodes["v"].global_model.head.model)
     net.run_until(net.chain.head + 2)
     assert next(net.history().final_checkpoints()).applied == 3
 
 
 def test_not_even_a_majority_swaps_the_model_of_a_running_node(tmp_path, log):
     net = ToyNet(tmp_path, "ab", (1, 1), voters={"v": 1})
-    true, head = net.finish(3).hashes(), net.nodes["v"].replica.head
+    true, head = net.finish(3).hashes(), net.nodes["v"].global_model.head
     net.stop("v")
     false = forge(net, "v", 0, Final(step=UNKNOWN, window=4, applied=4))
     parent = head.step
     for window in range(4, 9):  # until the nodes are further behind than checkpoints are apart
-        step = Step(parent=parent, window=window, model=false, applied=4, updates=())
-        net.store("v").write(net.run.keys.step(parent := step.digest), step.encode())
+        step = OuterStep(parent=parent, window=window, model=false, applied=4, updates=())
+        net.store("v").write(net.run.paths.step(parent := step.digest), step.encode())
         forge(net, "v", 0, Final(step=parent, window=window, applied=4))
         net.vote("v", window, parent)
         assert net.finish(window).hashes() == true

@@ -20,7 +20,7 @@ from gauntlet.evidence import Code
 from gauntlet.policies import LATEST
 from gauntlet.policies.base import loss_scores
 from neurons.chain import ChainError
-from neurons.exchange import Update
+from neurons.consensus.peers import Update
 from neurons.miner import Miner
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import AgreementSpec
@@ -44,13 +44,13 @@ def test_a_joiner_trains_just_as_a_node_that_was_always_there(tmp_path, after):
     # A seal covers the parent step and the payload, and so the model, the data and the learning rate.
     first, second = (net.finish(after + 1).entry(after + 1, "new") for net in nets)
     assert first.verdict.ok
-    assert first.sealed == second.sealed
+    assert first.committed == second.committed
 
 
 def test_a_node_200_steps_behind_catches_up_in_the_memory_of_one(tmp_path):
     never = AgreementSpec(checkpoint_steps=1000, sync_values=2)
     net = ToyNet(tmp_path, "a", scored=1, agreement=never).finish(200)
-    head, alive = net.nodes["v"].replica.head, []
+    head, alive = net.nodes["v"].global_model.head, []
 
     def read(real, address, key, **options):
         if "/mirror/" in key and int(key.split("/")[-2]) % 100 == 99:
@@ -61,7 +61,7 @@ def test_a_node_200_steps_behind_catches_up_in_the_memory_of_one(tmp_path):
     before = sum(type(thing) is Update for thing in gc.get_objects())
     net.add("new", store={"read": read})
     net.run_until(net.window(201).open)
-    assert (net.nodes["new"].replica.head, head.applied) == (head, 200)
+    assert (net.nodes["new"].global_model.head, head.applied) == (head, 200)
     assert len(alive) == 2
     assert max(alive) <= before + 1
 
@@ -69,7 +69,9 @@ def test_a_node_200_steps_behind_catches_up_in_the_memory_of_one(tmp_path):
 @pytest.mark.parametrize("fault", ["half written", "stale", "dies mid-transfer"])
 def test_a_bad_checkpoint_is_never_loaded_and_another_source_is_used(tmp_path, fault):
     net = ToyNet(tmp_path, "a", (60, 40)).finish(6)
-    _, old, new = (net.path("v", net.run.keys.checkpoint_index(s.model)) for s in net.nodes["v"].shelf.saved)
+    _, old, new = (
+        net.path("v", net.run.paths.checkpoint_index(s.model)) for s in net.nodes["v"].checkpoints.saved
+    )
     if fault == "half written":
         new.unlink()
     elif fault == "stale":
@@ -101,7 +103,7 @@ def test_two_validators_that_see_an_upload_at_different_times_agree(tmp_path):
     net.boot("w", Validator, store={"read": late})
     net.finish(0)
     assert "a" in set(net.gathered(0, "v")) - set(net.gathered(0, "w"))
-    assert len({(e.verdict, e.sealed, e.sealed_at) for e in (net.entry(0, "a", v) for v in "vw")}) == 1
+    assert len({(e.verdict, e.committed, e.committed_at) for e in (net.entry(0, "a", v) for v in "vw")}) == 1
     assert (net.entry(0, "a", "w").verdict.ok, len(net.hashes())) == (True, 1)
 
 
@@ -116,7 +118,7 @@ def test_a_hotkey_that_registers_again_inherits_nothing(tmp_path):
     )
     net.finish(4)
     (standing,) = (
-        s for (h, _), s in validator.journal.ledger.payout.standings.items() if h == net.hotkey("a")
+        s for (h, _), s in validator.record_log.verifier.payout.standings.items() if h == net.hotkey("a")
     )
     assert standing == type(standing)()
     assert uid not in sent[-1]
@@ -141,7 +143,7 @@ class Uphill(Miner):
     windows = range(2, 3)
 
     def train(self, window):
-        payload, shapes = super().train(window), self.exchange.layout.shapes
+        payload, shapes = super().train(window), self.peer_client.layout.shapes
         if window.number not in self.windows:
             return payload
         reversed_ = {name: -tensor for name, tensor in sparseloco.decompress(payload, shapes).items()}
@@ -153,7 +155,7 @@ def test_when_every_loss_score_is_negative_the_window_is_empty_and_the_run_goes_
     for name in "abc":
         net.add(name, Uphill)
     record = net.finish(3).record(2)
-    assert [score < 0 for score in loss_scores(record.evidence.probe).values()] == [True] * 3
+    assert [score < 0 for score in loss_scores(record.evidence.measurement).values()] == [True] * 3
     assert (record.proposed.updates, record.weights, record.burned) == ((), {}, 1)
     assert (net.applied(), len(net.hashes()), net.replay().mismatch) == (3, 1, None)
 
@@ -161,14 +163,14 @@ def test_when_every_loss_score_is_negative_the_window_is_empty_and_the_run_goes_
 def test_a_penalty_raises_no_negative_score_and_two_negatives_earn_nothing(tmp_path):
     net = ToyNet(tmp_path, "ab", policy=LATEST["paper"].model_copy(update={"sample": 6}))
     net.add("z", Uphill).windows = range(99)
-    ledger, identity = net.finish(3).nodes["v"].journal.ledger, net.entry(3, "z").identity
+    verifier, identity = net.finish(3).nodes["v"].record_log.verifier, net.entry(3, "z").identity
     net.run_until(net.window(4).reveal)
     net.stop("z")
     net.finish(4)
-    before = ledger.payout.standings[identity]
+    before = verifier.payout.standings[identity]
     assert before.own_work < 0 and before.rating.ordinal < 0
     assert net.finish(5).entry(5, "z").verdict.code is Code.MISSED
-    assert ledger.payout.standings[identity] == before
+    assert verifier.payout.standings[identity] == before
     assert not any(net.hotkey("z") in net.record(window).weights for window in range(6))
 
 
@@ -210,8 +212,8 @@ class Trap:
 )
 def test_a_bad_payload_is_a_verdict_and_changes_nothing_else(tmp_path, spoil, size, reason):
     class Spoiler(Miner):
-        def wrap(self, window, payload):
-            upload = super().wrap(window, spoil(payload, self.exchange.layout))
+        def sign_update(self, window, payload):
+            upload = super().sign_update(window, spoil(payload, self.peer_client.layout))
             header = upload.header.doc.model_copy(update={"size": size or len(upload.payload)})
             return Upload(sign(header, self.key), upload.payload)
 
@@ -226,7 +228,7 @@ def test_a_bad_payload_is_a_verdict_and_changes_nothing_else(tmp_path, spoil, si
 
 def test_a_validator_that_runs_out_of_memory_in_a_probe_costs_no_miner_pay(tmp_path):
     net = ToyNet(tmp_path).finish(1)
-    net.nodes["v"].judge.model.register_forward_hook(Failing(lambda *_: True, error=MemoryError))
+    net.nodes["v"].evaluator.model.register_forward_hook(Failing(lambda *_: True, error=MemoryError))
     with pytest.raises(MemoryError):
         net.finish(2)
     net.boot("v", Validator)
@@ -238,11 +240,11 @@ def test_a_validator_that_runs_out_of_memory_in_a_probe_costs_no_miner_pay(tmp_p
 def test_an_empty_scoring_sample_reaches_no_rating(tmp_path, log):
     policy = ToyNet.draft().manifest.doc.policy.model_copy(update={"sample": 0})
     net = ToyNet(tmp_path).finish(1)
-    validator, standings = net.nodes["v"], net.nodes["v"].journal.ledger.payout.standings
+    validator, standings = net.nodes["v"], net.nodes["v"].record_log.verifier.payout.standings
     validator.policy, real = policy, validator.policy
     net.finish(2)
     assert "a scoring sample is empty" in "".join(log)
-    assert validator.journal.ledger.payout.standings == standings
+    assert validator.record_log.verifier.payout.standings == standings
     validator.policy = real
     assert net.finish(3).record(3).missed == (2,)
 
@@ -269,7 +271,7 @@ def test_a_validator_killed_at_any_write_restarts_with_the_standings_of_its_reco
             validator = net.boot("v", Validator)
         net.finish(4)
         assert set(range(5)) - set(net.recorded()) <= {2}
-        assert net.replay().ledger.payout == validator.journal.ledger.payout
+        assert net.replay().verifier.payout == validator.record_log.verifier.payout
         assert net.hashes() == calm.hashes()
         if 2 in net.recorded():
             assert net.record(4).weights == calm.record(4).weights
@@ -303,13 +305,15 @@ def test_a_miner_that_hides_whenever_it_is_drawn_earns_nothing(tmp_path):
     net = ToyNet(tmp_path, "abc", gathered=1, scored=1)
     net.boot("v", Validator, store={"read": hide})
     net.finish(11)
-    hid = [window for window in range(12) if net.hotkey("a") in net.record(window).evidence.probe.forfeits]
+    hid = [
+        window for window in range(12) if net.hotkey("a") in net.record(window).evidence.measurement.no_shows
+    ]
     assert hid
     assert not any(net.hotkey("a") in net.record(window).weights for window in range(hid[0], 12))
     assert (net.hotkey("b") in net.record(11).weights, len(net.hashes())) == (True, 1)
 
 
-@pytest.mark.parametrize("back", ["seal", "reveal"])
+@pytest.mark.parametrize("back", ["commit", "reveal"])
 def test_a_validator_whose_machine_was_down_with_its_bucket_blames_nobody(tmp_path, back):
     net = ToyNet(tmp_path)
     down = range(net.window(2).open, getattr(net.window(2), back))
@@ -326,7 +330,7 @@ def test_a_validator_whose_machine_was_down_with_its_bucket_blames_nobody(tmp_pa
 def test_nor_does_it_blame_the_one_miner_that_restarted_meanwhile(tmp_path):
     net = ToyNet(tmp_path).finish(1)
     net.stop("v")
-    down = range(net.window(4).seal)
+    down = range(net.window(4).commit)
     net.boot("a", store={"read": Failing(lambda a, key: a == "folder:v" and net.chain.head in down)})
     net.run_until(down.stop)
     net.boot("v", Validator)

@@ -44,7 +44,7 @@ class Swollen(Miner):
     swells, times = "model.norm.", 30
 
     def train(self, window):
-        shapes = self.exchange.layout.shapes
+        shapes = self.peer_client.layout.shapes
         update = sparseloco.decompress(super().train(window), shapes)
         update |= {name: self.times * value for name, value in update.items() if name.startswith(self.swells)}
         return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(update)
@@ -63,7 +63,7 @@ def test_an_honest_tensor_passes_however_far_it_stands_out_and_a_swollen_one_doe
 
 def test_the_bound_outlasts_an_amendment_that_lowers_h(tmp_path):
     net = Net(tmp_path, "", validator=False, policy=HardenedV3(**QUICK))
-    terms = net.amend(terms={"inner_steps": 1}, window=2).run.terms
+    terms = net.amend(terms={"inner_steps": 1}, window=2).run.manifests
     assert terms.drift_bound(1, 5) == pytest.approx(5 * terms.revisions[1].drift_bound(5))
 
 
@@ -79,7 +79,7 @@ def test_a_run_moves_from_v2_with_its_parameters_and_standings(tmp_path):
     assert (type(before), after) == (HardenedV2, HardenedV3(**before.model_dump(exclude={"version"})))
     replayed = net.replay()
     assert replayed.mismatch is None
-    assert max(standing.lifts.count for standing in replayed.ledger.payout.standings.values()) > 3
+    assert max(standing.lifts.count for standing in replayed.verifier.payout.standings.values()) > 3
     assert net.amend(parameters={"version": 2}).run.manifest.policy == before
 
 

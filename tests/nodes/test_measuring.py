@@ -7,10 +7,10 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from neurons.training import model
-from neurons.training.devices import CPU, Compute, forbid_tf32
-from neurons.training.footprint import Footprint
-from neurons.training.judge import Judge
-from neurons.training.workshop import tuned
+from neurons.training.devices import CPU, DeviceConfig, forbid_tf32
+from neurons.training.evaluator import LossEvaluator
+from neurons.training.factory import tuned
+from neurons.training.memory_estimate import MemoryEstimate
 
 SIZES = {
     "vocab_size": 64,
@@ -40,16 +40,16 @@ def attention(monkeypatch):
     ("architecture", "changes"),
     [("llama", {}), ("qwen3", {"num_key_value_heads": 1}), ("mistral", {"sliding_window": 4})],
 )
-@pytest.mark.parametrize("compute", [CPU, Compute(checkpointed=True)], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("device_config", [CPU, DeviceConfig(checkpointed=True)], ids=["plain", "checkpointed"])
 def test_in_fp32_keys_and_values_are_repeated_and_the_results_are_the_same(
-    attention, architecture, changes, compute
+    attention, architecture, changes, device_config
 ):
-    network = tuned(model.build(model.describe(architecture, **SIZES | changes)), compute)
-    judge = Judge(network, None, 1.0, 2, compute)
+    network = tuned(model.build(model.describe(architecture, **SIZES | changes)), device_config)
+    evaluator = LossEvaluator(network, None, 1.0, 2, device_config)
 
     def measured():
         model.backward(network, TOKENS, 2)
-        return judge.token_losses(TOKENS), torch.cat([p.grad.flatten() for p in network.parameters()])
+        return evaluator.token_losses(TOKENS), torch.cat([p.grad.flatten() for p in network.parameters()])
 
     ours = measured()
     assert set(attention) == {(4, 4, 4, False)}
@@ -59,7 +59,7 @@ def test_in_fp32_keys_and_values_are_repeated_and_the_results_are_the_same(
 
 
 def test_in_bf16_heads_are_still_shared(attention):
-    model.token_losses(model.build(model.describe(**SIZES)), TOKENS, Compute(bf16=True))
+    model.token_losses(model.build(model.describe(**SIZES)), TOKENS, DeviceConfig(bf16=True))
     assert set(attention) == {(4, 2, 2, True)}
 
 
@@ -73,11 +73,11 @@ def test_what_one_process_keeps_for_the_backward_pass_matches_the_estimate(bf16)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        losses = model.token_losses(network, TOKENS, Compute(bf16=bf16))
+        losses = model.token_losses(network, TOKENS, DeviceConfig(bf16=bf16))
     for param in network.parameters():
         kept.pop(param.data_ptr(), None)
     assert sum(kept.values()) == pytest.approx(
-        Footprint.of(spec, 64, 2).forward_bytes(losses.numel(), bf16), rel=0.1
+        MemoryEstimate.of(spec, 64, 2).forward_bytes(losses.numel(), bf16), rel=0.1
     )
 
 
@@ -98,10 +98,10 @@ def precisions():
 )
 def test_tf32_is_off_in_every_pass_whatever_a_library_has_set(meddle):
     network, seen = model.build(model.describe(**SIZES)), []
-    judge = Judge(network, None, 1.0, 3)
+    evaluator = LossEvaluator(network, None, 1.0, 3)
     network.lm_head.register_forward_hook(lambda *_: seen.append(precisions()))
     network.lm_head.weight.register_hook(lambda _: seen.append(precisions()))
-    for measure in judge.token_losses, judge.dots:
+    for measure in evaluator.token_losses, evaluator.dots:
         try:
             meddle()
             assert "tf32" in precisions()

@@ -9,13 +9,13 @@ import safetensors.torch
 import torch
 from loguru import logger
 
-from neurons.errors import UserError
-from neurons.service.roles import Means, Mining
+from neurons.common.errors import UserError
+from neurons.runtime.roles import Mining, NodeResources
 from neurons.storage import StoreError
-from neurons.training.resume import LABEL, Saver
-from neurons.training.workshop import ALONE, Workshop
+from neurons.training.factory import ONE_RANK, ModelFactory
+from neurons.training.saved_state import LABEL, Saver
 from tests.nodes.harness import LIMITS, Through, ToyNet
-from tests.optimizer.inputs import bits
+from tests.sparseloco.inputs import bits
 
 WINDOW = 2  # in which the fault comes
 
@@ -41,13 +41,13 @@ def having(lines, words):
     return [line for line in lines if words in line]
 
 
-def start(net, chain=None, store=None, workshop=ALONE):
-    means = Means(
+def start(net, chain=None, store=None, factory=ONE_RANK):
+    means = NodeResources(
         key=net.key("a"),
         chain=Through(net.chain.connect(net.hotkey("a")), **chain or {}),
         bucket=Through(net.store("a"), **store or {}),
         folder=net.buckets / "state",
-        workshop=workshop,
+        factory=factory,
     )
     role = Mining(net.run, means, 1)
     net.nodes["a"] = role.node
@@ -71,7 +71,7 @@ def kill(net, call, lands):
     return role
 
 
-class SlowDisk(Workshop):
+class SlowDisk(ModelFactory):
     """From `WINDOW` on, a write of the state stands still in its middle until `release` is set."""
 
     def __init__(self, net):
@@ -96,7 +96,7 @@ class SlowDisk(Workshop):
 
     def finalized(self, real):
         """Blocks go by while the miner waits for the disk."""
-        if self.stuck.is_set() and not self.release.is_set() and real() < self.net.window(WINDOW).seal:
+        if self.stuck.is_set() and not self.release.is_set() and real() < self.net.window(WINDOW).commit:
             self.net.chain.advance()
         return real()
 
@@ -127,8 +127,8 @@ def test_after_a_kill_it_delivers_and_names_the_state_that_it_resumes(tmp_path, 
     assert (f"older than the saved update, which is of window {WINDOW}" in resumed) == (state_of < WINDOW)
     assert commits.count(WINDOW) == (1 if (call, lands) == ("commit", False) else 0)
     assert all(net.entry(window, "a").verdict.ok for window in range(5))
-    assert net.entry(WINDOW, "a").sealed == calm.entry(WINDOW, "a").sealed
-    assert (net.entry(4, "a").sealed == calm.entry(4, "a").sealed) == (state_of == WINDOW)
+    assert net.entry(WINDOW, "a").committed == calm.entry(WINDOW, "a").committed
+    assert (net.entry(4, "a").committed == calm.entry(4, "a").committed) == (state_of == WINDOW)
     assert not having(said, "WARNING") + having(said, "ERROR")
 
 
@@ -166,15 +166,15 @@ def test_it_delivers_before_it_has_the_model(tmp_path):
     kill(net, "commit", lands=False)
     role = start(net, store={"read": without_checkpoints})
     assert net.finish(WINDOW).entry(WINDOW, "a").verdict.ok
-    assert role.node.replica.position is None
+    assert role.node.global_model.position is None
 
 
 def test_a_slow_write_of_the_state_holds_up_the_next_training_but_not_the_upload(tmp_path, said):
     net = quick_net(tmp_path)
     disk = SlowDisk(net)
-    role = start(net, chain={"finalized": disk.finalized}, workshop=disk)
+    role = start(net, chain={"finalized": disk.finalized}, factory=disk)
     net.run_until(net.window(WINDOW).propose)
-    assert disk.stuck.is_set() and net.path("a", net.run.keys.upload(WINDOW)).exists()
+    assert disk.stuck.is_set() and net.path("a", net.run.paths.upload(WINDOW)).exists()
 
     trained, on_disk = bits(role.node.trainer.state()), []
     logger.add(lambda _: disk.release.set(), filter=lambda record: "Training waits" in record["message"])
@@ -195,7 +195,7 @@ def test_a_kill_while_the_state_is_written_leaves_the_last_one_and_no_litter(tmp
 
     net = quick_net(tmp_path)
     disk = SlowDisk(net)
-    folder = start(net, chain={"finalized": dying}, workshop=disk).disk.folder
+    folder = start(net, chain={"finalized": dying}, factory=disk).disk.folder
     with pytest.raises(Killed):
         net.finish(WINDOW)
     assert list(folder.glob(".*"))
@@ -240,7 +240,7 @@ def test_an_update_within_a_state_of_version_1_is_delivered_and_never_missed_lat
     role = kill(net, "commit", lands=True)
     upload = role.node.unsent
     tensors = role.node.trainer.state() | {"upload": torch.tensor(list(upload.encode()), dtype=torch.uint8)}
-    rewrite_state(role, tensors, version=1, sealed=upload.header.digest)
+    rewrite_state(role, tensors, version=1, committed=upload.header.digest)
     role.disk.update_path.unlink()
 
     start(net)

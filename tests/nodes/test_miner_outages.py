@@ -5,11 +5,11 @@ import io
 import pytest
 from loguru import logger
 
-from neurons.audit.places import Folder
-from neurons.audit.sources import Walk
 from neurons.chain import ChainError
 from neurons.chain.head_clock import WORK_PER_WAIT, HeadClock
 from neurons.protocol.manifest import InnerSpec
+from neurons.records.places import Folder
+from neurons.records.sources import Walk
 from neurons.report.history import History
 from tests.nodes.harness import Failing, Through, ToyNet
 
@@ -40,11 +40,11 @@ def refusing(net, blocks):
 def test_a_commitment_is_tried_until_its_deadline(tmp_path, blocks_left):
     net = ToyNet(tmp_path, "ab")
     window = net.window(1)
-    fault, hooks = refusing(net, range(window.open, window.seal - blocks_left))
+    fault, hooks = refusing(net, range(window.open, window.commit - blocks_left))
     net.boot("a", chain=hooks)
     entry = net.finish(1).entry(1, "a")
     assert fault.fired and entry.verdict.ok
-    assert entry.sealed_at == window.seal - blocks_left + 1
+    assert entry.committed_at == window.commit - blocks_left + 1
 
 
 def test_a_chain_that_refuses_past_the_deadline_costs_that_window_alone(tmp_path, log):
@@ -52,7 +52,7 @@ def test_a_chain_that_refuses_past_the_deadline_costs_that_window_alone(tmp_path
     net.boot("a", chain=refusing(net, range(net.window(1).open, net.window(1).reveal))[1])
     net.finish(2)
     assert [net.entry(window, "a").verdict.ok for window in range(3)] == [True, False, True]
-    assert f"not on chain by block {net.window(1).seal}" in "".join(log)
+    assert f"not on chain by block {net.window(1).commit}" in "".join(log)
 
 
 def test_a_head_that_can_never_be_read_costs_no_step_of_training(tmp_path, events):
@@ -72,7 +72,7 @@ def test_after_a_failed_read_of_the_head_training_still_stops_in_time(tmp_path, 
     net.finish(0)
     assert fault.fired
     assert next(figures["inner_steps"] for event, _, figures in events if event == "trained") == 3
-    assert net.entry(0, "a").sealed_at <= net.window(0).seal
+    assert net.entry(0, "a").committed_at <= net.window(0).commit
 
 
 def test_the_head_is_estimated_by_the_clock_and_a_read_that_hangs_is_not_repeated_at_every_step(tmp_path):
@@ -96,7 +96,7 @@ def test_the_head_is_estimated_by_the_clock_and_a_read_that_hangs_is_not_repeate
 
 def test_a_failed_read_after_the_upload_does_not_cost_the_verdict(tmp_path, events):
     net = ToyNet(tmp_path, "ab")
-    fault = Failing(lambda block: block == net.window(1).seal, error=ChainError)
+    fault = Failing(lambda block: block == net.window(1).commit, error=ChainError)
     net.boot("a", chain={"commitments": fault})
     net.finish(3)
     assert fault.fired == 2  # the check of its own seal, and fetching ahead
@@ -123,7 +123,7 @@ def test_a_miner_is_not_told_gathered_of_a_proposal_that_did_not_win(tmp_path, e
     assert net.replay().accounts[net.hotkey("a")].gathered == 3  # of four windows
 
     explained = History(net.hotkey("a"), io.StringIO())
-    explained.read(Walk(Folder(net.path("v", net.run.keys.tip).parent)))
+    explained.read(Walk(Folder(net.path("v", net.run.paths.tip).parent)))
     assert [line["gathered"] for line in explained.last(0)] == [True, False, True, True]
 
 

@@ -7,15 +7,15 @@ import torch
 
 import sparseloco
 from neurons.chain import ChainError
+from neurons.checkpoint import checkpoint_files
+from neurons.protocol.certificates import Certificate, Certificates, Final, Result
 from neurons.protocol.documents import sign, signature_of
-from neurons.protocol.finality import Certificate, Certificates, Final, Result
 from neurons.protocol.manifest import OuterSpec
-from neurons.protocol.pointers import Catalog, Saved
-from neurons.protocol.steps import Step
-from neurons.training import checkpoints
+from neurons.protocol.pointers import Catalog, CheckpointInfo
+from neurons.protocol.steps import OuterStep
 from neurons.validator import Validator
-from tests.audit.tools import Command
 from tests.nodes.harness import DEFAULT_POLICY, Failing, Net, ToyNet
+from tests.replay.tools import Command
 
 UNKNOWN = "ee" * 32
 
@@ -27,7 +27,7 @@ def led_by_a_minority(tmp_path, show, windows=4):
         def read(real, address, key, **options):
             data = real(address, key, **options)
             if data and address == "folder:v" and "/proposals/" in key:
-                step = Step.decode(data)
+                step = OuterStep.decode(data)
                 return step.model_copy(update={"updates": show(reader, step.updates)}).encode()
             return data
 
@@ -63,23 +63,23 @@ def test_a_leader_that_lacks_one_update_is_followed(tmp_path):
 def serve_own_model(net, window, name="z"):
     """It votes for a step from random weights, and publishes all that would lead a node there."""
     net.run_until(net.window(window).reveal)
-    head, store, keys = net.nodes["a"].replica.head, net.store(name), net.run.keys
+    head, store, paths = net.nodes["a"].global_model.head, net.store(name), net.run.paths
     noise = torch.Generator().manual_seed(0)
-    params = {n: torch.randn(p.shape, generator=noise) for n, p in net.nodes["a"].replica.params.items()}
+    params = {n: torch.randn(p.shape, generator=noise) for n, p in net.nodes["a"].global_model.params.items()}
     model = sparseloco.model_hash(params)
-    step = Step(parent=head.step, window=window, model=model, applied=head.applied, updates=())
+    step = OuterStep(parent=head.step, window=window, model=model, applied=head.applied, updates=())
     final = Final(step=step.digest, window=window, applied=head.applied)
     result = Result(run=net.run.id, revision=0, final=final, model=model)
     signatures = dict.fromkeys(
         [net.hotkey("v"), net.hotkey(name)], signature_of(result.digest, net.key(name))
     )
     certificates = Certificates(certificates=(Certificate(result=result, signatures=signatures),))
-    saved = Saved(model=model, applied=head.applied, window=window + 1)
+    saved = CheckpointInfo(model=model, applied=head.applied, window=window + 1)
     catalog = Catalog(run=net.run.id, validator=net.hotkey(name), checkpoints=(saved,))
-    checkpoints.save(store, keys, params)
-    store.write(keys.step(step.digest), step.encode())
-    store.write(keys.latest_certificates, certificates.encode())
-    store.write(keys.catalog, sign(catalog, net.key(name)).data)
+    checkpoint_files.save(store, paths, params)
+    store.write(paths.step(step.digest), step.encode())
+    store.write(paths.latest_certificates, certificates.encode())
+    store.write(paths.catalog, sign(catalog, net.key(name)).data)
     net.vote(name, window, step.digest)
     net.finish(window)
 
@@ -161,7 +161,7 @@ def test_a_step_that_is_lost_with_its_only_bucket_is_not_undone_until_the_owner_
     shutil.rmtree(tmp_path / "v")
     net.boot("w", Validator)
     net.finish(6)
-    assert net.nodes["a"].replica.head.applied == 5
+    assert net.nodes["a"].global_model.head.applied == 5
     assert net.recorded("w") == [0, 1, 2, 3]
     assert any("no bucket serves" in line and "--back-to" in line for line in log)
     net.go_back(3).name_voters(w=1).finish(10)

@@ -8,12 +8,11 @@ import torch
 from torch import nn
 
 from neurons.protocol.documents import FormatError
-from neurons.service import pace
-from neurons.training import model, resume
+from neurons.training import model, saved_state, throughput
 from neurons.training.devices import CPU
-from neurons.training.footprint import Footprint
-from neurons.training.inner import Trainer
+from neurons.training.memory_estimate import MemoryEstimate
 from neurons.training.muon import Muon, hidden_matrices, orthogonalized
+from neurons.training.trainer import Trainer
 from tests.nodes.harness import TINY, Net, draft
 from tests.nodes.test_resume import mining
 
@@ -100,7 +99,7 @@ def test_only_the_hidden_matrices_step_otherwise_than_under_adamw():
 
 
 def test_the_estimates_count_the_state_that_it_keeps():
-    muon, adamw = (Footprint.of(manifest().model, 64, 2, name) for name in ("muon", "adamw"))
+    muon, adamw = (MemoryEstimate.of(manifest().model, 64, 2, name) for name in ("muon", "adamw"))
     trainer, _, _ = trained()
     assert muon.state_bytes == sum(tensor.nbytes for tensor in trainer.state().values() if tensor.ndim)
     saved = adamw.state_bytes - muon.state_bytes
@@ -108,17 +107,17 @@ def test_the_estimates_count_the_state_that_it_keeps():
     assert adamw.disk_bytes(True, 8, 10) - muon.disk_bytes(True, 8, 10) == 2 * saved
     assert muon.device_bytes(True, 0) == adamw.device_bytes(True, 0) - saved + muon.muon_scratch_bytes
     assert muon.device_bytes(False, 0) == adamw.device_bytes(False, 0)
-    assert pace.of_muon(trainer.model, manifest(TINY.inner), CPU) == 0
-    assert pace.of_muon(trainer.model, manifest(), CPU) > 0
+    assert throughput.of_muon(trainer.model, manifest(TINY.inner), CPU) == 0
+    assert throughput.of_muon(trainer.model, manifest(), CPU) > 0
 
 
 @pytest.mark.parametrize(("writer", "reader"), [(MUON, TINY.inner), (TINY.inner, MUON)])
 def test_the_state_of_another_optimizer_is_refused_and_changes_nothing(tmp_path, writer, reader):
     theirs, ours = trained(writer)[0], trained(reader)[0]
     before = {name: tensor.clone() for name, tensor in ours.state().items()}
-    resume.save(tmp_path / "state", "ab" * 32, "miner", theirs, None)
+    saved_state.save(tmp_path / "state", "ab" * 32, "miner", theirs, None)
     with pytest.raises(FormatError, match="does not fit"):
-        resume.load(tmp_path / "state", "ab" * 32, "miner", ours)
+        saved_state.load(tmp_path / "state", "ab" * 32, "miner", ours)
     with pytest.raises(ValueError, match="not whole"):
         ours.restore(theirs.state())
     assert all(torch.equal(before[name], tensor) for name, tensor in ours.state().items())

@@ -6,14 +6,14 @@ from bittensor.sp_core import CRYPTO_ED25519, Keypair, verify
 from hypothesis import given
 from hypothesis import strategies as st
 
-from neurons.local.subnet import OWNER, throwaway_key
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import FormatError, canonical, read_signed, sign
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Tip
+from neurons.protocol.run import Run
 from neurons.protocol.uploads import PREFIX_BYTES, Header, Upload
-from neurons.run import Run
+from neurons.sandbox.subnet import OWNER, throwaway_key
 from neurons.storage.fetch import NotFound
 from neurons.storage.folder import FolderStore
 from tests.nodes.harness import draft
@@ -22,7 +22,7 @@ KEY = throwaway_key(0, "a")
 ZERO = "00" * 32
 TIP = Tip(run=ZERO, validator=KEY.ss58_address, first_window=0, records=0, last=None)
 SIGNED = sign(TIP, KEY).data
-SEAL = Commitment(kind=Kind.SEAL, run="ab" * 8, window=7, digest="cd" * 32, address="folder:a")
+UPDATE = Commitment(kind=Kind.UPDATE, run="ab" * 8, window=7, digest="cd" * 32, address="folder:a")
 
 
 @pytest.fixture(scope="module")
@@ -85,29 +85,29 @@ def test_the_largest_header_fits_in_one_range_read():
 
 @given(st.integers(0, 60), st.binary(max_size=8), st.integers(0, 8))
 def test_a_changed_commitment_is_read_exactly_or_refused(start, junk, length):
-    data = SEAL.encode()[:start] + junk + SEAL.encode()[start + length :]
+    data = UPDATE.encode()[:start] + junk + UPDATE.encode()[start + length :]
     try:
         commitment = Commitment.decode(data)
     except FormatError:
-        assert data != SEAL.encode()
+        assert data != UPDATE.encode()
     else:
         assert commitment.encode() == data
 
 
 def test_a_commitment_fits_the_chains_slot():
-    assert len(replace(SEAL, address="x" * 325).encode()) == 384
+    assert len(replace(UPDATE, address="x" * 325).encode()) == 384
     with pytest.raises(FormatError, match="1 to 325"):
-        replace(SEAL, address="x" * 326).encode()
+        replace(UPDATE, address="x" * 326).encode()
 
 
 def test_no_two_miners_share_a_sequence_and_the_control_sample_is_nobodys(drafted):
     assignment = Assignment(drafted.manifest.doc, "seed")
     by_uid = [assignment.sequences(uid, 2) for uid in range(10)]
-    everything = [*(sequence for data in by_uid for sequence in data), *assignment.control_sample("seal")]
+    everything = [*(sequence for data in by_uid for sequence in data), *assignment.random_sample("seal")]
     assert len(set(everything)) == 10 * 2 * 20 + 16
     assert assignment.sequences(3, 1) == by_uid[3][:20]
     assert set(assignment.assigned_sample(3, 1, "seal")) < set(by_uid[3][:20])
-    assert assignment.control_sample("seal") != assignment.control_sample("another seal")
+    assert assignment.random_sample("seal") != assignment.random_sample("another seal")
     assert replace(assignment, seed="next").sequences(3, 2) != by_uid[3]
 
 
@@ -130,6 +130,6 @@ def test_a_run_opens_only_with_its_id_and_the_subnet_owners_signature(tmp_path, 
     assert Run.open(store, store.address, run.id, owner) == run
     with pytest.raises(NotFound, match="not by the subnet's owner"):
         Run.open(store, store.address, run.id, KEY.ss58_address)
-    store.write(run.keys.manifest, draft(burn=0.5).manifest.data)
+    store.write(run.paths.manifest, draft(burn=0.5).manifest.data)
     with pytest.raises(NotFound, match="is that of run"):
         Run.open(store, store.address, run.id, owner)

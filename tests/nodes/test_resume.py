@@ -6,19 +6,19 @@ import signal
 import pytest
 import torch
 
-from neurons import stopping
+from neurons.common import signals
 from neurons.protocol.documents import FormatError
-from neurons.service.roles import Means, Mining
-from neurons.training import resume
-from neurons.training.devices import Compute
+from neurons.runtime.roles import Mining, NodeResources
+from neurons.training import saved_state
+from neurons.training.devices import DeviceConfig
 from tests.nodes.harness import Net, Through
-from tests.optimizer.inputs import bits
+from tests.sparseloco.inputs import bits
 
 
 def mining(net, folder, name="a", slices=1, **hooks):
     chain = Through(net.chain.connect(net.hotkey(name)), **hooks)
     role = Mining(
-        net.run, Means(key=net.key(name), chain=chain, bucket=net.store(name), folder=folder), slices
+        net.run, NodeResources(key=net.key(name), chain=chain, bucket=net.store(name), folder=folder), slices
     )
     net.nodes[name] = role.node
     net.start(name, role.node.live())
@@ -41,7 +41,7 @@ def test_without_its_state_it_would_not(tmp_path):
     calm, net = Net(tmp_path / "calm", "a").finish(2), Net(tmp_path / "net", "a")
     net.run_until(net.window(1).propose)
     net.boot("a")
-    assert net.finish(2).entry(2, "a").sealed != calm.entry(2, "a").sealed
+    assert net.finish(2).entry(2, "a").committed != calm.entry(2, "a").committed
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"\x80\x04pickle", lambda data: b""])
@@ -59,9 +59,9 @@ def test_a_state_that_does_not_fit_changes_nothing(tmp_path):
     net = Net(tmp_path / "net", "ab").finish(0)
     ours, theirs, path = net.nodes["a"].trainer, net.nodes["b"].trainer, tmp_path / "state"
     before = bits(ours.state())
-    resume.save(path, net.run.id, net.hotkey("b"), theirs, None)
+    saved_state.save(path, net.run.id, net.hotkey("b"), theirs, None)
     with pytest.raises(FormatError, match="it is of"):
-        resume.load(path, net.run.id, net.hotkey("a"), ours)
+        saved_state.load(path, net.run.id, net.hotkey("a"), ours)
     state = theirs.state()
     with pytest.raises(ValueError, match="not whole"):
         ours.restore({key: value for key, value in state.items() if key != "exp_avg/lm_head.weight"})
@@ -80,8 +80,8 @@ def test_a_signal_waits_for_the_optimizers_step_and_a_second_for_the_cleaning_up
     net, seen = Net(tmp_path, "a"), []
     optimizer = net.nodes["a"].trainer.optimizer
     optimizer.register_step_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGTERM))
-    with stopping.on_signals():
-        with pytest.raises(stopping.Stopped, match="SIGTERM"):
+    with signals.on_signals():
+        with pytest.raises(signals.Stopped, match="SIGTERM"):
             net.finish(0)
         os.kill(os.getpid(), signal.SIGINT)
         seen.append({int(state["step"]) for state in optimizer.state.values()})
@@ -100,7 +100,7 @@ def test_a_miner_measures_itself_and_adapts(tmp_path):
 
 def test_a_miner_under_bf16_autocast_stays_in_sync(tmp_path):
     net, kinds = Net(tmp_path, "ab"), set()
-    miner = net.boot("a", compute=Compute("cpu", bf16=True), micro_batch=1)
+    miner = net.boot("a", device_config=DeviceConfig("cpu", bf16=True), micro_batch=1)
     miner.trainer.model.lm_head.register_forward_hook(lambda _, __, output: kinds.add(output.dtype))
     net.finish(1)
     assert kinds == {torch.bfloat16}
@@ -110,11 +110,11 @@ def test_a_miner_under_bf16_autocast_stays_in_sync(tmp_path):
 
 def test_a_miner_that_starts_late_waits_for_the_next_window(tmp_path):
     net = Net(tmp_path, "a")
-    net.run_until(net.window(1).seal - 5)
+    net.run_until(net.window(1).commit - 5)
     net.boot("a")
-    net.nodes["a"].wrap = None  # it would raise if it were called
+    net.nodes["a"].sign_update = None  # it would raise if it were called
     net.run_until(net.window(1).propose)
-    del net.nodes["a"].wrap
+    del net.nodes["a"].sign_update
     assert net.finish(2).entry(2, "a").verdict.ok
 
 

@@ -5,22 +5,22 @@ from itertools import pairwise
 
 import pytest
 
-from neurons.protocol.amendments import Terms
-from neurons.protocol.pointers import Saved
-from neurons.service import retention
-from neurons.validation.shelf import kept_for_good
+from neurons.checkpoint.manager import kept_for_good
+from neurons.protocol.amendments import ManifestHistory
+from neurons.protocol.pointers import CheckpointInfo
+from neurons.validation import retention
 from neurons.validator import Validator
 from simulation.toy import CHECKPOINT_STEPS
 from tests.nodes.harness import Net, ToyNet
 
 
 def held(net, name, folder):
-    prefix = net.run.keys.folder(folder)
+    prefix = net.run.paths.folder(folder)
     return sorted({key.removeprefix(prefix).split("/")[0][:8] for key in net.store(name).sizes(prefix)})
 
 
 def offered(net, name="v"):
-    saved = net.nodes[name].shelf.saved
+    saved = net.nodes[name].checkpoints.saved
     assert held(net, name, "checkpoints") == sorted({each.model[:8] for each in saved})
     return sorted({each.applied for each in saved})
 
@@ -30,7 +30,7 @@ def test_a_joiner_and_a_replay_outlive_pruning(tmp_path, before, oldest):
     net = Net(tmp_path, "a").finish(9)  # checkpoints as windows 0, 3, 6 and 9 open
     net.boot("v", Validator)
     retention.prune_validator(net.store("v"), net.finish(10).nodes["v"], before)
-    retention.prune_miner(net.store("a"), net.run.keys, min(before, 10))
+    retention.prune_miner(net.store("a"), net.run.paths, min(before, 10))
     assert [int(held(net, "v", folder)[0]) for folder in ("mirror", "proposals")] == [oldest] * 2
     assert int(held(net, "a", "uploads")[0]) == min(before, 10)
     assert offered(net) == ([0, 3, 6, 9] if oldest <= 3 else [0, 6, 9])
@@ -64,9 +64,9 @@ def test_the_milestones_a_thinning_series_and_every_step_outlast_the_default_ret
 
 @pytest.mark.parametrize("steps", [10**3, 10**4])
 def test_the_series_has_no_gap_longer_than_its_age_and_grows_as_a_logarithm(steps):
-    terms, saved = Terms(ToyNet.draft().manifest), []
+    terms, saved = ManifestHistory(ToyNet.draft().manifest), []
     for applied in range(0, steps, CHECKPOINT_STEPS):
-        saved.append(Saved(model=f"{applied:064x}", applied=applied, window=applied))
+        saved.append(CheckpointInfo(model=f"{applied:064x}", applied=applied, window=applied))
         saved = sorted(kept_for_good(saved, terms), key=lambda each: each.applied)
     kept = [each.applied for each in saved]
     assert kept[0] == 0 and len(kept) <= 2 * math.log2(steps)

@@ -11,25 +11,25 @@ from gauntlet.policies.base import Lifts, Standing, Traces
 from gauntlet.policies.hardened_v2 import HardenedV2
 from gauntlet.ratings import Rating
 from neurons import cli
-from neurons.audit.ledger import Mismatch
-from neurons.audit.replay import replay
-from neurons.errors import Outage, UserError
+from neurons.common.errors import Outage, UserError
 from neurons.protocol.amendments import Amendment, Amendments
 from neurons.protocol.documents import FormatError, read_signed, sign
+from neurons.protocol.own_reads import read_own
 from neurons.protocol.snapshots import Origin, Snapshot, rows
-from neurons.report.choice import Wanted
+from neurons.records.backfill import AT_A_TIME
+from neurons.records.choice import Wanted
+from neurons.records.recovery import BATCH
+from neurons.records.verifier import Mismatch
+from neurons.replay.replay import replay
 from neurons.report.follower import Follower
-from neurons.service.backfill import AT_A_TIME
-from neurons.service.roles import Means
-from neurons.service.validating import Validating
+from neurons.runtime.roles import NodeResources
+from neurons.runtime.validating import Validating
 from neurons.storage import StoreError
 from neurons.storage.folder import FolderStore
-from neurons.validation.own import read_own
-from neurons.validation.recovery import BATCH
 from neurons.validator import Validator
-from tests.audit.tools import Command, changed, shares
 from tests.nodes.harness import Failing, Net, Through
 from tests.nodes.journals import KEYS, RECALL, RUN, Desk, inputs, key
+from tests.replay.tools import Command, changed, shares
 
 WINDOWS = [w for w in range(45) if w not in (3, 20, 21, 37)]  # the last snapshot is made after window 39
 NEXT = 45
@@ -95,7 +95,7 @@ def test_a_restart_reads_as_little_after_many_windows_as_after_few(tmp_path):
     for start, end in (0, 19), (19, 67):
         first.work(range(start, end))
         second = Desk(tmp_path)
-        second.journal.recover(end)
+        second.record_log.recover(end)
         assert second.state == first.state
         assert [record.window for record in second.noted] == list(range(end - 3 - RECALL, end))
         reads.append(len(second.reads))
@@ -108,8 +108,8 @@ def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp
         net, weights = Net(folder, "ab", policy=V2), []
 
         def boot():
-            hooks = {"write": Failing(lambda key, data: key == net.run.keys.record(2))}
-            net.boot("v", Validator, store=hooks).journal.snapshot_windows = 2
+            hooks = {"write": Failing(lambda key, data: key == net.run.paths.record(2))}
+            net.boot("v", Validator, store=hooks).record_log.snapshot_windows = 2
 
         boot()
         net.amend(window=4, parameters={"decay": 0.8}, terms={"burn": 0.1})
@@ -122,9 +122,11 @@ def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp
 
     (net, *restarted), (_, *calm) = run(tmp_path / "a", (3, 5)), run(tmp_path / "b", ())
     assert restarted == calm
-    assert net.nodes["v"].journal._recovery.resumed_at == 6
+    assert net.nodes["v"].record_log._recovery.resumed_at == 6
     last = net.record(6)
-    assert last.proposed.revision == 1 and all(score.trace.earlier for score in last.evidence.probe.scores)
+    assert last.proposed.revision == 1 and all(
+        score.trace.earlier for score in last.evidence.measurement.scores
+    )
 
 
 def test_every_figure_of_a_standing_comes_back_bit_for_bit_and_the_largest_subnet_fits():
@@ -180,7 +182,7 @@ def newer(path):
 def test_a_useless_snapshot_costs_one_full_fold(root, calm, spoil):
     spoil(place(root, KEYS.snapshot))
     desk = Desk(root)
-    desk.journal.recover(NEXT)
+    desk.record_log.recover(NEXT)
     assert (desk.state, desk.noted) == (calm.state, calm.noted)
     desk.work([NEXT])
     assert len(Desk(root).work([NEXT + 1]).noted) == RECALL + 1
@@ -197,18 +199,18 @@ def test_a_long_gap_is_read_side_by_side_and_once(root, calm):
     batches = []
     desk = Desk(root, map=lambda real, work, items: batches.append(len(items)) or real(work, items))
     for window in range(1000, 1004):
-        desk.journal.recover(window)
+        desk.record_log.recover(window)
     assert len(set(desk.reads)) == len(desk.reads) and KEYS.record(1002) in desk.reads
     assert max(batches) == BATCH and len(batches) < 1000 / BATCH + 5
     again = Desk(root)
-    again.journal.recover(1004)
+    again.record_log.recover(1004)
     assert again.state == calm.state and len(again.reads) == 2 + RECALL + 3
 
 
 def test_a_chain_that_is_behind_our_records_overwrites_none(root):
     desk = Desk(root)
     with pytest.raises(Outage, match="chain is behind"):
-        desk.journal.write(*inputs(NEXT - 1))
+        desk.record_log.write(*inputs(NEXT - 1))
     assert not desk.writes
 
 
@@ -259,7 +261,7 @@ def test_an_outage_undoes_no_progress(root, calm):
 def test_real_damage_is_a_mismatch(root, name):
     place(root, name).write_bytes(place(root, name).read_bytes()[:-9])
     with pytest.raises(Mismatch, match="damaged"):
-        Desk(root).journal.recover(NEXT)
+        Desk(root).record_log.recover(NEXT)
 
 
 def test_a_cut_off_read_does_not_shorten_the_amendments(root):
@@ -275,7 +277,7 @@ def test_a_cut_off_read_does_not_shorten_the_amendments(root):
     place(root, KEYS.amendments).write_bytes(amendments(2).data)
     desk = Desk(root, run=replace(RUN, amendments=amendments(1)), read=read)
     with pytest.raises(Outage, match="cut off"):
-        desk.journal.recover(NEXT)
+        desk.record_log.recover(NEXT)
     assert not desk.writes
 
 
@@ -306,9 +308,11 @@ def test_any_write_may_fail_or_be_the_last(root, tmp_path, name, lands, error):
         assert faults or desk.writes[doomed] == KEYS.snapshot
         again, result = Desk(home, name), replay(desk.folder)
         for life in desk, again:
-            life.journal.recover(start + 4)
-        assert result.mismatch is None and result.windows >= 3 and bool(result.ledger.origin) == bool(options)
-        assert again.state == desk.state and desk.ledger.payout == result.ledger.payout
+            life.record_log.recover(start + 4)
+        assert (
+            result.mismatch is None and result.windows >= 3 and bool(result.verifier.origin) == bool(options)
+        )
+        assert again.state == desk.state and desk.verifier.payout == result.verifier.payout
 
 
 # The copy on disk
@@ -380,7 +384,7 @@ def test_a_lost_bucket_is_restored_from_the_copy(root, calm, also_lost):
 
 
 def test_another_hotkeys_copy_is_not_restored(root):
-    assert Desk(root, "w", disk=True).work([NEXT]).ledger.count == 1
+    assert Desk(root, "w", disk=True).work([NEXT]).verifier.count == 1
 
 
 # Another validator's standings
@@ -391,27 +395,27 @@ def test_an_heir_pays_as_its_source_does(root, snapshot):
     if not snapshot:
         place(root, KEYS.snapshot).unlink()
     source, heir = Desk(root), Desk(root, "heir", source="v")
-    heir.journal.recover(NEXT + 1)
+    heir.record_log.recover(NEXT + 1)
     assert heir.writes == [KEYS.manifest, KEYS.origin, KEYS.tip] and (len(heir.reads) < 15) == snapshot
     # The source records a window while the next one runs, and may be first to record that one too.
     source.work([NEXT, NEXT + 1])
     heir.work([NEXT + 1])
-    assert heir.ledger.payout == source.ledger.payout
-    assert heir.ledger.last.weights != Desk(root, "stranger").work([NEXT + 1]).ledger.last.weights
-    assert (heir.ledger.origin.last.window, len(heir.noted)) == (NEXT, 1)
+    assert heir.verifier.payout == source.verifier.payout
+    assert heir.verifier.last.weights != Desk(root, "stranger").work([NEXT + 1]).verifier.last.weights
+    assert (heir.verifier.origin.last.window, len(heir.noted)) == (NEXT, 1)
 
     later = Desk(root, "heir", source="miner").work([NEXT + 2])  # with records, it does not look at that
-    assert later.ledger.payout == source.work([NEXT + 2]).ledger.payout
+    assert later.verifier.payout == source.work([NEXT + 2]).verifier.payout
 
 
 def test_an_origin_is_restored_with_the_records_and_not_used_after_a_fresh_start(root):
     shutil.rmtree(root / "disk")
     heir = Desk(root, "heir", source="v", disk=True).work([NEXT])
     shutil.rmtree(root / "heir")
-    assert Desk(root, "heir", disk=True).work([NEXT + 1]).ledger.origin == heir.ledger.origin
+    assert Desk(root, "heir", disk=True).work([NEXT + 1]).verifier.origin == heir.verifier.origin
     shutil.rmtree(heir.folder / "records")
     (heir.folder / "tip.json").unlink()
-    assert Desk(root, "heir").work([NEXT + 2]).ledger.origin is None
+    assert Desk(root, "heir").work([NEXT + 2]).verifier.origin is None
     assert replay(heir.folder).mismatch is None
 
 
@@ -426,7 +430,7 @@ def test_an_origin_is_restored_with_the_records_and_not_used_after_a_fresh_start
 )
 def test_a_wrong_source_is_one_message(tmp_path, source, words):
     with pytest.raises(UserError, match=words):
-        Desk(tmp_path, "heir", source=source).journal.recover(NEXT)
+        Desk(tmp_path, "heir", source=source).record_log.recover(NEXT)
     assert not place(tmp_path, KEYS.tip, "heir").exists()
 
 
@@ -439,7 +443,7 @@ def absurd(root):
 def test_a_sources_absurd_snapshot_is_passed_over_for_its_records(root):
     absurd(root)
     heir = Desk(root, "heir", source="v").work([NEXT])
-    assert heir.ledger.payout == Desk(root).work([NEXT]).ledger.payout
+    assert heir.verifier.payout == Desk(root).work([NEXT]).verifier.payout
 
 
 @pytest.mark.parametrize(
@@ -452,7 +456,7 @@ def test_a_sources_absurd_snapshot_is_passed_over_for_its_records(root):
 def test_a_source_whose_records_do_not_hold_up_is_refused(root, spoil):
     spoil(root)
     with pytest.raises(UserError, match="do not hold up"):
-        Desk(root, "heir", source="v").journal.recover(NEXT)
+        Desk(root, "heir", source="v").record_log.recover(NEXT)
 
 
 @CUTS
@@ -460,11 +464,11 @@ def test_a_source_that_cannot_be_read_is_waited_for(root, calm, cut):
     down = Failing(lambda address, key: address == "folder:v")
     for heir in Desk(root, "heir", source="v", read=down), Desk(root / "empty", "heir", source="v"):
         with pytest.raises(Outage):
-            heir.journal.recover(NEXT)
+            heir.record_log.recover(NEXT)
         assert KEYS.tip not in heir.writes
     heir = Desk(root, "heir", source="v", read=flaky(1, cut))
     heir.insist(NEXT)
-    assert heir.ledger.payout.standings == calm.ledger.payout.standings
+    assert heir.verifier.payout.standings == calm.verifier.payout.standings
 
 
 def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin(
@@ -474,15 +478,15 @@ def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin
     net.register("w", 10)
     net.finish(3)
     chain, disk = net.chain.connect(net.hotkey("w")), tmp_path / "disk"
-    means = Means(key=net.key("w"), chain=chain, bucket=net.store("w"), folder=disk)
+    means = NodeResources(key=net.key("w"), chain=chain, bucket=net.store("w"), folder=disk)
     role = Validating(net.run, means, standings_from=net.hotkey("v"))
     net.start("w", role.node.live())
     net.finish(4)
     assert net.record(4).weights and net.record(4, "w").weights == net.record(4).weights
-    (disk / net.run.keys.record(4)).unlink()
+    (disk / net.run.paths.record(4)).unlink()
     role.tidy()
 
-    run, folder = Command(capsys, monkeypatch), net.path("w", net.run.keys.tip).parent
+    run, folder = Command(capsys, monkeypatch), net.path("w", net.run.paths.tip).parent
     assert f"began from the standings of {net.hotkey('v')} after window 3" in run(disk)
     result = run.json(folder, "--recompute", "--set", f"decay={V2.decay}")
     assert (result["origin"]["validator"], result["origin"]["window"]) == (net.hotkey("v"), 3)

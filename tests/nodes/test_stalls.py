@@ -9,8 +9,8 @@ from loguru import logger
 from rich.console import Console
 
 from neurons.cli.status import show
-from neurons.local.subnet import OWNER
-from neurons.service import metrics
+from neurons.runtime import metrics
+from neurons.sandbox.subnet import OWNER
 from neurons.validator import Validator
 from tests.nodes.harness import Failing, ToyNet
 
@@ -32,10 +32,10 @@ def told():
 
 def slow_down(net, blocks):
     """The validator's screen begins with a gradient, which now takes this long."""
-    judge = net.nodes["v"].judge
-    real = judge.gradient
-    judge.gradient = lambda sample: (net.chain.advance(blocks), real(sample))[1]
-    return lambda: setattr(judge, "gradient", real)
+    evaluator = net.nodes["v"].evaluator
+    real = evaluator.gradient
+    evaluator.gradient = lambda sample: (net.chain.advance(blocks), real(sample))[1]
+    return lambda: setattr(evaluator, "gradient", real)
 
 
 def too_slow_to_screen(net):
@@ -62,7 +62,7 @@ def uploads_fail(net):
 
 
 def data_is_lost(net):
-    data = net.path(OWNER, net.run.keys.folder("data").rstrip("/"))
+    data = net.path(OWNER, net.run.paths.folder("data").rstrip("/"))
     aside = data.rename(data.with_name("aside"))
     for name in "vw":
         net.boot(name, Validator)  # which forgets what it has read

@@ -6,17 +6,18 @@ import safetensors.torch
 import torch
 
 import sparseloco
+from neurons.checkpoint import checkpoint_files
 from neurons.protocol.documents import sha256
-from neurons.protocol.keys import Keys
 from neurons.protocol.manifest import DataSpec
+from neurons.protocol.paths import RunPaths
 from neurons.storage import StoreError
 from neurons.storage.fetch import NotFound
 from neurons.storage.folder import FolderStore
-from neurons.training import checkpoints, shards
+from neurons.training import shards
 from tests.nodes.harness import Failing, Through
-from tests.optimizer.inputs import bits, tensors
+from tests.sparseloco.inputs import bits, tensors
 
-KEYS = Keys("ab" * 8)
+KEYS = RunPaths("ab" * 8)
 PARAMS = tensors({"a": (70, 30), "b": (2000,), "c": ()})
 MODEL = sparseloco.model_hash(PARAMS)
 
@@ -88,16 +89,18 @@ def test_a_changed_shard_is_refused(store, offset, reason):
 
 
 def test_a_checkpoint_comes_back_exactly_from_several_parts(store):
-    checkpoints.save(store, KEYS, PARAMS, part_bytes=8100)
+    checkpoint_files.save(store, KEYS, PARAMS, part_bytes=8100)
     assert len(list(store.root.rglob("*.safetensors"))) == 2
-    assert bits(checkpoints.load(store, store.address, KEYS, MODEL, PARAMS)) == bits(PARAMS)
+    assert bits(checkpoint_files.load(store, store.address, KEYS, MODEL, PARAMS)) == bits(PARAMS)
 
 
 def test_a_half_written_checkpoint_does_not_exist(store):
     with pytest.raises(StoreError):
-        checkpoints.save(Through(store, write=Failing(lambda key, data: "00001" in key)), KEYS, PARAMS, 8100)
+        checkpoint_files.save(
+            Through(store, write=Failing(lambda key, data: "00001" in key)), KEYS, PARAMS, 8100
+        )
     with pytest.raises(NotFound, match=r"nothing at .*index\.json"):
-        checkpoints.load(store, store.address, KEYS, MODEL, PARAMS)
+        checkpoint_files.load(store, store.address, KEYS, MODEL, PARAMS)
 
 
 @pytest.mark.parametrize(
@@ -111,8 +114,10 @@ def test_a_half_written_checkpoint_does_not_exist(store):
     ids=["values", "tensors", "pickle", "size"],
 )
 def test_a_forged_checkpoint_is_refused(store, part, reason):
-    index = checkpoints.Index(model=MODEL, parts=(checkpoints.Part(size=len(part), digest=sha256(part)),))
+    index = checkpoint_files.Index(
+        model=MODEL, parts=(checkpoint_files.Part(size=len(part), digest=sha256(part)),)
+    )
     store.write(KEYS.checkpoint_part(MODEL, 0), part)
     store.write(KEYS.checkpoint_index(MODEL), index.encode())
     with pytest.raises(NotFound, match=reason):
-        checkpoints.load(store, store.address, KEYS, MODEL, PARAMS)
+        checkpoint_files.load(store, store.address, KEYS, MODEL, PARAMS)

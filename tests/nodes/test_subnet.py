@@ -8,10 +8,10 @@ from loguru import logger
 import sparseloco
 from gauntlet.evidence import Code
 from gauntlet.policies.paper import PaperV1
-from neurons.errors import UserError
-from neurons.local.strategies import STRATEGIES, Stale
+from neurons.common.errors import UserError
 from neurons.miner import Miner
 from neurons.protocol.commitments import Kind
+from neurons.sandbox.strategies import STRATEGIES, Stale
 from neurons.validator import Validator
 from tests.nodes.harness import LEARNER, LIMITS, TINY, Net, ToyNet
 
@@ -62,18 +62,18 @@ def test_a_copied_miner_loses_nothing(tmp_path):
 
 def test_nothing_is_uploaded_before_the_seal_is_final(tmp_path):
     net = Net(tmp_path, "a")
-    upload = net.path("a", net.run.keys.upload(0))
-    net.run_until(net.window(0).seal - 1)
-    assert net.hotkey("a") in net.run.board(net.nodes["a"].chain, net.chain.head).posts
+    upload = net.path("a", net.run.paths.upload(0))
+    net.run_until(net.window(0).commit - 1)
+    assert net.hotkey("a") in net.run.commitments(net.nodes["a"].chain, net.chain.head).posts
     assert not upload.exists()
-    net.run_until(net.window(0).seal)
+    net.run_until(net.window(0).commit)
     assert upload.exists()
 
 
 def test_the_screen_keeps_out_a_trusted_miner_that_turns_bad(tmp_path):
     class Turncoat(Miner):
         def train(self, window):
-            payload, shapes = super().train(window), self.exchange.layout.shapes
+            payload, shapes = super().train(window), self.peer_client.layout.shapes
             if window.number < 7:
                 return payload
             reversed_ = {name: -delta for name, delta in sparseloco.decompress(payload, shapes).items()}
@@ -100,7 +100,7 @@ def test_a_stronger_miner_claims_more_slices_and_earns_more(tmp_path):
 
 def test_a_miner_with_other_parameters_is_out_of_sync_and_then_mends_itself(tmp_path):
     net = Net(tmp_path).finish(3)
-    for param in net.nodes["a"].replica.params.values():
+    for param in net.nodes["a"].global_model.params.values():
         param.mul_(1.001)
     net.finish(6)
     assert [net.entry(w, "a").verdict.code for w in (5, 6)] == [Code.OUT_OF_SYNC, Code.OK]
@@ -159,18 +159,19 @@ def test_serving_anything_but_the_sealed_bytes_forfeits(tmp_path, serve, reason)
     verdict = net.finish(0).entry(0, "x").verdict
     assert verdict.code is Code.UNSERVED
     assert reason in verdict.reason
-    assert net.record(0).evidence.probe.forfeits == (net.hotkey("x"),)
+    assert net.record(0).evidence.measurement.no_shows == (net.hotkey("x"),)
 
 
 def test_a_miner_cannot_change_its_update_after_the_seal(tmp_path):
     class Switcher(Miner):
         def run_window(self, window):
-            self.seal(window, self.wrap(window, self.train(window)))
-            yield window.seal
-            other = self.wrap(window, self.trainer.compress(self.replica.params))
-            self.store.write(self.run.keys.upload(window.number), other.encode())
+            self.commit(window, self.sign_update(window, self.train(window)))
+            yield window.commit
+            other = self.sign_update(window, self.trainer.compress(self.global_model.params))
+            self.store.write(self.run.paths.upload(window.number), other.encode())
             self.chain.commit(
-                self.run.commitment(Kind.SEAL, window, other.header.digest, self.store.address), window.close
+                self.run.commitment(Kind.UPDATE, window, other.header.digest, self.store.address),
+                window.close,
             )
 
     net = Net(tmp_path, "a")
@@ -231,7 +232,7 @@ def test_a_joiner_reaches_the_head_and_mines(tmp_path, after):
     net.add("new")
     net.finish(after + 2)
     assert len(net.hashes()) == 1
-    assert net.nodes["new"].replica.head == net.nodes["v"].replica.head
+    assert net.nodes["new"].global_model.head == net.nodes["v"].global_model.head
     assert net.entry(after + 2, "new").verdict.ok
 
 
@@ -252,7 +253,7 @@ def test_any_causal_model_can_be_trained(tmp_path):
 def test_a_majority_of_tiny_or_huge_updates_changes_neither_the_model_nor_honest_pay(tmp_path, factor):
     class Scaled(Miner):
         def train(self, window):
-            shapes = self.exchange.layout.shapes
+            shapes = self.peer_client.layout.shapes
             deltas = sparseloco.decompress(super().train(window), shapes)
             scaled = {name: factor * delta for name, delta in deltas.items()}
             return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(scaled)

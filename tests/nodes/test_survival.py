@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from neurons.protocol.manifest import OuterSpec
-from tests.audit.tools import Command
 from tests.nodes.harness import DEFAULT_POLICY, Net, ToyNet
+from tests.replay.tools import Command
 
 LOSSES = {"the model": ["checkpoints", "mirror"], "updates": ["mirror"], "steps": ["steps"], "all": [""]}
 
@@ -20,7 +20,7 @@ def served(kind, folder, **options):
 
 def lose(net, what):
     for name in LOSSES[what]:
-        shutil.rmtree(net.buckets / "v" / net.run.keys.root / name)
+        shutil.rmtree(net.buckets / "v" / net.run.paths.root / name)
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -35,7 +35,7 @@ def test_a_joiner_reaches_the_model_after_a_loss(tmp_path, log, state, what, res
     if restart:
         net.serve("v")
     net.finish(7).add("new")
-    net.run_until(net.window(9).seal)
+    net.run_until(net.window(9).commit)
     assert net.applied() >= 5 and len(net.hashes()) == 1
     history = net.history()
     assert list(history.ancestors(history.certified()[0].final.step))[-1].applied == 0
@@ -49,7 +49,7 @@ def test_a_model_that_is_left_only_in_memory_is_published_again(tmp_path):
     net = served(ToyNet, tmp_path, stakes=(), steps=5).finish(5)
     final = net.hashes()
     lose(net, "the model")
-    shutil.rmtree(net.state("v") / net.run.keys.folder("checkpoints"))
+    shutil.rmtree(net.state("v") / net.run.paths.folder("checkpoints"))
     net.finish(7).add("new")
     assert net.finish(9).hashes() == final
 
@@ -68,7 +68,7 @@ def test_a_lost_disk_is_filled_again_in_time_for_a_lost_bucket(tmp_path):
 
 def test_the_disk_holds_one_checkpoint_and_the_updates_since(tmp_path):
     net = served(ToyNet, tmp_path, stakes=()).finish(10)
-    run = net.state("v") / net.run.keys.root
+    run = net.state("v") / net.run.paths.root
     assert [path.name for path in (run / "checkpoints").iterdir()] == [net.record(9).proposed.model]
     assert sorted(int(path.name) for path in (run / "mirror").iterdir()) == [9, 10]
 

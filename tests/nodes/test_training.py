@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import sparseloco
-from neurons.errors import UserError
+from neurons.common.errors import UserError
+from neurons.corpus import text
 from neurons.protocol.manifest import ModelSpec
-from neurons.training import model, text
-from neurons.training.devices import Compute
-from neurons.training.workshop import ALONE
+from neurons.training import model
+from neurons.training.devices import DeviceConfig
+from neurons.training.factory import ONE_RANK
 from tests.nodes.harness import Net, draft
-from tests.optimizer.inputs import bits, tensors
+from tests.sparseloco.inputs import bits, tensors
 
 PROSE = "Un café, s'il vous plaît.\nÇa coûte 3 £.\n"
 
@@ -84,12 +85,16 @@ def test_a_spec_pins_the_defaults_too():
 
 def test_the_judge_probes_in_place_and_leaves_no_trace(tmp_path):
     validator = Net(tmp_path, "").finish(0).nodes["v"]
-    judge, params, layout = validator.judge, validator.replica.params, validator.exchange.layout
+    evaluator, params, layout = (
+        validator.evaluator,
+        validator.global_model.params,
+        validator.peer_client.layout,
+    )
     data = sparseloco.Compressor(layout.shapes, 256).compress(tensors(layout.shapes))
     update, dense = sparseloco.Payload(data, layout), sparseloco.decompress(data, layout.shapes)
     start = {name: param.clone() for name, param in params.items()}
 
-    with pytest.raises(MemoryError), judge.moved(update, 0.3):
+    with pytest.raises(MemoryError), evaluator.moved(update, 0.3):
         assert all(
             torch.allclose(params[name], start[name] - 0.3 * dense[name], atol=1e-6) for name in params
         )
@@ -97,15 +102,15 @@ def test_the_judge_probes_in_place_and_leaves_no_trace(tmp_path):
     assert bits(params) == bits(start)
 
     def loss(scale):
-        with judge.moved(update, scale):
-            return sum(judge.losses(range(20))) / 20
+        with evaluator.moved(update, scale):
+            return sum(evaluator.losses(range(20))) / 20
 
-    assert judge.gradient(range(20))(update) == pytest.approx((loss(-1e-3) - loss(1e-3)) / 2e-3, rel=0.02)
+    assert evaluator.gradient(range(20))(update) == pytest.approx((loss(-1e-3) - loss(1e-3)) / 2e-3, rel=0.02)
 
 
 def test_the_micro_batch_does_not_change_the_gradient(tmp_path):
     validator = Net(tmp_path, "").nodes["v"]
-    network, batch, grads = validator.judge.model, validator.data.batch(range(7)), []
+    network, batch, grads = validator.evaluator.model, validator.data.batch(range(7)), []
     for micro_batch in (3, 7):
         model.backward(network, batch, micro_batch)
         grads.append(torch.cat([param.grad.flatten() for param in network.parameters()]))
@@ -120,8 +125,8 @@ def test_an_option_that_saves_memory_or_time_changes_no_payload(monkeypatch, opt
         torch, "compile", partial(torch.compile, backend=lambda graph, _: traced.append(1) or graph)
     )
     batch, payloads, passes = torch.arange(96).view(4, 24), [], []
-    for compute in Compute(), Compute(**{option: True}):
-        trainer, _ = ALONE.for_miner(made.manifest.doc, 4, compute)
+    for device_config in DeviceConfig(), DeviceConfig(**{option: True}):
+        trainer, _ = ONE_RANK.for_miner(made.manifest.doc, 4, device_config)
         if option == "checkpointed":
             model.blocks(trainer.model)[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1))
         trainer.train(made.params, 0, [batch])

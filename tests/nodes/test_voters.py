@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from neurons.errors import UserError
-from neurons.local.subnet import OWNER
+from neurons.common.errors import UserError
+from neurons.protocol.certificates import Certificate, Certificates, Final, Result
 from neurons.protocol.documents import signature_of
-from neurons.protocol.finality import Certificate, Certificates, Final, Result
+from neurons.sandbox.subnet import OWNER
 from neurons.validator import Validator
 from tests.nodes.harness import LIMITS, Failing, ToyNet
 
@@ -57,11 +57,11 @@ def test_if_the_old_hotkey_left_no_trace_on_chain_the_new_one_refuses_to_start_t
     net.finish(17).name_voters(w=1).finish(18).boot("w", Validator)
     assert net.hotkey("v") not in net.chain.state(net.chain.head).neurons
     net.finish(21)
-    assert (net.nodes["w"].replica.position, net.hashes("ab")) == (None, before)
+    assert (net.nodes["w"].global_model.position, net.hashes("ab")) == (None, before)
     assert "--back-to" in net.status()["stalled"]["remedy"]
 
     shutil.copytree(
-        tmp_path / "v" / net.run.keys.root, tmp_path / "w" / net.run.keys.root, dirs_exist_ok=True
+        tmp_path / "v" / net.run.paths.root, tmp_path / "w" / net.run.paths.root, dirs_exist_ok=True
     )
     net.go_back(6).finish(25)
     assert (net.applied(), len(net.hashes())) == (8, 1)
@@ -77,7 +77,7 @@ def test_a_voter_that_was_removed_can_neither_vote_nor_mislead_a_joiner(tmp_path
         result = Result(run=net.run.id, revision=revision, final=final, model="ee" * 32)
         signatures = {net.hotkey("v"): signature_of(result.digest, net.key("v"))}
         forged = Certificates(certificates=(Certificate(result=result, signatures=signatures),))
-        net.store("v").write(net.run.keys.latest_certificates, forged.encode())
+        net.store("v").write(net.run.paths.latest_certificates, forged.encode())
         net.vote("v", net.now(), final.step)
         net.add(f"new{revision}")
         assert (net.finish(net.now() + 1).applied(), net.hashes()) == (6, true)
@@ -115,9 +115,9 @@ def test_a_node_that_cannot_read_the_majority_undoes_none_of_its_work(tmp_path):
     net.finish(1)
     net.boot("w", Validator, store={"read": Failing(lambda address, key: address == "folder:v")})
     net.finish(7).stop("v")
-    assert net.finish(11).nodes["a"].replica.head.applied == 8
+    assert net.finish(11).nodes["a"].global_model.head.applied == 8
     net.boot("v", Validator)
-    assert net.finish(12).nodes["a"].replica.head.applied == 9
+    assert net.finish(12).nodes["a"].global_model.head.applied == 9
 
 
 def test_the_owner_goes_back_to_a_checkpoint_and_every_node_follows(tmp_path):
@@ -139,8 +139,8 @@ def test_the_model_that_a_rollback_leaves_is_kept(tmp_path, log):
     net.register("v", 100)
     validator = net.serve("v")
     left = net.finish(2).go_back(0).finish(60).record(4).proposed
-    assert left.applied == 4 and left.model in {saved.model for saved in validator.shelf.saved}
-    assert net.path("v", net.run.keys.checkpoint_index(left.model)).exists()
+    assert left.applied == 4 and left.model in {saved.model for saved in validator.checkpoints.saved}
+    assert net.path("v", net.run.paths.checkpoint_index(left.model)).exists()
     assert any("go back to step 0" in line for line in log)
 
 
@@ -150,7 +150,7 @@ def test_if_a_rollbacks_checkpoint_is_lost_the_owner_can_return_to_the_model_tha
     net.serve("v")
     net.finish(6).go_back(3)
     for name in "checkpoints", "mirror":
-        shutil.rmtree(tmp_path / "v" / net.run.keys.folder(name))
+        shutil.rmtree(tmp_path / "v" / net.run.paths.folder(name))
     assert net.finish(10).status()["stalled"]["cause"] == "unavailable"
     net.go_back(8).finish(14)
     assert (net.applied(), len(net.hashes())) == (10, 1)

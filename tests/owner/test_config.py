@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from neurons.errors import UserError
-from neurons.local.subnet import throwaway_key
+from neurons.common.errors import UserError
 from neurons.owner import config, plan, sizing, voters
 from neurons.owner.needs import Needs
+from neurons.sandbox.subnet import throwaway_key
 from tests.nodes.harness import corpus
 from tests.owner.world import planned
 
@@ -101,7 +101,7 @@ def test_a_run_that_could_not_work_is_refused(overrides, message):
 def test_the_shortest_window_is_the_one_that_the_budget_allows():
     def phases(train_blocks):
         timing = config.TimingTable(train_blocks=train_blocks)
-        return sizing.phases(timing, planned().footprint, sizing.Room())
+        return sizing.phases(timing, planned().footprint, sizing.ChainLimits())
 
     assert phases(15).window_blocks == 33
     with pytest.raises(UserError, match=r"32 blocks is too short for the chain's budget.*lengthen it to 33"):
@@ -111,11 +111,11 @@ def test_the_shortest_window_is_the_one_that_the_budget_allows():
 def test_every_registered_hotkey_needs_data_of_its_own():
     wanted = config.load(None, "tiny", {"data": {"uids": 4}})
     with pytest.raises(UserError, match="5 hotkeys are registered"):
-        plan.plan(wanted, sizing.Room(registered=5), corpus=corpus())
+        plan.plan(wanted, sizing.ChainLimits(registered=5), corpus=corpus())
 
 
 def test_the_tiny_preset_serves_a_full_subnet_with_no_corpus():
-    assert plan.plan(config.load(None, "tiny"), sizing.Room()).data.uids == 256
+    assert plan.plan(config.load(None, "tiny"), sizing.ChainLimits()).data.uids == 256
 
 
 @pytest.mark.parametrize(

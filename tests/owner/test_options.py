@@ -9,20 +9,20 @@ import torch
 import sparseloco
 from gauntlet.policies import LATEST
 from neurons.cli import create
+from neurons.common.errors import UserError
 from neurons.corpus.prepare import Options, prepare
-from neurons.errors import UserError
-from neurons.local.subnet import OWNER
 from neurons.owner import config, plan, sizing
 from neurons.owner.amend import Request, amended
 from neurons.owner.publish import Publisher
-from neurons.service.settings import Settings
+from neurons.runtime.settings import Settings
+from neurons.sandbox.subnet import OWNER
 from neurons.training import model
-from neurons.training.inner import Trainer
+from neurons.training.trainer import Trainer
 from tests.corpus.corpora import prose
 from tests.nodes.harness import TINY, draft
 from tests.owner.world import World
 
-ROOM = sizing.Room(tempo_blocks=60)
+ROOM = sizing.ChainLimits(tempo_blocks=60)
 RUN = """
 preset = "tiny"
 [data]

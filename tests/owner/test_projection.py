@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from neurons.cli import create, presets
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.owner import config, projection, sizing
 from neurons.owner.needs import Needs
 from neurons.owner.projection import Projection
 from neurons.protocol.uploads import PREFIX_BYTES
-from neurons.service.settings import Settings
-from neurons.training.footprint import size
+from neurons.runtime.settings import Settings
+from neurons.training.memory_estimate import size
 from tests.owner.world import planned
 
 PAGE = (Path(__file__).parents[2] / "docs/scale.md").read_text("utf-8")
@@ -47,7 +47,7 @@ def test_a_window_fits_just_when_run_create_takes_it():
     for train_blocks, fits in (222, True), (223, False):
         phases = plan.phases.model_copy(update={"train_blocks": train_blocks})
         assert Projection.of(plan.config, plan.footprint, phases, 24, 10).fits == fits
-    longest = sizing.phases(config.TimingTable(train_blocks=222), plan.footprint, sizing.Room())
+    longest = sizing.phases(config.TimingTable(train_blocks=222), plan.footprint, sizing.ChainLimits())
     cost = Projection.of(plan.config, plan.footprint, longest, 24, 10)
     assert cost.computing_share == pytest.approx(cost.best_computing_share) == 216 / 240
     assert of_preset("70b", 0.001).best_computing_share == 0

@@ -8,15 +8,16 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, GPT2Config
 
 import sparseloco
+from neurons.common.errors import Outage, UserError
+from neurons.corpus import text
 from neurons.corpus.prepare import Options, prepare
-from neurons.discovery import Finder, NoRun
-from neurons.errors import Outage, UserError
-from neurons.local.subnet import OWNER
 from neurons.protocol.commitments import NO_DIGEST, Kind
+from neurons.protocol.discovery import NoRun, RunFinder
 from neurons.protocol.documents import canonical, read_signed, sign
 from neurons.protocol.pointers import Pointer
+from neurons.sandbox.subnet import OWNER
 from neurons.storage import StoreError
-from neurons.training import model, text
+from neurons.training import model
 from tests.nodes.harness import LIMITS, Failing, Net, Through, corpus
 from tests.owner.world import SMALL, World, planned
 
@@ -30,7 +31,7 @@ def test_a_node_finds_the_run_from_the_chain_alone(world):
     with pytest.raises(NoRun, match=r"named no bucket.*gauntlet run create"):
         world.finder().run()
     run = world.publish().run
-    assert world.finder().run().id == world.finder().run(f"{run.keys.run}@folder:owner").id == run.id
+    assert world.finder().run().id == world.finder().run(f"{run.paths.run}@folder:owner").id == run.id
     assert len(run.dataset(world.store("a")).held_out()) == 128
     with pytest.raises(NoRun):
         world.finder(netuid=2).run()
@@ -69,7 +70,7 @@ def test_a_stopped_upload_shows_nothing_and_resumes_without_the_shards(world, ke
 
 def test_a_running_validators_vote_is_never_written_over(world):
     run = world.publish().run
-    vote = run.commitment(Kind.VOTE, run.terms.window(0), NO_DIGEST, "folder:owner")
+    vote = run.commitment(Kind.VOTE, run.manifests.window(0), NO_DIGEST, "folder:owner")
     world.chain.commit(world.hotkey(OWNER), vote, 10**6)
     world.chain.advance(3)
     with pytest.raises(UserError, match="validates from another bucket"):
@@ -107,7 +108,7 @@ def test_a_newer_protocol_says_to_update(world, where):
         world.chain.limits = replace(LIMITS, weights_version=3)
     else:
         kind = where.split()[0]
-        key = world.finder().pointer_key if kind == "pointer" else run.keys.amendments
+        key = world.finder().pointer_key if kind == "pointer" else run.paths.amendments
         following = {"pointer": 2, "amendments": 4}[kind]
         store.write(key, canonical({"body": {"kind": kind, "version": following}, "signature": ""}))
     with pytest.raises(UserError, match=r"newer protocol.*update Gauntlet"):
@@ -178,8 +179,8 @@ def test_prepared_data_is_published_if_its_tokenizer_is_the_models(world, tmp_pa
 
 def test_a_run_starts_from_another_runs_checkpoint(tmp_path):
     net = Net(tmp_path / "old", "a").finish(6)
-    _, older, latest = (saved.model for saved in net.nodes["v"].shelf.saved)
-    finder = Finder(net.chain.connect(net.hotkey("a")), net.store("a"), 1)
+    _, older, latest = (saved.model for saved in net.nodes["v"].checkpoints.saved)
+    finder = RunFinder(net.chain.connect(net.hotkey("a")), net.store("a"), 1)
     for table, wanted in [
         ({"from_run": str(tmp_path / "old")}, latest),
         ({"from_run": f"{net.run.id}@folder:owner"}, latest),

@@ -6,22 +6,22 @@ from dataclasses import replace
 import pytest
 
 from neurons.chain import ChainError
-from neurons.discovery import posts
-from neurons.errors import UserError
-from neurons.local.subnet import OWNER
+from neurons.common.errors import UserError
 from neurons.owner import inventory, sizing
 from neurons.owner.amend import Request, amended
 from neurons.owner.publish import Publisher
 from neurons.protocol.commitments import NO_DIGEST, Kind
+from neurons.protocol.discovery import posts
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import FinalSpec, ShardSpec
-from neurons.run import Run
-from neurons.service.status import look
+from neurons.protocol.run import Run
+from neurons.runtime.status import look
+from neurons.sandbox.subnet import OWNER
 from neurons.storage import StoreError
 from neurons.training import model
 from tests.nodes.harness import LIMITS, Failing, Through
 from tests.owner.world import World, planned
-from tests.service.test_driver import Stage
+from tests.runtime.test_driver import Stage
 
 SHORT = {"outer": {"k": 256, "steps": 2}}
 
@@ -49,17 +49,17 @@ def lose(file):
 
 def amend(world, run, burn):
     """As from a machine with another --state-dir."""
-    room = sizing.Room(tempo_blocks=LIMITS.tempo_blocks)
+    room = sizing.ChainLimits(tempo_blocks=LIMITS.tempo_blocks)
     run = amended(run, Request(terms={"burn": burn}), world.key(OWNER), world.chain.head, room)
-    world.store(OWNER).write(run.keys.amendments, run.amendments.data)
+    world.store(OWNER).write(run.paths.amendments, run.amendments.data)
     return run
 
 
-def validate_from(world, run, name, *keys):
+def validate_from(world, run, name, *paths):
     """Another hotkey names its bucket on chain, and has copies of these objects there."""
-    for key in keys:
+    for key in paths:
         world.store(name).write(key, path(world, key).read_bytes())
-    hello = run.commitment(Kind.HELLO, run.terms.window(0), NO_DIGEST, f"folder:{name}")
+    hello = run.commitment(Kind.HELLO, run.manifests.window(0), NO_DIGEST, f"folder:{name}")
     world.chain.commit(world.hotkey(name), hello, 10**6)
     world.chain.advance(3)
 
@@ -87,7 +87,7 @@ def stage(tmp_path):
 
 def reach(stage, step):
     for window in range(8):
-        stage.until(stage.run.terms.window(window).close + 3)
+        stage.until(stage.run.manifests.window(window).close + 3)
         if look(stage.finder().run(), stage.finder().chain, stage.store("a"))["step"] >= step:
             return
     pytest.fail(f"the run did not reach step {step}")
@@ -95,7 +95,7 @@ def reach(stage, step):
 
 def test_a_run_is_replaced_unasked_only_when_it_is_known_to_have_finished(stage):
     reach(stage, 1)
-    with pytest.raises(UserError, match=rf"end run tiny \({stage.run.keys.run}\).*step 1 of 2.*--replace"):
+    with pytest.raises(UserError, match=rf"end run tiny \({stage.run.paths.run}\).*step 1 of 2.*--replace"):
         stage.publish(name="next")
     reach(stage, 2)
     pointer = path(stage, stage.finder().pointer_key)
@@ -104,21 +104,21 @@ def test_a_run_is_replaced_unasked_only_when_it_is_known_to_have_finished(stage)
     with pytest.raises(UserError, match=r"may not have finished.*pointer.*--replace"):
         stage.publish(name="next")
     pointer.write_bytes(whole)
-    assert stage.publish(name="next").replaced == stage.run.keys.run
+    assert stage.publish(name="next").replaced == stage.run.paths.run
 
 
 @pytest.mark.parametrize("fault", ["none", "pointer", "manifest", "emptied", "forgotten", "moved", "gone"])
 def test_another_file_changes_nothing_without_replace(world, fault):
     run, options = world.publish().run, {"name": "next"}
     if fault in ("pointer", "manifest"):
-        lose(path(world, world.finder().pointer_key if fault == "pointer" else run.keys.manifest))
+        lose(path(world, world.finder().pointer_key if fault == "pointer" else run.paths.manifest))
     if fault in ("emptied", "forgotten", "gone"):
         shutil.rmtree(world.folder / OWNER)
     if fault in ("manifest", "forgotten"):
         shutil.rmtree(world.state)
     if fault in ("moved", "gone"):
         options["bucket"] = world.store("elsewhere")
-    refused(world, f"would end run.*{run.keys.run}.*--replace", **options)
+    refused(world, f"would end run.*{run.paths.run}.*--replace", **options)
     assert world.publish(replace=True, **options).run.id == world.finder().run().id != run.id
 
 
@@ -126,26 +126,26 @@ def test_a_new_owner_hotkey_does_not_end_a_run_that_validators_vote_on(world):
     world.chain.register(world.hotkey("v"), 1000)
     world.chain.advance(LIMITS.tempo_blocks + 3)
     run = world.publish().run
-    vote = run.commitment(Kind.VOTE, run.terms.window(0), NO_DIGEST, "folder:v")
+    vote = run.commitment(Kind.VOTE, run.manifests.window(0), NO_DIGEST, "folder:v")
     world.chain.commit(world.hotkey("v"), vote, 10**6)
     world.chain.commit(world.hotkey(OWNER), b"something else", 10**6)
     shutil.rmtree(world.folder)
     world.chain.advance(3)
-    refused(world, f"would end run {run.keys.run}.*--replace", name="next")
+    refused(world, f"would end run {run.paths.run}.*--replace", name="next")
 
 
 @pytest.mark.parametrize("damage", [lose, cut])
 def test_each_lost_file_is_noticed_and_restored(world, damage):
     run = world.publish().run
-    keys, data, first = run.keys, run.manifest.data, run.manifest.first_model
+    paths, data, first = run.paths, run.manifest.data, run.manifest.first_model
     for key, name in {
-        keys.shard(data.shards[-1].digest): "1 data shard",
-        keys.shard(data.held_out.digest): "1 data shard",
-        keys.tokenizer: "the tokenizer",
-        keys.checkpoint_part(first, 0): "the first checkpoint",
-        keys.checkpoint_index(first): "the first checkpoint",
-        keys.amendments: "the amendments",
-        keys.manifest: "the manifest",
+        paths.shard(data.shards[-1].digest): "1 data shard",
+        paths.shard(data.held_out.digest): "1 data shard",
+        paths.tokenizer: "the tokenizer",
+        paths.checkpoint_part(first, 0): "the first checkpoint",
+        paths.checkpoint_index(first): "the first checkpoint",
+        paths.amendments: "the amendments",
+        paths.manifest: "the manifest",
         world.finder().pointer_key: "the pointer",
     }.items():
         whole = path(world, key).read_bytes()
@@ -181,21 +181,21 @@ def test_an_emptied_bucket_gets_its_run_back_with_the_validators_amendments(stag
     assert (again.run.id, again.is_new, again.committed) == (run.id, False, False)
     assert stage.finder().run().amendments == run.amendments
     node = stage.roles[OWNER].node
-    stage.until(run.terms.window(node.window.number + 2).close)
-    assert (stage.roles[OWNER].node, node.replica.head.applied) == (node, 2)
+    stage.until(run.manifests.window(node.window.number + 2).close)
+    assert (stage.roles[OWNER].node, node.global_model.head.applied) == (node, 2)
 
 
 def test_the_latest_run_is_restored_though_the_chain_names_an_earlier_one(world):
     world.publish()
     second = world.publish(name="second", replace=True).run
     shutil.rmtree(world.folder / OWNER)
-    refused(world, f"would end run second \\({second.keys.run}")
+    refused(world, f"would end run second \\({second.paths.run}")
     assert world.publish(name="second").run.id == world.finder().run().id == second.id
 
 
 def test_the_longest_amendments_come_back_from_another_validator(world):
     run = amend(world, world.publish().run, 0.25)
-    validate_from(world, run, "a", run.keys.manifest, run.keys.amendments)
+    validate_from(world, run, "a", run.paths.manifest, run.paths.amendments)
     shutil.rmtree(world.folder / OWNER)
     assert world.publish().run.amendments == world.finder().run().amendments == run.amendments
     shutil.rmtree(world.folder / OWNER)
@@ -207,14 +207,14 @@ def test_amendments_that_the_owner_did_not_sign_are_not_restored(world):
     run = world.publish().run
     longer = amend(world, run, 0.25).amendments.doc.model_copy(update={"owner": world.hotkey("a")})
     validate_from(world, run, "a")
-    world.store("a").write(run.keys.amendments, sign(longer, world.key("a")).data)
-    lose(path(world, run.keys.amendments))
+    world.store("a").write(run.paths.amendments, sign(longer, world.key("a")).data)
+    lose(path(world, run.paths.amendments))
     assert world.publish().run.amendments == run.amendments
 
 
 @pytest.mark.parametrize("fault", ["no copy", "cut short"])
 def test_no_empty_list_takes_the_place_of_lost_amendments(world, fault):
-    file = path(world, amend(world, world.publish().run, 0.25).keys.amendments)
+    file = path(world, amend(world, world.publish().run, 0.25).paths.amendments)
     if fault == "no copy":
         lose(file)
         shutil.rmtree(world.state)
@@ -225,7 +225,7 @@ def test_no_empty_list_takes_the_place_of_lost_amendments(world, fault):
 
 def test_amendments_that_cannot_be_read_just_now_are_not_written_over(world):
     run = amend(world, world.publish().run, 0.25)
-    fault = Failing(lambda _, key: key == run.keys.amendments)
+    fault = Failing(lambda _, key: key == run.paths.amendments)
     with pytest.raises(StoreError):
         world.publish(Through(world.store(OWNER), read=fault))
     assert fault.fired and world.finder().run().amendments == run.amendments
@@ -234,7 +234,7 @@ def test_amendments_that_cannot_be_read_just_now_are_not_written_over(world):
 def test_a_first_model_that_cannot_be_made_again_is_taken_from_a_validator(world):
     run, plan = world.publish().run, planned()
     first = run.manifest.first_model
-    checkpoint = run.keys.checkpoint_index(first), run.keys.checkpoint_part(first, 0)
+    checkpoint = run.paths.checkpoint_index(first), run.paths.checkpoint_part(first, 0)
     other = replace(plan, first_model=lambda: model.seeded(plan.model, 99))
     publisher = Publisher(world.finder(OWNER), world.store(OWNER), world.key(OWNER), folder=world.state)
     with pytest.raises(UserError, match=r"differ from it only in the first model.*--replace"):
@@ -255,7 +255,7 @@ def test_a_first_model_that_cannot_be_made_again_is_taken_from_a_validator(world
 
 def test_a_run_moves_to_another_bucket_with_its_amendments_and_the_owners_vote(world):
     run = amend(world, world.publish().run, 0.25)
-    vote = run.commitment(Kind.VOTE, run.terms.window(3), "ab" * 32, "folder:owner")
+    vote = run.commitment(Kind.VOTE, run.manifests.window(3), "ab" * 32, "folder:owner")
     world.chain.commit(world.hotkey(OWNER), vote, 10**6)
     world.chain.advance(303)
     before = posts(world.finder().chain, world.chain.head - 3)[world.hotkey(OWNER)]

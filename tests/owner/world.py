@@ -1,10 +1,10 @@
 """An owner on the embedded chain, with folders for buckets."""
 
 from neurons.chain.embedded import EmbeddedChain
-from neurons.discovery import Finder
-from neurons.local.subnet import OWNER, throwaway_key
 from neurons.owner import config, plan, sizing
 from neurons.owner.publish import Publisher
+from neurons.protocol.discovery import RunFinder
+from neurons.sandbox.subnet import OWNER, throwaway_key
 from neurons.storage.folder import FolderStore
 from tests.nodes.harness import LIMITS, TINY, Through, corpus
 
@@ -19,7 +19,7 @@ SMALL = {
 
 
 def planned(finder=None, **overrides):
-    room = sizing.Room(tempo_blocks=LIMITS.tempo_blocks)
+    room = sizing.ChainLimits(tempo_blocks=LIMITS.tempo_blocks)
     return plan.plan(config.load(None, "tiny", SMALL | overrides), room, finder, corpus())
 
 
@@ -41,11 +41,11 @@ class World:
         return FolderStore(self.folder, name)
 
     def finder(self, name="a", netuid=1):
-        return Finder(self.chain.connect(self.hotkey(name)), self.store(name), netuid)
+        return RunFinder(self.chain.connect(self.hotkey(name)), self.store(name), netuid)
 
     def publish(self, bucket=None, settle=True, replace=False, chain=None, **overrides):
         """`chain` has hooks for the owner's connection."""
-        finder = Finder(Through(self.finder(OWNER).chain, **chain or {}), self.store(OWNER), 1)
+        finder = RunFinder(Through(self.finder(OWNER).chain, **chain or {}), self.store(OWNER), 1)
         publisher = Publisher(
             finder,
             bucket or self.store(OWNER),

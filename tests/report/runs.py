@@ -4,12 +4,12 @@ import os
 import re
 import shutil
 
-from gauntlet import gather
+from gauntlet import selection
 from gauntlet.evidence import Code, Evidence, Verdict
-from neurons.audit.sources import Walk, find
-from neurons.local.subnet import throwaway_key
 from neurons.protocol.documents import sign
 from neurons.protocol.steps import Contribution
+from neurons.records.sources import Walk, find
+from neurons.sandbox.subnet import throwaway_key
 from tests.report.synthetic import GOLDEN
 
 HOSTILE = "</script><img src=x onerror=window.owned=1><!-- $script [red]`x` &amp; \"'"
@@ -46,27 +46,27 @@ def change_a_digit(path):
 def rewritten(folder, change=lambda window, evidence: evidence, windows=5, validator="v"):
     """The first `windows` records, with what `change` makes of their evidence."""
     walk, key = Walk(find(str(GOLDEN / "hardened"))[0]), throwaway_key(0, validator)
-    ledger, manifest = walk.ledger, walk.ledger.manifest
-    ledger.validator = key.ss58_address
+    verifier, manifest = walk.verifier, walk.verifier.manifest
+    verifier.validator = key.ss58_address
     (folder / "records").mkdir(parents=True, exist_ok=True)
     shutil.copy(GOLDEN / "hardened" / "manifest.json", folder)
     for old in records(GOLDEN / "hardened")[:windows]:
         evidence = change(old.window, old.evidence)
-        payout, places = ledger.settle(evidence), manifest.outer.gathered
-        chosen = gather.from_entries(evidence.entries, old.reveal_hash, places, manifest.policy.screen)
+        payout, places = verifier.settle(evidence), manifest.outer.gathered
+        chosen = selection.from_entries(evidence.entries, old.reveal_hash, places, manifest.policy.screen)
         updates = tuple(Contribution(hotkey=each, header="0" * 64) for each in chosen)
         changes = {
             "validator": key.ss58_address,
             "evidence": evidence,
-            "previous": ledger.link,
+            "previous": verifier.link,
             "weights": payout.weights,
             "burned": payout.burned,
             "proposed": old.proposed.model_copy(update={"updates": updates}),
         }
         data = sign(old.model_copy(update=changes), key).data
-        ledger.enter(old.window, data)
+        verifier.enter(old.window, data)
         record_file(folder, old.window).write_bytes(data)
-    tip = {"validator": key.ss58_address, "records": ledger.count, "last": ledger.link}
+    tip = {"validator": key.ss58_address, "records": verifier.count, "last": verifier.link}
     (folder / "tip.json").write_bytes(sign(walk.tip.model_copy(update=tip), key).data)
     return folder
 
@@ -78,7 +78,7 @@ def with_entry(evidence, uid, **changes):
 
 def eventful(window, evidence):
     """Uid 2 is late in window 1. From window 4, uid 3 has another hotkey, and uid 4 has registered again."""
-    evidence = with_entry(evidence, 2, sealed_at=10)
+    evidence = with_entry(evidence, 2, committed_at=10)
     if window == 1:
         return with_entry(evidence, 2, verdict=Verdict.against(Code.LATE, HOSTILE), slope=None)
     if window < 4:

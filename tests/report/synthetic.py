@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 from gauntlet.evidence import Code
-from neurons.audit.sources import Walk, find
+from neurons.records.sources import Walk, find
 from neurons.report.careers import Career
 from neurons.report.chronicle import Chronicle
 from neurons.report.frames import Frame, Row, Yardstick
@@ -16,8 +16,8 @@ FULL = {"slices": 1, "worth": 1.0, "memory": 1.0, "standing": 1.0, "clear": 1.0}
 FAULTS = [code for code in Code if code is not Code.OK]
 
 
-def ledger(name="hardened"):
-    return Walk(find(str(GOLDEN / name))[0]).ledger
+def verifier(name="hardened"):
+    return Walk(find(str(GOLDEN / name))[0]).verifier
 
 
 def hotkey(uid, registered_at=0):
@@ -66,7 +66,7 @@ def frame(window, rows, missed=0):
 
 
 def chronicle(frames):
-    made, manifest = Chronicle(), ledger().manifest
+    made, manifest = Chronicle(), verifier().manifest
     for each in frames:
         made.add(each, manifest)
     return made

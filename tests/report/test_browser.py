@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import pytest
 
+from neurons.records.choice import Wanted
 from neurons.report import page, write
-from neurons.report.choice import Wanted
 from neurons.report.content import content
 from neurons.report.follower import Follower
 from neurons.report.server import serving
-from tests.commands.cli import GAUNTLET
+from tests.cli.cli import GAUNTLET
 from tests.report import runs, synthetic
 from tests.report.browser import DESKTOP, PHONE, chromium
 
@@ -89,7 +89,7 @@ def test_a_touch_reads_a_cell_and_opens_the_explanation(browser, url):
 
 def test_a_long_run_says_what_a_cell_covers(browser, tmp_path):
     told = synthetic.chronicle(synthetic.field(40, 600))
-    page.save(out := tmp_path / "long.html", content(told, synthetic.ledger("amended")))
+    page.save(out := tmp_path / "long.html", content(told, synthetic.verifier("amended")))
     browser.open(out.as_uri(), PHONE)
     assert "covers 4 windows" in browser.text("#range") and browser.ask(OVERFLOW) <= PHONE[0]
     assert browser.text("#pay-readout").startswith("Windows 596 to 599: median")

@@ -3,9 +3,9 @@ import pytest
 from gauntlet.evidence import Code
 from neurons.report.diagnosis import diagnose
 from neurons.report.frames import Yardstick
-from tests.report.synthetic import FAULTS, career, ledger, row
+from tests.report.synthetic import FAULTS, career, row, verifier
 
-MANIFEST = ledger().manifest
+MANIFEST = verifier().manifest
 
 
 def diagnosed(rows):

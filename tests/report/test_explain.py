@@ -4,11 +4,11 @@ import os
 import pytest
 
 from gauntlet.policies.base import loss_scores
-from neurons.audit.replay import replay
 from neurons.cli import explain
-from neurons.errors import UserError
+from neurons.common.errors import UserError
+from neurons.replay.replay import replay
 from scripts import bench_replay
-from tests.commands.cli import gauntlet, modules_after
+from tests.cli.cli import gauntlet, modules_after
 from tests.report import runs
 from tests.report.synthetic import GOLDEN
 
@@ -41,7 +41,10 @@ def test_it_tells_what_the_records_hold(ask, name):
 
 def test_under_the_default_policy_the_best_paid_miner_is_the_yardstick(ask, tmp_path):
     (record,) = runs.records(bench_replay.write(tmp_path, 1, 8, scored=6))
-    slices, gains = {e.hotkey: e.slices for e in record.evidence.entries}, loss_scores(record.evidence.probe)
+    slices, gains = (
+        {e.hotkey: e.slices for e in record.evidence.entries},
+        loss_scores(record.evidence.measurement),
+    )
     best = max(weight / slices[hotkey] for hotkey, weight in record.weights.items())
     for hotkey in record.weights:
         told, _ = ask(hotkey, tmp_path)

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from gauntlet.evidence import Code
-from neurons.audit.ledger import Mismatch
-from neurons.audit.replay import replay
 from neurons.cli import report
-from neurons.errors import UserError
+from neurons.common.errors import UserError
+from neurons.records.choice import Wanted
+from neurons.records.verifier import Mismatch
+from neurons.replay.replay import replay
 from neurons.report import write
-from neurons.report.choice import Wanted
 from neurons.report.content import content
 from neurons.report.timeline import MAX_BINS
-from tests.commands.cli import modules_after
+from tests.cli.cli import modules_after
 from tests.report import runs, synthetic
 from tests.report.synthetic import GOLDEN
 
@@ -43,7 +43,7 @@ def test_bins_lose_no_window(stride):
         return [synthetic.row(n * stride, 0, Code.OK if n % 7 else Code.LATE, gathered=n % 7 == 1)]
 
     told = synthetic.chronicle(synthetic.frame(n * stride, rows(n)) for n in range(700))
-    whole, latest = json.loads(content(told, synthetic.ledger()))["strips"]
+    whole, latest = json.loads(content(told, synthetic.verifier()))["strips"]
     assert MAX_BINS // 2 <= len(whole["records"]) <= MAX_BINS and sum(whole["records"]) == 700
     counts = np.frombuffer(base64.b64decode(whole["tracks"][0][1]), f"<u{whole['countBytes']}").reshape(-1, 4)
     assert counts[:, [0, 1, 3]].sum(0).tolist() == [700, 600, 100]

@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from neurons.errors import UserError
-from neurons.report.choice import Wanted
+from neurons.common.errors import UserError
+from neurons.records.choice import Wanted
 from neurons.report.follower import Follower
 from neurons.report.live import Live
 from neurons.report.server import serving
-from tests.commands.cli import GAUNTLET
+from tests.cli.cli import GAUNTLET
 from tests.report import runs
 
 
@@ -99,7 +99,7 @@ def swap(path):
 def test_a_change_to_what_was_checked_shows_until_it_is_undone(
     tmp_path, bucket, monkeypatch, in_bucket, name, change, words
 ):
-    monkeypatch.setattr("neurons.audit.reading.BATCH", 2)  # so that a round takes several looks
+    monkeypatch.setattr("neurons.records.reading.BATCH", 2)  # so that a round takes several looks
     run = runs.records(runs.GOLDEN / "amended")[0].run
     path = runs.copied(tmp_path / "runs" / run[:16], "amended") / name
     refresh, _ = watching(Wanted(bucket.url, run, local_buckets=True) if in_bucket else Wanted(str(tmp_path)))

@@ -7,9 +7,9 @@ import pytest
 
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.progress import Cause, Progress, Stall
-from neurons.report.choice import Wanted, choose
+from neurons.records.choice import Wanted, choose
 from neurons.validator import Validator
-from tests.commands.cli import GAUNTLET
+from tests.cli.cli import GAUNTLET
 from tests.nodes.harness import ToyNet
 from tests.report.browser import PHONE
 from tests.report.test_browser import OVERFLOW, browser, is_in_sight, served  # noqa: F401 - a fixture
@@ -65,7 +65,7 @@ def test_the_only_voters_silence_is_a_stall_unless_the_run_has_ended(
 
 def test_neither_a_slow_non_voter_nor_a_damaged_file_is_a_stall(tmp_path):
     net = ToyNet(tmp_path, stakes=(100, 10), voters={"v": 1}).finish(1)
-    path = net.path("w", net.run.keys.progress)
+    path = net.path("w", net.run.paths.progress)
     refresh, _ = watching(Wanted(str(path.parent)))
     progress = read_signed(Progress, path.read_bytes()).doc
     for name, shown in ("w", False), ("v", True):
@@ -81,4 +81,4 @@ def test_the_latest_run_is_chosen_whatever_the_times_of_its_files(tmp_path, monk
     for name, now in ("later", 2000), ("earlier", 1000):
         monkeypatch.setattr("time.time", lambda now=now: now)
         nets[name] = ToyNet(tmp_path / name, "a", name=name).finish(1)
-    assert choose(Wanted(str(tmp_path))).walk.ledger.run == nets["later"].run.id
+    assert choose(Wanted(str(tmp_path))).walk.verifier.run == nets["later"].run.id

@@ -42,7 +42,7 @@ def test_a_bucket_that_hangs_or_refuses_affects_its_miner_alone_and_every_deadli
             for record in auditor.recent:
                 assert record.entry(bad.hotkey).verdict.code is Code.UNSERVED
                 assert {part.hotkey for part in record.proposed.updates} == {m.hotkey for m in good}
-                assert record.evidence.probe.scores or record.evidence.probe.forfeits
+                assert record.evidence.measurement.scores or record.evidence.measurement.no_shows
 
 
 def test_a_leader_whose_mirror_hangs_costs_the_others_no_vote():
@@ -58,11 +58,11 @@ def test_a_leader_whose_mirror_hangs_costs_the_others_no_vote():
         assert [record.winner == record.proposed.digest for record in played.auditors[1].recent] == [True] * 2
 
 
-@pytest.mark.parametrize(("held_from", "held_to"), [("propose", "seal"), ("seal", "reveal")])
+@pytest.mark.parametrize(("held_from", "held_to"), [("propose", "commit"), ("commit", "reveal")])
 def test_late_finality_costs_no_miner_pay(held_from, held_to):
     with trial(0, ((100,), 0), rogues=0) as played:
-        first = getattr(played.run.terms.window(1 if held_from == "propose" else 2), held_from) - 1
-        held = range(first, getattr(played.run.terms.window(2), held_to) + 3)
+        first = getattr(played.run.manifests.window(1 if held_from == "propose" else 2), held_from) - 1
+        held = range(first, getattr(played.run.manifests.window(2), held_to) + 3)
         played.on_block = lambda head: setattr(played.weather, "final_held", head in held)
         played.play(5, storms=False)  # the auditor raises if a miner is blamed
         assert played.auditors[0].recent[-1].missed == (2,)
@@ -71,7 +71,7 @@ def test_late_finality_costs_no_miner_pay(held_from, held_to):
 def test_an_amendment_that_is_first_seen_after_it_began_is_waited_for():
     """Longer windows open later than the node, which could not read the amendments, expects."""
     with trial(0, ((100,), 0), rogues=0) as played:
-        miner, unamended = played.miners()[0], played.run.terms.window(4).open
+        miner, unamended = played.miners()[0], played.run.manifests.window(4).open
         played.play(1, storms=False)
         played.amend(train_blocks=26)
         played.on_block = lambda head: setattr(miner.site.health, "reads_lost", float(head < unamended))

@@ -36,7 +36,7 @@ def play(stall: range, away: range, with_bucket: bool):
         played.play(last + 2, storms=False, must_move=False)
         records = list(played.auditors[0].recent)
     assert records[-1].window == last
-    assert all(entry.verdict.ok for entry in records[-1].evidence.entries if entry.sealed)
+    assert all(entry.verdict.ok for entry in records[-1].evidence.entries if entry.committed)
     return records
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from neurons.consensus.tally import Ballot
-from neurons.protocol.finality import Certificate
-from neurons.service.repair import Repair
-from neurons.training.weights import Weights
-from neurons.training.workshop import Workshop
-from neurons.validation import blame, payroll
-from neurons.validation.vigil import Vigil
+from neurons.protocol.certificates import Certificate
+from neurons.training.factory import ModelFactory
+from neurons.training.master_params import MasterParams
+from neurons.validation import read_failures, weights
+from neurons.validation.health import HealthMonitor
+from neurons.validation.repair import Repair
 from simulation.checks import Violation
 from simulation.soak import attempt
 from simulation.trial import trial
@@ -29,21 +29,23 @@ def test_a_seed_gives_the_same_run_in_another_process():
 
 
 def miners_sum_in_another_order(patch):
-    def for_miner(*args, real=Workshop.for_miner):
+    def for_miner(*args, real=ModelFactory.for_miner):
         trainer, weights = real(*args)
-        weights.apply = lambda payloads, *terms: Weights.apply(weights, payloads[::-1], *terms)
+        weights.apply = lambda payloads, *terms: MasterParams.apply(weights, payloads[::-1], *terms)
         return trainer, weights
 
-    patch.setattr(Workshop, "for_miner", for_miner)
+    patch.setattr(ModelFactory, "for_miner", for_miner)
 
 
 def miners_are_judged_whatever_kept_them(patch):
-    patch.setattr(Vigil, "require_fair", lambda *_: None)
+    patch.setattr(HealthMonitor, "require_fair", lambda *_: None)
 
 
 def weights_are_the_last_records_alone(patch):
-    real = payroll.Payroll.note
-    patch.setattr(payroll.Payroll, "note", lambda self, record: (self._recent.clear(), real(self, record)))
+    real = weights.WeightSetter.note
+    patch.setattr(
+        weights.WeightSetter, "note", lambda self, record: (self._recent.clear(), real(self, record))
+    )
 
 
 def any_signature_makes_a_certificate(patch):
@@ -83,6 +85,8 @@ def test_blaming_a_miner_for_one_failed_read_is_caught(monkeypatch):
             played.play(8, storms=False, must_move=False)
 
     play_on_a_lossy_link()
-    monkeypatch.setattr(blame.Case, "failed", lambda case, losses: setattr(case, "doubt", 0.0))
+    monkeypatch.setattr(
+        read_failures.ReadFailures, "failed", lambda case, losses: setattr(case, "doubt", 0.0)
+    )
     with pytest.raises(Violation, match=r"penalised m. in window .* for no fault of its own.*unserved"):
         play_on_a_lossy_link()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 from neurons.storage import StoreError
 from neurons.storage.addresses import Address, Url
 from neurons.storage.guard import allowed_ips

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import urllib3
 
-from neurons.local.minio import READ, policy
+from neurons.sandbox.localnet.minio import READ, policy
 from neurons.storage import StoreError, client, s3, upload
 from neurons.storage.s3 import BucketSettings
 from tests.storage.hosts import in_turn, s3_error

@@ -4,7 +4,7 @@ import sys
 import pytest
 from loguru import logger
 
-from neurons.storage.threads import side_by_side
+from neurons.common.threads import parallel_map
 
 STOPPED = """
 import os, signal, sys, threading
@@ -28,7 +28,7 @@ def test_log_lines_keep_the_callers_context():
     nodes = []
     sink = logger.add(lambda line: nodes.append(line.record["extra"].get("node")), level="TRACE")
     with logger.contextualize(node="v0"):
-        side_by_side(lambda _: side_by_side(logger.trace, "ab"), "ab")
+        parallel_map(lambda _: parallel_map(logger.trace, "ab"), "ab")
     logger.remove(sink)
     assert nodes == ["v0"] * 4
 
@@ -36,7 +36,7 @@ def test_log_lines_keep_the_callers_context():
 def test_nothing_is_begun_after_a_failure():
     begun = []
     with pytest.raises(ZeroDivisionError):
-        side_by_side(lambda item: begun.append(item) or 1 / 0, range(100), width=2)
+        parallel_map(lambda item: begun.append(item) or 1 / 0, range(100), width=2)
     assert len(begun) <= 2
 
 

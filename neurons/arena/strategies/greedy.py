@@ -31,7 +31,7 @@ class Tuned(Player, name="tuned"):
 
     def gradient(self, window: Window) -> Params:
         trainer, inner = self.trainer, self.manifest.inner
-        overwrite(trainer.params, self.replica.params)
+        overwrite(trainer.params, self.global_model.params)
         backward(trainer.model, torch.cat(list(self.batches(window))), trainer.micro_batch)
         grads = {name: p.grad for name, p in trainer.model.named_parameters() if p.grad is not None}
         # As large in each tensor as AdamW would make it.

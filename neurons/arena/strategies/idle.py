@@ -7,10 +7,10 @@ from itertools import islice
 import torch
 
 from neurons.arena.player import Player
-from neurons.local import strategies as demo
-from neurons.node import Waits
+from neurons.node.base import BlockWaits
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.windows import Window
+from neurons.sandbox import strategies as demo
 from neurons.storage.fetch import NotFound
 from neurons.training.model import Params
 
@@ -48,7 +48,7 @@ class Echo(Player, name="echo"):
     before: Params | None = None
 
     def train(self, window: Window) -> bytes | None:
-        before, self.before = self.before, {name: p.clone() for name, p in self.replica.params.items()}
+        before, self.before = self.before, {name: p.clone() for name, p in self.global_model.params.items()}
         return (
             self.pack({name: 3 * (before[name] - now) for name, now in self.before.items()})
             if before
@@ -72,15 +72,15 @@ class Blend(Player, name="blend"):
 
     earlier: Sequence[Commitment] = ()
 
-    def run_window(self, window: Window) -> Waits:
+    def run_window(self, window: Window) -> BlockWaits:
         yield window.open + 3  # the others have sealed by then
-        seals = self.run.board(self.chain, window.open + 3).of(Kind.SEAL, window.number)
-        theirs = list(islice(seals.values(), 5))
+        commitments = self.run.commitments(self.chain, window.open + 3).of(Kind.UPDATE, window.number)
+        theirs = list(islice(commitments.values(), 5))
         found = []
-        for seal in theirs if self.game.open_uploads else self.earlier:
+        for commit in theirs if self.game.open_uploads else self.earlier:
             with suppress(NotFound):
-                place = seal.address, self.run.keys.upload(seal.window)
-                found.append(self.unpack(self.exchange.update([place], seal.digest).upload.payload))
+                place = commit.address, self.run.paths.upload(commit.window)
+                found.append(self.unpack(self.peer_client.update([place], commit.digest).upload.payload))
         self.earlier, self.found = theirs, found
         yield from super().run_window(window)
 

@@ -6,7 +6,7 @@ from bittensor.settings import NETWORKS
 from websockets.exceptions import InvalidURI
 from websockets.uri import parse_uri
 
-from neurons.errors import UserError
+from neurons.common.errors import UserError
 
 NAMES = ("finney", "test", "local")
 

@@ -14,7 +14,7 @@ from neurons.chain.rpc.connection import Substrate, checked_hash
 from neurons.chain.rpc.endpoints import Endpoint
 from neurons.chain.rpc.pacing import Clock, Pacer
 from neurons.chain.rpc.worker import Worker, stop
-from neurons.errors import UPDATE
+from neurons.common.errors import UPDATE
 
 T = TypeVar("T")
 Call = Callable[[Substrate], Coroutine[Any, Any, T]]

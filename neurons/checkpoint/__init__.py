@@ -1,0 +1,1 @@
+"""Checkpoints of the global model: their files, and how a validator publishes them."""

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, log events, files, signals and background work."""

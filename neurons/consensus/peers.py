@@ -1,0 +1,113 @@
+"""Reading what other nodes publish. Every read has a cap on its bytes and a deadline."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import sparseloco
+from neurons.common.errors import Outage
+from neurons.consensus.history import read_step
+from neurons.protocol.documents import Signed
+from neurons.protocol.run import Run
+from neurons.protocol.steps import OuterStep
+from neurons.protocol.uploads import PREFIX_BYTES, Header, Upload, read_header
+from neurons.protocol.windows import FINALITY_BLOCKS
+from neurons.storage import Store, StoreError
+from neurons.storage.fetch import NotFound, Place, fetch
+
+CANARY = b"gauntlet canary\n"
+CANARY_READS = 16
+LEAST_TIMEOUT_S = 1.0  # for chains with fast blocks
+
+
+@dataclass(frozen=True)
+class Update:
+    """An upload that is the one that was sealed, and whose payload is valid."""
+
+    upload: Upload
+    payload: sparseloco.Payload
+
+
+class PeerClient:
+    """Each method tries its places in turn, and raises NotFound if none has the right bytes."""
+
+    def __init__(self, run: Run, store: Store, layout: sparseloco.Layout, block_time_s: float) -> None:
+        self.run, self.store, self.layout, self.block_time_s = run, store, layout, block_time_s
+        self.max_payload_bytes = sparseloco.max_payload_bytes(layout, run.manifest.outer.k)
+        self.max_values = int(layout.capacity(run.manifest.outer.k).sum())
+        # Shares of the phase, not of the time that is left: a slow validator must not shorten a miner's.
+        # A header and a payload, each tried twice, fit into the phase with time to spare.
+        phase_s = run.manifest.timing.propose_blocks * block_time_s
+        self.short_timeout_s, self.payload_timeout_s = max(phase_s / 16, LEAST_TIMEOUT_S), phase_s / 4
+
+    def under(self, run: Run) -> "PeerClient":
+        """For another revision, whose k and phases may differ."""
+        return self if run is self.run else PeerClient(run, self.store, self.layout, self.block_time_s)
+
+    def header(self, places: Iterable[Place], digest: str) -> Signed[Header]:
+        return fetch(
+            self.store,
+            places,
+            lambda data: read_header(data, digest),
+            limit=PREFIX_BYTES,
+            timeout_s=self.short_timeout_s,
+        )
+
+    def update(self, places: Iterable[Place], digest: str, timeout_s: float = math.inf) -> Update:
+        """Raises PayloadError if the sealed bytes themselves are bad, which no other place can mend."""
+        upload = fetch(
+            self.store,
+            places,
+            lambda data: Upload.decode(data, digest),
+            limit=PREFIX_BYTES + self.max_payload_bytes,
+            timeout_s=min(timeout_s, self.payload_timeout_s),
+        )
+        payload, k = sparseloco.Payload(upload.payload, self.layout), self.run.manifest.outer.k
+        if payload.k != k:
+            raise sparseloco.PayloadError(f"made with k={payload.k}; the run's k is {k}")
+        return Update(upload, payload)
+
+    def step(self, addresses: Iterable[str], digest: str) -> OuterStep:
+        return read_step(self.store, self.run.paths, addresses, digest, self.short_timeout_s)
+
+    def proposal(self, address: str, window: int) -> OuterStep:
+        # Both tries leave most of the vote's phase, or a bucket that hangs would cost us our vote.
+        vote_s = (self.run.manifest.timing.vote_blocks - FINALITY_BLOCKS) * self.block_time_s
+        timeout_s = min(self.short_timeout_s, max(vote_s / 8, LEAST_TIMEOUT_S))
+        tries = [(address, self.run.paths.proposal(window))] * 2
+        return fetch(self.store, tries, OuterStep.decode, limit=OuterStep.MAX_BYTES + 1, timeout_s=timeout_s)
+
+    def proposals(self, addresses: Mapping[str, str], window: int) -> dict[str, OuterStep]:
+        """By hotkey, of those that serve one for this window."""
+
+        def read(address: str) -> OuterStep | None:
+            try:
+                return self.proposal(address, window)
+            except NotFound:
+                return None
+
+        steps = zip(addresses, self.store.map(read, list(addresses.values())), strict=True)
+        return {hotkey: step for hotkey, step in steps if step and step.window == window}
+
+    def canary_losses(self, reads: int = CANARY_READS) -> int:
+        """Read our own canary as others would, this many times. How many of those reads failed."""
+
+        def lost(_: int) -> bool:
+            place = self.store.address, self.run.paths.canary
+            try:
+                return self.store.read(*place, limit=len(CANARY), timeout_s=self.short_timeout_s) != CANARY
+            except StoreError:
+                return True
+
+        return sum(self.store.map(lost, range(reads)))
+
+    def require_reads_work(self, reads: int = CANARY_READS) -> int:
+        """Unless some do, a failed read is nobody else's fault. How many did not."""
+        if (losses := self.canary_losses(reads)) == reads:
+            raise Outage("our own canary cannot be read, so we give no verdicts")
+        return losses
+
+    def mirror(self, update: Update) -> None:
+        """Serve a copy from our own bucket, so that the miner can no longer withhold it."""
+        header = update.upload.header.doc
+        self.store.write(self.run.paths.mirror(header.window, header.hotkey), update.upload.encode())

@@ -1,0 +1,72 @@
+"""The model card. Of all that it quotes, nothing is free text: names, hotkeys and hashes have patterns."""
+
+import json
+from dataclasses import dataclass
+
+from neurons.export.losses import perplexity
+from neurons.export.model import Trained
+
+NAME = "README.md"
+
+
+@dataclass(frozen=True)
+class Loss:
+    value: float | None
+    recorded: bool  # by the validator, or else measured by the export
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "not measured"
+        source = "in the validator's signed record" if self.recorded else "measured at export"
+        return f"{self.value:.4f} nats a token (perplexity {perplexity(self.value):,.2f}), {source}"
+
+
+def card(trained: Trained, loss: Loss, tokenizer_class: str, chats: bool) -> str:
+    manifest, data = trained.manifest, trained.manifest.data
+    # JSON is YAML, and its quotes keep a name such as `no` or `1e3` a text.
+    front = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["gauntlet", "sparseloco"],
+        "gauntlet": {"name": manifest.name, "run": trained.run, "step": trained.step, "model": trained.hash},
+    }
+    parameters = sum(param.numel() for param in trained.history.params.values())
+    facts = {
+        "Run": f"`{manifest.name}`",
+        "Run id": f"`{trained.run}`",
+        "Step": f"{trained.step} of {manifest.outer.steps}",
+        "Model hash": f"`{trained.hash}`",
+        "Held-out loss": loss,
+        "Held-out data": f"{data.held_out.sequences:,} sequences of {data.sequence_length:,} tokens",
+        "Architecture": f"`{manifest.model.architecture}`, with {parameters:,} parameters in float32",
+        "Owner": f"`{manifest.owner}`",
+        "Validator": f"`{trained.walk.verifier.validator}`",
+    }
+    header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items())
+    rows = "".join(f"| {key} | {value} |\n" for key, value in facts.items())
+    chat = "\nIts tokenizer has a chat template, for `tokenizer.apply_chat_template`.\n" * chats
+    return f"""\
+---
+{header}---
+
+# `{manifest.name}`, step {trained.step}
+
+A causal language model from a Gauntlet run, in which miners on a Bittensor subnet train one model with
+SparseLoCo. This is the model after {trained.step} applied steps.
+
+| | |
+| --- | --- |
+{rows}
+## Loading it
+
+```python
+from transformers import AutoModelForCausalLM, {tokenizer_class}
+
+folder = "."  # this folder, or its name on the hub
+tokenizer = {tokenizer_class}.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder)
+
+tokens = model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=20)
+print(tokenizer.decode(tokens[0]))
+```
+{chat}"""

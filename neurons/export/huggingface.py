@@ -1,0 +1,64 @@
+"""Writing a model as a Hugging Face folder, whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import safetensors
+
+from neurons.common import signals
+from neurons.common.errors import UserError
+from neurons.export import card
+from neurons.export.model import Trained
+from neurons.export.vocabulary import Vocabulary
+
+CONFIG = "config.json"
+AUTO, EXACT = "AutoTokenizer", "PreTrainedTokenizerFast"
+
+
+def write(trained: Trained, vocabulary: Vocabulary, loss: card.Loss, folder: Path, shard_bytes: int) -> str:
+    """Into an empty folder. Returns the class that loads its tokenizer as the run used it."""
+    trained.network.generation_config = vocabulary.generation()
+    trained.network.save_pretrained(folder, max_shard_size=shard_bytes)
+    vocabulary.save(folder, trained.context)
+    loader = AUTO if vocabulary.loads_by_auto(folder) else EXACT
+    text = card.card(trained, loss, loader, bool(vocabulary.chat_template))
+    (folder / card.NAME).write_text(text, "utf-8")
+    for weights in folder.glob("*.safetensors"):  # the library makes them readable by their owner alone
+        shutil.copymode(folder / card.NAME, weights)
+    return loader
+
+
+@contextmanager
+def drafting(out: Path) -> Iterator[Path]:
+    """A hidden folder, whose files become those of `out` if the block ends well. `out` is new or empty."""
+    # A folder that exists may be a mount point or somebody's working directory, and must stay the same one.
+    home = out if out.is_dir() else out.parent
+    draft = home / f".export-{uuid.uuid4().hex}"
+    made = [folder for folder in (home, *home.parents) if not folder.exists()]
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for path in draft.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        with signals.defer_signals():
+            _move_files(draft, out) if home == out else draft.rename(out)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()  # only while it is empty
+
+
+def _move_files(draft: Path, out: Path) -> None:
+    if any(path != draft for path in out.iterdir()):
+        raise UserError(f"--out {out} is no longer empty; choose another folder")
+    # Without its config, nothing takes the folder for a model.
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
+        path.rename(out / path.name)

@@ -1,0 +1,229 @@
+"""One model in memory, which can be moved to any step of its run that the buckets still lead to."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from loguru import logger
+from torch import Tensor, nn
+
+from neurons.common.errors import Outage, UserError
+from neurons.export.lineage import Lineage, Stage
+from neurons.protocol.documents import FormatError, sha256
+from neurons.protocol.manifest import ModelSpec
+from neurons.protocol.paths import RunPaths
+from neurons.protocol.steps import OuterStep
+from neurons.records.choice import Wanted, choose
+from neurons.records.places import Bucket
+from neurons.records.verifier import Mismatch
+from neurons.replay.ranges import Ranges
+from neurons.replay.recompute import holdings
+from neurons.replay.recompute.history import History
+from neurons.runtime.settings import Settings
+from neurons.storage.fetch import NotFound, fetch
+from neurons.training import model
+from neurons.training.devices import DeviceConfig
+from neurons.training.memory_estimate import size
+from neurons.training.shards import Dataset
+
+TOKENIZER_BYTES = 256 * 2**20
+
+
+class Gone(UserError):
+    """A step that the run never had, or whose checkpoints and updates are not here."""
+
+
+class Damaged(Outage):
+    """What leads to a step is here, but no copy of it passes its check."""
+
+
+@dataclass(frozen=True, repr=False)  # a bucket's address may hold a key
+class Whence:
+    records: Wanted
+    data_from: Sequence[str] = ()
+    settings: Settings | None = None  # if they name a network, its chain knows where the buckets are
+
+
+class Trained:
+    """Making one, and its methods, raise a UserError, an Outage or a Mismatch."""
+
+    def __init__(self, whence: Whence, device: str = "cpu") -> None:
+        self.device_config = DeviceConfig.choose(device, "fp32", trains=False)
+        self.walk = walk = choose(whence.records).walk
+        self.run, self.manifest = walk.verifier.run, walk.manifest.doc
+        self.paths = RunPaths.of(walk.manifest)
+        self.holdings = self._locate(whence)
+        self.tokenizer_json = self._read_tokenizer()  # first, since building a large model takes minutes
+        self.network: Any = _built(self.manifest.model, self.device_config.device)
+        self.history = History(walk, self.holdings, model.parameters(self.network))
+        self.lineage = Lineage(self.history)
+        self.step = 0  # of `network`, once `reach` has been called
+
+    @property
+    def hash(self) -> str:
+        assert self.history.model, "no step has been reached"
+        return self.history.model
+
+    @property
+    def recorded_loss(self) -> float | None:
+        """A record has the loss of the model that its window started from, so the newest model has none."""
+        return self.lineage.losses.get(self.hash)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model takes at once."""
+        most = getattr(self.network.config, "max_position_embeddings", None)
+        return most if isinstance(most, int) and most > 0 else self.manifest.data.sequence_length
+
+    def held_out(self, final: bool = False) -> Tensor:
+        """That of which validators record the loss, or that of the final phase."""
+        paths, spec = self.paths, self.manifest.data
+        shard = spec.final.held_out if final and spec.final else spec.held_out
+
+        def read(address: str) -> Tensor:
+            data = Dataset(spec, self.holdings, address, paths)
+            return data.final_held_out() if final else data.held_out()
+
+        *others, last = self._holders(paths.shard(shard.digest), "held-out data")
+        for address in others:
+            with suppress(NotFound):
+                return read(address)
+        return read(last)
+
+    def reach(self, step: int | None = None) -> None:
+        """Hold the model after this many applied steps, or else the latest. Refresh the lineage first."""
+        lineage = self.lineage
+        if lineage.mismatch and step not in lineage.stages:
+            raise Damaged(f"the records do not hold up: {lineage.mismatch}. {self._choices()}")
+        if step is None and lineage.latest == 0 and lineage.recorded > 1:
+            raise Gone(
+                f"the records at {self.walk.source.name} reach step {lineage.recorded}, but no certificate "
+                "of the run's voters is there, so no model can be shown to be final; name a voter's bucket"
+            )
+        if step is None and lineage.latest < lineage.recorded:
+            logger.warning(
+                "The records reach step {}, but the voters have signed only up to step {}",
+                lineage.recorded,
+                lineage.latest,
+            )
+        step = lineage.latest if step is None else step
+        if step > lineage.latest:
+            raise Gone(f"the run has no step {step}: its latest is {lineage.latest}. {self._choices()}")
+        try:
+            self._hold(lineage.stages.get(step, Stage()))
+        except NotFound as error:
+            raise self._failure(step, error) from error
+        self.step = step
+
+    def checkpoints(self) -> list[int]:
+        """The steps that have one here, without those that have proved damaged."""
+        return [step for step in self._saved() if self.lineage.stages[step].model not in self.history.damaged]
+
+    def _saved(self) -> list[int]:
+        def saved(step: int) -> bool:
+            named = self.lineage.stages[step].model
+            return named is not None and self._has(self.paths.checkpoint_index(named))
+
+        steps = sorted(self.lineage.stages)
+        return [step for step, found in zip(steps, self.holdings.map(saved, steps), strict=True) if found]
+
+    def _reachable(self, saved: Sequence[int], failed: OuterStep | None = None) -> list[int]:
+        """From these checkpoints, by what is there and without loading it."""
+        found, starts = list[int](), set(saved)
+        for count, stage in sorted(self.lineage.stages.items()):
+            step = stage.result_of if found[-1:] == [count - 1] else None
+            if count in starts or (step and step != failed and self._has_updates(step)):
+                found.append(count)
+        return found
+
+    def _hold(self, stage: Stage) -> None:
+        history, step = self.history, stage.result_of
+        history.forget_gaps()
+        if stage.model and stage.model == history.model:
+            return
+        # One step costs far less than a checkpoint.
+        if not (step and step.model == history.model and self._has_updates(step)):
+            if stage.model and history.load(stage.model):
+                return
+            if step is None:
+                raise NotFound("no checkpoint of it is here, and no step that leads to it")
+            history.reach(step)
+        history.take(step)
+        if stage.model not in (None, history.model):
+            raise Mismatch(step.window, "its step does not give the model that the validator names next")
+
+    def _failure(self, step: int, error: NotFound) -> Exception:
+        # The way ended at the step from the model that we are left with.
+        steps = (stage.result_of for stage in self.lineage.stages.values())
+        failed = next((each for each in steps if each and each.model == self.history.model), None)
+        if step in self._reachable(self._saved()):
+            cause = next(iter(self.history.damaged.values()), error)
+            return Damaged(f"step {step} cannot be reached: {cause}. {self._choices(failed)}")
+        return Gone(
+            f"step {step} cannot be reached: the checkpoints and updates that lead to it were pruned, or are "
+            f"in another bucket, which you can name with --data-from. {self._choices(failed)}"
+        )
+
+    def _choices(self, failed: OuterStep | None = None) -> str:
+        steps = Ranges()
+        for step in self._reachable(self.checkpoints(), failed):
+            steps.add(step)
+        return f"Steps that can be reached: {steps.listed() or 'none'}"
+
+    def _has_updates(self, step: OuterStep) -> bool:
+        """A window's updates are pruned together, so the first speaks for all."""
+        return self._has(self.paths.mirror(step.window, step.updates[0].hotkey))
+
+    def _has(self, key: str) -> bool:
+        return self.holdings.holder_of(key) is not None
+
+    def _locate(self, whence: Whence) -> holdings.Holdings:
+        """The chain is asked only if the owner's bucket is not at hand."""
+        source, local, settings = self.walk.source, whence.records.local_buckets, whence.settings
+        found = holdings.locate(source, self.run, whence.data_from, local)
+        if found.holder_of(self.paths.tokenizer) or not (
+            settings and (settings.network or settings.chain_endpoint)
+        ):
+            return found
+        from neurons.export import addresses  # the SDK is slow to load
+
+        named = addresses.on_chain(settings, self.walk.verifier.validator)
+        buckets = [Bucket.at(address, self.run, local) for address in named]
+        return holdings.locate(source, self.run, whence.data_from, local, buckets)
+
+    def _read_tokenizer(self) -> bytes:
+        def parse(data: bytes) -> bytes:
+            if sha256(data) != self.manifest.data.tokenizer:
+                raise FormatError("the tokenizer is not the one that the manifest names")
+            return data
+
+        key = self.paths.tokenizer
+        places = [(address, key) for address in self._holders(key, "tokenizer")]
+        return fetch(self.holdings, places, parse, limit=TOKENIZER_BYTES, timeout_s=0)
+
+    def _holders(self, key: str, what: str) -> list[str]:
+        if not (found := [address for address in self.holdings.addresses if self.holdings.has(address, key)]):
+            raise UserError(
+                f"the run's {what} is not at {self.walk.source.name} or beside it; "
+                "name the owner's bucket with --data-from DIR or ADDRESS, or the subnet with --network and "
+                "--netuid, or with a node's --env-file"
+            )
+        return found
+
+
+def _built(spec: ModelSpec, device: str) -> nn.Module:
+    """A model that cannot fit gets a message. The system would kill us, or else the node beside us."""
+    needed = sum(param.nbytes for param in model.build(spec, "meta").parameters())
+    if device == "cpu":
+        free = psutil.virtual_memory().available + psutil.swap_memory().free
+    else:
+        free, _ = torch.cuda.mem_get_info(device)
+    if needed > free:
+        raise UserError(
+            f"the run's model takes {size(needed)} in fp32, and {device} has {size(free)} free; "
+            "choose another --device, or a larger machine"
+        )
+    return model.build(spec, device).eval()

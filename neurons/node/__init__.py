@@ -1,0 +1,1 @@
+"""What the miner and the validator share."""

@@ -1,0 +1,1 @@
+"""A validator's signed records: writing, reading and checking them. No torch."""

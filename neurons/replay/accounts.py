@@ -1,0 +1,116 @@
+"""Each miner's totals over a run's records, and in plain words why it was paid what it was."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from gauntlet.evidence import Code
+from gauntlet.payout import Payout
+from gauntlet.policies.base import Standing, Standings
+from neurons.protocol.records import Record
+from neurons.replay import reasons
+
+FAULTS = {
+    Code.MISSED: "sealed nothing",
+    Code.LATE: "sealed after the deadline",
+    Code.UNSERVED: "did not serve what it sealed",
+    Code.MALFORMED: "sent a malformed update",
+    Code.COPIED: "sealed a copy",
+    Code.STALE: "trained from an old step",
+    Code.OUT_OF_SCALE: "sent an update that was far too small or large",
+    Code.OUT_OF_SYNC: "held the wrong parameters",
+}
+
+
+def gathered_in(record: Record) -> set[str]:
+    """The miners whose updates the record shows to be in the model: those proposed, if that step won."""
+    won = record.winner == record.proposed.digest
+    return {part.hotkey for part in record.proposed.updates} if won else set()
+
+
+@dataclass
+class Account:
+    hotkey: str
+    uid: int
+    paid: float = 0.0
+    scored: int = 0
+    gathered: int = 0
+    codes: Counter[Code] = field(default_factory=Counter)
+    factors: dict[str, float] = field(default_factory=dict)  # behind its pay, when it last passed stage 1
+    scored_earlier: bool = False  # before the windows that are summed
+
+    def why(self) -> str:
+        windows = self.codes.total()
+        faults = [
+            f"{FAULTS[code]} in {n} of {windows} windows"
+            for code, n in self.codes.most_common()
+            if code in FAULTS
+        ]
+        if 2 * self.codes[Code.OK] < windows:
+            return faults[0]
+        return "; ".join([self._work(), *faults[:1]])
+
+    def _work(self) -> str:
+        if not (self.scored or self.scored_earlier):
+            return "not scored yet"
+        return reasons.why(self.factors)
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self.windows = 0
+        self.total = 0.0  # all weight, burn included
+        self.burned = 0.0
+        self.updates = 0  # that passed stage 1
+        self.update_bytes = 0
+        self._all: dict[str, Account] = {}
+        self._scored_earlier: set[str] = set()
+
+    def inherit(self, standings: Standings) -> None:
+        """Those that the validator began from."""
+        self._scored_earlier.update(hotkey for (hotkey, _), held in standings.items() if held != Standing())
+
+    def pass_over(self, record: Record) -> None:
+        """A window that is folded, but not summed."""
+        self._scored_earlier.update(score.hotkey for score in record.evidence.measurement.scores)
+
+    def add(self, record: Record, payout: Payout) -> None:
+        self.windows += 1
+        self.burned += payout.burned
+        self.total += payout.burned
+        for entry in record.evidence.entries:
+            if (account := self._all.get(entry.hotkey)) is None:
+                account = self._all[entry.hotkey] = Account(entry.hotkey, entry.uid)
+                account.scored_earlier = entry.hotkey in self._scored_earlier
+            account.uid = entry.uid
+            account.codes[entry.verdict.code] += 1
+            weight = payout.weights.get(entry.hotkey, 0.0)
+            account.paid += weight
+            self.total += weight
+            if entry.verdict.ok:
+                account.factors = payout.peer_scores[entry.hotkey].factors
+                self.updates += 1
+                self.update_bytes += entry.size
+        for score in record.evidence.measurement.scores:
+            self._all[score.hotkey].scored += 1
+        for hotkey in gathered_in(record):
+            self._all[hotkey].gathered += 1
+
+    def __getitem__(self, hotkey: str) -> Account:
+        return self._all[hotkey]
+
+    def miners(self) -> list[Account]:
+        """All who ever sealed, by uid. The owner and the validators are registered too, but never do."""
+        committed = (a for a in self._all.values() if a.codes[Code.MISSED] < a.codes.total())
+        return sorted(committed, key=lambda account: account.uid)
+
+    def summary(self, miner: Account) -> dict[str, object]:
+        """A miner as every command's JSON gives it."""
+        return {
+            "hotkey": miner.hotkey,
+            "uid": miner.uid,
+            "pay_share": self.share(miner.paid),
+            "why": miner.why(),
+        }
+
+    def share(self, weight: float) -> float:
+        return weight / self.total if self.total else 0.0

@@ -1,0 +1,101 @@
+"""A replay's results as CSV."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO, TypeVar
+
+from gauntlet.evidence import Code
+from gauntlet.payout import Payout
+from neurons.common.errors import UserError
+from neurons.common.files import replacing
+from neurons.common.sanitize import sanitize
+from neurons.protocol.records import Record
+from neurons.replay.accounts import gathered_in
+from neurons.replay.replay import Replay
+from neurons.replay.rules import Rule
+
+Row = Sequence[object]
+T = TypeVar("T")
+
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class Sheet:
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.path, self._writer = path, csv.writer(file)
+
+    def add(self, rows: Iterable[Row]) -> None:
+        with _writing(self.path):
+            self._writer.writerows([_cell(value) for value in row] for row in rows)
+
+
+@contextmanager
+def sheet(path: Path, columns: Row) -> Iterator[Sheet]:
+    """The file appears only if the block ends well."""
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            raise UserError(f"{path} is not a file; give a file's name, such as pay.csv")
+        with replacing(path.resolve()) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            opened = Sheet(path, file)
+            opened.add([columns])
+            yield opened
+
+
+def total_columns(rules: Sequence[Rule]) -> Row:
+    pay = _pay_columns("pay_share", rules)
+    return ["run", "validator", "uid", "hotkey", *pay, "windows", "passed", "scored", "gathered", "why"]
+
+
+def total_rows(result: Replay) -> Iterator[Row]:
+    if (verifier := result.verifier) is None:
+        return
+    books = _in_column_order(result.accounts, [variant.accounts for variant in result.variants])
+    for miner in books[0].miners():
+        shares = [accounts.share(accounts[miner.hotkey].paid) for accounts in books]
+        counts = miner.codes.total(), miner.codes[Code.OK], miner.scored, miner.gathered
+        yield [verifier.run, verifier.validator, miner.uid, miner.hotkey, *shares, *counts, miner.why()]
+
+
+def window_columns(rules: Sequence[Rule]) -> Row:
+    pay = _pay_columns("weight", rules)
+    return ["run", "validator", "window", "uid", "hotkey", *pay, "verdict", "scored", "gathered", "reason"]
+
+
+def window_rows(record: Record, recorded: Payout, others: Sequence[Payout]) -> Iterator[Row]:
+    payouts, place = _in_column_order(recorded, others), (record.run, record.validator, record.window)
+    scored = {score.hotkey for score in record.evidence.measurement.scores}
+    gathered = gathered_in(record)
+    for entry in record.evidence.entries:
+        hotkey, verdict = entry.hotkey, entry.verdict
+        weights = [payout.weights.get(hotkey, 0.0) for payout in payouts]
+        marks = int(hotkey in scored), int(hotkey in gathered)
+        yield [*place, entry.uid, hotkey, *weights, verdict.code.value, *marks, verdict.reason]
+
+
+def _pay_columns(name: str, rules: Sequence[Rule]) -> list[str]:
+    """As in the JSON, the plain name is the first rule's, if there is one."""
+    if not rules:
+        return [name]
+    return [name, f"{name}_before", *(f"{name} {rule.label}" for rule in rules if len(rules) > 1)]
+
+
+def _in_column_order(recorded: T, others: Sequence[T]) -> list[T]:
+    return [*others[:1], recorded, *(others if len(others) > 1 else ())]
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula, and a reason can quote a miner."""
+    if not isinstance(value, str):
+        return value
+    text = value if value.isprintable() else sanitize(value)
+    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error

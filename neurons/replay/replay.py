@@ -1,0 +1,161 @@
+"""Replay: fold one validator's records again, under its own rule and any others, and keep the accounts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from gauntlet.evidence import Evidence, Measurement
+from gauntlet.payout import Payout
+from gauntlet.policies import Policy
+from gauntlet.policies.base import NotRecorded, Standings
+from neurons.common.errors import UserError
+from neurons.protocol.amendments import ManifestHistory
+from neurons.protocol.records import Record
+from neurons.records.places import Folder, Source
+from neurons.records.sources import Walk, folders
+from neurons.records.verifier import Mismatch, RecordVerifier
+from neurons.replay.accounts import Accounts
+from neurons.replay.ranges import Ranges, Span
+from neurons.replay.rules import Rule
+from neurons.replay.variants import Variant
+
+Measure = Callable[[Policy], Measurement]  # one window's draw, under any policy
+
+TOLERANCE = 1e-5  # of a recomputed value, or of 1 if it is smaller
+
+
+@dataclass
+class Recomputed:
+    tolerance: float
+    largest_difference: float = 0.0  # in the tolerance's unit
+    done: Ranges = field(default_factory=Ranges)
+    gone: Ranges = field(default_factory=Ranges)
+    first_gone: str | None = None  # what the first of those lacks
+    cut_short: Ranges = field(default_factory=Ranges)  # the validator scored only the start of the draw
+    other_norm: Ranges = field(
+        default_factory=Ranges
+    )  # it probed at the norm of a step that is not on record
+
+
+class Recomputer(Protocol):
+    """It needs a model, so it is made elsewhere, and only on request."""
+
+    @property
+    def result(self) -> Recomputed: ...
+
+    def check(self, record: Record) -> Measure | None:
+        """None if the window's data is gone. Raises Mismatch if a measurement is false."""
+
+    def note(self, record: Record) -> None:
+        """Every record in order, after any use of it."""
+
+
+@dataclass
+class Replay:
+    """One validator's records of one run. After a mismatch, the accounts cover the windows before it."""
+
+    folder: Path | str  # or a bucket's address, without its key
+    accounts: Accounts = field(default_factory=Accounts)
+    verifier: RecordVerifier | None = None
+    mismatch: Mismatch | None = None
+    outdated: list[int] = field(default_factory=list)  # windows in which it ignored an amendment
+    windows: int = 0  # that were checked, summed or not
+    summed: Ranges = field(default_factory=Ranges)
+    variants: list[Variant] = field(default_factory=list)
+    recomputed: Recomputed | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    rules: Sequence[Rule] = ()
+    span: Span = field(default_factory=Span)  # the windows that are summed and recomputed
+    recomputer: Callable[[Walk], Recomputer] | None = None
+    on_summed: Callable[[Record, Payout, Sequence[Payout]], None] | None = None  # as recorded; by rule
+
+
+def find(root: Path) -> list[Path]:
+    """The folders under `root` that hold a validator's records of a run."""
+    return folders(root)
+
+
+def replay(folder: Path) -> Replay:
+    return follow(Folder(folder), Plan())
+
+
+def follow(source: Source, plan: Plan) -> Replay:
+    """All of the plan in one pass. Raises UserError if a rule needs what was not recorded."""
+    result = Replay(source.folder if isinstance(source, Folder) else source.name)
+    try:
+        walk = Walk(source)
+        result.verifier = walk.verifier
+        result.variants = [Variant(rule, walk.verifier.manifests) for rule in plan.rules]
+        recomputer = plan.recomputer(walk) if plan.recomputer else None
+        result.recomputed = recomputer.result if recomputer else None
+        for record, payout in walk.advance():
+            if record.number == 0 and walk.verifier.origin:
+                _inherit(result, walk.verifier.origin.standings)
+            if not plan.span.ends_before(record.window):
+                _take(result, plan, recomputer, record, payout, walk.verifier.manifests)
+            result.windows += 1
+            if record.proposed.revision < walk.verifier.manifests.revision(record.window):
+                result.outdated.append(record.window)
+    except Mismatch as mismatch:
+        result.mismatch = mismatch
+    return result
+
+
+def _inherit(result: Replay, standings: Standings) -> None:
+    result.accounts.inherit(standings)
+    for variant in result.variants:
+        variant.accounts.inherit(standings)
+        variant.payout = replace(variant.payout, standings=standings)
+
+
+def _take(
+    result: Replay,
+    plan: Plan,
+    recomputer: Recomputer | None,
+    record: Record,
+    payout: Payout,
+    terms: ManifestHistory,
+) -> None:
+    wanted = record.window in plan.span
+    measure = recomputer.check(record) if recomputer and wanted else None
+    must = wanted and recomputer is None
+    # A window that one rule cannot be tried on is summed for none, so that their shares compare.
+    tried = [_try(variant, record, terms, measure, must) for variant in result.variants]
+    if recomputer:
+        recomputer.note(record)
+    if not (wanted and all(tried)):
+        for accounts in result.accounts, *(variant.accounts for variant in result.variants):
+            accounts.pass_over(record)
+        return
+    result.summed.add(record.window)
+    result.accounts.add(record, payout)
+    for variant in result.variants:
+        variant.accounts.add(record, variant.payout)
+    if plan.on_summed:
+        plan.on_summed(record, payout, [variant.payout for variant in result.variants])
+
+
+def _try(
+    variant: Variant, record: Record, terms: ManifestHistory, measure: Measure | None, must: bool
+) -> bool:
+    """Fold the record under the variant's rule. False if the run's own probe had to stand in."""
+    pay = variant.pay(record, terms)
+    try:
+        evidence: Evidence = pay.policy.evidence_for(record.evidence)
+    except NotRecorded as missing:
+        if must:
+            raise UserError(
+                f"{variant.rule.label} needs what was not recorded in window {record.window}: {missing}. "
+                "Add --recompute to measure that from the checkpoints and payloads"
+            ) from missing
+        if measure is None:
+            variant.stood_in.add(record.window)
+            variant.fold(pay, record.evidence)
+            return False
+        evidence = record.evidence.model_copy(update={"measurement": measure(pay.policy)})
+    variant.fold(pay, evidence)
+    return True

@@ -1,0 +1,43 @@
+"""A what-if: the fold over a run's records under another rule. Verdicts and gather sets stay as recorded."""
+
+from contextlib import suppress
+
+from gauntlet.evidence import Evidence
+from gauntlet.payout import Payout, settle
+from gauntlet.policies import Policy
+from gauntlet.policies.base import NotRecorded
+from neurons.protocol.amendments import ManifestHistory
+from neurons.protocol.records import Record
+from neurons.replay.accounts import Accounts
+from neurons.replay.ranges import Ranges
+from neurons.replay.rules import Pay, Rule
+
+
+class Variant:
+    def __init__(self, rule: Rule, terms: ManifestHistory) -> None:
+        """Raises UserError if the rule cannot be tried on this run."""
+        self.rule, self.notes = rule, rule.check(terms.revisions)
+        self.accounts = Accounts()
+        self.payout = Payout(standings={}, peer_scores={}, weights={}, burned=0.0)  # of the last record
+        self.stood_in = Ranges()  # windows in which the run's own probe took the place of the rule's
+        self._pay: dict[int, Pay] = {}  # by revision
+
+    def pay(self, record: Record, terms: ManifestHistory) -> Pay:
+        if (revision := record.proposed.revision) not in self._pay:
+            pay = self.rule.under(terms.revisions[revision])
+            self._pay[revision] = Pay(self._fitted(pay.policy, record), pay.burn)
+        return self._pay[revision]
+
+    def fold(self, pay: Pay, evidence: Evidence) -> None:
+        self.payout = settle(pay.policy, self.payout.standings, evidence, pay.burn)
+
+    def _fitted(self, policy: Policy, record: Record) -> Policy:
+        """Another policy takes the run's sample size, unless the validator measured for it with its own."""
+        if "sample" in self.rule.changes or type(policy) is type(record.policy):
+            return policy
+        for measurement in record.evidence.measurement, *record.evidence.others:
+            with suppress(NotRecorded):
+                fitted = policy.model_copy(update={"sample": max(len(measurement.random_before), 1)})
+                fitted.evidence_for(record.evidence)
+                return fitted
+        return policy

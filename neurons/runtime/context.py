@@ -1,0 +1,193 @@
+"""From settings to the things that they name. Each is opened when it is first used."""
+
+import os
+import shlex
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import bittensor
+from bittensor.sp_core import Keypair
+
+from neurons.chain import ChainError, Metagraph, NewerRuntime, NoSubnet
+from neurons.chain.rpc.endpoints import Endpoint
+from neurons.chain.sdk import SdkChain
+from neurons.common.errors import Outage, UserError
+from neurons.protocol.discovery import RunFinder
+from neurons.protocol.run import Run
+from neurons.runtime import hotkey_file
+from neurons.runtime.settings import KEY_VARIABLES, Settings
+from neurons.storage.reader import Reader
+from neurons.storage.s3 import BucketSettings, S3Store
+from neurons.training.ranks import Ranks
+
+if TYPE_CHECKING:
+    from neurons.training.devices import DeviceConfig
+
+NAME_CHARACTERS = 8  # of a hotkey, to name its folder in a bucket and on disk
+PUBLIC_RPC_RATE = 1.0  # requests a second
+
+
+class NodeContext:
+    """`keys` holds the bucket's keys, by the names of their variables."""
+
+    def __init__(self, settings: Settings, keys: dict[str, str] | None = None) -> None:
+        self.settings = settings
+        self.keys = keys if keys is not None else {v: os.environ.get(v, "") for v in KEY_VARIABLES.values()}
+        self.ranks = Ranks.read(os.environ)
+        self._opened = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    @property
+    def network(self) -> str:
+        if not (network := self.settings.chain_endpoint or self.settings.network):
+            raise UserError(
+                "no network is named, and there is no default; give --network test, finney or a wss:// URL, "
+                "or set BT_NETWORK"
+            )
+        return network
+
+    @property
+    def netuid(self) -> int:
+        if self.settings.netuid is None:
+            raise UserError("no subnet is named; give --netuid, or set GAUNTLET_NETUID")
+        return self.settings.netuid
+
+    def require_subnet(self) -> tuple[str, int]:
+        """So that a missing network is told before a missing wallet."""
+        return self.network, self.netuid
+
+    @cached_property
+    def wallet(self) -> bittensor.Wallet:
+        settings = self.settings
+        try:
+            return bittensor.Wallet(settings.wallet, settings.wallet_hotkey, str(settings.wallet_path))
+        except ValueError as error:
+            raise UserError(f"--wallet: {error}") from error
+
+    @cached_property
+    def key(self) -> Keypair:
+        """The hotkey. The coldkey is never opened."""
+        file = self.wallet.hotkey_file
+        try:
+            return hotkey_file.read(file)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise UserError(
+                f"there is no hotkey at {file.path}; check --wallet, --wallet-hotkey and --wallet-path, "
+                f"or make one: {self.btcli('wallet new-hotkey', chain=False)}"
+            ) from error
+        except OSError as error:
+            raise UserError(f"cannot read the hotkey at {file.path}; check its permissions") from error
+        except hotkey_file.NewerScheme as error:
+            raise UserError(
+                f"the hotkey at {file.path} has key scheme {error}, which is newer than this release; other "
+                "nodes verify only sr25519 and ed25519, so make and register a hotkey of one of those: "
+                f"{self.btcli('wallet new-hotkey --crypto-type sr25519', chain=False)}"
+            ) from error
+        except hotkey_file.Damaged as error:
+            remedy = f"restore it: {self.btcli('wallet regen-hotkey', chain=False)}"
+            raise UserError(f"cannot open the hotkey at {file.path}; {remedy}") from error
+
+    @property
+    def hotkey(self) -> str:
+        return str(self.key.ss58_address)
+
+    @cached_property
+    def chain(self) -> SdkChain:
+        """It signs with the hotkey if that was opened first, and otherwise only reads."""
+        key, rate = self.__dict__.get("key"), self.settings.rpc_rate
+        if rate is None and not Endpoint.of(self.network).is_loopback:
+            rate = PUBLIC_RPC_RATE
+        chain = SdkChain(self.network, self.netuid, key, requests_per_s=rate or None)
+        self._opened.enter_context(chain)
+        try:
+            chain.metagraph(chain.finalized())
+        except NoSubnet as error:
+            raise UserError(
+                f"there is no subnet {self.netuid} on {chain.endpoint}; check --netuid and --network"
+            ) from error
+        except NewerRuntime as error:
+            raise UserError(str(error)) from error
+        except ChainError as error:
+            raise Outage(f"{error}; check --network, and that this machine can reach it") from error
+        return chain
+
+    @property
+    def graph(self) -> Metagraph:
+        return self.chain.metagraph(self.chain.finalized())
+
+    @cached_property
+    def bucket(self) -> S3Store:
+        """Under a folder of this hotkey's own, so that several can share one bucket."""
+        settings = self.settings
+        if not settings.bucket:
+            raise UserError("no bucket is named; set GAUNTLET_BUCKET and its keys, as docs/buckets.md shows")
+        keys = {field: self.keys.get(variable, "").strip() for field, variable in KEY_VARIABLES.items()}
+        described = BucketSettings(
+            name=settings.bucket,
+            endpoint=settings.bucket_endpoint,
+            region=settings.bucket_region,
+            public_url=settings.bucket_public_url,
+            prefix=self.hotkey[:NAME_CHARACTERS],
+            key_id=keys["key_id"],
+            secret=keys["secret"],
+            read_key_id=keys["read_key_id"] or None,
+            read_secret=keys["read_secret"] or None,
+        )
+        store = S3Store(described, local=settings.local_buckets)
+        self._opened.callback(store.close)
+        return store
+
+    @cached_property
+    def finder(self) -> RunFinder:
+        reader = Reader(local=self.settings.local_buckets)
+        self._opened.callback(reader.close)
+        return RunFinder(self.chain, reader, self.netuid)
+
+    @cached_property
+    def run(self) -> Run:
+        return self.finder.run(self.settings.run)
+
+    @property
+    def folder(self) -> Path:
+        return self.settings.state_dir.expanduser() / self.hotkey[:NAME_CHARACTERS]
+
+    def device_config(self, trains: bool) -> "DeviceConfig":
+        from neurons.training.devices import DeviceConfig
+
+        settings = self.settings
+        return replace(
+            DeviceConfig.choose(settings.device, settings.precision, trains=trains, ranks=self.ranks),
+            checkpointed=settings.activation_checkpointing,
+            compiled=settings.compile,
+            error_on_host=settings.error_feedback_on_host,
+        )
+
+    def micro_batch(self, run: Run) -> int:
+        from neurons.training.memory_estimate import default_micro_batch
+
+        return self.settings.micro_batch or default_micro_batch(run.manifest.data.sequence_length)
+
+    def btcli(self, command: str, chain: bool = True) -> str:
+        """A command for the operator to paste. A private endpoint may hold a token, so none is quoted."""
+        words = [
+            "btcli",
+            *command.split(),
+            "--wallet",
+            self.wallet.name,
+            "--wallet-hotkey",
+            self.wallet.hotkey_str,
+        ]
+        if self.settings.wallet_path != Settings.wallet_path:
+            words += ["--wallet-path", str(self.settings.wallet_path)]
+        if chain:
+            network = self.chain.endpoint if "://" in self.network else self.network
+            words += ["--netuid", str(self.netuid), "--network", network]
+        return shlex.join(words)

@@ -1,0 +1,61 @@
+"""What a node does with its model before its first window: it compiles its kernels, and times itself."""
+
+from neurons.common.errors import Caution
+from neurons.common.events import log_event
+from neurons.miner import Miner
+from neurons.node.base import Node
+from neurons.runtime import speed
+from neurons.training import throughput
+from neurons.training.factory import ModelFactory
+from neurons.validator import Validator
+
+
+def warm_up(node: Node, factory: ModelFactory) -> None:
+    """It changes neither the model nor the optimizer. A slow node goes on, as the estimate may be wrong."""
+    assert isinstance(node, Miner | Validator)
+    if isinstance(node, Miner) and _has_update_to_deliver(node):
+        return  # the process that made it has just done all this, and left the kernels cached
+    _compile(node, factory)
+    try:
+        found = _keeping_up(node, factory.ranks)
+    except (speed.TooSlow, Caution) as error:
+        log_event("too_slow", f"This node is too slow for the run: {error}", "WARNING")
+    else:
+        log_event("speed", f"This node keeps up with the run: {found}")
+
+
+def _has_update_to_deliver(miner: Miner) -> bool:
+    if miner.unsent is None:
+        return False
+    return miner.chain.finalized() < miner.run.manifests.window(miner.unsent.header.doc.window).reveal
+
+
+def _compile(node: Miner | Validator, factory: ModelFactory) -> None:
+    worker = node.trainer if isinstance(node, Miner) else node.evaluator
+    manifest = node.manifest
+    factory.compile_kernels(node.peer_client.layout, manifest.outer.k, worker.device_config)
+    if not worker.device_config.compiled:
+        return
+    if isinstance(node, Miner):
+        most = manifest.inner.batch * manifest.data.max_slices
+    else:
+        most = max(manifest.policy.sample, manifest.data.held_out.sequences)
+    full = min(worker.micro_batch, most)
+    # Torch compiles for the first size that it sees, at the second for any size, and for one row apart.
+    for rows in sorted({full, min(2, full), 1}, reverse=True):
+        batch = throughput.made_up_tokens(rows * factory.ranks, manifest.data.sequence_length)
+        if isinstance(node, Miner):
+            node.trainer.backward(batch)
+            node.trainer.drop_gradient()
+        else:
+            node.evaluator.dots(batch)
+            node.evaluator.token_losses(batch)
+
+
+def _keeping_up(node: Miner | Validator, ranks: int) -> str:
+    manifest, block_time_s = node.manifest, node.chain.block_time_s
+    if isinstance(node, Miner):
+        return speed.of_miner(manifest, block_time_s, throughput.of_trainer(node.trainer, ranks), node.slices)
+    return speed.of_validator(
+        manifest, block_time_s, throughput.of_evaluator(node.evaluator, manifest, ranks)
+    )

@@ -1,0 +1,105 @@
+"""What a node adds to the embedded chain: a pool, nonces, and blocks with hashes and bodies."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from neurons.chain.embedded import EmbeddedChain
+from neurons.sandbox.fake_subtensor import calls, extrinsics
+from neurons.sandbox.fake_subtensor.errors import RpcError, invalid_transaction
+from neurons.sandbox.fake_subtensor.extrinsics import Extrinsic
+from neurons.sandbox.fake_subtensor.faults import Faults
+from neurons.sandbox.fake_subtensor.runtime import Runtime
+
+
+@dataclass
+class Entry:
+    extrinsic: Extrinsic
+    notify: Callable[[object], None]
+    error: str | None = None
+
+
+class Ledger:
+    def __init__(self, chain: EmbeddedChain, runtime: Runtime, netuid: int, faults: Faults) -> None:
+        self.chain, self.runtime, self.netuid, self._faults = chain, runtime, netuid, faults
+        self.bodies: dict[int, list[Entry]] = {}  # of the blocks that have one
+        self.wrote_in: dict[str, list[int]] = {}  # a block for each nonce that an account has used
+        self.encrypted_weights = 0
+        self.followers: dict[str, Callable[[], None]] = {}  # by subscription; called after each block
+        self._pool: list[Entry] = []
+        self._numbers: dict[str, int] = {}
+
+    @property
+    def finalized(self) -> int:
+        return max(self.chain.head - self.chain.limits.finality_blocks - self._faults.lag_blocks, 0)
+
+    def hash(self, block: int) -> str:
+        found = self.chain.block_hash(block)
+        if block == 0:  # the SDK caches metadata by genesis, and ours holds the block time
+            found = hashlib.sha256(f"{found}/{self.runtime.block_time_ms}".encode()).hexdigest()
+        elif self._faults.forked and block > self.finalized:
+            found = hashlib.sha256(f"{found}/fork".encode()).hexdigest()
+        self._numbers[f"0x{found}"] = block
+        return f"0x{found}"
+
+    def number(self, block_hash: str | None) -> int | None:
+        """None stands for the head; the answer is None for a hash that this node never gave out."""
+        return self.chain.head if block_hash is None else self._numbers.get(block_hash)
+
+    def nonce(self, account: str, block: int) -> int:
+        return bisect_right(self.wrote_in.get(account, []), block)
+
+    def next_nonce(self, account: str) -> int:
+        nonce = len(self.wrote_in.get(account, []))
+        while any((e.extrinsic.sender, e.extrinsic.nonce) == (account, nonce) for e in self._pool):
+            nonce += 1
+        return nonce
+
+    def submit(self, data: bytes, notify: Callable[[object], None]) -> Extrinsic:
+        extrinsic = extrinsics.check(data, self.runtime.codec, self.chain.head + 1, self.hash)
+        if any(entry.extrinsic.data == data for entry in self._pool):
+            raise RpcError(1013, "Transaction Already Imported")
+        if extrinsic.nonce < self.nonce(extrinsic.sender, self.chain.head):
+            raise invalid_transaction("Transaction is outdated")
+        if extrinsic.nonce < self.next_nonce(extrinsic.sender):
+            raise RpcError(1014, "Priority is too low")
+        if extrinsic.nonce > self.next_nonce(extrinsic.sender):
+            raise invalid_transaction("Transaction will be valid in the future")
+        calls.require_supported(extrinsic)
+        self._pool.append(Entry(extrinsic, notify))
+        notify("ready")
+        return extrinsic
+
+    def make_block(self) -> None:
+        block, was_final = self.chain.head + 1, self.finalized
+        if not self._faults.stalled:
+            self._empty_pool(block)
+        self.chain.advance()
+        for entry in self.bodies.get(block, []):
+            entry.notify({"inBlock": self.hash(block)})
+        for final in range(was_final + 1, self.finalized + 1):
+            for entry in self.bodies.get(final, []):
+                entry.notify({"finalized": self.hash(final)})
+                entry.notify = _forgotten
+        for entry in [entry for entry in self._pool if entry.extrinsic.last_block <= block]:
+            self._pool.remove(entry)
+            entry.notify("invalid")
+        for follower in self.followers.values():
+            follower()
+
+    def _empty_pool(self, block: int) -> None:
+        pool, self._pool = sorted(self._pool, key=lambda entry: entry.extrinsic.nonce), []
+        for entry in pool:
+            extrinsic, used = entry.extrinsic, self.wrote_in.setdefault(entry.extrinsic.sender, [])
+            if extrinsic.nonce != len(used):  # the one before it has expired
+                entry.notify("invalid")
+                continue
+            used.append(block)
+            entry.error = calls.dispatch(self.chain, self.netuid, extrinsic)
+            self.encrypted_weights += extrinsic.name == calls.ENCRYPTED_WEIGHTS and entry.error is None
+            self.bodies.setdefault(block, []).append(entry)
+
+
+def _forgotten(_: object) -> None:
+    """Takes the place of a watcher, so that old blocks keep no socket alive."""

@@ -1,0 +1,330 @@
+"""A subnet of real processes: `gauntlet miner` and `gauntlet validator`, on the SDK and on MinIO."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, Self, TypeVar
+
+import sparseloco
+from neurons.chain.embedded import EmbeddedChain, Limits
+from neurons.chain.sdk import SdkChain
+from neurons.common import signals
+from neurons.common.errors import Outage
+from neurons.consensus.fork_choice import HeadTracker
+from neurons.consensus.global_model import GlobalModel
+from neurons.consensus.history import HistoryReader
+from neurons.consensus.peers import PeerClient
+from neurons.corpus.text import Corpus
+from neurons.node.base import log_outage
+from neurons.owner import config, plan, sizing
+from neurons.owner.publish import Publisher
+from neurons.protocol.discovery import RunFinder
+from neurons.protocol.records import Record
+from neurons.protocol.run import Run
+from neurons.records.verifier import Mismatch, RecordVerifier
+from neurons.replay.accounts import Accounts
+from neurons.sandbox.fake_subtensor import LoopbackNode
+from neurons.sandbox.localnet import kill_schedule, tools
+from neurons.sandbox.localnet.members import NETUID, Member, sdk_caches
+from neurons.sandbox.localnet.minio import Minio
+from neurons.sandbox.localnet.processes import Processes, removed_after
+from neurons.sandbox.localnet.record_check import Findings, RecordCheck
+from neurons.sandbox.localnet.supervisor import Supervisor
+from neurons.sandbox.subnet import hotkeys
+from neurons.storage.folder import FolderStore
+from neurons.storage.s3 import S3Store
+from neurons.training import model
+from neurons.training.evaluator import LossEvaluator
+from neurons.training.master_params import MasterParams
+
+GUEST = "guest"
+STAKE_RAO = 10**12
+TEMPO_BLOCKS = 120  # a third of a real epoch, so that incentive comes back soon
+TIMING = {"train_blocks": 14, "propose_blocks": 8, "link_mbps": 10_000.0, "start_in_blocks": 100}
+START_S = 600.0
+POLL_S = 0.2
+COPY_TIMEOUT_S = 30.0
+RETURN_WINDOWS = 3  # after the last restart, by when every node must be back
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    windows: int
+    seed: int
+    strategies: Sequence[str]
+    validators: int
+    policy: str
+    block_time_s: float
+    kills: Sequence[kill_schedule.Kill] = ()
+
+    @property
+    def limits(self) -> Limits:
+        # Without commit-reveal, since the local node cannot decrypt weights.
+        return Limits(
+            block_time_s=self.block_time_s,
+            tempo_blocks=TEMPO_BLOCKS,
+            weights_interval_blocks=25,
+            commit_reveal=False,
+        )
+
+    def plan(self, corpus: Corpus) -> plan.Plan:
+        """Raises UserError if the corpus is too small."""
+        fast = sizing.fast_phases(self.block_time_s) if self.block_time_s < sizing.FAST_BLOCK_S else {}
+        voters = hotkeys(self.seed, dict.fromkeys(kill_schedule.validator_names(self.validators), 1))
+        overrides = {
+            "name": "localnet",
+            "seed": self.seed,
+            "data": {"uids": self.validators + len(self.strategies) + 1},
+            "outer": {"steps": self.windows, "gathered": 4},
+            "timing": TIMING | fast,
+            "agreement": {"validators": list(voters)},
+            "policy": {"name": self.policy},
+        }
+        room = sizing.ChainLimits(block_time_s=self.block_time_s, tempo_blocks=TEMPO_BLOCKS)
+        return plan.plan(config.load(None, "tiny", overrides), room, corpus=corpus)
+
+
+def default_block_time_s(nodes: int) -> float:
+    """The nodes all work in the same phases, so more of them on a core need longer blocks."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return round(max(0.75, 0.3 * nodes / cores), 2)
+
+
+class Replaced(Exception):
+    """The user has published another run, as its owner."""
+
+
+class Localnet:
+    """The first validator has the owner's hotkey. One more hotkey is registered, for the user's own miner."""
+
+    run: Run
+
+    def __init__(
+        self, out: Path, shape: Shape, planned: plan.Plan, say: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self.out, self.shape, self.planned, self.say = out.absolute(), shape, planned, say
+        self.windows, self.tempo_blocks = shape.windows, TEMPO_BLOCKS
+        self.parameters = planned.footprint.parameters
+        self.validators = [
+            self._member(name, "validator") for name in kill_schedule.validator_names(shape.validators)
+        ]
+        names = kill_schedule.miner_names(shape.validators, len(shape.strategies))
+        self.miners = [self._member(n, "miner", s) for n, s in zip(names, shape.strategies, strict=True)]
+        self.guest = self._member(GUEST, "miner")
+        self.strategies = {miner.hotkey: miner.strategy for miner in self.miners}
+        self.accounts = Accounts()
+        self.pids = self.out / "pids"
+        self.restarts: list[tuple[str, int]] = []  # who, and in which window
+        self._kills = list(shape.kills)  # still to come
+        self._kept = False
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._start_servers(stack)
+            self._publish()
+            self._witness = RecordCheck(self.run.paths)
+            stack.callback(self._try_to_keep_buckets)
+            self._processes = stack.enter_context(ExitStack())
+            processes = self._processes.enter_context(Processes())
+            for member in self._nodes:
+                member.start(processes)
+            self.supervisor = Supervisor(
+                self.minio, self._nodes, self.pids, self._note_records, self._note_restart, self.say
+            )
+            self._running = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._running.close()
+
+    def play(self) -> Iterator[Record]:
+        """Run the windows, and yield the first validator's record of each that it did not miss."""
+        # The chain stands still until all have loaded torch, so a slow start costs no window.
+        give_up = time.monotonic() + START_S
+        self._until(lambda: all(m.ready for m in self._nodes) or time.monotonic() > give_up)
+        self.node.advance(self.run.manifests.window(0).open - self.node.head)
+        self.node.run_until(None)
+        owner = self.validators[0]
+        verifier = RecordVerifier(self.run.signed, owner.hotkey)
+        for number in range(self.windows):
+            self._await_record(number)
+            yield from self._new_records(verifier, number + 1)
+        self._until(self._has_ended)
+        yield from self._new_records(verifier, self.windows)
+        if not self.accounts.windows and not self.restarts:
+            raise Outage(f"the validator recorded no window; see {owner.log}, or raise --block-time")
+
+    def idle(self) -> NoReturn:
+        """Until a signal, or until a node stops by itself."""
+        while True:
+            self._until(lambda: False)
+
+    def finish(self) -> tuple[float, list[str]]:
+        """Join from the chain alone, as a newcomer would. The held-out loss, and every honest node's hash."""
+        last = self._common_window() or self.windows
+        held = [member.models.get(last, f"none: {member.name}") for member in self._honest]
+        loss, model_hash = self._despite_kills(lambda: self._join(last))
+        return loss, [*held, model_hash]
+
+    def audit(self) -> Findings:
+        """Stop the nodes, so that their buckets stand still, and check the records in them."""
+        self._processes.close()
+        self._keep_buckets()
+        folders = {member.name: self.out / "buckets" / member.name for member in self.validators}
+        return self._witness.check(folders, self.windows)
+
+    @property
+    def _nodes(self) -> list[Member]:
+        return [*self.validators, *self.miners]
+
+    @property
+    def _honest(self) -> list[Member]:
+        return [member for member in self._nodes if member.strategy == "honest"]
+
+    def _member(self, name: str, role: str, strategy: str = "honest") -> Member:
+        return Member(self.out, self.shape.seed, name, role, strategy)
+
+    def _start_servers(self, stack: ExitStack) -> None:
+        os.environ.update(sdk_caches(self.out))
+        owner = self.validators[0]
+        # Not under --out, where `gauntlet replay` would take MinIO's own files for damaged records.
+        scratch = Path(tempfile.mkdtemp(prefix="gauntlet-minio-"))
+        stack.enter_context(removed_after(scratch, self.pids))
+        self.minio = stack.enter_context(Minio(scratch, self.out / "logs" / "minio.log"))
+        chain = EmbeddedChain(owner.hotkey, self.shape.limits, self.shape.seed)
+        self.node = stack.enter_context(LoopbackNode(chain, tools.metadata_file(), netuid=NETUID))
+        for number, member in enumerate([*self._nodes, self.guest]):
+            self.node.register(member.hotkey, STAKE_RAO // (number + 1) * (member.role == "validator"))
+            # Both kinds of address: a public URL, and a read-only key.
+            member.equip(self.node.url, self.minio.bucket(member.name, public=number % 2 == 0))
+        self.node.advance(1 + self.shape.limits.finality_blocks)
+        self.chain = stack.enter_context(SdkChain(self.node.url, NETUID, owner.key, requests_per_s=None))
+        self.bucket = stack.enter_context(closing(S3Store(owner.bucket, local=True)))
+        self.finder = RunFinder(self.chain, self.bucket, NETUID)
+
+    def _publish(self) -> None:
+        self.node.run_until(None)
+        self.run = Publisher(self.finder, self.bucket, self.validators[0].key).publish(self.planned).run
+        self.node.run_until(self.node.head)
+        self.node.advance(self.shape.limits.finality_blocks)
+
+    def _join(self, window: int) -> tuple[float, str]:
+        run, store = self.finder.run(self.run.id), self.finder.store
+        network = model.build(run.manifest.model)
+        params = model.parameters(network)
+        history = HistoryReader(run.at(window), store)
+        peer_client = PeerClient(run, store, sparseloco.Layout.of(params), self.chain.block_time_s)
+        global_model = GlobalModel(peer_client, history, MasterParams(params))
+        global_model.sync_to(
+            HeadTracker(self.chain, history, must_be_sure=False).head(run.manifests.window(window))
+        )
+        loss = LossEvaluator(
+            network, run.dataset(store), run.manifest.outer.lr, micro_batch=16
+        ).held_out_loss()
+        return loss, global_model.head.model
+
+    def _await_record(self, window: int) -> None:
+        """Or until it is too late for one."""
+        owner = self.validators[0]
+        path = owner.folder / self.run.paths.record(window)
+        self._until(lambda: path.exists() or window + 1 in owner.models or self._is_past(window + 1))
+
+    def _new_records(self, verifier: RecordVerifier, stop: int) -> Iterator[Record]:
+        """From the bucket, since a kill can come between that write and the validator's copy on disk."""
+        if self._despite_kills(self.finder.run).id != self.run.id:
+            raise Replaced
+        self.run = self._despite_kills(lambda: self.finder.run(self.run.id))
+        verifier.manifests = self.run.manifests
+        read = partial(
+            self.bucket.read, self.bucket.address, limit=Record.MAX_BYTES, timeout_s=COPY_TIMEOUT_S
+        )
+        for number in range(verifier.link.window + 1 if verifier.link else 0, stop):
+            if (data := self._despite_kills(partial(read, self.run.paths.record(number)))) is None:
+                continue
+            try:
+                record = verifier.enter(number, data)
+            except Mismatch as error:
+                raise Outage(f"the records of {self.validators[0].name} do not replay: {error}") from error
+            self.accounts.add(record, verifier.payout)
+            if (entry := record.entry(self.guest.hotkey)) and entry.committed:
+                self.strategies[self.guest.hotkey] = GUEST
+            yield record
+
+    def _common_window(self) -> int | None:
+        """The first, after those that were asked for, in which every honest node has told its hash."""
+        told = set.intersection(*(set(member.models) for member in self._honest))
+        return min((window for window in told if window >= self.windows), default=None)
+
+    def _has_ended(self) -> bool:
+        if self._kills or not self.supervisor.all_up:
+            return False
+        if self._common_window() and all(member.ready for member in self._nodes):
+            return True
+        return self._is_past(max([self.windows, *(window + RETURN_WINDOWS for _, window in self.restarts)]))
+
+    def _is_past(self, window: int) -> bool:
+        """Its reveal, by when a node has begun it or never will."""
+        return self.node.head > self.run.manifests.window(window).reveal
+
+    def _note_records(self, _: str = "") -> None:
+        for member in self.validators:
+            # With MinIO down, these copies are the only sign of what it had accepted.
+            self._witness.note(member.name, FolderStore(member.folder.parent, member.folder.name))
+            if self.supervisor.is_up(self.minio.name):
+                with log_outage("list the records"), closing(S3Store(member.bucket, local=True)) as bucket:
+                    self._witness.note(member.name, bucket)
+
+    def _note_restart(self, name: str) -> None:
+        self.restarts.append((name, self.run.manifests.at(self.node.head).number))
+
+    def _drill(self) -> None:
+        for kill in list(self._kills):
+            window = self.run.manifests.window(kill.window)
+            if self.node.head >= (window.open + window.close) // 2 and self.supervisor.is_up(kill.name):
+                self._kills.remove(kill)
+                if kill.name == self.minio.name:
+                    self._note_records()
+                self.supervisor.kill(kill.name)
+
+    def _try_to_keep_buckets(self) -> None:
+        if not self._kept:
+            with log_outage("keep the buckets"):
+                self._keep_buckets()
+
+    def _keep_buckets(self) -> None:
+        """As folders, the way that the demo leaves them."""
+        if self.minio.child.poll() is not None:
+            self.minio.restart()
+        for member in *self._nodes, self.guest:
+            copy = FolderStore(self.out / "buckets", member.name)
+            with closing(S3Store(member.bucket, local=True)) as bucket:
+                for key, size in bucket.sizes("runs/").items():
+                    data = bucket.read(bucket.address, key, limit=size, timeout_s=COPY_TIMEOUT_S)
+                    if data is not None:
+                        copy.write(key, data)
+        self._kept = True
+
+    def _despite_kills(self, work: Callable[[], Result]) -> Result:
+        while True:
+            self._until(lambda: self.supervisor.is_up(self.minio.name))
+            try:
+                return work()
+            except Outage:
+                if self.supervisor.is_up(self.minio.name):
+                    raise
+
+    def _until(self, done: Callable[[], bool]) -> None:
+        while True:
+            signals.check()
+            self._drill()
+            self.supervisor.tend()
+            if done():
+                return
+            time.sleep(POLL_S)

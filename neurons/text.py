@@ -1,6 +1,0 @@
-"""Others' text, made safe to show."""
-
-
-def plain(text: str) -> str:
-    """Such as a file's name, with nothing left that a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,139 @@
+"""What a run asks of a machine, worked out from its shapes alone. These are estimates, not measurements."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sparseloco
+from neurons.protocol.manifest import ModelSpec
+from neurons.training import model
+from neurons.training.muon import hidden_matrices
+
+FP32, BF16 = 4, 2
+RUNTIME_BYTES = 2**30  # Python, torch and our caches
+RECORDS_BYTES = 2**28  # on disk, for records and other small files
+MICRO_BATCH_TOKENS = 4096
+# Values kept for the backward pass, for each token and layer, as multiples of the width and the MLP's width.
+# Attention is taken to be fused, so that it keeps no T×T matrix.
+WIDTH_ACTIVATIONS, MLP_ACTIVATIONS = 12, 4
+MUON_COPIES = 5  # of a matrix, while it is orthogonalized
+
+
+def default_micro_batch(sequence_length: int) -> int:
+    return min(max(MICRO_BATCH_TOKENS // sequence_length, 1), 16)
+
+
+def size(count: float) -> str:
+    unit, scale = next((u for u in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= u[1]), ("kB", 1e3))
+    return f"{count / scale:,.1f} {unit}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryEstimate:
+    parameters: int
+    payload_bytes: int  # at most
+    gathered: int
+    width: int
+    mlp_width: int
+    depth: int
+    vocabulary: int
+    layer_parameters: int = 0  # of the largest
+    unsharded_bytes: int = 0  # of the parameters outside the layers, and of two layers
+    muon_bytes: int = 0  # of the parameters that have one moment, and not two
+    muon_scratch_bytes: int = 0
+
+    @classmethod
+    def of(cls, spec: ModelSpec, k: int, gathered: int, optimizer: str = "adamw") -> "MemoryEstimate":
+        network: Any = model.build(spec, "meta")
+        layout, config = sparseloco.Layout.of(model.parameters(network)), network.config.get_text_config()
+        width = getattr(config, "hidden_size", 0)
+        layers = [sum(param.numel() for param in block.parameters()) for block in model.blocks(network)]
+        hidden = [param.numel() for param in hidden_matrices(network).values()] if optimizer == "muon" else []
+        return cls(
+            parameters=int(layout.sizes.sum()),
+            payload_bytes=sparseloco.max_payload_bytes(layout, k),
+            gathered=gathered,
+            width=width,
+            mlp_width=getattr(config, "intermediate_size", 0) or 4 * width,
+            depth=getattr(config, "num_hidden_layers", 1),
+            vocabulary=getattr(config, "vocab_size", 0),
+            layer_parameters=max(layers, default=0),
+            unsharded_bytes=FP32 * (int(layout.sizes.sum()) - sum(layers) + sum(sorted(layers)[-2:])),
+            muon_bytes=FP32 * sum(hidden),
+            muon_scratch_bytes=FP32 * MUON_COPIES * max(hidden, default=0),
+        )
+
+    @property
+    def model_bytes(self) -> int:
+        return FP32 * self.parameters
+
+    @property
+    def state_bytes(self) -> int:
+        """A miner's moments and error feedback."""
+        return 3 * self.model_bytes - self.muon_bytes
+
+    def forward_bytes(
+        self, tokens: int, bf16: bool = False, ranks: int = 1, checkpointed: bool = False
+    ) -> int:
+        """What is alive on one device at the end of a forward pass, besides its state."""
+        # With checkpointing, only each layer's input is kept.
+        kept = _residual_bytes(bf16, ranks) * self.width if checkpointed else self._layer_bytes(bf16, ranks)
+        if ranks > 1:  # FSDP frees each layer after its use, but keeps the buffer of the last
+            copy = (BF16 if bf16 else FP32) * self.layer_parameters
+        else:  # autocast keeps a copy of the whole model
+            copy = BF16 * self.parameters if bf16 else 0
+        return copy + tokens * (self.depth * kept + FP32 * self.vocabulary)
+
+    def device_bytes(
+        self,
+        trains: bool,
+        micro_batch_tokens: int,
+        bf16: bool = False,
+        ranks: int = 1,
+        error_on_host: bool = False,
+        checkpointed: bool = False,
+    ) -> int:
+        """On one device: parameters and gradients; for a miner also its moments and the error feedback."""
+        state = 2 * self.model_bytes
+        if trains:
+            state += self.state_bytes - (self.model_bytes if error_on_host else 0)
+        # Sharded, only the layers in use are whole, with their gradients. In bf16 those take half as much,
+        # and the fp32 copy in which gradients are summed over ranks takes the other half.
+        in_use = 2 * self.unsharded_bytes if ranks > 1 else 0
+        # The backward pass adds two gradients of the logits in fp32, and any layer that it computes again.
+        backward = 2 * FP32 * self.vocabulary + (self._layer_bytes(bf16, ranks) if checkpointed else 0)
+        passing = self.forward_bytes(micro_batch_tokens, bf16, ranks, checkpointed)
+        passing += micro_batch_tokens * backward
+        stepping = self.muon_scratch_bytes if trains else 0
+        return state // ranks + in_use + max(passing, stepping)  # Muon steps between the passes
+
+    def host_bytes(self, trains: bool, scored: int, gpu: bool, ranks: int = 1) -> int:
+        """For one rank, besides its device's share: payloads, a miner's master copy, and a spare copy while a
+        checkpoint loads.
+
+        A miner on a GPU also brings its state to the host to save them.
+        """
+        copies = self.model_bytes + trains * (self.state_bytes if gpu else self.model_bytes)
+        payloads = self.gathered + (1 if trains else scored)
+        return RUNTIME_BYTES + copies // ranks + 2 * payloads * self.payload_bytes
+
+    def disk_bytes(self, trains: bool, scored: int, checkpoint_steps: int) -> int:
+        """A file is written beside the one that it replaces, so states and checkpoints count twice.
+
+        A miner keeps its state and its update. A validator keeps its latest checkpoint, and the updates that
+        it has mirrored since. The next window may bring more before it deletes the old ones.
+        """
+        if trains:
+            return RECORDS_BYTES + 2 * (self.state_bytes + self.payload_bytes)
+        mirrored = (checkpoint_steps + 1) * (self.gathered + scored) * self.payload_bytes
+        return RECORDS_BYTES + 2 * self.model_bytes + mirrored
+
+    def _layer_bytes(self, bf16: bool, ranks: int) -> int:
+        """A token's activations in one layer. About half of those of the width have the residual's type."""
+        value = BF16 if bf16 else FP32
+        of_width = WIDTH_ACTIVATIONS * self.width * (_residual_bytes(bf16, ranks) + value) // 2
+        return of_width + MLP_ACTIVATIONS * self.mlp_width * value
+
+
+def _residual_bytes(bf16: bool, ranks: int) -> int:
+    """Of a value in the residual stream. Autocast leaves it fp32, but FSDP gathers the embeddings in bf16."""
+    return BF16 if bf16 and ranks > 1 else FP32

@@ -1,0 +1,114 @@
+"""Whether the miners had their chance in a window. If they may not have had, their failures go unrecorded.
+
+Miners begin, try again and upload as blocks become final, and the chain does not record when that was.
+So a validator can vouch only for the finality that it saw itself.
+"""
+
+import math
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from gauntlet.evidence import Code, Verdict
+from neurons.chain import Chain, ChainError
+from neurons.common.errors import Outage
+from neurons.consensus.peers import CANARY_READS, PeerClient
+from neurons.protocol.windows import FINALITY_BLOCKS, Window
+
+ABSENCES = Code.MISSED, Code.LATE, Code.UNSERVED, Code.STALE
+REMEMBERED_WAITS = 64  # a window has about eight; to forget one only makes us more lenient
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wait:
+    final_before: int
+    final_after: int
+    head_after: float  # infinite if it could not be read
+
+
+class HealthMonitor:
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self._waits = deque[Wait](maxlen=REMEMBERED_WAITS)
+        self._failure: tuple[int, str] | None = None  # the last window in which we saw one, and what it was
+        self._arrived_in: int | None = None  # the last window that we took part in
+        self._unbroken = False  # whether we came to it straight from the one before
+        self._blind_in: int | None = None  # the last window that we cannot speak for
+        self._excused_in: int | None = None  # the last window that went unrecorded for that reason
+
+    def wait(self, block: int) -> Iterator[int]:
+        """Yields the block, and notes how far finality had come before and after the wait."""
+        before, head = -1, math.inf
+        with suppress(ChainError):
+            before = self.chain.finalized()
+        yield block
+        after = max(before, block)
+        with suppress(ChainError):
+            if before < block:  # after a stall, finality jumps past the block that we waited for
+                after = max(self.chain.finalized(), block)
+            head = self.chain.head()
+        self._waits.append(Wait(final_before=before, final_after=after, head_after=head))
+
+    def saw(self, window: Window, failure: str) -> None:
+        self._failure = window.number, failure
+
+    @contextmanager
+    def minding(self, window: Window) -> Iterator[None]:
+        """What we still cannot fetch by midway, miners may not have had in time either."""
+        try:
+            yield
+        except Outage:
+            if self.chain.head() >= window.midway:
+                self.saw(window, "the last step or our bucket was hard to read")
+            raise
+
+    def arrive(self, window: Window, last_recorded: int, head_inferred: bool) -> None:
+        caught_up = any(wait.final_before < wait.final_after for wait in self._waits)
+        self._unbroken = caught_up and self._arrived_in == window.number - 1
+        self._arrived_in = window.number
+        late = not self._unbroken and self.chain.head() > window.midway
+        if late and last_recorded < window.number - 2:  # longer than a restart, so perhaps with our bucket
+            self.saw(window, "we were away")
+        if late or head_inferred:
+            self._blind_in = window.number
+
+    def watch(self, window: Window, peer_client: PeerClient) -> Iterator[int]:
+        """Until the reveal. Miners need our bucket for the step, and finality to train and to upload."""
+        for block in (window.open + window.midway) // 2, window.midway, window.commit:
+            yield block
+            if 2 * peer_client.canary_losses() > CANARY_READS:  # miners' retries make up for fewer
+                self.saw(window, "our bucket could not be read")
+        yield window.reveal
+
+        self._expect_final(window, window.open, by=window.midway, purpose="to begin")
+        # A miner that could not fetch the step tries again only when another block becomes final.
+        last_try = max((window.midway + window.commit) // 2, window.midway + FINALITY_BLOCKS + 1)
+        self._expect_final(window, window.midway, by=last_try, purpose="to fetch the step and train")
+        # We read the uploads now, so miners must have had half of the phase before this block.
+        uploads_from = self.chain.head() - (window.reveal - window.commit) / 2
+        self._expect_final(window, window.commit, by=uploads_from, purpose="to upload")
+
+    def require_fair(
+        self, window: Window, verdicts: Mapping[str, Verdict], expected: Collection[str]
+    ) -> None:
+        """`expected` are the miners that sealed, or that passed in our last record."""
+        absent = sum(verdicts[hotkey].code in ABSENCES for hotkey in expected)
+        if absent and self._failure and self._failure[0] == window.number:
+            raise Outage(f"{self._failure[1]}, which may be why a miner failed, so we give no verdicts")
+        if absent and self._blind_in == window.number and 2 * absent >= len(expected):
+            self._excused_in = window.number
+            raise Outage("half the miners failed, and we cannot tell why, so we give no verdicts")
+
+    def _expect_final(self, window: Window, block: int, by: float, purpose: str) -> None:
+        """Note a failure unless we know that `block` was final while the head was `by` or less."""
+        if any(wait.final_after >= block and wait.head_after <= by for wait in self._waits):
+            return
+        if any(wait.final_before < block <= wait.final_after for wait in self._waits):
+            self.saw(window, f"block {block} was final too late for miners {purpose}")
+        elif not self._unbroken:
+            self.saw(window, f"we were away, and cannot tell if finality left miners time {purpose}")
+        elif self._excused_in != window.number - 1:
+            # We were still scoring the last window. A slow validator always is, so miners who fail on
+            # purpose must not be able to stop its records: it takes half of them, and never twice running.
+            self._blind_in = window.number

@@ -1,0 +1,109 @@
+"""The demo, as a user runs it."""
+
+import shlex
+import subprocess
+
+import pytest
+
+from neurons.cli.demo import STRATEGY_NAMES, parse_field
+from neurons.sandbox.strategies import STRATEGIES
+from tests.cli.cli import gauntlet_json, modules_after, printed_json
+
+
+@pytest.mark.slow
+def test_the_default_demo_trains_pays_the_honest_and_replays(tmp_path):
+    demo = gauntlet_json("demo", cwd=tmp_path)
+    assert demo["loss_start"] - demo["loss_end"] >= 2
+    assert demo["in_sync"] is True
+    assert [m["strategy"] for m in demo["miners"]] == ["honest"] * 4 + [
+        "noise",
+        "copier",
+        "late",
+        "stale",
+        "lazy",
+    ]
+    assert all(miner["pay_share"] > 0.15 for miner in demo["miners"][:4])
+    assert sum(miner["pay_share"] for miner in demo["miners"][4:]) < 0.03
+
+    replay = gauntlet_json("replay", "runs/demo-1", cwd=tmp_path)
+    assert (replay["matches"], replay["windows"]) == (True, demo["windows"])
+    assert [(m["hotkey"], m["pay_share"]) for m in replay["miners"]] == [
+        (m["hotkey"], m["pay_share"]) for m in demo["miners"]
+    ]
+
+
+def test_the_same_seed_gives_the_same_losses_and_pay(tmp_path, here):
+    (tmp_path / "my text.txt").write_text(" ".join(f"{n} squared is {n * n}." for n in range(9000)))
+    options = "demo", "--windows", 2, "--miners", "honest,lazy", "--data", "my text.txt", "--seed"
+    first = gauntlet_json(*options, 7, cwd=tmp_path)
+    again, other = (printed_json(here(*options, seed, "--json")) for seed in (7, 8))
+    assert [run.pop("out") for run in (first, again, other)] == ["runs/demo-1", "runs/demo-2", "runs/demo-3"]
+    assert all((tmp_path / run.pop("report")).is_file() for run in (first, again, other))
+    assert first == again
+    assert first["loss_end"] != other["loss_end"]
+
+
+def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp_path, here, book):
+    out = tmp_path / "[red]é {x} 'out'"
+    options = "--miners", "honest=2,late", "--policy", "paper", "--data", book, "--out", out
+    done = here("demo", "--windows", 2, *options)
+    assert (done.returncode, done.stderr) == (0, "")
+    for expected in (
+        "window 2/2",
+        "own-work score",
+        "sealed after the deadline in 2 of 2",
+        "kB dense in fp32",
+    ):
+        assert expected in done.stdout
+    replayed = subprocess.run(shlex.split(done.stdout.splitlines()[-1]), capture_output=True, text=True)
+    assert "Every weight matches exactly" in replayed.stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--miners", "honest=2,wizard=1"], "names 'wizard'; choose from honest, noise"),
+        (["--miners", "honest=two"], "write a whole number"),
+        (["--miners", "honest=-1"], "write a whole number"),
+        (["--miners", "honest=0"], "has 0 miners"),
+        (["--miners", "honest=300"], "give 1 to 254"),
+        (["--windows", "0"], "--windows"),
+        (["--seed", "x"], "--seed"),
+        (["--policy", "generous"], "choose hardened or paper"),
+        (["--data", "absent\x1b[2J.txt"], "absent\\x1b[2J.txt does not exist"),
+        (["--data", "empty"], "there is no text in empty"),
+        (["--data", "full/binary"], "binary and compressed files"),
+        (["--data", "small.txt"], "small.txt is too small"),
+        (["--out", "full"], "already exists and is not empty"),
+        (["--out", "small.txt"], "is a file"),
+        (["--out", "small.txt/below"], "small.txt is a file"),
+    ],
+)
+def test_bad_input_gets_one_message_and_nothing_is_touched(tmp_path, here, args, message):
+    for folder in ("empty", "full"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "full/binary").write_bytes(bytes(range(256)))
+    (tmp_path / "small.txt").write_text("Too short.")
+    before = sorted(tmp_path.rglob("*"))
+    done = here("demo", "--json", *args)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr.splitlines()[-1]
+    assert done.stderr.count("Error") == 1
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_field_may_be_typed_loosely():
+    assert parse_field(" Honest = 2, noise ,honest=1,late=0,") == ["honest", "honest", "noise", "honest"]
+    assert tuple(STRATEGIES) == STRATEGY_NAMES
+
+
+def test_help_imports_nothing_slow():
+    modules = modules_after("--help")
+    assert "typer" in modules
+    assert not modules & {"torch", "numpy", "pydantic", "bittensor", "transformers", "numba"}
+
+
+def test_the_table_lists_a_miner_that_never_sealed(here, book):
+    done = here("demo", "--windows", 1, "--miners", "copier", "--data", book)
+    assert "sealed nothing in 1 of 1 windows" in done.stdout
+    assert "100.0%" in next(line for line in done.stdout.splitlines() if "burned" in line)

@@ -1,0 +1,46 @@
+"""`gauntlet localnet` leaves nothing running. `.ci/run` plays a whole one."""
+
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from tests import servers
+from tests.cli.cli import GAUNTLET
+from tests.nodes.harness import corpus
+
+
+def test_it_stops_all_that_it_started_and_keeps_the_buckets_of_a_killed_minio():
+    servers.minio_binary(), servers.metadata_file()
+    Path("book.txt").write_text("\n".join(corpus().texts), "utf-8")
+    argv = [GAUNTLET, "localnet", "--miners", "honest", "--data", "book.txt", "--out", "a {b} é"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            assert any("miner --env-file 'a {b} é/guest.env'" in line for line in process.stdout)
+            while "Joined" not in Path("a {b} é/logs/miner-1.jsonl").read_text():
+                assert process.poll() is None
+                time.sleep(0.1)
+            children = psutil.Process(process.pid).children(recursive=True)
+            roles = {word: child for child in children for word in child.cmdline()}
+            assert roles.keys() >= {"miner", "validator", "server"}
+            assert int(Path("a {b} é/pids/minio.pid").read_text()) == roles["server"].pid
+            scratch = Path(roles["server"].cmdline()[-1]).parent
+            roles["server"].kill()
+            assert any("minio was killed" in line for line in process.stdout)
+            process.send_signal(signal.SIGINT)
+            output = process.stdout.read()
+            assert process.wait() == 130
+        finally:
+            process.kill()
+    assert "Stopped" in output and "Traceback" not in output
+    assert not any(child.is_running() for child in children)
+    assert list(Path("a {b} é/buckets").glob("validator-0/runs/*/manifest.json"))
+    assert not scratch.exists() and not Path("a {b} é/pids").exists()
+
+
+def test_without_its_tools_it_says_how_to_get_them(gauntlet, monkeypatch):
+    monkeypatch.setenv("GAUNTLET_MINIO", "nowhere")
+    done = gauntlet("localnet")
+    assert done.code == 2 and "make localnet" in done.err and not Path("runs").exists()
