@@ -1,20 +1,14 @@
 """What a validator saw in one window. Pay is a function of this and the standings, and of nothing else."""
 
-import base64
 import math
 from enum import StrEnum
 from typing import Annotated, Self
 
-import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+from pydantic import ConfigDict, Field, model_validator
+
+from gauntlet.schema import Count, Digest, Float32s, Frozen, Hotkey
 
 MAX_REASON = 300
-
-
-class Frozen(BaseModel):
-    """Immutable, and strict about what it is built from."""
-
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
 
 
 # The fields that a record stores under another name.
@@ -39,30 +33,15 @@ class Recorded(Frozen):
     )
 
 
-def _unpack(value: object) -> object:
-    if isinstance(value, str):
-        return tuple(np.frombuffer(base64.b64decode(value, validate=True), "<f4").tolist())
-    return value
-
-
-def _pack(values: tuple[float, ...]) -> str:
-    return base64.b64encode(np.array(values, "<f4").tobytes()).decode()
-
-
-Float32s = Annotated[tuple[float, ...], BeforeValidator(_unpack), PlainSerializer(_pack)]
-Count = Annotated[int, Field(ge=0, lt=2**63)]
-Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Hotkey = Annotated[str, Field(pattern=r"^[0-9A-Za-z]{1,64}$")]
-
 Identity = tuple[str, int]  # a hotkey and the block at which it registered; a uid is reused
 
 
 class Code(StrEnum):
     OK = "ok"
-    MISSED = "missed"  # no seal for this window
-    LATE = "late"  # sealed after the deadline
-    UNSERVED = "unserved"  # sealed, but the sealed bytes could not be read
-    MALFORMED = "malformed"  # the sealed bytes are not a signed, valid update
+    MISSED = "missed"  # no commitment for this window
+    LATE = "late"  # committed after the deadline
+    UNSERVED = "unserved"  # committed, but the committed bytes could not be read
+    MALFORMED = "malformed"  # the committed bytes are not a signed, valid update
     COPIED = "copied"  # the update is another hotkey's, or from another window or run
     STALE = "stale"  # trained from a step that is not the head
     OUT_OF_SCALE = "out_of_scale"  # far smaller or larger than the run's optimizer can make
@@ -94,11 +73,11 @@ class Entry(Recorded):
     registered_at: Count
     incentive: Annotated[float, Field(ge=0, le=1)]
     verdict: Verdict
-    committed: Digest | None = None  # what it committed to in time
-    committed_at: Count | None = None  # the block of its seal, in time or not
+    committed: Digest | None = None  # the digest of its header, if it committed in time
+    committed_at: Count | None = None  # the block of its commitment, in time or not
     slices: Count = 0  # of data, as claimed
     size: Count = 0  # of its update, in bytes
-    slope: float | None = None  # on the control sample, if it was screened
+    slope: float | None = None  # the loss's directional derivative along its update, if that was screened
 
     @property
     def identity(self) -> Identity:
@@ -121,12 +100,12 @@ class Trace(Recorded):
     random_after: Float32s  # these three: on each sequence's first quarter, then on each one's last
     assigned_before: Float32s
     assigned_after: Float32s
-    parts: Float32s  # how much steeper the update is on assigned data than on control data
+    parts: Float32s  # how much steeper the update is on assigned data than on random data
     earlier: Earlier | None
 
 
 class Tracing(Recorded):
-    """How a probe's traces were taken."""
+    """How a window's traces were taken."""
 
     parts: Count
     memory_windows: Count
@@ -135,7 +114,7 @@ class Tracing(Recorded):
 
 
 class LossScore(Recorded):
-    """Losses per sequence around a short step along one miner's update."""
+    """Each sequence's loss before and after a short step along one miner's update."""
 
     hotkey: Hotkey
     norm: float
@@ -146,7 +125,7 @@ class LossScore(Recorded):
 
 
 class Measurement(Recorded):
-    """Stage 2: the drawn updates, each scaled to `norm`, and followed for `step` of an outer step."""
+    """One window's LossScores. Each update was scaled to `norm`, and followed for `step` of an outer step."""
 
     step: float
     norm: float
@@ -159,7 +138,7 @@ class Measurement(Recorded):
     def _samples_are_whole(self) -> Self:
         for score in self.scores:
             if not 0 < len(score.random_after) == len(self.random_before):
-                raise ValueError(f"the control sample of {score.hotkey} is empty or uneven")
+                raise ValueError(f"the random sample of {score.hotkey} is empty or uneven")
             if not 0 < len(score.assigned_after) == len(score.assigned_before):
                 raise ValueError(f"the assigned sample of {score.hotkey} is empty or uneven")
             if not self._trace_is_whole(score):
@@ -178,7 +157,7 @@ class Measurement(Recorded):
         )
 
     def gains(self, score: LossScore) -> tuple[list[float], list[float]]:
-        """How far each assigned and each control sequence's loss fell."""
+        """How far each assigned and each random sequence's loss fell."""
         return (
             [a - b for a, b in zip(score.assigned_before, score.assigned_after, strict=True)],
             [a - b for a, b in zip(self.random_before, score.random_after, strict=True)],
@@ -188,7 +167,9 @@ class Measurement(Recorded):
 class Evidence(Recorded):
     entries: tuple[Entry, ...]
     measurement: Measurement
-    others: tuple[Measurement, ...] = ()  # the same draw, measured for another policy
+    others: tuple[Measurement, ...] = ()  # the same miners, measured for another policy
+    # The hotkeys that had passed the fast checks when the gather set was chosen. Records before version 3 lack it.
+    candidates: tuple[Hotkey, ...] | None = None
 
     @model_validator(mode="after")
     def _hotkeys_add_up(self) -> Self:
@@ -199,6 +180,8 @@ class Evidence(Recorded):
                 raise ValueError("a hotkey appears twice")
             if not known.issuperset(drawn):
                 raise ValueError("a hotkey was drawn that has no entry")
+        if not known.issuperset(self.candidates or ()):
+            raise ValueError("a candidate has no entry")
         return self
 
 

@@ -1,11 +1,16 @@
-"""Stage 1: the checks that every miner gets in every window."""
+"""The fast checks (the paper's "fast evaluation"), which every miner gets in every window."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median_low
-from typing import Protocol
+from typing import Protocol, Self
 
 from gauntlet.evidence import PASSED, Code, Verdict
+from gauntlet.policies.base import Rules
+
+MAX_HELD_WINDOWS = 1000  # by when error feedback has sent a value, even if it never decays
+FORGOTTEN = 1e-4  # the share of an update below which error feedback counts as having lost it
 
 
 class Claim(Protocol):
@@ -40,10 +45,10 @@ class Expected:
 
 def check_commitment(committed_at: int | None, deadline: int) -> Verdict:
     if committed_at is None:
-        return Verdict.against(Code.MISSED, f"no seal on chain by block {deadline}")
+        return Verdict.against(Code.MISSED, f"no commitment on chain by block {deadline}")
     if committed_at > deadline:
         return Verdict.against(
-            Code.LATE, f"sealed in block {committed_at}; the deadline was block {deadline}"
+            Code.LATE, f"committed in block {committed_at}; the deadline was block {deadline}"
         )
     return PASSED
 
@@ -72,24 +77,80 @@ def check_claim(claim: Claim, expected: Expected) -> Verdict:
     return PASSED
 
 
-def check_norm(norm: float, least: float, most: float) -> Verdict:
-    """Made once a body is downloaded. Clipping and probing go by the field's median, which is no bound
-    when a miner is alone in a window, or half of the gather set agrees to be tiny or huge.
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The settings of honest training, from which the size of an honest update follows."""
+
+    learning_rate: Callable[[int, int], float]  # by outer step and inner step
+    peak_learning_rate: float
+    inner_steps: int  # H
+    most_inner_steps: int  # the largest H so far, since error feedback outlasts an amendment that lowers it
+    outer_steps: int
+    beta: float  # the decay of error feedback
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleLimits:
+    """How small or large an update may be.
+
+    Clipping and scoring go by the median update. That is no bound when a miner is alone in a window, or when
+    half of the gather set agrees to be tiny or huge.
     """
-    if least <= norm <= most:
+
+    least_norm: float = 0.0
+    most_norm: float = math.inf
+    tensor_ratio: float | None = None  # how far one tensor's values may exceed the median tensor's
+    drift: float = 0.0  # values up to this pass whatever that ratio
+
+    @classmethod
+    def of(cls, policy: Rules, training: Training, applied: int, values: int) -> Self:
+        """For an update of up to this many values, trained after `applied` outer steps."""
+        longer = training.most_inner_steps / training.inner_steps
+        drift = policy.tensor_drift * training.inner_steps * _held_learning_rate(training, applied) * longer
+        if policy.norm_range is None:
+            return cls(tensor_ratio=policy.tensor_ratio, drift=drift)
+        # AdamW moves each value by about the learning rate in a step, and Muon's steps are scaled to match.
+        least, most = (factor * math.sqrt(values) for factor in policy.norm_range)
+        moved = math.fsum(training.learning_rate(applied, step) for step in range(training.inner_steps))
+        # Error feedback still holds what earlier, faster windows left, so the top goes by the peak rate.
+        return cls(
+            least_norm=least * moved,
+            most_norm=most * training.inner_steps * training.peak_learning_rate * longer,
+            tensor_ratio=policy.tensor_ratio,
+            drift=drift,
+        )
+
+
+def check_scale(norm: float, magnitudes: Mapping[str, float], limits: ScaleLimits) -> Verdict:
+    """This check needs the payload. `magnitudes` has the size of each tensor's values."""
+    if not limits.least_norm <= norm <= limits.most_norm:
+        reason = f"its norm is {norm:.3g}, outside {limits.least_norm:.3g} to {limits.most_norm:.3g}"
+        return Verdict.against(Code.OUT_OF_SCALE, reason)
+    if not (limits.tensor_ratio and magnitudes):
         return PASSED
-    return Verdict.against(Code.OUT_OF_SCALE, f"its norm is {norm:.3g}, outside {least:.3g} to {most:.3g}")
+    # AdamW moves most tensors' values by about as much, so the largest is compared with the median.
+    largest = max(magnitudes, key=magnitudes.__getitem__)
+    usual = median_low(magnitudes.values())
+    if magnitudes[largest] <= max(limits.tensor_ratio * usual, limits.drift):
+        return PASSED
+    times = magnitudes[largest] / usual
+    return Verdict.against(Code.OUT_OF_SCALE, f"{largest} is {times:.3g} times as large as its median tensor")
 
 
-def check_shape(magnitudes: Mapping[str, float], ratio: float, drift: float = 0.0) -> Verdict:
-    """AdamW moves most tensors' values by about as much, so an update is its own yardstick.
+def _held_learning_rate(training: Training, applied: int) -> float:
+    """The sum of past learning rates, decayed as error feedback is.
 
-    But a tensor that moves one way in every step piles up in error feedback, so values up to `drift` pass.
+    A value that moves one way in every step, and is never sent, piles up to H times this.
     """
-    if not magnitudes:
-        return PASSED
-    name, usual = max(magnitudes, key=magnitudes.__getitem__), median_low(magnitudes.values())
-    if magnitudes[name] <= max(ratio * usual, drift):
-        return PASSED
-    times = magnitudes[name] / usual
-    return Verdict.against(Code.OUT_OF_SCALE, f"{name} is {times:.3g} times as large as its median tensor")
+
+    def fastest(step: int) -> float:
+        return max(training.learning_rate(step, 0), training.learning_rate(step, training.inner_steps - 1))
+
+    terms = []
+    for age in range(min(training.outer_steps, MAX_HELD_WINDOWS)):
+        kept = training.beta**age
+        if kept <= FORGOTTEN:
+            break
+        # A miner repeats the present rate in each window without a step, so no rate counts as less.
+        terms.append(kept * max(fastest(max(applied - age, 0)), fastest(applied)))
+    return math.fsum(terms)

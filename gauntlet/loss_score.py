@@ -1,22 +1,27 @@
-"""Stage 2: who is scored, and the loss before and after each one's update."""
+"""LossScore (the paper's "primary evaluation"): who is scored, and the loss before and after their updates.
+
+Each update is measured on random data, which ranks it, and on its miner's assigned data, which shows whether
+the miner trained on that. A policy may also ask for traces, which show what the miner did with the data.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from statistics import median_low
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gauntlet import draws
-from gauntlet.evidence import LossScore, Measurement
+from gauntlet.evidence import Code, Earlier, Entry, LossScore, Measurement, Trace, Tracing
 
 MAX_LOSS = 100.0  # nats a token; an update that makes the loss NaN scores this
 
 Sample = Sequence[int]  # sequences, by their numbers in the run's data
+Floats = tuple[float, ...]
 
 
 class Update(Protocol):
@@ -27,27 +32,52 @@ class Update(Protocol):
 U = TypeVar("U", bound=Update, contravariant=True)
 
 
+class Losses(NamedTuple):
+    whole: ArrayLike  # on each sequence
+    ends: ArrayLike = ()  # on each one's first quarter, and then on each one's last; only traces use them
+
+
 class Model(Protocol[U]):
     """The model from which the window's updates were trained."""
 
-    def losses(self, sample: Sample) -> ArrayLike:
-        """One for each sequence."""
+    def losses(self, sample: Sample) -> Losses: ...
 
-    def moved(self, update: U, scale: float) -> AbstractContextManager[None]:
+    def with_update(self, update: U, scale: float) -> AbstractContextManager[None]:
         """Inside, θ is θ − scale·α·update, where α is the outer rate. Afterwards it is exactly θ again."""
 
     def gradient(self, sample: Sample) -> Callable[[U], float]:
         """The dot product of the sample's mean gradient with an update."""
+
+    def part_slopes(self, sample: Sample, parts: int) -> Callable[[U], list[float]]:
+        """For each part of the model, the sample's gradient dotted with that part's unit update."""
 
 
 class MeasurementError(Exception):
     """The validator could not measure. That is no miner's fault."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TraceMethod:
+    parts: int
+    memory_windows: int
+    sample: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PastWindow:
+    """A window in which a miner passed the fast checks."""
+
+    window: int
+    data_seed: str
+    slices: int
+    applied: int
+
+
 @dataclass(frozen=True)
 class Samples:
-    control: Sample  # assigned to nobody
+    random: Sample  # assigned to nobody
     assigned: Mapping[str, Sample]
+    earlier: Mapping[str, tuple[PastWindow, Sample]] = field(default_factory=dict)  # for traces
 
 
 def order(registered_at: Mapping[str, int], new_since: int, seed: str) -> list[str]:
@@ -58,15 +88,56 @@ def order(registered_at: Mapping[str, int], new_since: int, seed: str) -> list[s
     return list(dict.fromkeys(turns))
 
 
-def draw(order: Iterable[str], present: Callable[[str], bool], places: int) -> list[str]:
-    """The start of the order. An absent miner is drawn too, but takes no place, since it takes no time."""
+def draw(entries: Iterable[Entry], scored: int, new_since: int, seed: str) -> list[str]:
+    """The miners to score, in order. `scored` of them have a valid header."""
+    # The chain decides who committed, so every validator has the same order.
+    committed = {entry.hotkey: entry for entry in entries if entry.committed}
+    registered_at = {hotkey: entry.registered_at for hotkey, entry in committed.items()}
     drawn = []
-    for hotkey in order:
-        if places == 0:
+    for hotkey in order(registered_at, new_since, seed):
+        if scored == 0:
             break
-        drawn.append(hotkey)
-        places -= present(hotkey)
+        entry = committed[hotkey]
+        # An entry has slices only if its header passed. A header that fails was committed before the draw,
+        # so its miner is not hiding and sits out. One that serves none is drawn, but takes no time or place.
+        if entry.slices:
+            scored -= 1
+        if entry.slices or entry.verdict.code is Code.UNSERVED:
+            drawn.append(hotkey)
     return drawn
+
+
+def draw_fault(
+    entries: Iterable[Entry], measurement: Measurement, drawn: list[str]
+) -> tuple[str, str] | None:
+    """A miner whom the measurement treats otherwise than the draw demands, and how.
+
+    A validator may run out of time before the end of the draw, but may not skip anyone.
+    """
+    covered = {*(score.hotkey for score in measurement.scores), *measurement.no_shows}
+    if undrawn := covered.difference(drawn):
+        return min(undrawn), "was scored or is a no-show, but was not drawn"
+    passed = {entry.hotkey for entry in entries if entry.verdict.ok}
+    for hotkey in drawn[: len(covered)]:
+        if hotkey not in covered:
+            return hotkey, "was drawn, but left out"
+        if hotkey in passed and hotkey in measurement.no_shows:
+            return hotkey, "is a no-show, although its update passed"
+        if hotkey not in passed and hotkey not in measurement.no_shows:
+            return hotkey, "was scored, although its update failed"
+    return None
+
+
+def memory_window(past: Sequence[PastWindow], method: TraceMethod, same_data: range) -> PastWindow | None:
+    """The window whose data a miner's error feedback should still show. `past` is its own, latest first.
+
+    Only its own windows count, since error feedback does not age while a miner sits out. `same_data` has
+    the steps that use today's data: against a random sample of other data, a miner would seem to have forgotten.
+    """
+    if len(past) < method.memory_windows:
+        return None
+    window = past[method.memory_windows - 1]
+    return window if window.applied in same_data else None
 
 
 def slope(dot: Callable[[U], float], update: U) -> float:
@@ -77,18 +148,34 @@ def slope(dot: Callable[[U], float], update: U) -> float:
     return value
 
 
+def common_norm(gathered: Sequence[Update], drawn: Sequence[Update]) -> float:
+    """Every update is measured at one norm, so that scaling it up buys nothing.
+
+    The gathered ones set it if they can: a crowd of new hotkeys could fill the draw, and pick a norm at which
+    nobody shows any work.
+    """
+    for updates in gathered, drawn:
+        if norms := [update.norm for update in updates if update.norm]:
+            return median_low(norms)
+    return 0.0
+
+
 def measure(
     model: Model[U],
     drawn: Sequence[str],
     updates: Mapping[str, U],
     samples: Samples,
     step: float,
-    gathered: Sequence[U] = (),
+    norm: float,
+    traces: TraceMethod | None = None,
     in_time: Callable[[], bool] = lambda: True,
 ) -> Measurement:
-    """Score the drawn miners in order, while there is time. One that has no update forfeits."""
-    norm = common_norm(gathered, [updates[hotkey] for hotkey in drawn if hotkey in updates])
-    random_before = _before(model, samples.control)
+    """L(θ) and L(θ − step·α·Δ) for each drawn miner, in order, while there is time.
+
+    Each update Δ is first scaled to `norm`. A miner that has none is a no-show.
+    """
+    random_before, random_ends = _before(model, samples.random)
+    random_slopes = _part_slopes(model, samples.random, traces.parts, updates) if traces else {}
     scores, no_shows = [], []
     for hotkey in drawn:
         if not in_time():
@@ -97,11 +184,22 @@ def measure(
             no_shows.append(hotkey)
             continue
         update, assigned = updates[hotkey], samples.assigned[hotkey]
-        assigned_before = _before(model, assigned)
-        with model.moved(update, step * norm / update.norm if update.norm else 0.0):
-            random_after, assigned_after = (
-                capped(model.losses(samples.control)),
-                capped(model.losses(assigned)),
+        past, earlier = samples.earlier.get(hotkey, (None, ()))
+        assigned_before, assigned_ends = _before(model, assigned)
+        earlier_before, _ = _before(model, earlier) if past else ((), ())
+        with model.with_update(update, step * norm / update.norm if update.norm else 0.0):
+            random_after, random_ends_after = _after(model, samples.random)
+            assigned_after, assigned_ends_after = _after(model, assigned)
+            earlier_after, _ = _after(model, earlier) if past else ((), ())
+        trace = None
+        if traces:
+            slopes = _part_slopes(model, assigned[: traces.sample], traces.parts, {hotkey: update})[hotkey]
+            trace = Trace(
+                random_after=random_ends_after,
+                assigned_before=assigned_ends,
+                assigned_after=assigned_ends_after,
+                parts=tuple(np.subtract(slopes, random_slopes[hotkey]).astype(np.float32).tolist()),
+                earlier=_earlier(past, earlier_before, earlier_after) if past else None,
             )
         scores.append(
             LossScore(
@@ -110,36 +208,52 @@ def measure(
                 random_after=random_after,
                 assigned_before=assigned_before,
                 assigned_after=assigned_after,
+                trace=trace,
             )
         )
     return Measurement(
-        step=step, norm=norm, random_before=random_before, scores=tuple(scores), no_shows=tuple(no_shows)
+        step=step,
+        norm=norm,
+        random_before=random_before,
+        scores=tuple(scores),
+        no_shows=tuple(no_shows),
+        tracing=Tracing(**vars(traces), random_before=random_ends) if traces else None,
     )
 
 
-def common_norm(gathered: Sequence[Update], drawn: Sequence[Update]) -> float:
-    """Every update is probed at one norm, so that scaling it up buys nothing. The gathered ones set it
-    if they can: a crowd of new hotkeys could fill the draw, and pick a norm at which nobody proves work.
-    """
-    trusted, everyone = ([update.norm for update in field if update.norm] for field in (gathered, drawn))
-    return median_low(trusted or everyone or [0.0])
-
-
-def _before(model: Model[U], sample: Sample) -> tuple[float, ...]:
+def _before(model: Model[U], sample: Sample) -> tuple[Floats, Floats]:
     if not sample:
         raise MeasurementError("a scoring sample is empty")
-    return baseline(model.losses(sample))
-
-
-def baseline(losses: ArrayLike) -> tuple[float, ...]:
-    if not np.isfinite(losses).all():
+    whole, ends = model.losses(sample)
+    if not (np.isfinite(whole).all() and np.isfinite(ends).all()):
         raise MeasurementError("the model's own loss is not finite")
-    return capped(losses)
+    return _capped(whole), _capped(ends)
 
 
-def capped(losses: ArrayLike) -> tuple[float, ...]:
-    """Rounded to float32, as a record stores them, so that replay folds the very same numbers."""
+def _after(model: Model[U], sample: Sample) -> tuple[Floats, Floats]:
+    whole, ends = model.losses(sample)
+    return _capped(whole), _capped(ends)
+
+
+def _capped(losses: ArrayLike) -> Floats:
+    """They are rounded to float32, as a record stores them, so that replay folds the very same numbers."""
     values = np.asarray(losses, np.float64)
-    return tuple(
-        np.where(np.isfinite(values), values.clip(0, MAX_LOSS), MAX_LOSS).astype(np.float32).tolist()
+    capped = np.where(np.isfinite(values), values.clip(0, MAX_LOSS), MAX_LOSS)
+    return tuple(capped.astype(np.float32).tolist())
+
+
+def _part_slopes(
+    model: Model[U], sample: Sample, parts: int, updates: Mapping[str, U]
+) -> dict[str, list[float]]:
+    """It takes all the updates at once, so that only one gradient is held at a time."""
+    slopes_of = model.part_slopes(sample, parts)
+    slopes = {hotkey: slopes_of(update) for hotkey, update in updates.items()}
+    if not np.isfinite(list(slopes.values())).all():
+        raise MeasurementError("the model's gradient is not finite")
+    return slopes
+
+
+def _earlier(past: PastWindow, before: Floats, after: Floats) -> Earlier:
+    return Earlier(
+        window=past.window, data_seed=past.data_seed, slices=past.slices, before=before, after=after
     )

@@ -1,9 +1,11 @@
-"""The fold that validators and replay share: standings and a window's evidence in, weights out."""
+"""From a window's evidence to weights. Validators and replay both work out pay here."""
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from gauntlet.evidence import Evidence
+from gauntlet.evidence import Evidence, Identity
 from gauntlet.policies.base import PeerScore, Rules, Standing, Standings
 
 # Weights are rounded, so that the last bit of a machine's exp or tanh does not reach a record.
@@ -13,25 +15,55 @@ NOTHING = 1e-100  # points; a score that decays for weeks would overflow the div
 
 @dataclass(frozen=True)
 class Payout:
-    standings: Standings
-    peer_scores: dict[str, PeerScore]
-    weights: dict[str, float]  # by hotkey, without zeros; with `burned` they sum to 1
-    burned: float
+    standings: Standings = field(default_factory=dict)
+    peer_scores: dict[str, PeerScore] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)  # by hotkey; with `burned` they sum to 1
+    burned: float = 0.0
 
 
-def settle(rules: Rules, standings: Standings, evidence: Evidence, burn: float = 0.0) -> Payout:
-    """`burn` is a share that the owner withholds, beyond what nobody earns."""
+def settle(policy: Rules, standings: Standings, evidence: Evidence, burn: float = 0.0) -> Payout:
+    """Update the ratings, score each miner, and share out one window's pay.
+
+    `burn` is a share that the owner withholds, beyond what nobody earns.
+    """
     # Starting from the entries drops whoever has left the subnet, and gives a new registration nothing.
-    identities, fresh = [entry.identity for entry in evidence.entries], Standing()
-    before = {identity[0]: standings.get(identity, fresh) for identity in identities}
-    after = rules.update(before, evidence)
-    peer_scores = rules.peer_scores(after, evidence)
-    earned = math.fsum(peer_score.points for peer_score in peer_scores.values())
-    rate = (1 - burn) / max(earned, rules.full_pay_points) if earned > NOTHING else 0.0
-    shares = {hotkey: round(rate * peer_score.points, DIGITS) for hotkey, peer_score in peer_scores.items()}
+    new = Standing()
+    before = {entry.hotkey: standings.get(entry.identity, new) for entry in evidence.entries}
+    after = policy.update(before, evidence)
+    peer_scores = policy.peer_scores(after, evidence)
+    earned = math.fsum(score.points for score in peer_scores.values())
+    rate = (1 - burn) / max(earned, policy.full_pay_points) if earned > NOTHING else 0.0
+    shares = {hotkey: round(rate * score.points, DIGITS) for hotkey, score in peer_scores.items()}
     return Payout(
-        standings={identity: after[identity[0]] for identity in identities},
+        standings={entry.identity: after[entry.hotkey] for entry in evidence.entries},
         peer_scores=peer_scores,
         weights={hotkey: share for hotkey, share in shares.items() if share},
         burned=abs(round(1 - rate * earned, DIGITS)),  # never −0.0
     )
+
+
+@dataclass(frozen=True)
+class WindowPay:
+    shares: Mapping[Identity, float]
+    burned: float
+
+
+ALL_BURNED = WindowPay(shares={}, burned=1.0)
+
+
+def chain_weights(
+    epoch: Sequence[WindowPay], uids: Mapping[Identity, int], burn_uid: int | None
+) -> dict[int, float]:
+    """The mean pay over an epoch's windows, by uid.
+
+    The chain pays an epoch by the last weights that it got. Were those one window's, a miner could work in
+    that window alone.
+    """
+    weights = defaultdict[int, float](float)
+    for window in epoch:
+        for identity, share in window.shares.items():
+            if identity in uids:  # Otherwise its uid may be someone else's by now.
+                weights[uids[identity]] += share / len(epoch)
+        if window.burned and burn_uid is not None:
+            weights[burn_uid] += window.burned / len(epoch)
+    return dict(weights)

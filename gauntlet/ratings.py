@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from openskill.models import PlackettLuce
 
-FORFEIT = -math.inf
+NO_SHOW = -math.inf  # the gain of a miner that was drawn, but served no valid update
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ def play(
     after = {}
     for player, (rated,) in zip(players, model.rate(teams, ranks=ranks), strict=True):
         old, new = ratings[player], Rating(rated.mu, rated.sigma)
-        # A forfeit must not gain from a tie in last place, nor from the smaller sigma of one more match.
-        after[player] = Rating(min(old.mu, new.mu), old.sigma) if gains[player] == FORFEIT else new
+        # A no-show must not gain from a tie in last place, nor from the smaller sigma of one more match.
+        after[player] = Rating(min(old.mu, new.mu), old.sigma) if gains[player] == NO_SHOW else new
     return after
 
 

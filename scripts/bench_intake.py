@@ -17,6 +17,7 @@ import sparseloco
 from gauntlet.evidence import Code
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.common.errors import Outage, UserError
+from neurons.common.stopwatch import Stopwatch
 from neurons.consensus.peers import CANARY, PeerClient
 from neurons.owner import config, sizing
 from neurons.owner.amend import ANY_LINK_MBPS
@@ -92,7 +93,7 @@ class Field:
                 began = time.monotonic()
                 connection = chain.connect(self.owner.ss58_address)
                 submissions = Submissions(
-                    peer_client, connection, window, {self.run.id: self.sync}, applied=0
+                    peer_client, connection, window, {self.run.id: self.sync}, 0, Stopwatch()
                 )
                 submissions.check_headers()
                 seconds = time.monotonic() - began

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 from bittensor.sp_core import Keypair
 
-from gauntlet import selection
+from gauntlet import loss_score, selection
 from gauntlet.evidence import (
     PASSED,
     Code,
@@ -29,9 +29,8 @@ from gauntlet.evidence import (
     Tracing,
     Verdict,
 )
-from gauntlet.payout import settle
+from gauntlet.payout import Payout, settle
 from gauntlet.policies import LATEST, Policy
-from gauntlet.policies.base import Standings
 from neurons.protocol import paths
 from neurons.protocol.documents import Signed, Signer, sha256, sign
 from neurons.protocol.manifest import DataSpec, InnerSpec, Manifest, ModelSpec, OuterSpec, ShardSpec
@@ -73,29 +72,38 @@ class Field:
     def __init__(self, miners: int, policy: Policy, seed: int) -> None:
         self.policy, self.rng = policy, np.random.default_rng(seed)
         self.members = [
-            Member(_key(seed, f"miner-{i}").ss58_address, 2 + i, 1 + (i % 7 == 3), *KINDS[i * 5 % len(KINDS)])
+            Member(
+                hotkey_of(seed, f"miner-{i}").ss58_address,
+                2 + i,
+                1 + (i % 7 == 3),
+                *KINDS[i * 5 % len(KINDS)],
+            )
             for i in range(miners)
         ]
         self.incentives: dict[str, float] = {}
 
-    def evidence(self, window: Window, loss: float) -> Evidence:
+    def evidence(self, manifest: Manifest, number: int, loss: float, last: Payout) -> Evidence:
+        """It keeps the rules of ranking and of the draw, given the validator's last payout."""
+        window = manifest.timing.window(number)
+        seed = digest(window.reveal)
         faults = self.rng.random(len(self.members)) < [member.fault_chance for member in self.members]
         passed = {m.hotkey: m for m, failed in zip(self.members, faults, strict=True) if not failed}
-        line = selection.line_up({h: self.incentives.get(h, 0.0) for h in passed}, _digest(window.reveal))
-        slopes = selection.examine(
-            line,
+        unscreened = [self._entry(member, member.hotkey in passed, window) for member in self.members]
+        ranking = selection.rank([entry for entry in unscreened if entry.verdict.ok], self.policy, last, seed)
+        slopes = selection.fill_slots(
+            ranking,
             GATHERED,
             self.policy.screen,
             lambda hotkeys: {h: self.rng.normal(passed[h].work, 0.05) for h in hotkeys},
         )
-        entries = tuple(
-            self._entry(m, m.hotkey in passed, window, slopes.get(m.hotkey)) for m in self.members
-        )
-        drawn = [passed[line[i]] for i in self.rng.permutation(len(line))[: self.policy.scored]]
-        no_shows = tuple(entry.hotkey for entry in entries if entry.verdict.code is Code.UNSERVED)[:1]
-        return Evidence(entries=entries, measurement=self._probe(drawn, no_shows, window.number, loss))
+        entries = tuple(entry.model_copy(update={"slope": slopes.get(entry.hotkey)}) for entry in unscreened)
+        drawn = loss_score.draw(entries, self.policy.scored, manifest.new_since(number), seed)
+        scored = [passed[hotkey] for hotkey in drawn if hotkey in passed]
+        no_shows = tuple(hotkey for hotkey in drawn if hotkey not in passed)
+        measurement = self._measurement(scored, no_shows, number, loss)
+        return Evidence(entries=entries, measurement=measurement, candidates=tuple(passed))
 
-    def _entry(self, member: Member, passed: bool, window: Window, slope: float | None) -> Entry:
+    def _entry(self, member: Member, passed: bool, window: Window) -> Entry:
         code = Code.OK if passed else member.fault
         return Entry(
             hotkey=member.hotkey,
@@ -103,14 +111,13 @@ class Field:
             registered_at=0,
             incentive=self.incentives.get(member.hotkey, 0.0),
             verdict=PASSED if passed else Verdict.against(code, f"a made-up fault: {code}"),
-            committed=None if code in (Code.MISSED, Code.LATE) else _digest(window.number, member.hotkey),
+            committed=None if code in (Code.MISSED, Code.LATE) else digest(window.number, member.hotkey),
             committed_at=None if code is Code.MISSED else window.commit + (1 if code is Code.LATE else -2),
             slices=member.slices * passed,
             size=int(self.rng.integers(4_000_000, 4_010_000)) * passed,
-            slope=slope,
         )
 
-    def _probe(
+    def _measurement(
         self, drawn: Sequence[Member], no_shows: tuple[str, ...], window: int, loss: float
     ) -> Measurement:
         control, ends, method = self._losses(loss), self._losses(loss, ENDS), self.policy.trace_method
@@ -143,7 +150,7 @@ class Field:
         if (then := window - method.memory_windows) >= 0:
             after = self._lowered(old, 2 * member.work)
             earlier = Earlier(
-                window=then, data_seed=_digest("data", then), slices=member.slices, before=old, after=after
+                window=then, data_seed=digest("data", then), slices=member.slices, before=old, after=after
             )
         return Trace(
             random_after=self._lowered(ends, member.work),
@@ -165,17 +172,17 @@ def write(
 ) -> Path:
     """A validator's manifest, tip and records, in `folder`. Fewer windows give the start of the same run."""
     policy = (policy or LATEST["hardened"]).model_copy(update={"scored": scored})
-    key, manifest = _key(seed, "validator"), _manifest(miners, policy, seed)
+    key, manifest = hotkey_of(seed, "validator"), signed_manifest(miners, policy, seed)
     (folder / paths.RECORDS).mkdir(parents=True, exist_ok=True)
     (folder / paths.MANIFEST).write_bytes(manifest.data)
     field, epoch = Field(miners, policy, seed), Counter[str]()
-    standings: Standings = {}
+    payout = Payout()
     link, parent, applied = None, manifest.digest, 0
     for number in range(windows):
         window, loss = TIMING.window(number), 3 + 7 / math.sqrt(1 + number / 20)
-        evidence = field.evidence(window, loss)
-        payout = settle(policy, standings, evidence)
-        step = _step(evidence, window, policy, parent, applied)
+        evidence = field.evidence(manifest.doc, number, loss, payout)
+        payout = settle(policy, payout.standings, evidence)
+        step = proposed_step(evidence, window, policy, parent, applied)
         record = Record(
             run=manifest.digest,
             validator=key.ss58_address,
@@ -183,9 +190,9 @@ def write(
             window=number,
             previous=link,
             missed=(),
-            data_seed=_digest("data", number),
-            commit_hash=_digest(window.commit),
-            reveal_hash=_digest(window.reveal),
+            data_seed=digest("data", number),
+            commit_hash=digest(window.commit),
+            reveal_hash=digest(window.reveal),
             policy=policy,
             evidence=evidence,
             loss=loss,
@@ -196,7 +203,7 @@ def write(
         )
         signed = sign(record, key)
         (folder / paths.RECORDS / paths.record_name(number)).write_bytes(signed.data)
-        link, standings = Link(window=number, digest=signed.digest), payout.standings
+        link = Link(window=number, digest=signed.digest)
         parent, applied = step.digest, applied + bool(step.updates)
         epoch.update(payout.weights)
         if number % EPOCH_WINDOWS == EPOCH_WINDOWS - 1:
@@ -206,24 +213,24 @@ def write(
     return folder
 
 
-def _step(evidence: Evidence, window: Window, policy: Policy, parent: str, applied: int) -> OuterStep:
-    gathered = selection.from_entries(evidence.entries, _digest(window.reveal), GATHERED, policy.screen)
+def proposed_step(evidence: Evidence, window: Window, policy: Policy, parent: str, applied: int) -> OuterStep:
+    gathered = selection.gather_set(evidence.entries, digest(window.reveal), GATHERED, policy.screen)
     return OuterStep(
         parent=parent,
         window=window.number,
-        model=_digest("model", applied),
+        model=digest("model", applied),
         applied=applied,
-        updates=tuple(Contribution(hotkey=h, header=_digest(window.number, h)) for h in gathered),
+        updates=tuple(Contribution(hotkey=h, header=digest(window.number, h)) for h in gathered),
     )
 
 
-def _manifest(miners: int, policy: Policy, seed: int) -> Signed[Manifest]:
-    owner, shard = _key(seed, "owner"), ShardSpec(digest=_digest("shard"), sequences=2**30)
+def signed_manifest(miners: int, policy: Policy, seed: int) -> Signed[Manifest]:
+    owner, shard = hotkey_of(seed, "owner"), ShardSpec(digest=digest("shard"), sequences=2**30)
     data = DataSpec(
-        tokenizer=_digest("tokenizer"),
+        tokenizer=digest("tokenizer"),
         sequence_length=2048,
         shards=(shard,),
-        held_out=ShardSpec(digest=_digest("held out"), sequences=128),
+        held_out=ShardSpec(digest=digest("held out"), sequences=128),
         uids=miners + 2,
         max_slices=2,
     )
@@ -231,7 +238,7 @@ def _manifest(miners: int, policy: Policy, seed: int) -> Signed[Manifest]:
         name="synthetic",
         owner=owner.ss58_address,
         model=ModelSpec(config={}),
-        first_model=_digest("model", 0),
+        first_model=digest("model", 0),
         data=data,
         inner=InnerSpec(steps=15, batch=8, lr=1e-3, warmup_steps=100),
         outer=OuterSpec(steps=100_000, gathered=GATHERED),
@@ -241,12 +248,12 @@ def _manifest(miners: int, policy: Policy, seed: int) -> Signed[Manifest]:
     return sign(manifest, owner)
 
 
-def _key(seed: int, name: str) -> Signer:
-    key: Signer = Keypair.create_from_seed(bytes.fromhex(_digest("synthetic", seed, name)))
+def hotkey_of(seed: int, name: str) -> Signer:
+    key: Signer = Keypair.create_from_seed(bytes.fromhex(digest("synthetic", seed, name)))
     return key
 
 
-def _digest(*labels: object) -> str:
+def digest(*labels: object) -> str:
     return sha256("/".join(map(str, labels)).encode())
 
 

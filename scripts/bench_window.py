@@ -19,9 +19,10 @@ from loguru import logger
 import sparseloco
 from neurons.corpus import text
 from neurons.miner import Miner
-from neurons.node.base import BlockWaits, Node
+from neurons.node.base import Node
+from neurons.node.waits import BlockWaits
 from neurons.owner import config
-from neurons.protocol.run import RunArtifacts
+from neurons.owner.artifacts import RunArtifacts
 from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
 from neurons.sandbox.tiny_run import TinyRun
 from neurons.training.memory_estimate import FP32, size
@@ -79,15 +80,13 @@ def join(subnet: Subnet) -> tuple[Miner, Validator]:
     subnet.register("miner")
     subnet.register("validator", stake=1)
 
-    def needs(name: str) -> tuple[Any, ...]:
-        key = subnet.key(name)
-        return subnet.run, key, subnet.chain.connect(key.ss58_address), subnet.store(name)
-
-    nodes, window = (Miner(*needs("miner")), Validator(*needs("validator"))), subnet.run.manifests.window(0)
+    nodes = Miner(subnet.run, subnet.resources("miner")), Validator(subnet.run, subnet.resources("validator"))
+    window = subnet.run.manifests.window(0)
     subnet.run_until(window.open)
     for node in nodes:
-        node.follow(window)
+        node.sync(window)
         node.stopwatch.report(window.number)
+    nodes[1].checkpoints.finish()
     return nodes
 
 
@@ -97,7 +96,8 @@ def play(subnet: Subnet, nodes: dict[str, Node]) -> dict[str, dict[str, float]]:
     busy = dict.fromkeys(nodes, 0.0)
 
     def turns(name: str) -> BlockWaits:
-        loop = nodes[name].live(stop=1)
+        nodes[name].stop = 1
+        loop = nodes[name].loop()
         while True:
             began = time.monotonic()
             block = next(loop, None)
@@ -114,7 +114,7 @@ def play(subnet: Subnet, nodes: dict[str, Node]) -> dict[str, dict[str, float]]:
     sink = logger.add(hear)
     try:
         for name in nodes:
-            subnet.start(name, turns(name))
+            subnet.start(name, nodes[name], turns(name))
         subnet.run_until(subnet.run.manifests.window(0).close)
     finally:
         logger.remove(sink)
@@ -123,29 +123,29 @@ def play(subnet: Subnet, nodes: dict[str, Node]) -> dict[str, dict[str, float]]:
 
 
 def check(miner: Miner, validator: Validator) -> None:
-    record = validator.record_log.verifier.last
+    record = validator.records.verifier.last
     if record is None or [score.hotkey for score in record.evidence.measurement.scores] != [miner.hotkey]:
         raise CheckFailed("the validator did not score the miner")
-    hashes = {node.global_model.weights.hash() for node in (miner, validator)}
+    hashes = {node.global_model.master.hash() for node in (miner, validator)}
     if len(hashes) != 1 or miner.manifest.first_model in hashes:
         raise CheckFailed("the two nodes do not hold the same new model")
 
 
 def outer_step(miner: Miner, validator: Validator) -> dict[str, int]:
     """What each job adds at its peak, on the nodes' own tensors. It leaves them off the run's history."""
-    trainer, weights, outer = miner.trainer, validator.global_model.weights, miner.manifest.outer
+    trainer, weights, outer = miner.trainer, validator.global_model.master, miner.manifest.outer
     payloads, extra = list[bytes](), dict[str, int]()
 
     def compress() -> None:
-        payloads.append(trainer.compress(miner.global_model.params))
+        payloads.append(trainer.compress(trainer.pseudo_gradient(miner.global_model.params), outer.k))
 
     def apply() -> None:
         checked = [sparseloco.Payload(data, weights.layout) for data in payloads]
         weights.apply(checked, outer.lr, outer.clip, outer.mean)
 
     def measurement() -> None:
-        with validator.evaluator.moved(
-            sparseloco.Payload(payloads[0], weights.layout), validator.policy.step
+        with validator.evaluator.with_update(
+            sparseloco.Payload(payloads[0], weights.layout), validator.manifest.policy.step
         ):
             pass
 
@@ -168,7 +168,7 @@ def measure(preset: str, folder: Path) -> Figures:
     miner, validator = join(subnet)
     seconds = play(subnet, {"miner": miner, "validator": validator})
     check(miner, validator)
-    record = validator.record_log.verifier.last
+    record = validator.records.verifier.last
     return Figures(
         parameters=int(validator.peer_client.layout.sizes.sum()),
         payload_bytes=max(entry.size for entry in record.evidence.entries) if record else 0,

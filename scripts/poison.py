@@ -8,24 +8,25 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import torch
 from loguru import logger
 
-from gauntlet.policies.hardened_v3 import HardenedV3
+from gauntlet.policies.base import Standing
+from gauntlet.policies.hardened import Hardened
 from neurons.arena.player import Game, Player
 from neurons.chain.embedded import Limits
 from neurons.corpus.text import read_corpus
+from neurons.owner.artifacts import RunArtifacts
+from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.manifest import InnerSpec, OuterSpec
-from neurons.protocol.run import RunArtifacts
 from neurons.protocol.windows import Window
 from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
 from neurons.sandbox.tiny_run import TinyRun
 from neurons.training.model import Params
-from neurons.validation.submissions import Submissions
 from neurons.validator import Validator
 
 HONEST, POISONERS = 7, 3
@@ -33,7 +34,7 @@ TARGET = 0.02
 VICTIM = "lm_head.weight"
 INSIDE = 0.95  # of a bound: coding the update again moves its norm a little
 LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)  # incentive comes back within three windows
-DEFAULT = HardenedV3(scored=2)
+DEFAULT = Hardened(scored=2)
 DEFENCES = {
     "default": DEFAULT,
     "clip": DEFAULT.model_copy(update={"screen": None, "norm_range": None, "max_tensor": None}),
@@ -124,15 +125,18 @@ class Poisoner(Player):
     def tamper(self, update: Params, window: Window) -> Params:
         if not self.poisons(window.number):
             return update
-        guarded = self.manifest.model_copy(update={"policy": DEFAULT})
-        _, most = guarded.norm_bounds(self.global_model.head.applied, self.peer_client.max_values)
-        drift = guarded.drift_bound(self.global_model.head.applied)
-        return self.poison.tamper(update, Bounds(most, DEFAULT.max_tensor or 1.0, drift))
+        guarded = replace(self.run.signed, doc=self.manifest.model_copy(update={"policy": DEFAULT}))
+        limits = ManifestHistory(guarded).scale_limits(
+            0, self.global_model.head.applied, self.peer_client.max_values
+        )
+        return self.poison.tamper(update, Bounds(limits.most_norm, DEFAULT.max_tensor or 1.0, limits.drift))
 
 
-class Trusting(Validator):
-    def suspended(self, submissions: Submissions) -> set[str]:
-        return set()
+class Trusting(Hardened):
+    """It suspends nobody, so that one defence can be measured alone."""
+
+    def suspends(self, standing: Standing) -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,7 @@ def draft(defence: str, windows: int, seed: int) -> RunArtifacts:
     recipe = TinyRun(
         outer=OuterSpec(steps=windows, k=256, gathered=HONEST + POISONERS),
         inner=InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
-        policy=DEFENCES[defence],
+        policy=DEFAULT if defence == "default" else Trusting(**dict(DEFENCES[defence])),
         uids=2 + HONEST + POISONERS,
         sequence_length=32,
         sizes={"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
@@ -163,23 +167,23 @@ def play(poison: str | None, defence: str, windows: int, seed: int) -> Outcome:
 
         def join(name: str, kind: type[Player] | type[Validator], stake: int = 0) -> Player | Validator:
             net.register(name, stake)
-            key = net.key(name)
-            node = kind(net.run, key, net.chain.connect(key.ss58_address), net.store(name))
+            node = kind(net.run, net.resources(name))
+            node.stop = windows
             if isinstance(node, Player):
                 node.game = Game(windows, open_uploads=False)
             if isinstance(node, Poisoner) and poison:
                 node.poison = POISONS[poison]
-            net.start(name, node.live(stop=windows))
+            net.start(name, node)
             return node
 
-        validator = join("validator", Validator if defence == "default" else Trusting, stake=100)
+        validator = join("validator", Validator, stake=100)
         assert isinstance(validator, Validator)
         kinds: list[type[Player]] = [*[Player] * HONEST, *[Poisoner] * (POISONERS if poison else 0)]
         miners = [join(f"miner-{number}", kind) for number, kind in enumerate(kinds)]
         losses, sent, gathered = [], 0, 0
         for window in range(windows):
             net.run_until(net.run.manifests.window(window).close)
-            record = validator.record_log.verifier.last
+            record = validator.records.verifier.last
             assert record is not None and record.window == window
             bad = {miner.hotkey for miner in miners if isinstance(miner, Poisoner) and miner.poisons(window)}
             losses.append(record.loss)

@@ -22,10 +22,10 @@ from neurons.common.errors import Outage, UserError
 from neurons.corpus.prepare import Options, prepare
 from neurons.corpus.text import read_corpus
 from neurons.owner import config, plan, sizing
+from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import AgreementSpec, Manifest
 from neurons.protocol.records import Record
-from neurons.protocol.run import RunArtifacts
 from neurons.sandbox.arena import TEMPO_BLOCKS, Arena
 from neurons.sandbox.subnet import OWNER, VALIDATOR, hotkeys, throwaway_key
 from neurons.training.devices import DeviceConfig
@@ -109,7 +109,8 @@ def rows(record: Record, payout: Payout, names: Mapping[str, str]) -> Iterator[s
     def auc(lift: float | None) -> str:
         return shown(None if lift is None else (1 + lift) / 2, ".2f")
 
-    readings = lifts.read(record.evidence.measurement, dict.fromkeys(names, 1), claim_power=0.0)
+    measurement = record.evidence.measurement
+    readings = {s.hotkey: lifts.window_stats(measurement, s, 1, claim_power=0.0) for s in measurement.scores}
     gathered = {part.hotkey for part in record.proposed.updates}
     for entry in record.evidence.entries:
         if entry.hotkey in names:
@@ -138,7 +139,7 @@ def misses(first_loss: float, last_loss: float, coverages: Sequence[tuple[str, f
 
 def play(arena: Arena) -> list[str]:
     """Print every window and the totals, and return what was missed."""
-    verifier, losses = arena.validator.record_log.verifier, []
+    verifier, losses = arena.validator.records.verifier, []
     for record in arena.play():
         names = {seat.hotkeys[0]: f"{uid} {seat.strategy}" for uid, seat in enumerate(arena.seats, 2)}
         losses.append(record.loss)

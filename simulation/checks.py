@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 
 from neurons import protocol
-from neurons.protocol.documents import FormatError, sha256
+from neurons.common.errors import FormatError
+from neurons.protocol.documents import sha256
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
 from neurons.records.verifier import Mismatch, RecordVerifier

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import cast
 
 import sparseloco
-from neurons.miner import Miner
-from neurons.node.base import BlockWaits
+from neurons.arena.player import Player
+from neurons.node.waits import BlockWaits
 from neurons.protocol.commitments import Kind
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
@@ -20,7 +20,7 @@ MINER_TRICKS = (
 )
 
 
-class Rogue(Miner):
+class Rogue(Player):
     trick = "honest"
 
     def run_window(self, window: Window) -> BlockWaits:
@@ -65,12 +65,6 @@ class Rogue(Miner):
             self.run.commitment(Kind.UPDATE, window, upload.header.digest, address), window.commit
         )
         yield from ()  # it never tries again
-
-    def prefetch(self, window: Window) -> None:
-        pass
-
-    def hear_verdict(self, window: Window) -> None:
-        pass
 
 
 def _server(site: Site, trick: str, chosen: str) -> Callable[[str, str], bytes | None]:

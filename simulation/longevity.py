@@ -13,7 +13,7 @@ import torch
 from loguru import logger
 
 from neurons.chain.embedded import EmbeddedChain
-from neurons.runtime.roles import Role
+from neurons.node.base import Node
 from simulation.member import KEEP_WINDOWS, Member
 from simulation.outside import Site, World
 from simulation.toy import CHECKPOINT_STEPS
@@ -59,8 +59,8 @@ def samples(played: Trial, windows: int, every: int) -> Iterator[Sample]:
         validator_ms, validator_reads = _restart(played, restarted_validator)
         miner_ms, miner_reads = _restart(played, restarted_miner)
         yield Sample(
-            validator_memory_bytes=_memory(validator.role),
-            miner_memory_bytes=_memory(miner.role),
+            validator_memory_bytes=_memory(validator.node),
+            miner_memory_bytes=_memory(miner.node),
             window_ms=window_ms,
             validator_restart_ms=validator_ms,
             validator_restart_reads=validator_reads,
@@ -103,9 +103,9 @@ def _restart(played: Trial, member: Member) -> tuple[float, int]:
     return 1000 * (time.process_time() - began), member.bucket.reads
 
 
-def _memory(role: Role | None) -> int:
+def _memory(node: Node | None) -> int:
     """All that can be reached from it, short of the world outside and of code."""
-    seen, waiting, total = set[int](), [role], 0
+    seen, waiting, total = set[int](), [node], 0
     while waiting:
         thing = waiting.pop()
         if id(thing) not in seen and not isinstance(thing, _OUTSIDE):

@@ -2,11 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from greenlet import greenlet
 from loguru import logger
@@ -15,27 +12,20 @@ from neurons.common.errors import Outage, UserError
 from neurons.common.signals import Stopped
 from neurons.miner import Miner
 from neurons.node.base import Node
+from neurons.node.resources import NodeResources
 from neurons.protocol.discovery import RunFinder
 from neurons.protocol.run import Run
 from neurons.runtime.driver import Driver
-from neurons.runtime.roles import Mining, NodeResources, Role
-from neurons.runtime.validating import Validating
-from neurons.sandbox.subnet import throwaway_key
+from neurons.sandbox.subnet import OWNER, throwaway_key
+from neurons.validator import Validator
+from simulation.background import Jobs
 from simulation.outside import Health, Killed, Site, ToyBucket, ToyChain, World
-
-Result = TypeVar("Result")
 
 NETUID = 1
 KEEP_WINDOWS = 6
 SNAPSHOT_WINDOWS = 8  # so that a seed meets several
+UPLOAD_BLOCKS = 0, 5, 30  # for a checkpoint; a window has about 40
 SIGTERM = 15
-
-
-def _at_once(call: Callable[[], Result]) -> Future[Result]:
-    """In place of a thread, whose turns no seed decides."""
-    outcome = Future[Result]()
-    outcome.set_result(call())
-    return outcome
 
 
 class Member:
@@ -45,17 +35,14 @@ class Member:
         self.world, self.name, self.miner, self.folder = world, name, miner, disks / name
         self.key = throwaway_key(0, name)
         self.hotkey: str = self.key.ss58_address
-        self.site = world.sites[name] = Site(name)
+        upload_blocks = 0 if name == OWNER else world.draws("upload", name).choice(UPLOAD_BLOCKS)
+        self.site = world.sites[name] = Site(name, upload_blocks=upload_blocks)
         self.bucket = ToyBucket(world, self.site)
-        self.role: Role | None = None
+        self.node: Node | None = None
         self.wanted = True  # by its operator
         self.down_until = 0  # a block
         self.troubled_at = -math.inf  # the last block at which it had a fault of its own, or was not running
         self._task: greenlet | None = None
-
-    @property
-    def node(self) -> Node | None:
-        return self.role.node if self.role else None
 
     @property
     def honest(self) -> bool:
@@ -64,7 +51,7 @@ class Member:
     def tend(self) -> None:
         """Once a block."""
         head = self.world.chain.head
-        if self.role is None or self.site.health != Health():
+        if self.node is None or self.site.health != Health():
             self.troubled_at = head
         if self._task is None and self.wanted and head >= self.down_until:
             self._task = self.world.clock.spawn(self._process)
@@ -79,12 +66,18 @@ class Member:
         self.bucket = ToyBucket(self.world, self.site)
         chain = ToyChain(self.world, self.site, self.hotkey)
         finder = RunFinder(chain, self.bucket, NETUID)
-        means = NodeResources(
-            key=self.key, chain=chain, bucket=self.bucket, folder=self.folder, keep_windows=KEEP_WINDOWS
+        jobs = Jobs(self.world.clock)
+        resources = NodeResources(
+            key=self.key,
+            chain=chain,
+            store=self.bucket,
+            state_dir=self.folder,
+            background=jobs,
+            keep_windows=KEEP_WINDOWS,
         )
         with logger.contextualize(node=self.name):
             try:
-                Driver(finder, lambda run: self._build(run, means), sleep=self._sleep).serve(finder.run())
+                Driver(finder, lambda run: self._build(run, resources), sleep=self._sleep).serve(finder.run())
             except (Stopped, Outage):
                 pass
             except Killed:
@@ -94,29 +87,27 @@ class Member:
                     raise
                 self.wanted = False
             finally:
-                self.role, self._task, self.troubled_at = None, None, self.world.chain.head
+                self.node = self._task = None
+                self.troubled_at = self.world.chain.head
+                jobs.end()
 
-    def _build(self, run: Run, means: NodeResources) -> Role:
-        role = Mining(run, means, 1, self.miner) if self.miner else Validating(run, means)
-        role.node.data.in_background = _at_once
-        if isinstance(role, Validating):
-            role.node.record_log.snapshot_windows, role.backfill.at_a_time = SNAPSHOT_WINDOWS, 1
-        self.role = role
-        return _Mortal(role)
+    def _build(self, run: Run, resources: NodeResources) -> Node:
+        node = self.miner(run, resources) if self.miner else Validator(run, resources)
+        if isinstance(node, Validator):
+            node.records.snapshot_windows = SNAPSHOT_WINDOWS
+            node.records.backfill.at_a_time = 1
+        close = node.close
+
+        def close_unless_killed() -> None:
+            if not isinstance(sys.exception(), Killed):
+                close()
+
+        node.close = close_unless_killed  # type: ignore[method-assign]
+        self.node = node
+        return node
 
     def _sleep(self, seconds: float) -> None:
         """Nothing changes between blocks, so it wakes just after one."""
         clock = self.world.clock
         blocks = max(seconds / self.world.chain.limits.block_time_s, 1)
         clock.sleep(math.floor(clock.now + blocks) + self.world.random.random() / 8 - clock.now)
-
-
-class _Mortal:
-    """A killed process saves nothing."""
-
-    def __init__(self, role: Role) -> None:
-        self.node, self.tidy, self.leave, self._role = role.node, role.tidy, role.leave, role
-
-    def close(self) -> None:
-        if not isinstance(sys.exception(), Killed):
-            self._role.close()

@@ -7,8 +7,9 @@ from random import Random
 
 from neurons.chain import ChainError, Metagraph, Slot
 from neurons.chain.embedded import Connection, EmbeddedChain
+from neurons.common.threads import Item, Result
 from neurons.protocol.documents import sha256
-from neurons.storage import Item, Result, StoreError
+from neurons.storage import StoreError
 from simulation.clock import Clock
 
 SCHEME = "toy:"
@@ -42,6 +43,7 @@ class Site:
     name: str
     objects: dict[str, bytes] = field(default_factory=dict)
     health: Health = field(default_factory=Health)
+    upload_blocks: float = 0.0  # the most that one part of a checkpoint takes
     # What a reader of that name gets for that key. A hostile member replaces it.
     serve: Callable[[str, str], bytes | None] | None = None
     on_write: Callable[[str, bytes], None] = lambda key, data: None
@@ -103,6 +105,8 @@ class ToyBucket:
 
         if self.world.happens(self.site.health.full, "full disk"):
             raise StoreError("no space left")
+        if key.endswith(".safetensors"):
+            self._take(self.world.random.uniform(0, self.site.upload_blocks))
         self.world.writing(self.site, self.site.health.writes_lost, land, StoreError)
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:

@@ -8,7 +8,6 @@ import sparseloco
 from neurons.common.errors import Outage
 from neurons.consensus.global_model import GlobalModel
 from neurons.consensus.history import HistoryReader
-from neurons.consensus.peers import PeerClient
 from neurons.node.base import Node
 from neurons.protocol.certificates import Final
 from neurons.protocol.commitments import Commitments, Kind
@@ -92,10 +91,7 @@ class Referee:
         store = ToyBucket(self.world, Site("newcomer"))
         run = replace(run, address="nowhere")
         history = HistoryReader(run, store, peers=[validator.bucket.address])
-        weights = MasterParams(toy.zeros())
-        global_model = GlobalModel(
-            PeerClient(run, store, weights.layout, block_time_s=12.0), history, weights
-        )
+        global_model = GlobalModel(MasterParams(toy.zeros()), history, block_time_s=12.0)
         try:
             global_model.sync_to(self.head)
             for _ in history.ancestors(self.head.step):

@@ -17,6 +17,7 @@ from neurons.protocol.run import Run
 from neurons.protocol.steps import OuterStep
 from neurons.protocol.windows import Window
 from neurons.sandbox.subnet import throwaway_key
+from neurons.training.master_params import MasterParams
 from simulation import toy
 from simulation.outside import Hang, Site, ToyBucket, World
 
@@ -82,7 +83,7 @@ class Saboteur:
         certificates = Certificates(certificates=(Certificate(result=result, signatures=forged),))
         saved = CheckpointInfo(model=self.model, applied=applied, window=window.number)
         catalog = Catalog(run=run.id, validator=self.hotkey, checkpoints=(saved,))
-        checkpoint_files.save(self.bucket, run.paths, self.params)
+        checkpoint_files.save(self.bucket, run.paths, MasterParams(self.params))
         self.bucket.write(run.paths.step(step.digest), step.encode())
         self.bucket.write(run.paths.latest_certificates, certificates.encode())
         self.bucket.write(run.paths.catalog, sign(catalog, self.key).data)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
 import sparseloco
-from gauntlet.policies.hardened_v3 import HardenedV3
+from gauntlet.policies.hardened import Hardened
+from neurons.corpus import shards
+from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import (
     AgreementSpec,
@@ -21,10 +23,8 @@ from neurons.protocol.manifest import (
     OuterSpec,
     ShardSpec,
 )
-from neurons.protocol.run import RunArtifacts
 from neurons.protocol.windows import Timing
 from neurons.sandbox.subnet import hotkeys
-from neurons.training import shards
 
 NAME = "gauntlet-toy"
 VOCABULARY, LENGTH, SEQUENCES, UIDS = 64, 12, 256, 16
@@ -89,7 +89,7 @@ def draft(
         outer=OuterSpec(steps=steps, k=512, beta=0.5, gathered=gathered),
         timing=TIMING,
         agreement=AgreementSpec(checkpoint_steps=CHECKPOINT_STEPS, sync_values=2),
-        policy=HardenedV3(scored=scored, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
+        policy=Hardened(scored=scored, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
         burn=0.1,
     )
     manifest = manifest.model_copy(update=changes)

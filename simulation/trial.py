@@ -17,6 +17,7 @@ from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.consensus.history import HistoryReader
 from neurons.miner import Miner
 from neurons.owner.amend import rollback_targets
+from neurons.owner.artifacts import publish_run
 from neurons.protocol import paths
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments
 from neurons.protocol.commitments import NO_DIGEST, Kind
@@ -236,7 +237,7 @@ class Trial:
     def _publish(self, settings: dict[str, Any]) -> Run:
         chain, owner = self.world.chain, self.owner
         chain.register(owner.hotkey)
-        run = Run.publish(owner.bucket, toy.draft(owner.key, **settings), owner.key)
+        run = publish_run(owner.bucket, toy.draft(owner.key, **settings), owner.key)
         genesis = chain.block_hash(0)
         pointer = Pointer(
             owner=owner.hotkey, genesis=genesis, netuid=NETUID, block=0, run=run.id, protocol=protocol.VERSION

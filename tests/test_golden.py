@@ -9,11 +9,13 @@ import torch
 import sparseloco
 from gauntlet import draws, loss_score, selection
 from neurons.checkpoint import checkpoint_files
+from neurons.common.errors import FormatError
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.certificates import Certificates, Final
 from neurons.protocol.commitments import Commitment, Kind
-from neurons.protocol.documents import FormatError, read_signed
+from neurons.protocol.documents import read_signed
+from neurons.protocol.lr_schedule import learning_rate
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog, Pointer
@@ -24,7 +26,8 @@ from neurons.protocol.uploads import Upload
 from neurons.replay.replay import replay
 from neurons.sandbox.subnet import throwaway_key
 from neurons.storage.folder import FolderStore
-from neurons.training import saved_state, shards
+from neurons.training import saved_state
+from neurons.training.dataset import Dataset
 from neurons.training.trainer import Trainer
 
 V1 = Path(__file__).parent / "golden" / "v1"
@@ -78,14 +81,16 @@ def test_an_upload_its_seal_and_its_step():
 
 
 def test_a_checkpoint():
-    loaded = checkpoint_files.load(STORE, STORE.address, KEYS, EXPECTED["checkpoint"], pattern(1))
+    loaded = checkpoint_files.read(
+        checkpoint_files.Source(STORE, STORE.address), KEYS, EXPECTED["checkpoint"], pattern(1)
+    )
     assert all(torch.equal(loaded[name], tensor) for name, tensor in pattern(3).items())
 
 
 def test_a_shard():
     shard = ShardSpec(digest=EXPECTED["shard"], sequences=3)
     spec = DataSpec(tokenizer="00" * 32, sequence_length=2, shards=(shard,), held_out=shard)
-    assert shards.Dataset(spec, STORE, STORE.address, KEYS).held_out().tolist() == [
+    assert Dataset(spec, STORE, STORE.address, KEYS).held_out().tolist() == [
         [1, 2],
         [300, 4],
         [5, 65535],
@@ -108,7 +113,7 @@ def test_draws():
         "data": assignment.sequences(3, 1)[:4],
         "assigned": assignment.assigned_sample(3, 1, "seal")[:4],
         "control": assignment.random_sample("seal")[:4],
-        "gather": selection.line_up(dict.fromkeys("abcde", 0.0), "seed"),
+        "gather": selection.by_incentive(dict.fromkeys("abcde", 0.0), "seed"),
         "order": loss_score.order({"a": 0, "b": 0, "c": 9, "d": 0, "e": 0}, 5, "seed"),
     }
 
@@ -172,7 +177,7 @@ def test_a_manifest_of_version_2():
         0.9,
         7,
     )
-    assert [manifest.learning_rate(applied, 1) for applied in range(10)] == pytest.approx(expected["rates"])
+    assert [learning_rate(manifest, applied, 1) for applied in range(10)] == pytest.approx(expected["rates"])
     assert [Assignment(manifest, "seed", applied).sequences(3, 1) for applied in (6, 7)] == expected["data"]
     assert Assignment(manifest, "seed", 7).random_sample("seal") == expected["control"]
 

@@ -1,17 +1,17 @@
-"""Policies: named, versioned sets of pay rules with typed parameters.
+"""Policies: named, versioned pay rules with typed parameters.
 
-A released version never changes, so that old records always replay. A change is a new class with the
-next version, added to `Policy` and made the latest here.
+To add one, subclass `base.Rules` in a file of its own, and list it below. If it remembers more about a miner
+than its rating, list its state too. A released version never changes, so that old records always replay.
 """
 
 from typing import Annotated
 
-from pydantic import Discriminator, Tag
+from pydantic import Discriminator, Field, Tag
 
-from gauntlet.policies.hardened import HardenedV1
-from gauntlet.policies.hardened_v2 import HardenedV2
-from gauntlet.policies.hardened_v3 import HardenedV3
-from gauntlet.policies.paper import PaperV1
+from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.hardened_state import HardenedState
+from gauntlet.policies.legacy.hardened_v1 import HardenedV1
+from gauntlet.policies.paper import PaperState, PaperV1
 
 
 def _tag(policy: object) -> str:
@@ -21,14 +21,15 @@ def _tag(policy: object) -> str:
 
 Policy = Annotated[
     Annotated[HardenedV1, Tag("hardened v1")]
-    | Annotated[HardenedV2, Tag("hardened v2")]
-    | Annotated[HardenedV3, Tag("hardened v3")]
+    | Annotated[Hardened, Tag("hardened v2")]
+    | Annotated[Hardened, Tag("hardened v3")]
     | Annotated[PaperV1, Tag("paper v1")],
     Discriminator(_tag),
 ]
+State = Annotated[HardenedState | PaperState, Field(discriminator="policy")]
 
 VERSIONS: dict[str, Policy] = {
-    _tag(policy): policy for policy in (HardenedV1(), HardenedV2(), HardenedV3(), PaperV1())
+    policy.title: policy for policy in (HardenedV1(), Hardened(version=2), Hardened(), PaperV1())
 }
-LATEST: dict[str, Policy] = {"hardened": HardenedV3(), "paper": PaperV1()}
+LATEST: dict[str, Policy] = {policy.name: policy for policy in VERSIONS.values()}  # each name's last above
 DEFAULT = "hardened"

@@ -1,4 +1,4 @@
-"""What a strategy is built on: the real miner, with a few more places to step in."""
+"""What a strategy is built on: the real miner, with places to step in."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,19 +7,20 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 import sparseloco
-from neurons.miner import Miner
-from neurons.node.base import BlockWaits
+from neurons.miner import Miner, NothingToSend
+from neurons.node.waits import BlockWaits
+from neurons.protocol.lr_schedule import window_rates
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
 from neurons.training.model import Params
 
-STRATEGIES: dict[str, type["Player"]] = {}
+STRATEGIES: dict[str, type["Player"]] = {}  # importing `neurons.arena.strategies` enters the built-in ones
 
 
 @dataclass(frozen=True)
 class Game:
-    windows: int
-    open_uploads: bool  # as in the published protocol, which has no seal to wait for
+    windows: int = 0
+    open_uploads: bool = False  # as in the published protocol, in which miners upload without committing
 
     @property
     def midway(self) -> int:
@@ -35,7 +36,7 @@ class Player(Miner):
     joins_after: ClassVar[float] = 0.0  # this share of the windows
     lifetime: ClassVar[int | None] = None  # windows until it registers again under a new hotkey
 
-    game: Game
+    game = Game()
     team: list["Player"]  # they take their turns in this order
 
     def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
@@ -43,39 +44,45 @@ class Player(Miner):
         if name:
             STRATEGIES[name] = cls
 
+    def run_window(self, window: Window) -> BlockWaits:
+        """The miner's steps up to the reveal, with `train` in place of the first three.
+
+        The outer step follows as the next window opens, so a strategy that replaces this need not take it.
+        """
+        if not self.finished and (payload := self.train(window)):
+            upload = self.sign_update(window, payload)
+            yield from self.commit(window, upload)
+            yield from self.reveal(window, upload)
+
     def train(self, window: Window) -> bytes | None:
-        payload = super().train(window)
-        if payload and type(self).tamper is not Player.tamper:
-            return self.pack(self.tamper(self.unpack(payload), window))
-        return payload
+        """The window's payload, or None to send nothing."""
+        try:
+            steps = self.train_once(window)
+            payload = self.compress(self.trainer.pseudo_gradient(self.global_model.params), steps)
+        except NothingToSend:
+            return None
+        if type(self).tamper is Player.tamper:
+            return payload
+        return self.pack(self.tamper(self.unpack(payload), window))
 
     def tamper(self, update: Params, window: Window) -> Params:
         """The dense update to send in place of the one that training gave."""
         return update
 
     def delta(self, batches: Iterable[Tensor]) -> Params:
-        """θ − θ_local after one step on each batch."""
-        start = self.global_model.params
-        self.trainer.train(start, self.global_model.head.applied, batches)
-        return {name: start[name] - param for name, param in self.trainer.params.items()}
+        """The pseudo-gradient θ − θ_local after one step on each batch."""
+        theta = self.global_model.params
+        self.trainer.inner_steps(theta, batches, window_rates(self.manifest, self.global_model.head.applied))
+        return {name: theta[name] - param for name, param in self.trainer.params.items()}
 
     def pack(self, update: Mapping[str, Tensor]) -> bytes:
-        """Without error feedback."""
+        """A payload, made without error feedback."""
         return sparseloco.Compressor(self.peer_client.layout.shapes, self.manifest.outer.k).compress(update)
 
     def unpack(self, payload: bytes) -> Params:
         return sparseloco.decompress(payload, self.peer_client.layout.shapes)
 
     def commit(self, window: Window, upload: Upload) -> BlockWaits:
-        waits = super().commit(window, upload)
+        yield from super().commit(window, upload)
         if self.game.open_uploads:
             self.store.write(self.run.paths.upload(window.number), upload.encode())
-        return waits
-
-    # Both only spare or inform an operator, and would take a third of the arena's time.
-
-    def prefetch(self, window: Window) -> None:
-        pass
-
-    def hear_verdict(self, window: Window) -> None:
-        pass

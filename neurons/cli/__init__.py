@@ -164,10 +164,9 @@ app.add_typer(own.app, name="run")
 app.add_typer(corpus.app, name="data")
 
 
-def main(*command: str) -> None:
-    """`command` goes before the process's own arguments."""
+def main() -> None:
     try:
-        app([*command, *sys.argv[1:]], prog_name="gauntlet")
+        app(prog_name="gauntlet")
     except (UserError, Outage) as error:
         from neurons.runtime.logs import redact
 

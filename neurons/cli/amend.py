@@ -6,6 +6,7 @@ from dataclasses import replace
 from neurons.cli import terminal, voters_view
 from neurons.common.errors import Outage, UserError
 from neurons.consensus.history import HistoryReader
+from neurons.consensus.tally import Ballot
 from neurons.owner import sizing, voters
 from neurons.owner.amend import Request, amended, checkpoint_at, handover
 from neurons.owner.backups import Backups
@@ -84,7 +85,7 @@ def command(
 def _history(context: NodeContext) -> HistoryReader:
     """In the buckets in which nodes will look for it."""
     run, chain = context.run, context.chain
-    ballot = run.ballot(chain, chain.finalized())
+    ballot = Ballot.read(run, chain, chain.finalized())
     buckets = [*ballot.addresses.values(), run.address]
     return HistoryReader(run.at(ballot.window), context.finder.store, peers=buckets)
 

@@ -13,9 +13,8 @@ from rich.console import Console
 from rich.progress import track
 from rich.text import Text
 
-from gauntlet.evidence import Frozen
 from gauntlet.policies import LATEST, Policy
-from gauntlet.policies.base import Share
+from gauntlet.schema import Frozen, Share
 from neurons.cli import demo, folders, terminal
 from neurons.common.config_files import assignments
 from neurons.common.errors import UserError
@@ -89,7 +88,7 @@ def command(request: Request, out: Path | None, show_list: bool, as_json: bool) 
 def _strategies(files: Sequence[Path]) -> dict[str, str]:
     """The built-in ones and the user's, each with its first line."""
     import neurons.arena.strategies  # noqa: F401 (defining a strategy enters it)
-    from neurons.arena.player import STRATEGIES
+    from neurons.arena.strategies import STRATEGIES
 
     for path in files:
         if not path.is_file():

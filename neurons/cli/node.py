@@ -18,7 +18,7 @@ from neurons.runtime.context import NodeContext
 from neurons.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from neurons.runtime.roles import Role
+    from neurons.node.base import Node
     from neurons.training.factory import ModelFactory
 
 
@@ -93,12 +93,12 @@ def _serve(context: NodeContext, role: str, slices: int | None, strategy: str) -
 
     first = context.run
 
-    def build(run: Run) -> "Role":
+    def build(run: Run) -> "Node":
         if run is not first:
             context.run = run
             _require([c for c in (*checks.QUICK, *machine.QUICK) if "manifest" in c.needs], context, role)
         built = _build(context, role, slices, strategy, factory)
-        warm_up(built.node, factory)
+        warm_up(built)
         return built
 
     with (
@@ -130,27 +130,34 @@ def _require(wanted: Iterable[checks.Check], context: NodeContext, role: str) ->
 
 def _build(
     context: NodeContext, role: str, slices: int | None, strategy: str, factory: "ModelFactory"
-) -> "Role":
-    from neurons.runtime.roles import Mining, NodeResources
-    from neurons.runtime.validating import Validating
-    from neurons.sandbox.strategies import STRATEGIES
+) -> "Node":
+    from neurons.miner import Miner
+    from neurons.node.resources import NodeResources
+    from neurons.validator import Validator
 
-    means = NodeResources(
+    settings = context.settings
+    resources = NodeResources(
         key=context.key,
         chain=context.chain,
-        bucket=context.bucket,
-        folder=context.folder,
-        micro_batch=context.micro_batch(context.run),
-        device_config=context.device_config(trains=role == "miner"),
+        store=context.bucket,
+        state_dir=context.folder,
         factory=factory,
-        keep_windows=0 if context.settings.archive else context.settings.keep_windows,
+        device_config=context.device_config(trains=role == "miner"),
+        micro_batch=context.micro_batch(context.run),
+        keep_windows=0 if settings.archive else settings.keep_windows,
     )
     if role == "validator":
-        also = LATEST.get(context.settings.also_policy or "")
-        return Validating(context.run, means, also, context.settings.standings_from)
+        return Validator(
+            context.run, resources, LATEST.get(settings.also_policy or ""), settings.standings_from
+        )
+    if strategy == "honest":
+        return Miner(context.run, resources, slices)
+
+    from neurons.arena.strategies import STRATEGIES
+
     if strategy not in STRATEGIES:
         raise UserError(f"--strategy is {strategy!r}; choose from {', '.join(STRATEGIES)}")
-    return Mining(context.run, means, slices, STRATEGIES[strategy])
+    return STRATEGIES[strategy](context.run, resources, slices)
 
 
 @contextmanager

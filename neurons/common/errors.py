@@ -1,4 +1,4 @@
-"""Failures that are not bugs. A miner's bad input is neither of these: it is a verdict."""
+"""Failures that are not bugs. A miner's bad input is never one of these: it gets a verdict."""
 
 UPDATE = "update Gauntlet and start again: in a clone, git pull && make setup"
 
@@ -8,7 +8,15 @@ class UserError(Exception):
 
 
 class Outage(Exception):
-    """The chain, a bucket or the run's history cannot be had just now. A node tries again next window."""
+    """The chain, a bucket or the run's history is unavailable just now. A node tries again next window."""
+
+
+class FormatError(ValueError):
+    """These bytes are not in the format that they should have."""
+
+
+class NewerFormat(FormatError):
+    """A later release wrote these bytes."""
 
 
 class Caution(Exception):

@@ -1,12 +1,14 @@
-"""Work side by side. The threads are daemons: unlike an executor's, they never hold up a node that stops."""
+"""Work in parallel, on daemon threads. Unlike an executor's, they never hold up a node that stops."""
 
 import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import TypeVar
 
-from neurons.storage import Item, Result
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 WIDTH = 256  # a subnet's uids, so that every miner's read starts at once
 WAKE_S = 0.2  # Python runs a signal's handler only when the main thread wakes
@@ -19,17 +21,19 @@ def start(work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def in_background(call: Callable[[], Result]) -> Future[Result]:
-    outcome = Future[Result]()
-
-    def attempt() -> None:
+def run_into(future: Future[Result], work: Callable[[], Result]) -> None:
+    """Do the work, unless the future was cancelled, and give the future its result or its error."""
+    if future.set_running_or_notify_cancel():
         try:
-            outcome.set_result(call())
-        except BaseException as error:  # noqa: BLE001 (raised in the caller)
-            outcome.set_exception(error)
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 (It is raised in whoever asks for the result.)
+            future.set_exception(error)
 
-    start(attempt)
-    return outcome
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    future = Future[Result]()
+    start(lambda: run_into(future, work))
+    return future
 
 
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], width: int = WIDTH) -> list[Result]:

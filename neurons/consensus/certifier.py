@@ -45,7 +45,7 @@ class Certifier:
 
     def _held(self) -> list[Certificate]:
         if self._published is None:
-            return self.history.certificates(self.history.homes)
+            return self.history.certificates(self.history.own_addresses)
         return list(self._published)
 
     def _with_others_signatures(self, held: list[Certificate]) -> list[Certificate]:

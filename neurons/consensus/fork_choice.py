@@ -57,10 +57,17 @@ class HeadTracker:
         elif self._tallied == window - 1:
             self._tallied = window
 
+    def after(self, ballot: Ballot) -> Final:
+        """The head once the window that closed with this ballot has been tallied. Raises Stalled."""
+        self.history.peers = [*ballot.addresses.values(), self.history.run.address]
+        if self._winner:
+            self._accept(self._winner)
+        return self.final
+
     def head(self, window: Window) -> Final:
         """The step from which this window is trained. Raises Stalled, or another Outage."""
         run, number = self.history.run, window.number
-        self.ballot = run.ballot(self.chain, window.open)
+        self.ballot = Ballot.read(run, self.chain, window.open)
         self.history.peers = [*self.ballot.addresses.values(), run.address]
         self._roll_back(number)
         if self._tallied < number - 2:
@@ -114,7 +121,7 @@ class HeadTracker:
         """From the state at each close, which a node that is no archive keeps for only 256 blocks."""
         run = self.history.run
         for number in range(window - 2, self._tallied, -1):
-            if step := run.ballot(self.chain, run.manifests.window(number).close).winner(number):
+            if step := Ballot.read(run, self.chain, run.manifests.window(number).close).winner(number):
                 return Winner(number, step)
         return None
 

@@ -1,16 +1,20 @@
-"""A node's copy of the shared model, and how it follows the final steps."""
+"""θ, the model that all nodes agree on, and the one path to the model of any step.
+
+That path is the nearest checkpoint, and then the outer step for each step since.
+"""
 
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 
 from loguru import logger
 
 import sparseloco
 from gauntlet import draws
+from neurons.checkpoint import checkpoint_files
+from neurons.common.background import THREADS, Background
 from neurons.common.errors import Outage
 from neurons.common.stopwatch import Stopwatch
 from neurons.consensus.history import HistoryReader
@@ -19,55 +23,41 @@ from neurons.consensus.stalls import Stalled
 from neurons.protocol.certificates import Final
 from neurons.protocol.progress import Cause
 from neurons.protocol.run import Run
-from neurons.protocol.steps import Contribution, OuterStep
+from neurons.protocol.steps import Contribution, Head, OuterStep
 from neurons.storage.fetch import NotFound
 from neurons.training.master_params import MasterParams
 
 
-@dataclass(frozen=True, kw_only=True)
-class Head:
-    step: str  # the last step's digest; before the first, the run's id
-    applied: int  # steps that had updates
-    model: str  # the hash of the parameters
-    window: int  # later steps are of later windows
-
-    def extended(self, window: int, revision: int, updates: Sequence[Contribution] = ()) -> OuterStep:
-        return OuterStep(
-            parent=self.step,
-            window=window,
-            revision=revision,
-            model=self.model,
-            applied=self.applied,
-            updates=tuple(updates),
-        )
-
-    def is_start_of(self, step: OuterStep) -> bool:
-        return (self.step, self.model, self.applied) == (step.parent, step.model, step.applied)
-
-
 class GlobalModel:
-    """`params` is the fp32 master copy. With `serves`, the steps that it applies go into its own bucket."""
+    """With `mirrors`, each step that it applies also goes into our own bucket, with the step's updates."""
 
     def __init__(
-        self, peer_client: PeerClient, history: HistoryReader, weights: MasterParams, serves: bool = False
+        self,
+        master: MasterParams,
+        history: HistoryReader,
+        block_time_s: float,
+        *,
+        mirrors: bool = False,
+        background: Background = THREADS,
+        stopwatch: Stopwatch | None = None,
     ) -> None:
-        self.peer_client = peer_client
+        self.master = master
+        self.params = master.params
         self.history = history
-        self.weights = weights
-        self.serves = serves
-        self.params = weights.params
-        self.stopwatch = Stopwatch()
-        self.held: dict[str, Update] = {}  # already fetched for the next step, by header digest
-        self.loaded: str | None = None  # the last checkpoint that the parameters came from
-        self.loads = 0  # how many it has loaded
-        self.position: Head | None = None  # of the parameters, whether or not that is the head
-        # Steps that started from another model than ours. One that did so twice is false, since by then we
+        self.block_time_s = block_time_s
+        self.mirrors = mirrors
+        self.background = background
+        self.stopwatch = stopwatch or Stopwatch()
+        self.position: Head | None = None  # of the parameters, whether or not that is the run's head
+        self.loaded: Head | None = None  # where the last checkpoint that it loaded put it
+        self._updates: dict[str, Update] = {}  # by header digest; a second try does not fetch them again
+        # These steps started from another model than ours. One that did so twice is false, since by then we
         # have worked ours out again from a checkpoint.
         self._mismatches = Counter[OuterStep]()
 
     @property
     def run(self) -> Run:
-        return self.peer_client.run
+        return self.history.run
 
     @property
     def head(self) -> Head:
@@ -75,118 +65,60 @@ class GlobalModel:
             raise Outage("the model is not loaded yet")
         return self.position
 
-    def sync_to(self, goal: Final, before_step: Callable[[], None] = lambda: None) -> None:
-        """Hold the model after this step. Raises Stalled, or an Outage of our own."""
-        # Others follow a validator, so damage to its parameters must not reach its next proposal.
-        with self.stopwatch("apply"):
-            if self.serves and self.position and self.weights.hash() != self.position.model:
-                logger.error("The parameters have changed since the last step; loading them again")
-                self.position = None
+    def sync_to(self, goal: Final, updates: Iterable[Update] = ()) -> Head:
+        """Hold the model after this step. Raises Stalled, or an Outage of our own.
+
+        `updates` are those that the caller has downloaded already, and has mirrored if we mirror.
+        """
+        for _ in self.walk_to(goal, updates):
+            pass
+        return self.head
+
+    def walk_to(self, goal: Final, updates: Iterable[Update] = ()) -> Iterator[Head]:
+        """As `sync_to`, but it yields each model on the way before it applies the next step to it."""
+        self._updates |= {update.upload.header.digest: update for update in updates}
         for step, times in self._mismatches.items():
             if times > 1 and step.window >= self.run.manifests.last_rollback(goal.window + 1):
-                raise _false_model(step)  # it is final, so the goal descends from it
+                raise _false_model(step)  # It is final, so the goal descends from it.
         try:
             with self.stopwatch("download"):
-                if not self._apply_recent_steps(goal, before_step):
-                    self._apply_all(
-                        self._load_nearest_checkpoint(goal.step, self._signed_head(goal)), before_step
-                    )
+                if not (yield from self._apply_recent_steps(goal)):
+                    yield from self._apply_all(self._load_nearest_checkpoint(goal.step, self._signed(goal)))
         except NotFound as error:
             raise Stalled(Cause.UNAVAILABLE, str(error)) from error
-        self.held.clear()
+        self._updates.clear()
+
+    def verify(self) -> None:
+        """If the parameters were damaged in memory, have the next sync load them again."""
+        with self.stopwatch("apply"):
+            if self.position and self.master.hash() != self.position.model:
+                logger.error("The parameters have changed since the last step; loading them again")
+                self.position = None
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
-        """The parameters at places that are drawn anew for each hotkey and step."""
-        names = list(shapes := self.weights.layout.shapes)
+        """The parameters at places that are drawn anew for each hotkey and step, for the fast check of sync."""
+        shapes = self.master.layout.shapes
+        names = list(shapes)
         firsts = [0, *accumulate(map(math.prod, shapes.values()))]
         turns = range(self.run.manifest.agreement.sync_values)
         places = [draws.number(self.head.step, "sync", hotkey, turn) % firsts[-1] for turn in turns]
         tensors = [bisect_right(firsts, place) - 1 for place in places]
         indices = [place - firsts[tensor] for place, tensor in zip(places, tensors, strict=True)]
-        return tuple(self.weights.values([names[tensor] for tensor in tensors], indices))
+        return tuple(self.master.values([names[tensor] for tensor in tensors], indices))
 
-    def _apply_recent_steps(self, goal: Final, before_step: Callable[[], None]) -> bool:
-        """A few steps cost less than a checkpoint. False if that does not get us to the goal."""
-        if self.position is None or self.position.step == goal.step:
-            return self.position is not None
-        steps = list[OuterStep]()
-        try:
-            for step in islice(
-                self.history.ancestors(goal.step), self.run.manifest.agreement.checkpoint_steps
-            ):
-                steps.append(step)
-                if step.parent == self.position.step:
-                    if not self.position.is_start_of(step):
-                        self._work_out_again(step.parent, before_step)
-                    self._apply_all(steps, before_step)
-                    return True
-        except NotFound as error:
-            logger.debug("Looking for a checkpoint, since the steps cannot be applied: {!a}", str(error))
-        return False
-
-    def _work_out_again(self, step: str, before_step: Callable[[], None]) -> None:
-        """The next step starts from another model than ours. Only the steps before can tell who is right."""
-        if step != self.run.id:
-            self._apply_all(self._load_nearest_checkpoint(step), before_step)
-
-    def _load_nearest_checkpoint(self, digest: str, signed: Head | None = None) -> list[OuterStep]:
-        """Walk back from that step to a model that we can have. Returns the steps since, latest first."""
-        offers, steps = self.history.checkpoints(), list[OuterStep]()
-
-        def loads(head: Head) -> bool:
-            # Steps without updates share a model, so each is tried only once.
-            return any(self._load(head, address) for address in offers.pop(head.model, ()))
-
-        if signed and loads(signed):
-            return steps
-        for step in self.history.ancestors(digest):
-            steps.append(step)
-            if self.position and self.position.is_start_of(step):
-                return steps
-            if loads(Head(step=step.parent, applied=step.applied, model=step.model, window=step.window - 1)):
-                return steps
-        raise NotFound("no bucket has a whole checkpoint of the run")
-
-    def _signed_head(self, goal: Final) -> Head | None:
-        """With the hash of the model after this step, if the owner or a majority of voters has signed it."""
-        signed = {self.run.id: self.run.manifest.first_model}
-        signed |= {target.step: target.model for target in self.run.manifests.rollbacks.values()}
-        model = signed.get(goal.step) or next(
-            (result.model for result in self.history.certified() if result.final == goal), None
-        )
-        return Head(step=goal.step, applied=goal.applied, model=model, window=goal.window) if model else None
-
-    def _load(self, head: Head, address: str) -> bool:
-        precious = self.position is not None
-        try:
-            self.weights.load(self.peer_client.store, address, self.run.paths, head.model, precious)
-        except NotFound as error:
-            logger.debug("No whole checkpoint of step {} in one bucket: {!a}", head.applied, str(error))
-            return False
-        self.position, self.loaded = head, head.model
-        self.loads += 1
-        logger.info("Loaded checkpoint {}", head.model[:8])
-        return True
-
-    def _apply_all(self, steps: Sequence[OuterStep], before_step: Callable[[], None]) -> None:
-        for step in reversed(steps):
-            if not self.head.is_start_of(step):
-                self._mismatches[step] += 1
-                raise _false_model(step)
-            before_step()
-            self._apply(step)
-
-    def _apply(self, step: OuterStep) -> None:
-        if step.revision >= len(self.run.manifests.revisions):
-            raise Outage(f"amendment {step.revision} is not in the owner's bucket")
-        peer_client, outer = self.peer_client.under(self.run.under(step.revision)), self.run.manifest.outer
-        self.held = {part.header: self.held[part.header] for part in step.updates if part.header in self.held}
+    def _outer_step(self, step: OuterStep) -> None:
+        """θ ← θ − α·mean(q), over the step's updates."""
+        run = self.run.under(step.revision)
+        peer_client = PeerClient(run, self.history.store, self.master.layout, self.block_time_s)
+        wanted = {part.header for part in step.updates}
+        self._updates = {digest: update for digest, update in self._updates.items() if digest in wanted}
         updates = peer_client.store.map(lambda part: self._update(peer_client, step, part), step.updates)
-        if self.serves:  # first, so that a write that fails is tried again
-            peer_client.store.write(self.run.paths.step(step.digest), step.encode())
+        if self.mirrors:  # This comes first, so that a write that fails is tried again.
+            peer_client.store.write(run.paths.step(step.digest), step.encode())
+        outer = run.manifest.outer
         with self.stopwatch("apply"):
-            self.weights.apply([update.payload for update in updates], outer.lr, outer.clip, outer.mean)
-            model = self.weights.hash()
+            self.master.apply([update.payload for update in updates], outer.lr, outer.clip, outer.mean)
+            model = self.master.hash()
         self.position = Head(step=step.digest, applied=step.applied_after, model=model, window=step.window)
         logger.info(
             "Applied the step of window {} (updates: {}); the model is {}",
@@ -195,26 +127,98 @@ class GlobalModel:
             model[:8],
         )
 
+    def _apply_all(self, steps: Sequence[OuterStep]) -> Iterator[Head]:
+        """`steps` are latest first."""
+        for step in reversed(steps):
+            if not self.head.is_start_of(step):
+                self._mismatches[step] += 1
+                raise _false_model(step)
+            yield self.head
+            self._outer_step(step)
+
+    def _apply_recent_steps(self, goal: Final) -> Generator[Head, None, bool]:
+        """A few steps cost less than a checkpoint. Returns whether they have led to the goal."""
+        if self.position is None:
+            return False
+        if self.position.step == goal.step:
+            return True
+        most = self.run.manifest.agreement.checkpoint_steps
+        steps: list[OuterStep] = []
+        try:
+            for step in islice(self.history.ancestors(goal.step), most):
+                steps.append(step)
+                if step.parent != self.position.step:
+                    continue
+                if not self.position.is_start_of(step) and step.parent != self.run.id:
+                    # It starts from another model than ours. Only the steps before can tell who is right.
+                    yield from self._apply_all(self._load_nearest_checkpoint(step.parent))
+                yield from self._apply_all(steps)
+                return True
+        except NotFound as error:
+            logger.debug("Looking for a checkpoint, since the steps cannot be applied: {!a}", str(error))
+        return False
+
+    def _load_nearest_checkpoint(self, digest: str, signed: Head | None = None) -> list[OuterStep]:
+        """Walk back from that step to a model that we hold or can load. Returns the steps since."""
+        offers = self.history.checkpoints()
+        steps: list[OuterStep] = []
+        # Steps without updates share a model, so each model's offers are tried only once.
+        if signed and self._load(signed, offers.pop(signed.model, [])):
+            return steps
+        for step in self.history.ancestors(digest):
+            steps.append(step)
+            if self.position and self.position.is_start_of(step):
+                return steps
+            if self._load(Head.before(step), offers.pop(step.model, [])):
+                return steps
+        raise NotFound("no bucket has a whole checkpoint of the run")
+
+    def _signed(self, goal: Final) -> Head | None:
+        """The model after this step, if the owner or a majority of the voters has signed its hash."""
+        signed = {self.run.id: self.run.manifest.first_model}
+        signed |= {target.step: target.model for target in self.run.manifests.rollbacks.values()}
+        model = signed.get(goal.step) or next(
+            (result.model for result in self.history.certified() if result.final == goal), None
+        )
+        return Head(step=goal.step, applied=goal.applied, model=model, window=goal.window) if model else None
+
+    def _load(self, head: Head, addresses: Sequence[str]) -> bool:
+        """Only a checkpoint's hash proves it, so each bucket's index is tried in turn."""
+        for address in addresses:
+            # Our own copy is quicker to read than any other.
+            others = [] if address in self.history.own_addresses else [a for a in addresses if a != address]
+            source = checkpoint_files.Source(self.history.store, address, others, self.background)
+            try:
+                checkpoint_files.load(
+                    source, self.run.paths, head.model, self.master, self.position is not None
+                )
+            except NotFound as error:
+                logger.debug("No whole checkpoint of step {} in one bucket: {!a}", head.applied, str(error))
+                continue
+            self.position = self.loaded = head
+            logger.info("Loaded checkpoint {}", head.model[:8])
+            return True
+        return False
+
     def _update(self, peer_client: PeerClient, step: OuterStep, part: Contribution) -> Update:
-        update = self.held.get(part.header)
+        update = self._updates.get(part.header)
         if update is None:
             key = self.run.paths.mirror(step.window, part.hotkey)
+            places = [(address, key) for address in self.history.sources]
             try:
-                update = peer_client.update(
-                    [(address, key) for address in self.history.sources] * 2, part.header
-                )
+                update = peer_client.update(places, part.header, tries=2)
             except sparseloco.PayloadError as error:
                 reason = f"the step of window {step.window} holds a bad update: {error}"
                 raise Stalled(Cause.FORKED, reason) from error
         header = update.upload.header.doc
-        # Else its mirror would land on that of another update.
+        # Otherwise its mirror would land on that of another update.
         if (header.window, header.hotkey) != (step.window, part.hotkey):
             reason = f"the step of window {step.window} holds an update of another window or miner"
             raise Stalled(Cause.FORKED, reason)
-        if part.header not in self.held:
-            if self.serves:  # what a validator holds, it has mirrored
+        if part.header not in self._updates:
+            if self.mirrors:
                 peer_client.mirror(update)
-            self.held[part.header] = update
+            self._updates[part.header] = update
         return update
 
 

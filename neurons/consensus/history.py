@@ -3,20 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from neurons.common.errors import FormatError
 from neurons.protocol.amendments import Checkpoint
 from neurons.protocol.certificates import Certificate, Certificates, Result
-from neurons.protocol.documents import Document, FormatError, read_signed, sha256
+from neurons.protocol.documents import Document, read_signed, sha256
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.progress import Progress
+from neurons.protocol.run import Run
 from neurons.protocol.steps import OuterStep
 from neurons.storage import Store, StoreError
 from neurons.storage.fetch import NotFound, fetch
-
-if TYPE_CHECKING:
-    from neurons.protocol.run import Run
 
 D = TypeVar("D", bound=Document)
 
@@ -39,26 +38,26 @@ def read_step(
 
 
 class HistoryReader:
-    """`homes` are the reader's own places, and `peers` the other buckets that may hold the history."""
+    """`own_addresses` are the reader's own places, and `peers` the other buckets that may hold the history."""
 
     def __init__(
         self,
-        run: "Run",
+        run: Run,
         store: Store,
         timeout_s: float = TIMEOUT_S,
-        homes: Sequence[str] = (),
+        own_addresses: Sequence[str] = (),
         peers: Iterable[str] = (),
     ) -> None:
         self.run = run
         self.store = store
         self.timeout_s = timeout_s
-        self.homes = homes
+        self.own_addresses = own_addresses
         self.peers = list(peers)
         self.steps: dict[str, OuterStep] = {}  # those read so far, so that a second try gets further
 
     @property
     def sources(self) -> list[str]:
-        return list(dict.fromkeys([*self.homes, *self.peers]))
+        return list(dict.fromkeys([*self.own_addresses, *self.peers]))
 
     def step(self, digest: str) -> OuterStep:
         """Raises NotFound."""
@@ -132,7 +131,7 @@ class HistoryReader:
         """
         manifests, told = self.run.manifests, self.progress(addresses).values()
         window = max([0, *manifests.rollbacks, *(progress.tallied + 1 for progress in told)])
-        return HistoryReader(self.run.at(window), self.store, self.timeout_s, self.homes, self.peers)
+        return HistoryReader(self.run.at(window), self.store, self.timeout_s, self.own_addresses, self.peers)
 
     def progress(self, addresses: Sequence[str]) -> dict[str, Progress]:
         """By the hotkey that signed it."""
@@ -163,7 +162,7 @@ class HistoryReader:
     def _read_all(
         self, kind: type[D], key: str, parse: Callable[[bytes], D], addresses: Sequence[str] | None = None
     ) -> dict[str, D]:
-        """From all buckets side by side, so that a crowd of dead ones costs no more than one."""
+        """From all buckets in parallel, so that a crowd of dead ones costs no more than one."""
 
         def read(address: str) -> D | None:
             for _ in range(TRIES):

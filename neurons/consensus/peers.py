@@ -22,7 +22,7 @@ LEAST_TIMEOUT_S = 1.0  # for chains with fast blocks
 
 @dataclass(frozen=True)
 class Update:
-    """An upload that is the one that was sealed, and whose payload is valid."""
+    """An upload that is the one that was committed, and whose payload is valid."""
 
     upload: Upload
     payload: sparseloco.Payload
@@ -32,13 +32,17 @@ class PeerClient:
     """Each method tries its places in turn, and raises NotFound if none has the right bytes."""
 
     def __init__(self, run: Run, store: Store, layout: sparseloco.Layout, block_time_s: float) -> None:
-        self.run, self.store, self.layout, self.block_time_s = run, store, layout, block_time_s
+        self.run = run
+        self.store = store
+        self.layout = layout
+        self.block_time_s = block_time_s
         self.max_payload_bytes = sparseloco.max_payload_bytes(layout, run.manifest.outer.k)
         self.max_values = int(layout.capacity(run.manifest.outer.k).sum())
-        # Shares of the phase, not of the time that is left: a slow validator must not shorten a miner's.
+        # These are shares of the whole phase, so that a slow validator does not shorten a miner's time.
         # A header and a payload, each tried twice, fit into the phase with time to spare.
         phase_s = run.manifest.timing.propose_blocks * block_time_s
-        self.short_timeout_s, self.payload_timeout_s = max(phase_s / 16, LEAST_TIMEOUT_S), phase_s / 4
+        self.short_timeout_s = max(phase_s / 16, LEAST_TIMEOUT_S)
+        self.payload_timeout_s = phase_s / 4
 
     def under(self, run: Run) -> "PeerClient":
         """For another revision, whose k and phases may differ."""
@@ -53,14 +57,17 @@ class PeerClient:
             timeout_s=self.short_timeout_s,
         )
 
-    def update(self, places: Iterable[Place], digest: str, timeout_s: float = math.inf) -> Update:
-        """Raises PayloadError if the sealed bytes themselves are bad, which no other place can mend."""
+    def update(
+        self, places: Iterable[Place], digest: str, timeout_s: float = math.inf, tries: int = 1
+    ) -> Update:
+        """Raises PayloadError if the committed bytes themselves are bad, which no other place can mend."""
         upload = fetch(
             self.store,
             places,
             lambda data: Upload.decode(data, digest),
             limit=PREFIX_BYTES + self.max_payload_bytes,
             timeout_s=min(timeout_s, self.payload_timeout_s),
+            tries=tries,
         )
         payload, k = sparseloco.Payload(upload.payload, self.layout), self.run.manifest.outer.k
         if payload.k != k:
@@ -74,8 +81,9 @@ class PeerClient:
         # Both tries leave most of the vote's phase, or a bucket that hangs would cost us our vote.
         vote_s = (self.run.manifest.timing.vote_blocks - FINALITY_BLOCKS) * self.block_time_s
         timeout_s = min(self.short_timeout_s, max(vote_s / 8, LEAST_TIMEOUT_S))
-        tries = [(address, self.run.paths.proposal(window))] * 2
-        return fetch(self.store, tries, OuterStep.decode, limit=OuterStep.MAX_BYTES + 1, timeout_s=timeout_s)
+        place = address, self.run.paths.proposal(window)
+        limit = OuterStep.MAX_BYTES + 1
+        return fetch(self.store, [place], OuterStep.decode, limit=limit, timeout_s=timeout_s, tries=2)
 
     def proposals(self, addresses: Mapping[str, str], window: int) -> dict[str, OuterStep]:
         """By hotkey, of those that serve one for this window."""
@@ -90,7 +98,7 @@ class PeerClient:
         return {hotkey: step for hotkey, step in steps if step and step.window == window}
 
     def canary_losses(self, reads: int = CANARY_READS) -> int:
-        """Read our own canary as others would, this many times. How many of those reads failed."""
+        """How many of these reads of our canary fail. It is a small object that tests our own link and bucket."""
 
         def lost(_: int) -> bool:
             place = self.store.address, self.run.paths.canary
@@ -102,7 +110,7 @@ class PeerClient:
         return sum(self.store.map(lost, range(reads)))
 
     def require_reads_work(self, reads: int = CANARY_READS) -> int:
-        """Unless some do, a failed read is nobody else's fault. How many did not."""
+        """As `canary_losses`, but raises if all fail, since a failed read is then nobody else's fault."""
         if (losses := self.canary_losses(reads)) == reads:
             raise Outage("our own canary cannot be read, so we give no verdicts")
         return losses

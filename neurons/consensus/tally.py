@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from neurons.chain import Metagraph
+from neurons.chain import Chain
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.certificates import is_majority
 from neurons.protocol.commitments import Commitment, Commitments, Kind
+from neurons.protocol.run import Run
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,16 @@ class Ballot:
     registered_at: dict[str, int]  # blocks, by hotkey
 
     @classmethod
-    def read(cls, manifests: ManifestHistory, block: int, board: Commitments, graph: Metagraph) -> "Ballot":
-        by_stake = sorted(graph.neurons.values(), key=lambda neuron: (-neuron.stake, neuron.uid))
-        permitted = tuple(neuron.hotkey for neuron in by_stake if neuron.permit)
-        registered_at = {neuron.hotkey: neuron.registered_at for neuron in by_stake}
-        return cls(manifests, manifests.at(block).number, board, permitted, registered_at)
+    def read(cls, run: Run, chain: Chain, block: int) -> "Ballot":
+        commitments = run.commitments(chain, block)
+        by_stake = sorted(chain.metagraph(block).neurons.values(), key=lambda n: (-n.stake, n.uid))
+        return cls(
+            manifests=run.manifests,
+            window=run.manifests.at(block).number,
+            commitments=commitments,
+            permitted=tuple(neuron.hotkey for neuron in by_stake if neuron.permit),
+            registered_at={neuron.hotkey: neuron.registered_at for neuron in by_stake},
+        )
 
     @property
     def voters(self) -> dict[str, int]:
@@ -36,7 +42,7 @@ class Ballot:
         """The validators' commitments: the voters', then those of earlier voters, then the rest by stake."""
         earlier = (hotkey for manifest in reversed(self.manifests.revisions) for hotkey in manifest.voters)
         posts = self.commitments.posts
-        # A staked miner has a permit too, but only seals.
+        # A staked miner has a permit too, but commits only updates.
         return {
             hotkey: posts[hotkey]
             for hotkey in (*self.voters, *earlier, *self.permitted)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
-from gauntlet.evidence import Count, Frozen
+from gauntlet.schema import Count, Frozen
 
 
 class Note(StrEnum):

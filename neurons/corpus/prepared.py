@@ -7,11 +7,11 @@ from typing import Annotated, Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from gauntlet.evidence import Count, Digest
-from neurons.common.errors import UserError
-from neurons.protocol.documents import Document, FormatError, NewerFormat, sha256
+from gauntlet.schema import Count, Digest
+from neurons.common.errors import FormatError, NewerFormat, UserError
+from neurons.corpus.shards import HASH_BYTES, HEADER, Table
+from neurons.protocol.documents import Document, sha256
 from neurons.protocol.manifest import ShardSpec, Whole
-from neurons.training.shards import HASH_BYTES, HEADER, Table
 
 INDEX = "data.json"
 PROGRESS = "progress.json"

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gauntlet.evidence import Count, Digest, Frozen
+from gauntlet.schema import Count, Digest, Frozen
 from neurons.corpus.notes import Note, Noted
 from neurons.corpus.prepared import Index
 from neurons.protocol.documents import Document

@@ -6,6 +6,7 @@ import numpy as np
 
 from neurons.common.errors import UserError
 from neurons.common.files import write_whole
+from neurons.corpus import shards
 from neurons.corpus.held_out import HeldOut
 from neurons.corpus.notes import Remark, noted
 from neurons.corpus.pieces import Piece
@@ -13,7 +14,6 @@ from neurons.corpus.prepared import PROGRESS, Shards, shard_path
 from neurons.corpus.progress import Progress
 from neurons.corpus.reader import Cursor
 from neurons.protocol.manifest import ShardSpec
-from neurons.training import shards
 
 # The progress lists every shard. Beyond this many it is saved less often, or saving would come to dominate.
 ALWAYS_SAVED_SHARDS = 1000

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from neurons.common.errors import FormatError
 from neurons.consensus.history import HistoryReader
 from neurons.protocol.amendments import Amendments
-from neurons.protocol.documents import FormatError, read_signed
+from neurons.protocol.documents import read_signed
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run

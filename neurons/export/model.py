@@ -10,9 +10,9 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from neurons.common.errors import Outage, UserError
+from neurons.common.errors import FormatError, Outage, UserError
 from neurons.export.lineage import Lineage, Stage
-from neurons.protocol.documents import FormatError, sha256
+from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import ModelSpec
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.steps import OuterStep
@@ -25,9 +25,9 @@ from neurons.replay.recompute.history import History
 from neurons.runtime.settings import Settings
 from neurons.storage.fetch import NotFound, fetch
 from neurons.training import model
+from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
 from neurons.training.memory_estimate import size
-from neurons.training.shards import Dataset
 
 TOKENIZER_BYTES = 256 * 2**20
 

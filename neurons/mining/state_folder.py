@@ -8,10 +8,10 @@ from pathlib import Path
 
 from loguru import logger
 
-from neurons.common.errors import UserError
+from neurons.common.errors import FormatError, NewerFormat, UserError
 from neurons.common.files import write_whole
 from neurons.common.threads import WAKE_S
-from neurons.protocol.documents import FormatError, NewerFormat, read_signed
+from neurons.protocol.documents import read_signed
 from neurons.protocol.uploads import LENGTH, Header, Upload
 from neurons.training.saved_state import SavedState, Saver
 

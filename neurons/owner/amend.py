@@ -6,14 +6,14 @@ from typing import Any
 
 from gauntlet.policies import LATEST, VERSIONS
 from neurons.chain import Chain
-from neurons.common.errors import Outage, UserError
+from neurons.common.errors import FormatError, Outage, UserError
 from neurons.consensus.fork_choice import HeadTracker
 from neurons.consensus.history import HistoryReader
 from neurons.owner import sizing
 from neurons.owner.config import TimingTable, parse, suited
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments, Checkpoint
 from neurons.protocol.certificates import is_majority
-from neurons.protocol.documents import FormatError, Signer, sign
+from neurons.protocol.documents import Signer, sign
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.run import Run
 from neurons.protocol.windows import Phases
@@ -132,9 +132,7 @@ def _policy(latest: Manifest, request: Request) -> dict[str, Any]:
     pinned = VERSIONS.get(f"{request.policy or policy.name} v{request.parameters.get('version')}")
     if request.policy:
         policy = suited(pinned or LATEST[request.policy], latest.inner, latest.outer)
-    # Back to a version that pays alike, without what was added since.
-    kept = type(pinned if pinned and isinstance(policy, type(pinned)) else policy).model_fields
-    return policy.model_dump(mode="json", include=set(kept))
+    return policy.model_dump(mode="json")
 
 
 def _phases(latest: Manifest, change: Amendment, request: Request, room: sizing.ChainLimits) -> Phases:

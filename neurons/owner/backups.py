@@ -9,15 +9,15 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from neurons.common.errors import Outage, UserError, outdated
+from neurons.common.errors import FormatError, NewerFormat, Outage, UserError, outdated
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.discovery import TIMEOUT_S, RunFinder, posts
-from neurons.protocol.documents import FormatError, NewerFormat, Signed, read_signed
+from neurons.protocol.documents import Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.run import Run
 from neurons.records.published import PublishedRecords
-from neurons.storage import Bucket, Store, StoreError
+from neurons.storage import Store, StoreError
 from neurons.storage.folder import SCHEME, FolderStore
 
 Place = tuple[Store, str]  # a store, and an address that it can read
@@ -32,7 +32,7 @@ class Backups:
     """It shows the chain as it was when first asked, so make one for each command."""
 
     finder: RunFinder
-    bucket: Bucket | None = None  # a dry run has none
+    bucket: Store | None = None  # a dry run has none
     folder: Path | None = None  # the owner's own under --state-dir
 
     @cached_property

@@ -14,9 +14,8 @@ from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
 
-from gauntlet.evidence import Count, Frozen
 from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
-from gauntlet.policies.base import Share
+from gauntlet.schema import Count, Frozen, Share
 from neurons.common.config_files import read_small, unknown
 from neurons.common.errors import UserError
 from neurons.protocol.manifest import InnerSpec, Name, OuterSpec, Rate, SyncSpec, Whole
@@ -190,8 +189,6 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
                 f"{source}: there is no policy {asked!r:.60}; choose from {', '.join(VERSIONS)}"
             ) from error
         if fault["type"] == "extra_forbidden":
-            for policy in filter(None, (VERSIONS.get(str(part)) for part in fault["loc"][:-1])):
-                require_not_newer(source, str(fault["loc"][-1]), policy)
             raise unknown(source, key, _keys(kind, fault["loc"][:-1])) from error
         if fault["type"] == "missing":
             raise UserError(f"{source}: {key} is missing; set it, or start from a preset") from error
@@ -200,16 +197,6 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
             cause = FORMS.get(key, cause)
         given = "" if isinstance(fault["input"], dict) else f" is {fault['input']!r:.60}"
         raise UserError(f"{source}: {key}{given}: {cause[0].lower()}{cause[1:]}") from error
-
-
-def require_not_newer(source: str, key: str, policy: Policy) -> None:
-    """Or a parameter that only a later version has would be taken for a misspelling."""
-    latest = LATEST[policy.name]
-    if key in type(latest).model_fields.keys() - type(policy).model_fields.keys():
-        raise UserError(
-            f"{source}: {key} is not a setting of {policy.name} v{policy.version}; "
-            f"v{latest.version} has it, so set version={latest.version}"
-        )
 
 
 def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:

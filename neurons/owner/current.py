@@ -3,10 +3,10 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from neurons.common.errors import Outage, UserError
+from neurons.common.errors import FormatError, Outage, UserError
 from neurons.owner.backups import Backups
 from neurons.protocol.commitments import Kind
-from neurons.protocol.documents import FormatError, read_signed
+from neurons.protocol.documents import read_signed
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Pointer
 from neurons.protocol.run import Run

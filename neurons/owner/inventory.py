@@ -7,11 +7,12 @@ from functools import partial
 from typing import TypeVar
 
 from neurons.checkpoint import checkpoint_files
-from neurons.protocol.documents import FormatError, sha256
+from neurons.common.errors import FormatError
+from neurons.corpus.shards import HASH_BYTES, HEADER
+from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import DataSpec, ShardSpec
 from neurons.protocol.run import Run
-from neurons.storage import Bucket, Store
-from neurons.training.shards import HASH_BYTES, HEADER
+from neurons.storage import Store
 
 Item = TypeVar("Item")
 
@@ -40,7 +41,7 @@ class Losses:
         return names
 
 
-def by_listing(run: Run, bucket: Bucket) -> Losses:
+def by_listing(run: Run, bucket: Store) -> Losses:
     """Every loss, as the owner can see it. Raises StoreError."""
     paths, data, model = run.paths, run.manifest.data, run.manifest.first_model
     index_key = paths.checkpoint_index(model)

@@ -13,7 +13,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from neurons.checkpoint import checkpoint_files
-from neurons.common.errors import Outage, UserError
+from neurons.common.errors import FormatError, Outage, UserError
 from neurons.consensus.history import HistoryReader
 from neurons.corpus import tokenizer as tokenizers
 from neurons.owner.config import ModelTable
@@ -21,7 +21,7 @@ from neurons.protocol import paths
 from neurons.protocol.amendments import Checkpoint
 from neurons.protocol.commitments import Kind
 from neurons.protocol.discovery import RunFinder, posts
-from neurons.protocol.documents import FormatError, read_signed, sha256
+from neurons.protocol.documents import read_signed, sha256
 from neurons.protocol.manifest import Manifest, ModelSpec, StakeAgreement
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.run import Run
@@ -171,7 +171,7 @@ def _checkpoint(
         like = model.parameters(model.build(run.manifest.model, "meta"))
         for address in addresses:
             with suppress(NotFound):
-                return checkpoint_files.load(store, address, run.paths, wanted, like)
+                return checkpoint_files.read(checkpoint_files.Source(store, address), run.paths, wanted, like)
         raise Outage(f"no bucket has a whole checkpoint {wanted[:8]} of run {run.paths.run}")
 
     place = run.address, run.paths.tokenizer

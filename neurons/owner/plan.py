@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from neurons.common.config_files import unknown
 from neurons.common.errors import UserError
-from neurons.corpus import text
+from neurons.corpus import shards, text
 from neurons.corpus.prepared import Index, Prepared
 from neurons.owner import ending, origin, sizing, voters
 from neurons.owner.config import RunConfig
@@ -20,7 +20,7 @@ from neurons.protocol.discovery import RunFinder
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import AgreementSpec, DataSpec, FinalSpec, Manifest, ModelSpec
 from neurons.protocol.windows import Phases, Timing
-from neurons.training import model, shards
+from neurons.training import model
 from neurons.training.memory_estimate import MemoryEstimate
 from neurons.training.model import Params
 

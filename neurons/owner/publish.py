@@ -11,7 +11,7 @@ from pathlib import Path
 from neurons import protocol
 from neurons.chain import posting
 from neurons.checkpoint import checkpoint_files
-from neurons.common.errors import UserError
+from neurons.common.errors import FormatError, UserError
 from neurons.owner import inventory
 from neurons.owner.backups import Backups
 from neurons.owner.current import LIVE_VOTE_BLOCKS
@@ -20,15 +20,16 @@ from neurons.owner.plan import Plan
 from neurons.protocol.amendments import Amendments
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.discovery import RunFinder
-from neurons.protocol.documents import FormatError, Signed, Signer, read_signed, sha256, sign
+from neurons.protocol.documents import Signed, Signer, read_signed, sha256, sign
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Pointer
 from neurons.protocol.run import Run
 from neurons.protocol.windows import FINALITY_BLOCKS
-from neurons.storage import Bucket
+from neurons.storage import Store
 from neurons.storage.fetch import NotFound
 from neurons.training import model
+from neurons.training.master_params import MasterParams
 
 SIDE_BY_SIDE = 8  # shards in memory at once
 HELLO_BLOCKS = 16  # in which the commitment may land
@@ -51,7 +52,7 @@ class Published:
 @dataclass(frozen=True)
 class Publisher:
     finder: RunFinder
-    bucket: Bucket
+    bucket: Store
     key: Signer
     progress: Callable[[list[str]], Iterable[str]] = iter  # wraps the digests of the shards to upload
     folder: Path | None = None  # the owner's own under --state-dir
@@ -171,13 +172,15 @@ class Publisher:
     def _upload_first_model(self, run: Run, intent: Intent) -> bool:
         """False if it can be neither made again nor found."""
         if intent.makes_first_model_of(run):
-            checkpoint_files.save(self.bucket, run.paths, intent.params)
+            checkpoint_files.save(self.bucket, run.paths, MasterParams(intent.params))
             return True
         like = model.parameters(model.build(run.manifest.model, "meta"))
         for store, address in intent.backups.places:
             with suppress(NotFound):
-                params = checkpoint_files.load(store, address, run.paths, run.manifest.first_model, like)
-                checkpoint_files.save(self.bucket, run.paths, params)
+                params = checkpoint_files.read(
+                    checkpoint_files.Source(store, address), run.paths, run.manifest.first_model, like
+                )
+                checkpoint_files.save(self.bucket, run.paths, MasterParams(params))
                 return True
         return False
 

@@ -1,15 +1,18 @@
-"""Amendments: the owner's signed changes to a running run, and the terms that hold in each window."""
+"""Amendments: the owner's signed changes to a running run, and the manifest that holds in each window."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Self
 
 from pydantic import Field, ValidationError
 
-from gauntlet.evidence import Count, Digest, Frozen, Hotkey
+from gauntlet.fast_checks import ScaleLimits, Training
 from gauntlet.policies import Policy
-from gauntlet.policies.base import Share
-from neurons.protocol.documents import FormatError, Signable, Signed
+from gauntlet.schema import Count, Digest, Frozen, Hotkey, Share
+from neurons.common.errors import FormatError
+from neurons.protocol.documents import Signable, Signed
+from neurons.protocol.lr_schedule import learning_rate
 from neurons.protocol.manifest import InnerSteps, Kept, Manifest, Voters
 from neurons.protocol.windows import Phases, Timing, Window
 
@@ -93,7 +96,8 @@ class ManifestHistory:
         self.changes = amendments.doc.changes if amendments else ()
         if amendments and (amendments.doc.run, amendments.doc.owner) != (manifest.digest, manifest.doc.owner):
             raise FormatError("the amendments are for another run, or by another owner")
-        self.revisions, self._firsts = [manifest.doc], list[int]()
+        self.revisions = [manifest.doc]
+        self._firsts: list[int] = []  # for each amendment, the first window in which it or a later one holds
         for change in self.changes:
             try:
                 self.revisions.append(change.applied_to(self.revisions[self.revision(change.window)]))
@@ -147,28 +151,29 @@ class ManifestHistory:
         """The window that is open at this block; before the start, the first."""
         return self.window(self.revisions[bisect_right(self._opens, block)].timing.at(block).number)
 
-    def norm_bounds(self, revision: int, applied: int, values: int) -> tuple[float, float]:
-        least, most = self.revisions[revision].norm_bounds(applied, values)
-        return least, most * self._shortened(revision)
-
-    def drift_bound(self, revision: int, applied: int) -> float:
-        return self.revisions[revision].drift_bound(applied) * self._shortened(revision)
-
-    def _shortened(self, revision: int) -> float:
-        """Error feedback outlasts an amendment that lowers H, so its bounds go by the largest H so far."""
-        longest = max(earlier.inner.steps for earlier in self.revisions[: revision + 1])
-        return longest / self.revisions[revision].inner.steps
+    def scale_limits(self, revision: int, applied: int, values: int) -> ScaleLimits:
+        """How small or large an update of up to this many values may be."""
+        manifest = self.revisions[revision]
+        training = Training(
+            learning_rate=partial(learning_rate, manifest),
+            peak_learning_rate=manifest.inner.lr,
+            inner_steps=manifest.inner.steps,
+            most_inner_steps=max(earlier.inner.steps for earlier in self.revisions[: revision + 1]),
+            outer_steps=manifest.outer.steps,
+            beta=manifest.outer.beta,
+        )
+        return ScaleLimits.of(manifest.policy, training, applied, values)
 
 
 def differences(before: Amendment, after: Amendment) -> list[str]:
     """Such as `burn: 0.0 -> 0.2`. Another policy is one line, whatever its parameters."""
 
     def flat(change: Amendment) -> dict[str, object]:
-        policy = change.policy.model_dump(mode="json")
-        named = {"policy": f"{policy.pop('name')} v{policy.pop('version')}"}
-        terms = change.model_dump(include={"burn", "inner_steps", "k"}) | dict(change.phases)
-        terms["voters"] = describe_voters(change.voters or {})
-        return named | terms | (policy if type(before.policy) is type(after.policy) else {})
+        settings = {"policy": change.policy.title} | change.model_dump(include={"burn", "inner_steps", "k"})
+        settings |= dict(change.phases) | {"voters": describe_voters(change.voters or {})}
+        if before.policy.title == after.policy.title:
+            settings |= change.policy.model_dump(mode="json")
+        return settings
 
     old = flat(before)
     lines = [f"{key}: {old[key]} -> {value}" for key, value in flat(after).items() if old[key] != value]

@@ -9,8 +9,8 @@ from neurons.protocol.manifest import Manifest
 @dataclass(frozen=True)
 class Assignment:
     manifest: Manifest
-    seed: str  # the hash of the previous window's seal block; for window 0, the run's id
-    applied: int = 0  # steps behind the model that the window starts from; they say which data is in use
+    seed: str  # the hash of the previous window's commit block; for window 0, the run's id
+    applied: int  # the outer steps before this window, which say which data is in use
 
     def sequences(self, uid: int, slices: int) -> list[int]:
         return self._at(self._places(uid, slices))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gauntlet.evidence import Count, Digest, Frozen, Hotkey
+from gauntlet.schema import Count, Digest, Frozen, Hotkey
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.documents import Document, is_signed, sha256
 from neurons.protocol.manifest import MAX_VOTERS

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from neurons.chain import MAX_COMMITMENT_BYTES, Slot
-from neurons.protocol.documents import FormatError, NewerFormat
+from neurons.common.errors import FormatError, NewerFormat
 
 MAGIC = b"G"
 VERSION = 2  # it adds the head

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from neurons import protocol
 from neurons.chain import Chain
-from neurons.common.errors import Outage, UserError, outdated
+from neurons.common.errors import FormatError, NewerFormat, Outage, UserError, outdated
 from neurons.protocol import paths
 from neurons.protocol.commitments import Commitment
-from neurons.protocol.documents import FormatError, NewerFormat, read_signed
+from neurons.protocol.documents import read_signed
 from neurons.protocol.pointers import Pointer
 from neurons.protocol.run import Run
 from neurons.storage import Store, StoreError

@@ -11,20 +11,13 @@ from bittensor.sp_core import CRYPTO_ED25519, CRYPTO_SR25519, verify
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from gauntlet.evidence import Frozen
+from gauntlet.schema import Frozen
+from neurons.common.errors import FormatError, NewerFormat
 from neurons.protocol import json_limits
 
 LABELS = ("kind", "version")
 LISTED_FAULTS = 1000  # pydantic describes all of its errors or none
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False)
-
-
-class FormatError(ValueError):
-    """Bytes that are not the document that they should be."""
-
-
-class NewerFormat(FormatError):
-    """A later release wrote it."""
 
 
 class Signer(Protocol):

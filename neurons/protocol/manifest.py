@@ -1,29 +1,27 @@
 """The manifest: all that the nodes of a run must agree on. Its digest is the run's id."""
 
-import math
 import re
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from gauntlet.evidence import Count, Digest, Frozen, Hotkey
 from gauntlet.policies import Policy
-from gauntlet.policies.base import Share
-from neurons.protocol.documents import FormatError, Signable
+from gauntlet.schema import Count, Digest, Frozen, Hotkey, Share
+from neurons.common.errors import FormatError
+from neurons.protocol.documents import Signable
 from neurons.protocol.windows import Timing
 
+MAX_COUNT = 2**63
 MAX_LAYERS = 4096
 MAX_INNER_STEPS = 2**16
 MAX_SLICE_SEQUENCES = 2**20
 MAX_LEARNING_RATE = 2**40  # the most that `sparseloco.apply` takes
 MAX_VOTERS = 256
-MAX_HELD_WINDOWS = 1000  # by when error feedback has sent a value, even if it never decays
-FORGOTTEN = 1e-4  # of a window's update
 # The settings by which `transformers` loops as it builds a model.
 REPEATS = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|experts)")
 
-Whole = Annotated[int, Field(ge=1, lt=2**63)]
+Whole = Annotated[int, Field(ge=1, lt=MAX_COUNT)]
 InnerSteps = Annotated[int, Field(ge=1, le=MAX_INNER_STEPS)]
 LearningRate = Annotated[float, Field(gt=0, le=MAX_LEARNING_RATE)]
 Rate = Annotated[float, Field(gt=0)]
@@ -88,6 +86,11 @@ class DataSpec(Frozen):
     def is_final(self, applied: int) -> bool:
         return self.final is not None and applied >= self.final.from_step
 
+    def same_data(self, applied: int) -> range:
+        """The counts of applied steps that use the same data as this one."""
+        switch = self.final.from_step if self.final else MAX_COUNT
+        return range(switch, MAX_COUNT) if applied >= switch else range(switch)
+
     def pool(self, applied: int) -> range:
         """The sequences in use after this many steps. The final ones are numbered after the others."""
         if self.final and self.is_final(applied):
@@ -130,11 +133,13 @@ class InnerSpec(Frozen):
 
 
 class OuterSpec(Frozen):
+    """SparseLoCo's settings."""
+
     steps: Whole  # the length of the schedule
     k: Kept = 64
-    beta: Share = 0.95
+    beta: Share = 0.95  # the decay of error feedback
     lr: LearningRate = 1.0  # α
-    clip: bool = True
+    clip: bool = True  # whether each update is scaled down to the median norm
     mean: Literal["all", "senders"] = "all"
     gathered: Annotated[int, Field(ge=1, le=1024)] = 20  # G
 
@@ -149,7 +154,7 @@ class AgreementSpec(SyncSpec):
 
 
 class StakeAgreement(SyncSpec):
-    """That of manifests up to version 3, whose steps were chosen by stake. Such a run is only read."""
+    """Manifests up to version 3 chose their steps by stake. Such a run can be read, but not joined."""
 
     quorum: Share
     validators: Annotated[tuple[Hotkey, ...], Field(max_length=4096)] | None
@@ -192,6 +197,10 @@ class Manifest(Signable):
         decay, final = self.inner.decay_from(self.outer.steps), self.data.final
         return {0, decay or 0, final.from_step if final else 0, self.outer.steps}
 
+    def new_since(self, window: int) -> int:
+        """The block from which a registration counts as new in this window."""
+        return self.timing.window(window).open - self.policy.newcomer_windows * self.timing.window_blocks
+
     @classmethod
     def _from_fields(cls, labels: dict[str, Any], fields: bytes) -> Self:
         manifest = super()._from_fields(labels, fields)
@@ -217,51 +226,7 @@ class Manifest(Signable):
             raise ValueError(f"the final data starts at step {final.from_step}, when the run has ended")
         return self
 
-    def learning_rate(self, applied: int, inner_step: int) -> float:
-        """It follows the count of applied steps, so an empty window does not use up the schedule."""
-        inner, step = self.inner, applied * self.inner.steps + inner_step
-        if inner.schedule == "wsd":
-            # The lesser, since an amendment that lowers H can stretch the warm-up into the decay.
-            warmed = (step + 1) / max(inner.warmup_steps, 1)
-            return inner.lr * min(warmed, self._stable_then_linear(applied + inner_step / inner.steps))
-        if step < inner.warmup_steps:
-            return inner.lr * (step + 1) / inner.warmup_steps
-        progress = (step - inner.warmup_steps) / max(self.outer.steps * inner.steps - inner.warmup_steps, 1)
-        cosine = (1 + math.cos(math.pi * min(progress, 1.0))) / 2
-        return inner.lr * (inner.final_lr_share + (1 - inner.final_lr_share) * cosine)
-
-    def _stable_then_linear(self, applied: float) -> float:
-        start = self.inner.decay_from(self.outer.steps)
-        if start is None or applied <= start:
-            return 1.0
-        progress = min((applied - start) / (self.outer.steps - start), 1.0)
-        return 1 - (1 - self.inner.final_lr_share) * progress
-
-    def norm_bounds(self, applied: int, values: int) -> tuple[float, float]:
-        """For an update of up to this many values. AdamW moves each by about the learning rate in a step.
-
-        Muon's steps are scaled to match.
-        """
-        if self.policy.norm_range is None:
-            return 0.0, math.inf
-        least, most = (factor * math.sqrt(values) for factor in self.policy.norm_range)
-        now = math.fsum(self.learning_rate(applied, step) for step in range(self.inner.steps))
-        # Error feedback still holds what earlier, faster windows left, so the top goes by the peak rate.
-        return least * now, most * self.inner.steps * self.inner.lr
-
-    def drift_bound(self, applied: int) -> float:
-        """How large a value may be that has moved one way in every step, and was never sent."""
-
-        def fastest(step: int) -> float:
-            return max(self.learning_rate(step, 0), self.learning_rate(step, self.inner.steps - 1))
-
-        # Never less than the present rate, which a miner also repeats in each window without a step.
-        now, ages = fastest(applied), range(min(self.outer.steps, MAX_HELD_WINDOWS))
-        kept = takewhile(lambda share: share > FORGOTTEN, (self.outer.beta**age for age in ages))
-        held = math.fsum(share * max(fastest(max(applied - age, 0)), now) for age, share in enumerate(kept))
-        return self.policy.tensor_drift * self.inner.steps * held
-
 
 def least_sequences(slices: int, inner: InnerSpec, sample: int) -> int:
-    """Every slice, and enough left over that miners cannot know the control sample."""
+    """Every slice, and enough left over that miners cannot know the random sample."""
     return slices * inner.slice_sequences + 4 * sample

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from loguru import logger
 
-from neurons.common.errors import Outage
-from neurons.protocol.documents import D, FormatError, read_signed
+from neurons.common.errors import FormatError, Outage
+from neurons.protocol.documents import D, read_signed
 from neurons.storage import Store, StoreError
 
 Parsed = TypeVar("Parsed")
@@ -18,9 +18,9 @@ FAILED_READS = 3  # fewer, since each may have taken the whole timeout
 ALIKE = 3  # reads running that must give the same bad bytes
 
 
-def read_own_document(store: Store, homes: Sequence[str], key: str, kind: type[D]) -> D | None:
+def read_own_document(store: Store, own_addresses: Sequence[str], key: str, kind: type[D]) -> D | None:
     """From our bucket or, if it is missing or damaged there, from our other copies."""
-    for address in dict.fromkeys([store.address, *homes]):
+    for address in dict.fromkeys([store.address, *own_addresses]):
         try:
             if signed := read_own(store, key, partial(read_signed, kind), kind.MAX_BYTES, address):
                 return signed.doc

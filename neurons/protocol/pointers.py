@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gauntlet.evidence import Count, Digest, Frozen, Hotkey
+from gauntlet.schema import Count, Digest, Frozen, Hotkey
 from neurons.protocol.documents import Signable
 
 

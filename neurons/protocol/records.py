@@ -4,9 +4,10 @@ from typing import Self
 
 from pydantic import model_validator
 
-from gauntlet.evidence import Count, Digest, Entry, Evidence, Frozen, Hotkey, Measurement, Recorded
+from gauntlet.evidence import Entry, Evidence, Identity, Measurement, Recorded
+from gauntlet.loss_score import PastWindow
 from gauntlet.policies import Policy
-from gauntlet.policies.base import Share
+from gauntlet.schema import Count, Digest, Frozen, Hotkey, Share
 from neurons.protocol.documents import Signable
 from neurons.protocol.steps import OuterStep
 
@@ -22,7 +23,7 @@ class Link(Frozen):
 
 class Record(Signable, Recorded):
     KIND = "record"
-    VERSION = 2  # it adds fields to the evidence, whose defaults are what version 1 meant
+    VERSION = 3  # 2 adds traces and second measurements, and 3 the candidates
     MAX_BYTES = 16 * 2**20
     MAX_VALUES = 2**19
     MAX_CONTAINERS = 2**16
@@ -57,13 +58,26 @@ class Record(Signable, Recorded):
         if len(evidence.entries) > MAX_ENTRIES:
             raise ValueError(f"it has more than {MAX_ENTRIES} entries")
         if len(evidence.others) > MAX_OTHER_PROBES:
-            raise ValueError(f"it has more than {MAX_OTHER_PROBES} probes for other policies")
+            raise ValueError(f"it has more than {MAX_OTHER_PROBES} measurements for other policies")
         if len(evidence.measurement.scores) > policy.scored:
             raise ValueError(f"it scores more miners than its policy's {policy.scored}")
         _require_within(evidence.measurement, policy.sample)
         for measurement in evidence.others:
             _require_within(measurement, MAX_SAMPLE)
         return self
+
+    def passed(self) -> dict[Identity, PastWindow]:
+        """The miners that passed the fast checks, each with what says which data it had."""
+        return {
+            entry.identity: PastWindow(
+                window=self.window,
+                data_seed=self.data_seed,
+                slices=entry.slices,
+                applied=self.proposed.applied,
+            )
+            for entry in self.evidence.entries
+            if entry.verdict.ok
+        }
 
     def entry(self, hotkey: str) -> Entry | None:
         return next((entry for entry in self.evidence.entries if entry.hotkey == hotkey), None)

@@ -1,42 +1,23 @@
 """A run: its signed manifest, and the owner's bucket that holds its data and first model."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from neurons.chain import Chain
-from neurons.common.errors import Outage, outdated
-from neurons.consensus.tally import Ballot
+from neurons.common.errors import FormatError, NewerFormat, Outage, outdated
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.certificates import Final
 from neurons.protocol.commitments import Commitment, Commitments, Kind
-from neurons.protocol.documents import FormatError, NewerFormat, Signed, Signer, read_signed, sign
+from neurons.protocol.documents import Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.windows import Window
 from neurons.storage import Store
 from neurons.storage.fetch import fetch
 
-# torch takes seconds to load, and a run can be found and looked at without it.
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from neurons.training.shards import Dataset
-
 MANIFEST_TIMEOUT_S = 60.0
 AMENDMENTS_TIMEOUT_S = 15.0
-
-
-@dataclass(frozen=True)
-class RunArtifacts:
-    """All that an owner publishes."""
-
-    manifest: Signed[Manifest]
-    tokenizer: bytes
-    shards: Mapping[str, bytes]  # by digest
-    params: Mapping[str, "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -45,21 +26,6 @@ class Run:
     address: str
     amendments: Signed[Amendments] | None = None
     revision: int = 0  # which one `manifest` gives
-
-    @classmethod
-    def publish(cls, store: Store, draft: RunArtifacts, owner: Signer) -> "Run":
-        """The manifest goes last, so whoever can read it can read the rest."""
-        from neurons.checkpoint import checkpoint_files
-
-        run = cls(draft.manifest, store.address)
-        store.write(run.paths.tokenizer, draft.tokenizer)
-        for digest, shard in draft.shards.items():
-            store.write(run.paths.shard(digest), shard)
-        checkpoint_files.save(store, run.paths, draft.params)
-        empty = Amendments(run=run.id, owner=owner.ss58_address, changes=())
-        store.write(run.paths.amendments, sign(empty, owner).data)
-        store.write(run.paths.manifest, draft.manifest.data)
-        return run
 
     @classmethod
     def open(cls, store: Store, address: str, run_id: str, owner: str) -> "Run":
@@ -128,21 +94,13 @@ class Run:
     def paths(self) -> RunPaths:
         return RunPaths.of(self.signed)
 
-    def dataset(self, store: Store) -> "Dataset":
-        from neurons.training.shards import Dataset
-
-        return Dataset(self.manifest.data, store, self.address, self.paths)
-
-    def assignment(self, chain: Chain, window: Window, applied: int = 0) -> Assignment:
+    def assignment(self, chain: Chain, window: Window, applied: int) -> Assignment:
         """`applied` is that of the head from which the window is trained."""
         seed = chain.block_hash(self.manifests.window(window.number - 1).commit) if window.number else self.id
         return Assignment(self.manifest, seed, applied)
 
     def commitments(self, chain: Chain, block: int) -> Commitments:
         return Commitments.read(chain.commitments(block), self.paths.run)
-
-    def ballot(self, chain: Chain, block: int) -> Ballot:
-        return Ballot.read(self.manifests, block, self.commitments(chain, block), chain.metagraph(block))
 
     def commitment(
         self, kind: Kind, window: Window, digest: str, address: str, head: Final | None = None

@@ -1,52 +1,66 @@
 """Standings, written down: a snapshot from which a validator restarts, and an origin from which one began."""
 
-from dataclasses import astuple
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self, cast
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
-from gauntlet.evidence import Count, Digest, Frozen, Hotkey
-from gauntlet.policies.base import Lifts, Standing, Standings, Traces
-from gauntlet.policies.hardened_v2 import SPANS
+from gauntlet.policies import State
+from gauntlet.policies.base import Standing, Standings
+from gauntlet.policies.hardened_state import EmaRatio, HardenedState, Lifts
+from gauntlet.policies.paper import PaperState
 from gauntlet.ratings import Rating
+from gauntlet.schema import Count, Digest, Frozen, Hotkey
 from neurons.protocol.documents import Signable
 from neurons.protocol.records import Link, Tip
 
 MAX_RATING = 1000  # a match takes the exponential of mu, and the square of sigma
 
-Unsigned = Annotated[float, Field(ge=0)]
 Mu = Annotated[float, Field(ge=-MAX_RATING, le=MAX_RATING)]
 Sigma = Annotated[float, Field(gt=0, le=MAX_RATING)]
-Tally = tuple[float, float]
 
 
 class Row(Frozen):
     """One miner's standing. A float's shortest decimal form reads back as the same bits."""
 
+    model_config = ConfigDict(revalidate_instances="always")
+
+    hotkey: Hotkey
+    registered_at: Count
+    rating: tuple[Mu, Sigma]
+    states: Annotated[tuple[State, ...], Field(max_length=16)]
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(Rating(*self.rating), {state.policy: state for state in self.states})
+
+
+class RowV1(Frozen):
+    """A row of version 1, which had the fields of every policy side by side."""
+
     hotkey: Hotkey
     registered_at: Count
     rating: tuple[Mu, Sigma]
     own_work: float
-    lifts: tuple[float, Unsigned, Unsigned]  # total, count and variance
-    spans: tuple[Tally, ...]
-    parts: Annotated[tuple[Tally, ...], Field(max_length=64)]
-    memory: Tally
-    gain: Tally
-    excess: Annotated[float, Field(ge=1)]
-    lapses: Count
+    lifts: tuple[float, float, float]
+    spans: tuple[EmaRatio, ...]
+    parts: tuple[EmaRatio, ...]
+    memory: EmaRatio
+    gain: EmaRatio
+    excess: float
+    lapses: int
 
-    @model_validator(mode="after")
-    def _all_spans_or_none(self) -> Self:
-        if len(self.spans) not in (0, SPANS):
-            raise ValueError(f"there are {SPANS} spans, or none")
-        if self.memory[1] and not self.spans:
-            raise ValueError("there is a memory without spans")
-        return self
+    def migrated(self) -> Row:
+        hardened = HardenedState(
+            Lifts(*self.lifts), self.spans, self.parts, self.memory, self.gain, self.excess, self.lapses
+        )
+        states = tuple(state for state in (hardened, PaperState(self.own_work)) if state != type(state)())
+        return Row(hotkey=self.hotkey, registered_at=self.registered_at, rating=self.rating, states=states)
 
-    @property
-    def standing(self) -> Standing:
-        traces = Traces(self.spans, self.parts, self.memory, self.gain, self.excess, self.lapses)
-        return Standing(Rating(*self.rating), self.own_work, Lifts(*self.lifts), traces)
+
+if TYPE_CHECKING:
+    StoredRow = Row
+else:
+    StoredRow = Row | Annotated[RowV1, AfterValidator(RowV1.migrated)]
 
 
 def rows(standings: Standings) -> tuple[Row, ...]:
@@ -55,27 +69,21 @@ def rows(standings: Standings) -> tuple[Row, ...]:
         Row(
             hotkey=hotkey,
             registered_at=registered_at,
-            rating=astuple(standing.rating),
-            own_work=standing.own_work,
-            lifts=astuple(standing.lifts),
-            spans=standing.traces.spans,
-            parts=standing.traces.parts,
-            memory=standing.traces.memory,
-            gain=standing.traces.gain,
-            excess=standing.traces.excess,
-            lapses=standing.traces.lapses,
+            rating=(standing.rating.mu, standing.rating.sigma),
+            states=cast(tuple[State, ...], tuple(standing.states.values())),
         )
         for (hotkey, registered_at), standing in standings.items()
     )
 
 
 class Table(Signable):
+    VERSION = 2  # it gives each policy's state apart
     MAX_BYTES = 32 * 2**20  # 4,096 uids with 64 parts each take half of it
 
     run: Digest
     validator: Hotkey
     first_window: Count  # as in the tip, so that what an abandoned series of records left is not used
-    rows: Annotated[tuple[Row, ...], Field(max_length=2**16)]
+    rows: Annotated[tuple[StoredRow, ...], Field(max_length=2**16)]
 
     @property
     def signer(self) -> str:

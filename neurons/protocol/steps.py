@@ -1,20 +1,25 @@
-"""Steps, which are the model's history."""
+"""Outer steps, whose chain is the model's history."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from gauntlet.evidence import Count, Digest, Frozen, Hotkey
+from gauntlet.schema import Count, Digest, Frozen, Hotkey
 from neurons.protocol.documents import Document, sha256
 
 
 class Contribution(Frozen):
     hotkey: Hotkey
-    header: Digest  # as sealed; it names the payload's digest
+    header: Digest  # as committed; the header names the payload's digest
 
 
 class OuterStep(Document):
-    """It names no author, so validators that saw the same propose the same. Votes vouch for it."""
+    """The updates that one outer step applies.
+
+    It names no author, so validators that saw the same propose the same. Votes vouch for it.
+    """
 
     KIND = "step"
     MAX_BYTES = 2**18
@@ -39,3 +44,30 @@ class OuterStep(Document):
     @property
     def applied_after(self) -> int:
         return self.applied + 1 if self.updates else self.applied
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """A model, and the end of the history that led to it."""
+
+    step: str  # the last step's digest; before the first, the run's id
+    applied: int  # steps that had updates
+    model: str  # the hash of the parameters
+    window: int  # later steps are of later windows
+
+    @classmethod
+    def before(cls, step: OuterStep) -> Self:
+        return cls(step=step.parent, applied=step.applied, model=step.model, window=step.window - 1)
+
+    def extended(self, window: int, revision: int, updates: Sequence[Contribution] = ()) -> OuterStep:
+        return OuterStep(
+            parent=self.step,
+            window=window,
+            revision=revision,
+            model=self.model,
+            applied=self.applied,
+            updates=tuple(updates),
+        )
+
+    def is_start_of(self, step: OuterStep) -> bool:
+        return (self.step, self.model, self.applied) == (step.parent, step.model, step.applied)

@@ -9,8 +9,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gauntlet.evidence import Count, Digest, Float32s, Hotkey
-from neurons.protocol.documents import FormatError, Signable, Signed, read_signed, sha256
+from gauntlet.schema import Count, Digest, Float32s, Hotkey
+from neurons.common.errors import FormatError
+from neurons.protocol.documents import Signable, Signed, read_signed, sha256
 
 LENGTH = struct.Struct("<I")
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gauntlet.evidence import Count, Frozen
+from gauntlet.schema import Count, Frozen
 
 Phase = Annotated[int, Field(ge=4, le=10_000)]  # finality takes two or three blocks, and a write one more
 FINALITY_BLOCKS = 3
@@ -31,7 +31,7 @@ class Window:
 
     @property
     def midway(self) -> int:
-        """Of training. A miner that gets the model by this block still has time to seal something."""
+        """Of training. A miner that gets the model by this block still has time to commit something."""
         return (self.open + self.commit) // 2
 
     def phase(self, block: int) -> tuple[str, int]:
@@ -40,12 +40,21 @@ class Window:
         return next(((name, end) for name, end in ends.items() if block < end), ("vote", self.close))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Seeds:
+    """The block hashes from which a window's draws are made. Nobody knows one before its block."""
+
+    data: str  # of the previous window's commit block; it assigns the data
+    commit: str  # it picks the samples on which updates are scored
+    reveal: str  # it breaks ties in the ranking, and picks who is scored
+
+
 class Phases(Frozen):
     train_blocks: Phase
     upload_blocks: Phase
     propose_blocks: Phase
     vote_blocks: Phase
-    margin_blocks: Annotated[int, Field(ge=1)] = 2  # how long before its deadline a miner stops to seal
+    margin_blocks: Annotated[int, Field(ge=1)] = 2  # how long before its deadline a miner stops training
 
     @property
     def window_blocks(self) -> int:
@@ -53,7 +62,7 @@ class Phases(Frozen):
 
     @property
     def training_blocks(self) -> int:
-        """From when the open is final until a miner stops to seal."""
+        """From when the open is final until a miner stops training."""
         return self.train_blocks - FINALITY_BLOCKS - self.margin_blocks
 
 

@@ -6,7 +6,8 @@ from functools import partial
 
 from loguru import logger
 
-from neurons.protocol.documents import D, FormatError, Signed, read_signed
+from neurons.common.errors import FormatError
+from neurons.protocol.documents import D, Signed, read_signed
 from neurons.protocol.own_reads import read_own
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.records import Record
@@ -84,5 +85,5 @@ class Backfill:
 
     def _fetch(self, kind: type[D], key: str) -> Signed[D] | None:
         with suppress(FormatError):
-            return read_own(self.copies.store, key, partial(read_signed, kind), kind.MAX_BYTES)
+            return read_own(self.copies.bucket, key, partial(read_signed, kind), kind.MAX_BYTES)
         return None

@@ -2,11 +2,11 @@
 
 import math
 
+from gauntlet.payout import settle
 from neurons.chain import Chain
-from neurons.common.errors import Outage, UserError
+from neurons.common.errors import FormatError, Outage, UserError
 from neurons.common.sanitize import sanitize
 from neurons.protocol.commitments import Commitment, Kind
-from neurons.protocol.documents import FormatError
 from neurons.protocol.run import Run
 from neurons.protocol.snapshots import rows
 from neurons.records.recovery import Recovery
@@ -30,7 +30,9 @@ class Bootstrap:
             self._require_registered()
             return None
         if self._recovery is None:
-            self._recovery = Recovery(self.store, self._address(), RecordVerifier(run.signed, self.source))
+            self._recovery = Recovery(
+                self.store, self._address(), RecordVerifier(run.signed, self.source), recent=False
+            )
         verifier = self._recovery.verifier
         verifier.manifests = run.manifests
         try:
@@ -51,7 +53,8 @@ class Bootstrap:
             raise Mismatch(None, f"its tip is by {tip.validator} for run {tip.run[:16]}")
         end = tip.last.window + 1 if tip.last else 0
         # Its record of our own first window would count that window twice.
-        recovery.advance(tip, min(end, window))
+        for _ in recovery.advance(tip, min(end, window)):
+            pass
         if (link := recovery.verifier.link) and link.window >= window:
             self._recovery = None
             raise Outage(f"--standings-from: the snapshot of {self.source} is of a later window than ours")
@@ -83,6 +86,6 @@ def _try_out(verifier: RecordVerifier) -> None:
     """Standings that break the rules must do so now, and not in our first record."""
     rows(verifier.payout.standings)
     if verifier.last:
-        payout = verifier.settle(verifier.last.evidence)
+        payout = settle(verifier.manifest.policy, verifier.payout.standings, verifier.last.evidence)
         if not math.isfinite(math.fsum([payout.burned, *payout.weights.values()])):
             raise ValueError("its standings give no weights")

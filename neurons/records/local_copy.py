@@ -1,21 +1,23 @@
 """A validator's bucket, with what it publishes also kept on disk, where `gauntlet replay` can read it too."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from loguru import logger
 
+from neurons.common.errors import FormatError
 from neurons.common.files import write_whole
+from neurons.common.threads import Item, Result
 from neurons.protocol import paths
 from neurons.protocol.amendments import Amendments
-from neurons.protocol.documents import D, FormatError, Signable, Signed, read_signed
+from neurons.protocol.documents import D, Signable, Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
-from neurons.storage import Item, Result, Store, StoreError
+from neurons.storage import Store, StoreError
 from neurons.storage.folder import FolderStore
 
 KINDS: dict[str, type[Signable]] = {
@@ -39,20 +41,20 @@ class LocalCopy:
     What is read from the bucket is copied only if its signature holds.
     """
 
-    store: Store
+    bucket: Store
     folder: Path
     stale: set[str] = field(default_factory=set, compare=False)  # keys, records aside, to be copied again
 
     @property
     def address(self) -> str:
-        return self.store.address
+        return self.bucket.address
 
     @property
     def disk(self) -> FolderStore:
         return FolderStore(self.folder.parent, self.folder.name)
 
     def write(self, key: str, data: bytes) -> None:
-        self.store.write(key, data)
+        self.bucket.write(key, data)
         self.keep(key, data)
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
@@ -60,7 +62,7 @@ class LocalCopy:
             with suppress(StoreError):  # a disk that cannot be read holds nothing
                 return self.disk.read(self.disk.address, key, limit=limit, timeout_s=timeout_s, start=start)
             return None
-        data = self.store.read(address, key, limit=limit, timeout_s=timeout_s, start=start)
+        data = self.bucket.read(address, key, limit=limit, timeout_s=timeout_s, start=start)
         if address != self.address or not (name := COPIED.fullmatch(key)):
             return data
         kind = KINDS.get(name[1], Record)
@@ -74,7 +76,14 @@ class LocalCopy:
         return data
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return self.store.map(work, items)
+        return self.bucket.map(work, items)
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        return self.bucket.sizes(prefix)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """From the bucket alone."""
+        self.bucket.delete(keys)
 
     def keep(self, key: str, data: bytes) -> bool:
         """Whether the copy now holds it."""

@@ -1,84 +1,106 @@
 """A validator's own records: writing the next one, and starting again from those in its bucket."""
 
+import math
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from loguru import logger
 from pydantic import ValidationError
 
-from gauntlet.evidence import Evidence
-from neurons.common.errors import Outage, UserError
+from gauntlet.evidence import Evidence, Identity
+from gauntlet.loss_score import PastWindow
+from gauntlet.payout import Payout, WindowPay
+from neurons.common.errors import FormatError, Outage, UserError
 from neurons.common.events import log_event
 from neurons.protocol.amendments import Amendments
-from neurons.protocol.documents import FormatError, Signed, Signer, sign
+from neurons.protocol.documents import Signed, Signer, sign
 from neurons.protocol.records import Link, Record, Tip
 from neurons.protocol.run import Run
 from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.protocol.steps import OuterStep
+from neurons.protocol.windows import Seeds
+from neurons.records.backfill import Backfill
 from neurons.records.bootstrap import Bootstrap
+from neurons.records.local_copy import LocalCopy
 from neurons.records.recovery import Recovery
+from neurons.records.restore import Restore
 from neurons.records.verifier import RecordVerifier
-from neurons.storage import Store
-from neurons.validation.submissions import Submissions
 
 SNAPSHOT_WINDOWS = 32
+MAX_TEMPO_BLOCKS = 50_400
+
+
+@dataclass(frozen=True)
+class RecentRecord:
+    """What later windows need of a record."""
+
+    link: Link
+    pay: WindowPay
+    passed: dict[Identity, PastWindow]
+
+    @classmethod
+    def of(cls, signed: Signed[Record]) -> "RecentRecord":
+        record, entries = signed.doc, signed.doc.evidence.entries
+        shares = {e.identity: record.weights[e.hotkey] for e in entries if e.hotkey in record.weights}
+        link = Link(window=record.window, digest=signed.digest)
+        return cls(link, WindowPay(shares, record.burned), record.passed())
 
 
 class RecordLog:
-    """The bucket is the truth: the ledger, and `on_record`, get only records that were written to it."""
+    """The bucket is the truth: only records that were written to it are folded."""
 
-    def __init__(
-        self,
-        run: Run,
-        key: Signer,
-        store: Store,
-        on_record: Callable[[Record], None],
-        recall: Callable[[], int] = lambda: 0,
-    ) -> None:
-        """`recall` gives how many of the last records `on_record` must get again after a restart."""
-        self.key, self.store, self.on_record, self.recall = key, store, on_record, recall
+    def __init__(self, run: Run, key: Signer, store: LocalCopy, bootstrap: Bootstrap | None = None) -> None:
+        """`bootstrap` gives the standings to start from, until we have a record of our own."""
+        self.run = run
+        self.key = key
+        self.store = store
+        self.bootstrap = bootstrap
         self.verifier = RecordVerifier(run.signed, key.ss58_address)
-        self.adopt(run)
+        self.backfill = Backfill(store, self.verifier)
         self.snapshot_windows = SNAPSHOT_WINDOWS
-        self.restore: Callable[[], Tip | None] = lambda: None  # refills a bucket that has no tip
-        self.bootstrap: Bootstrap | None = None  # used until we have a record
-        self._recovery = Recovery(store, store.address, self.verifier, self._note)
-        self._recent: deque[Link] = deque()
+        # These are oldest first. A restart brings back as many as were held at the last snapshot.
+        longest_epoch = math.ceil(MAX_TEMPO_BLOCKS / run.manifest.timing.window_blocks)
+        self.recent = deque[RecentRecord](maxlen=longest_epoch)
+        self.recovered = False  # whether it has read our records since we started
+        self.is_current = False  # whether the fold surely holds all that we have written
+        self._restore = Restore(store, self.verifier)
+        self._recovery = Recovery(store, store.address, self.verifier, recent=True)
         self._copied = 0  # amendments that lie beside our records
         self._tip: Tip | None = None
         self._saved_at: int | None = None  # the `next_window` of the last snapshot that we wrote
-        self.recovered = False
 
-    def adopt(self, run: Run) -> None:
-        self.run, self.verifier.manifests = run, run.manifests
-
-    def recover(self, window: int) -> None:
-        """Fold the records before `window` that the ledger lacks: after a start, or a write in doubt."""
+    def load(self, run: Run, window: int) -> Payout:
+        """The last payout before `window`. It reads what we lack: after a start, or after a write in doubt."""
+        self.run = run
+        self.verifier.manifests = run.manifests
+        self.is_current = False
         tip, unread = self._opened(window), self._recovery.unread
-        self._recovery.advance(tip, window)
+        for signed in self._recovery.advance(tip, window):
+            self.recent.append(RecentRecord.of(signed))
         if self._recovery.unread > window or (tip.last and tip.last.window >= window):
             raise Outage(f"our records are past window {window}, so our view of the chain is behind")
         self.verifier.require_reaches(tip)
         self._inherit(tip.first_window, window)
         self._copy_amendments()
-        # Or a long spell without records would be searched at every restart. Not straight after a start,
-        # when `recall` may still ask for every record that was folded.
+        # Without this, a long spell without records would be searched at every restart. It is not done
+        # straight after a start, when `recent` may still hold every record that was folded.
         if self.recovered and unread < window:
             self._save(tip)
-        self.recovered = True
+        self.recovered = self.is_current = True
+        return self.verifier.payout
 
-    def write(
+    def append(
         self,
-        submissions: Submissions,
+        seeds: Seeds,
         evidence: Evidence,
+        payout: Payout,
         loss: float,
         proposed: OuterStep,
         winner: str | None,
-    ) -> None:
-        window = submissions.window.number
-        self.recover(window)  # a source of standings records the window before this one while it runs
-        payout = self.verifier.settle(evidence, self.run.revision)
+    ) -> Record:
+        """Sign and publish the record of the window in which `proposed` was proposed. Call `load` first."""
+        window = proposed.window
         record = Record(
             run=self.run.id,
             validator=self.key.ss58_address,
@@ -86,9 +108,9 @@ class RecordLog:
             window=window,
             previous=self.verifier.link,
             missed=self.verifier.missed_before(window),
-            data_seed=submissions.assignment.seed,
-            commit_hash=submissions.commit_hash,
-            reveal_hash=submissions.reveal_hash,
+            data_seed=seeds.data,
+            commit_hash=seeds.commit,
+            reveal_hash=seeds.reveal,
             policy=self.run.manifest.policy,
             evidence=evidence,
             loss=loss,
@@ -97,19 +119,23 @@ class RecordLog:
             weights=payout.weights,
             burned=payout.burned,
         )
+        self.verifier.require_fair_choices(record)  # A record that replay would refuse must not be written.
         signed = sign(record, self.key)
+        self.is_current = False
         self.store.write(self.run.paths.record(window), signed.data)
+        self.is_current = True
         self.bootstrap = None
-        self._recovery.enter(window, signed)
+        self.verifier.accept(signed, payout)
+        self._recovery.unread = window + 1
+        self.recent.append(RecentRecord.of(signed))
         tip = self._publish(self._new_tip(self.verifier.first_window))
         _announce(record)
         self._save(tip)
+        return record
 
-    def _note(self, signed: Signed[Record]) -> None:
-        self.on_record(signed.doc)
-        self._recent.append(Link(window=signed.doc.window, digest=signed.digest))
-        while len(self._recent) > max(self.recall(), 1):
-            self._recent.popleft()
+    def forget_all_but(self, count: int) -> None:
+        while len(self.recent) > count:
+            self.recent.popleft()
 
     def _save(self, tip: Tip) -> None:
         """A snapshot, if one is due. After a failure it stays due."""
@@ -123,7 +149,7 @@ class RecordLog:
                 first_window=tip.first_window,
                 rows=rows(self.verifier.payout.standings) if self.verifier.count else (),
                 records=self.verifier.count,
-                recent=tuple(self._recent),
+                recent=tuple(each.link for each in self.recent),
                 next_window=unread,
             )
             self.store.write(self.run.paths.snapshot, sign(snapshot, self.key).data)
@@ -175,14 +201,14 @@ class RecordLog:
         self._copied = count
 
     def _opened(self, window: int) -> Tip:
-        """Our tip. If neither the bucket nor `restore` has one, the journal begins at this window."""
+        """Our tip. If neither the bucket nor the copy on disk has one, our records begin at this window."""
         self._tip = self._tip or self._recovery.tip()
         if self._tip:
             return self._tip
         self.store.write(self.run.paths.manifest, self.run.signed.data)
         self._copy_amendments()
         self.verifier.begin(None)  # an attempt in an earlier window may have got as far as its origin
-        if (tip := self.restore()) is None:
+        if (tip := self._restore()) is None:
             self._inherit(window, window)
             tip = self._new_tip(window)
         return self._publish(tip)

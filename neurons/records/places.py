@@ -8,8 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from neurons.common.errors import UserError
+from neurons.common.threads import Item, Result
 from neurons.protocol.paths import RunPaths
-from neurons.storage import Item, Result, StoreError, guard
+from neurons.storage import StoreError, guard
 from neurons.storage.addresses import Address
 from neurons.storage.reader import Reader
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import TypeVar
 
-from neurons.protocol.documents import FormatError, read_signed
+from neurons.common.errors import FormatError
+from neurons.protocol.documents import read_signed
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.records import Record, Tip

@@ -1,12 +1,12 @@
 """Bringing a ledger up to date from a validator's bucket, through reads that may fail at any point."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from loguru import logger
 
-from neurons.common.errors import Outage
-from neurons.protocol.documents import D, FormatError, Signed, read_signed
+from neurons.common.errors import FormatError, Outage
+from neurons.protocol.documents import D, Signed, read_signed
 from neurons.protocol.own_reads import read_own
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.records import Link, Record, Tip
@@ -22,15 +22,12 @@ Found = Signed[Record] | FormatError | None
 class Recovery:
     """After an Outage, call `advance` again: nothing that was read is read again, or folded twice."""
 
-    def __init__(
-        self,
-        store: Store,
-        address: str,
-        verifier: RecordVerifier,
-        on_record: Callable[[Signed[Record]], None] | None = None,
-    ) -> None:
-        """`on_record` gets the records that the snapshot links to, and all later ones."""
-        self.store, self.address, self.verifier, self.on_record = store, address, verifier, on_record
+    def __init__(self, store: Store, address: str, verifier: RecordVerifier, recent: bool) -> None:
+        """With `recent`, it also reads all the records that the snapshot links to, and not only the last."""
+        self.store = store
+        self.address = address
+        self.verifier = verifier
+        self.recent = recent
         self.paths = RunPaths(verifier.run[:16])
         self.unread = 0  # the first window whose record, if there is one, the ledger lacks
         self.resumed_at: int | None = None  # the `next_window` of the snapshot that was used
@@ -44,10 +41,10 @@ class Recovery:
     def tip(self) -> Tip | None:
         return self._needed(Tip, self.paths.tip)
 
-    def advance(self, tip: Tip, window: int) -> None:
-        """Fold the records before `window`. Raises Mismatch or an Outage."""
+    def advance(self, tip: Tip, window: int) -> Iterator[Signed[Record]]:
+        """Fold the records before `window`, and yield each. Raises Mismatch or an Outage."""
         if not self._begun:
-            self._begin(tip)
+            yield from self._begin(tip)
         while batch := range(self.unread, min(self.unread + BATCH, window)):
             self._fetch(batch)
             for number in batch:
@@ -55,23 +52,20 @@ class Recovery:
                     if isinstance(found := self._found.pop(number), FormatError):
                         raise found
                 if found:
-                    self.enter(number, found)
+                    self.verifier.enter_signed(number, found)
                 self.unread = number + 1
+                if found:
+                    yield found
 
-    def enter(self, window: int, signed: Signed[Record]) -> None:
-        self.verifier.enter_signed(window, signed)
-        self.unread = window + 1
-        if self.on_record:
-            self.on_record(signed)
-
-    def _begin(self, tip: Tip) -> None:
+    def _begin(self, tip: Tip) -> list[Signed[Record]]:
+        recent: list[Signed[Record]] = []
         self.verifier.first_window = tip.first_window
         try:
             if not self._sought:
                 signed = self.read(Snapshot, self.paths.snapshot)
                 self._snapshot, self._sought = signed.doc if signed else None, True
             if self._snapshot:
-                self._resume(self._snapshot, tip)
+                recent = self._resume(self._snapshot, tip)
         except (FormatError, Mismatch) as error:
             logger.warning(
                 "Folding every record, since {} is of no use: {!a}", self.paths.snapshot, str(error)
@@ -80,21 +74,20 @@ class Recovery:
         if not self.verifier.count and (origin := self._needed(Origin, self.paths.origin)):
             self.verifier.begin(origin if origin.goes_with(tip) else None)
         self.unread, self._begun = self.resumed_at or tip.first_window, True
+        return recent
 
-    def _resume(self, snapshot: Snapshot, tip: Tip) -> None:
+    def _resume(self, snapshot: Snapshot, tip: Tip) -> list[Signed[Record]]:
         """All is checked before anything is passed on, since a full fold would pass it on again."""
         after = snapshot.recent[-1].window if snapshot.recent else -1
         if not snapshot.goes_with(tip) or (tip.last and after < tip.last.window < snapshot.next_window):
             raise FormatError("it is that of other records")
-        links = snapshot.recent if self.on_record else snapshot.recent[-1:]
+        links = snapshot.recent if self.recent else snapshot.recent[-1:]
         for start in range(0, len(links), BATCH):
             self._fetch([link.window for link in links[start : start + BATCH]])
         if records := [self._linked(link) for link in links]:
             self.verifier.resume(records[-1], snapshot)
         self.resumed_at = snapshot.next_window
-        if self.on_record:
-            for signed in records:
-                self.on_record(signed)
+        return records
 
     def _linked(self, link: Link) -> Signed[Record]:
         found = self._found[link.window]

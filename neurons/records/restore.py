@@ -44,7 +44,7 @@ class Restore:
             self.copies.map(self._put_back, wanted[start : start + BATCH])
         for key, table in tables.items():
             if table and table.doc.goes_with(tip):
-                self.copies.store.write(key, table.data)
+                self.copies.bucket.write(key, table.data)
         text = f"The bucket had no tip; restored our records up to window {last.doc.window} from --state-dir"
         log_event("restored", text, "WARNING")
         return tip
@@ -58,5 +58,5 @@ class Restore:
 
     def _put_back(self, window: int) -> None:
         if signed := self._record(window):
-            self.copies.store.write(self.paths.record(window), signed.data)
+            self.copies.bucket.write(self.paths.record(window), signed.data)
         self._done.add(window)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from gauntlet.payout import Payout
-from neurons.common.errors import UserError
+from neurons.common.errors import FormatError, UserError
 from neurons.protocol import paths
 from neurons.protocol.amendments import Amendments, ManifestHistory
-from neurons.protocol.documents import FormatError, Signable, Signed, read_signed
+from neurons.protocol.documents import Signable, Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin

@@ -1,13 +1,16 @@
-"""The fold over one validator's records. Restarting, auditing and writing the next record all use it."""
+"""The fold over one validator's records, which checks each against the rules in `gauntlet`.
+
+A validator restarts by it, and replay checks a validator by it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gauntlet import selection
-from gauntlet.evidence import Evidence
+from gauntlet import loss_score, selection
 from gauntlet.payout import Payout, settle
+from neurons.common.errors import FormatError
 from neurons.protocol.amendments import ManifestHistory
-from neurons.protocol.documents import FormatError, Signed, read_signed
+from neurons.protocol.documents import Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Link, Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
@@ -29,25 +32,36 @@ def parsing(window: int) -> Iterator[None]:
         raise Mismatch(window, f"its record was changed or damaged: {error}") from error
 
 
+def require_fair_draw(record: Record, manifest: Manifest) -> list[str]:
+    """The miners that had to be scored, in order. Raises Mismatch if the record scores others."""
+    evidence = record.evidence
+    drawn = loss_score.draw(
+        evidence.entries, manifest.policy.scored, manifest.new_since(record.window), record.reveal_hash
+    )
+    for measurement in evidence.measurement, *evidence.others:
+        if fault := loss_score.draw_fault(evidence.entries, measurement, drawn):
+            hotkey, what = fault
+            raise Mismatch(record.window, f"{hotkey} {what}", hotkey)
+    return drawn
+
+
 class RecordVerifier:
     def __init__(self, manifest: Signed[Manifest], validator: str, first_window: int = 0) -> None:
-        self.run, self.manifest, self.validator = manifest.digest, manifest.doc, validator
-        self.manifests = ManifestHistory(
-            manifest
-        )  # replace it as amendments appear; `manifest` is the last record's
+        self.run = manifest.digest
+        self.validator = validator
+        self.manifest = manifest.doc  # that of the last record
+        self.manifests = ManifestHistory(manifest)  # replace it as amendments appear
         self.first_window = first_window  # in which the validator began
         self.count = 0
         self.last: Record | None = None
         self.link: Link | None = None  # to the last record
-        self.payout = Payout(standings={}, peer_scores={}, weights={}, burned=0.0)  # of the last record
+        self.payout = Payout()  # of the last record
         self.origin: Origin | None = None  # if the fold began there
 
     def begin(self, origin: Origin | None) -> None:
         """Before the first record: start from these standings, or from none."""
         self.origin = origin
-        self.payout = Payout(
-            standings=origin.standings if origin else {}, peer_scores={}, weights={}, burned=0.0
-        )
+        self.payout = Payout(origin.standings if origin else {})
 
     def resume(self, signed: Signed[Record], snapshot: Snapshot) -> None:
         """Be as after this record, the snapshot's last. Raises Mismatch, and then changes nothing."""
@@ -57,7 +71,7 @@ class RecordVerifier:
             raise Mismatch(record.window, "its record is not the one that the snapshot follows")
         if list(standings) != identities:
             raise Mismatch(record.window, "its record has other miners than the snapshot")
-        manifest = self._terms_of(record)
+        manifest = self._manifest_of(record)
         peer_scores = manifest.policy.peer_scores(
             {hotkey: s for (hotkey, _), s in standings.items()}, record.evidence
         )
@@ -67,11 +81,6 @@ class RecordVerifier:
 
     def owns(self, record: Record, window: int) -> bool:
         return (record.run, record.validator, record.window) == (self.run, self.validator, window)
-
-    def settle(self, evidence: Evidence, revision: int | None = None) -> Payout:
-        """What the next window pays, given its evidence. By default, under the last record's revision."""
-        manifest = self.manifest if revision is None else self.manifests.revisions[revision]
-        return settle(manifest.policy, self.payout.standings, evidence, manifest.burn)
 
     def missed_before(self, window: int) -> tuple[int, ...]:
         return tuple(range(self.link.window + 1, window)) if self.link else ()
@@ -85,22 +94,44 @@ class RecordVerifier:
     def enter_signed(self, window: int, signed: Signed[Record]) -> Record:
         record = signed.doc
         self._require_next(window, record)
-        manifest = self._terms_of(record)
-        payout = self.settle(record.evidence, record.proposed.revision)
+        manifest = self._manifest_of(record)
+        payout = settle(manifest.policy, self.payout.standings, record.evidence, manifest.burn)
         if (record.weights, record.burned) != (payout.weights, payout.burned):
             raise Mismatch(window, "the recorded weights are not those that its measurements give")
-        policy, places = manifest.policy, manifest.outer.gathered
-        gathered = selection.from_entries(record.evidence.entries, record.reveal_hash, places, policy.screen)
-        if gathered != [part.hotkey for part in record.proposed.updates]:
-            raise Mismatch(
-                window, "the proposed gather set is not the one that its incentives and slopes give"
-            )
-        self.count, self.last, self.payout, self.manifest = self.count + 1, record, payout, manifest
-        self.link = Link(window=window, digest=signed.digest)
+        self.require_fair_choices(record)
+        self.accept(signed, payout)
         return record
 
+    def require_fair_choices(self, record: Record) -> None:
+        """Raises Mismatch unless the rules chose whose updates were screened, gathered and scored."""
+        manifest, evidence, seed = self._manifest_of(record), record.evidence, record.reveal_hash
+        policy, top_g = manifest.policy, manifest.outer.gathered
+        gathered = selection.gather_set(evidence.entries, seed, top_g, policy.screen)
+        if gathered != [part.hotkey for part in record.proposed.updates]:
+            reason = "the proposed gather set is not the one that its incentives and slopes give"
+            raise Mismatch(record.window, reason)
+        if not manifest.voters:  # The records of protocol 1 do not name their candidates.
+            return
+        if evidence.candidates is None:
+            raise Mismatch(record.window, "its record does not name the candidates for the gather set")
+        # An origin may be brought up to date between the first window's screening and its record.
+        if self.count or not self.origin:
+            for hotkey in selection.screened_out_of_turn(evidence, policy, self.payout, seed, top_g):
+                raise Mismatch(
+                    record.window, f"{hotkey} was screened, but the ranking did not reach it", hotkey
+                )
+        require_fair_draw(record, manifest)
+
+    def accept(self, signed: Signed[Record], payout: Payout) -> None:
+        """Fold in the next record, whose payout is known."""
+        self.count += 1
+        self.last = signed.doc
+        self.payout = payout
+        self.manifest = self._manifest_of(signed.doc)
+        self.link = Link(window=signed.doc.window, digest=signed.digest)
+
     def require_reaches(self, tip: Tip) -> None:
-        """The ledger may be ahead of the tip, which is written second, but never behind it."""
+        """The fold may be ahead of the tip, which is written second, but never behind it."""
         if tip.last is None:
             return
         if self.link is None or self.link.window < tip.last.window:
@@ -126,7 +157,7 @@ class RecordVerifier:
         ):
             raise Mismatch(window, "its record does not name the windows that were missed before it")
 
-    def _terms_of(self, record: Record) -> Manifest:
+    def _manifest_of(self, record: Record) -> Manifest:
         revision, due = record.proposed.revision, self.manifests.revision(record.window)
         if revision >= len(self.manifests.revisions):
             raise Mismatch(record.window, f"its record was made under amendment {revision}, which is missing")

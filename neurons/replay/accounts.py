@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from gauntlet.evidence import Code
 from gauntlet.payout import Payout
+from gauntlet.policies import Policy
 from gauntlet.policies.base import Standing, Standings
 from neurons.protocol.records import Record
-from neurons.replay import reasons
 
 FAULTS = {
     Code.MISSED: "sealed nothing",
@@ -36,6 +36,7 @@ class Account:
     gathered: int = 0
     codes: Counter[Code] = field(default_factory=Counter)
     factors: dict[str, float] = field(default_factory=dict)  # behind its pay, when it last passed stage 1
+    policy: Policy | None = None  # the one that gave those factors
     scored_earlier: bool = False  # before the windows that are summed
 
     def why(self) -> str:
@@ -50,9 +51,9 @@ class Account:
         return "; ".join([self._work(), *faults[:1]])
 
     def _work(self) -> str:
-        if not (self.scored or self.scored_earlier):
+        if not (self.policy and (self.scored or self.scored_earlier)):
             return "not scored yet"
-        return reasons.why(self.factors)
+        return self.policy.explain(self.factors)
 
 
 class Accounts:
@@ -73,7 +74,8 @@ class Accounts:
         """A window that is folded, but not summed."""
         self._scored_earlier.update(score.hotkey for score in record.evidence.measurement.scores)
 
-    def add(self, record: Record, payout: Payout) -> None:
+    def add(self, record: Record, payout: Payout, policy: Policy | None = None) -> None:
+        """`policy` is the one that gave the payout, if that is not the record's own."""
         self.windows += 1
         self.burned += payout.burned
         self.total += payout.burned
@@ -88,6 +90,7 @@ class Accounts:
             self.total += weight
             if entry.verdict.ok:
                 account.factors = payout.peer_scores[entry.hotkey].factors
+                account.policy = policy or record.policy
                 self.updates += 1
                 self.update_bytes += entry.size
         for score in record.evidence.measurement.scores:

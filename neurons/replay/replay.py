@@ -134,7 +134,7 @@ def _take(
     result.summed.add(record.window)
     result.accounts.add(record, payout)
     for variant in result.variants:
-        variant.accounts.add(record, variant.payout)
+        variant.accounts.add(record, variant.payout, variant.policy)
     if plan.on_summed:
         plan.on_summed(record, payout, [variant.payout for variant in result.variants])
 

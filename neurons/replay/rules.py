@@ -8,12 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 
-from gauntlet.evidence import Frozen
 from gauntlet.policies import LATEST, VERSIONS, Policy
-from gauntlet.policies.base import Share
+from gauntlet.schema import Frozen, Share
 from neurons.common.config_files import assignments, unknown
 from neurons.common.errors import UserError
-from neurons.owner.config import parse, require_not_newer
+from neurons.owner.config import parse
 from neurons.protocol.manifest import Manifest
 
 MAX_RULES = 64
@@ -69,7 +68,6 @@ class Rule:
         notes = []
         for key in self.changes:
             if key not in known:
-                require_not_newer("--set", key, pairs[-1][1])
                 raise unknown("--set", key, known)
             if key in LIVE and any(_differs(key, own, other) for own, other in pairs if hasattr(other, key)):
                 raise UserError(
@@ -88,11 +86,9 @@ class Rule:
         if (renamed := str(self.changes.get("name", name))) != name:
             name, version = renamed, ""
         chosen = _released(name, str(self.changes.get("version", version)))
-        if type(chosen) is type(own):
-            return own
-        alike = isinstance(chosen, type(own)) or isinstance(own, type(chosen))  # versions that pay alike
-        shared = type(chosen).model_fields.keys() & type(own).model_fields.keys() - set(CHOICE)
-        return chosen.model_copy(update={key: getattr(own, key) for key in (shared if alike else OF_THE_RUN)})
+        if type(chosen) is type(own):  # Versions that share a class pay alike, and share their parameters.
+            return own.model_copy(update={"version": chosen.version})
+        return chosen.model_copy(update={key: getattr(own, key) for key in OF_THE_RUN})
 
 
 def rules(policy: str | None, settings: Sequence[str]) -> list[Rule]:

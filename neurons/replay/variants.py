@@ -20,6 +20,7 @@ class Variant:
         self.accounts = Accounts()
         self.payout = Payout(standings={}, peer_scores={}, weights={}, burned=0.0)  # of the last record
         self.stood_in = Ranges()  # windows in which the run's own probe took the place of the rule's
+        self.policy: Policy | None = None  # the one that gave that payout
         self._pay: dict[int, Pay] = {}  # by revision
 
     def pay(self, record: Record, terms: ManifestHistory) -> Pay:
@@ -29,6 +30,7 @@ class Variant:
         return self._pay[revision]
 
     def fold(self, pay: Pay, evidence: Evidence) -> None:
+        self.policy = pay.policy
         self.payout = settle(pay.policy, self.payout.standings, evidence, pay.burn)
 
     def _fitted(self, policy: Policy, record: Record) -> Policy:

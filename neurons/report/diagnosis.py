@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from gauntlet.evidence import Code, mean
+from gauntlet.policies.base import NOTABLE, Penalty
 from neurons.protocol.manifest import Manifest
 from neurons.replay.accounts import FAULTS
-from neurons.replay.reasons import NOTABLE, Drag
 from neurons.report import costs
 from neurons.report.careers import Career
 from neurons.report.frames import Row
@@ -104,7 +104,7 @@ def _verdicts(rows: Sequence[Row]) -> list[Cause]:
 def _factors(rows: Sequence[Row], first_drawn: int | None) -> list[Cause]:
     passed = [row for row in rows if row.ok]
     lost: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(passed))
-    latest: dict[str, tuple[Row, Drag]] = {}
+    latest: dict[str, tuple[Row, Penalty]] = {}
     for i, row in enumerate(passed):
         for drag, share in costs.split(1 - costs.mark(row), costs.drags(row, first_drawn)):
             lost[drag.factor][i], latest[drag.factor] = share, (row, drag)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gauntlet.evidence import Code, Entry, Identity, Measurement, mean
 from gauntlet.payout import Payout
-from gauntlet.policies.hardened import lift
+from gauntlet.policies import Policy
+from gauntlet.policies.lifts import lift
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.records import Record
 from neurons.replay.accounts import gathered_in
@@ -37,6 +38,7 @@ class Row(NamedTuple):
     slope: float | None
     gain: float | None
     lift: float | None
+    policy: Policy
     factors: Factors
     points: float
     rating: float
@@ -97,6 +99,7 @@ def _rows(record: Record, payout: Payout, terms: ManifestHistory, entries: list[
                 slope=entry.slope,
                 gain=gain,
                 lift=own_lift,
+                policy=record.policy,
                 factors=peer_score.factors,
                 points=peer_score.points,
                 rating=payout.standings[entry.identity].rating.ordinal,

@@ -4,9 +4,10 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from neurons.common.errors import FormatError
 from neurons.protocol import paths
 from neurons.protocol.amendments import ManifestHistory
-from neurons.protocol.documents import FormatError, read_signed
+from neurons.protocol.documents import read_signed
 from neurons.protocol.progress import Cause, Progress, Stall
 from neurons.records.places import Source
 

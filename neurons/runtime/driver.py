@@ -1,4 +1,4 @@
-"""A node's loop in real time: waiting for blocks, and watching the subnet meanwhile."""
+"""The driver in real time: waiting for blocks, and watching the subnet meanwhile."""
 
 import gc
 import time
@@ -9,14 +9,13 @@ from loguru import logger
 from neurons.chain import ChainError
 from neurons.common import signals
 from neurons.common.errors import UserError
-from neurons.common.events import log_event
-from neurons.node.base import log_outage
+from neurons.common.events import log_event, log_outage
+from neurons.node.base import Node
 from neurons.protocol.discovery import NoRun, RunFinder
 from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.run import Run
 from neurons.protocol.windows import STALLED_BLOCKS
 from neurons.records.verifier import Mismatch
-from neurons.runtime.roles import Role
 
 POLLS_A_BLOCK = 4  # once the awaited block is near
 TIDY_BLOCKS = 2  # the least wait that leaves time for it
@@ -29,7 +28,7 @@ class Driver:
     def __init__(
         self,
         finder: RunFinder,
-        build: Callable[[Run], Role],
+        build: Callable[[Run], Node],
         pinned: str | None = None,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
@@ -46,22 +45,22 @@ class Driver:
             gc.collect()  # the last model, before the next is built
             run = self._serve(run, self._rebuild(run))
 
-    def _rebuild(self, run: Run) -> Role:
+    def _rebuild(self, run: Run) -> Node:
         """Unlike at the start, nobody is watching, so an outage must not end the node."""
         while True:
             with log_outage(f"join run {run.paths.run}"):
                 return self.build(run)
             self.sleep(RETRY_S)
 
-    def _serve(self, run: Run, role: Role) -> Run:
+    def _serve(self, run: Run, node: Node) -> Run:
         self._next, self._watched_at = None, None
         start = run.manifests.window(0).open
         log_event(
             "ready", f"Joined run {run.manifest.name} ({run.paths.run}), which starts at block {start:,}"
         )
         try:
-            for block in role.node.live():
-                if not self._wait(role, block):
+            for block in node.loop():
+                if not self._wait(node, block):
                     break
         except Mismatch as error:
             raise UserError(
@@ -70,17 +69,17 @@ class Driver:
                 "its tip.json, origin.json and records in both places, and start with --standings-from HOTKEY"
             ) from error
         except BaseException:
-            role.close()
+            node.close()
             raise
         assert self._next  # nothing else ends the loop
         if self._next.id == run.id:
-            role.close()
+            node.close()
         else:
             with log_outage("put the last run away"):
-                role.leave()
+                node.leave()
         return self._next
 
-    def _wait(self, role: Role, block: int) -> bool:
+    def _wait(self, node: Node, block: int) -> bool:
         """Until that block is final. False if the node is to be left before its run has begun."""
         last, stalled = None, 0.0
         while True:
@@ -95,23 +94,22 @@ class Driver:
                 continue
             if final >= block:
                 return True
-            if block - final >= TIDY_BLOCKS and self._watch(role, final):
-                if self._next and final < role.node.run.manifests.window(0).open:
+            if block - final >= TIDY_BLOCKS and self._watch(node, final):
+                if self._next and final < node.run.manifests.window(0).open:
                     return False
                 continue
             # Finality can jump a few blocks, so never sleep the whole way. After a stall it jumps many.
             pause = min(max((block - final - 1) / 2, 1 / POLLS_A_BLOCK), 0.5 if final == last else 4)
             last, stalled = final, stalled + pause if final == last else 0.0
             if stalled > STALLED_BLOCKS:
-                remedy = Stall(window=role.node.window.number, cause=Cause.NO_FINALITY).remedy
+                remedy = Stall(window=node.window.number, cause=Cause.NO_FINALITY).remedy
                 message = f"The chain has finalized nothing since block {final:,}. {remedy}"
                 log_event("stalled", message, "WARNING", stalled=1, cause=Cause.NO_FINALITY.value)
                 stalled = -4.0 * STALLED_BLOCKS
             self.sleep(pause * block_time_s)
 
-    def _watch(self, role: Role, final: int) -> bool:
+    def _watch(self, node: Node, final: int) -> bool:
         """The chores, if half a window has passed since they were last done."""
-        node = role.node
         if (
             self._watched_at is not None
             and 2 * (final - self._watched_at) < node.manifest.timing.window_blocks
@@ -125,7 +123,7 @@ class Driver:
                 logger.info("The owner has changed {}; we follow after this window", what)
                 self._next, node.stop = moved, node.window.number + (final >= node.window.open)
         with log_outage("tidy up"):
-            role.tidy()
+            node.maintain()
         return True
 
     def _require_registered(self, hotkey: str, final: int) -> None:

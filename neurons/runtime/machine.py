@@ -18,6 +18,7 @@ from neurons.runtime import speed
 from neurons.runtime.checks import Check
 from neurons.runtime.context import NodeContext
 from neurons.training import gpus, throughput
+from neurons.training.dataset import Dataset
 from neurons.training.factory import ONE_RANK
 from neurons.training.memory_estimate import MemoryEstimate, size
 
@@ -109,7 +110,7 @@ def keeping_up(context: NodeContext, role: str) -> str:
             trainer, _ = ONE_RANK.for_miner(manifest, micro_batch, device_config)
             return speed.of_miner(manifest, block_time_s, throughput.of_trainer(trainer))
         evaluator, _ = ONE_RANK.for_validator(
-            manifest, run.dataset(context.finder.store), micro_batch, device_config
+            manifest, Dataset.of(run, context.finder.store), micro_batch, device_config
         )
         return speed.of_validator(manifest, block_time_s, throughput.of_evaluator(evaluator, manifest))
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from neurons.common.errors import Outage, UserError
 from neurons.protocol.discovery import RESTORE
 from neurons.runtime.context import NodeContext
-from neurons.storage import Bucket
+from neurons.storage import Store
 
 
 def check(context: NodeContext, role: str) -> str:
@@ -20,7 +20,7 @@ def check(context: NodeContext, role: str) -> str:
     return f"the owner's bucket has the tokenizer, the first checkpoint and {shards}"
 
 
-def _owners_bucket(context: NodeContext) -> Bucket | None:
+def _owners_bucket(context: NodeContext) -> Store | None:
     """Only the owner can list it. Other checks tell of a wallet or a bucket that cannot be opened."""
     with suppress(UserError):
         if context.bucket.address == context.run.address:

@@ -13,6 +13,7 @@ from neurons.protocol import summary
 from neurons.protocol.certificates import is_majority
 from neurons.protocol.commitments import Kind
 from neurons.protocol.discovery import posts
+from neurons.protocol.lr_schedule import learning_rate
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.records import Record
@@ -82,7 +83,7 @@ class RunProgress:
 def look(run: Run, chain: Chain, store: Store) -> Json:
     """What `gauntlet status --json` prints."""
     block = chain.finalized()
-    graph, ballot, window = chain.metagraph(block), run.ballot(chain, block), run.manifests.at(block)
+    graph, ballot, window = chain.metagraph(block), Ballot.read(run, chain, block), run.manifests.at(block)
     feedback = PublishedRecords(store, run.id, ballot.addresses)
     record, catalog = feedback.latest_record(), next(feedback.catalogs(), None)
     saved = catalog.checkpoints[-1] if catalog else None
@@ -142,7 +143,7 @@ def _training(manifest: Manifest, step: int) -> Json:
     return {
         "summary": summary.training(inner, steps, data),
         **summary.options(inner, steps, data),
-        "learning_rate": manifest.learning_rate(step, 0),
+        "learning_rate": learning_rate(manifest, step, 0),
         "on_final_data": data.is_final(step),
     }
 

@@ -10,11 +10,12 @@ from neurons.training.factory import ModelFactory
 from neurons.validator import Validator
 
 
-def warm_up(node: Node, factory: ModelFactory) -> None:
+def warm_up(node: Node) -> None:
     """It changes neither the model nor the optimizer. A slow node goes on, as the estimate may be wrong."""
     assert isinstance(node, Miner | Validator)
-    if isinstance(node, Miner) and _has_update_to_deliver(node):
-        return  # the process that made it has just done all this, and left the kernels cached
+    if isinstance(node, Miner) and node.outbox.is_due(node.run):
+        return  # The process that made that update has just done all this, and left the kernels cached.
+    factory = node.resources.factory
     _compile(node, factory)
     try:
         found = _keeping_up(node, factory.ranks)
@@ -22,12 +23,6 @@ def warm_up(node: Node, factory: ModelFactory) -> None:
         log_event("too_slow", f"This node is too slow for the run: {error}", "WARNING")
     else:
         log_event("speed", f"This node keeps up with the run: {found}")
-
-
-def _has_update_to_deliver(miner: Miner) -> bool:
-    if miner.unsent is None:
-        return False
-    return miner.chain.finalized() < miner.run.manifests.window(miner.unsent.header.doc.window).reveal
 
 
 def _compile(node: Miner | Validator, factory: ModelFactory) -> None:

@@ -10,22 +10,19 @@ import torch
 
 from gauntlet import draws
 from gauntlet.policies import Policy
-from neurons.arena.player import STRATEGIES, Game, Player
-from neurons.chain import Chain
+from neurons.arena.player import Game, Player
+from neurons.arena.strategies import STRATEGIES
 from neurons.chain.embedded import Limits
 from neurons.common.errors import Outage
 from neurons.corpus.text import Corpus
-from neurons.node.base import BlockWaits
-from neurons.protocol.documents import Signer
+from neurons.node.waits import BlockWaits
+from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.records import Record
-from neurons.protocol.run import RunArtifacts
-from neurons.replay import reasons
 from neurons.replay.accounts import FAULTS, gathered_in
 from neurons.sandbox.meter import metering
 from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
 from neurons.sandbox.tiny_run import TinyRun
-from neurons.storage import Store
 from neurons.training import model
 from neurons.training.factory import ONE_RANK, ModelFactory
 from neurons.validator import Validator
@@ -95,11 +92,14 @@ class Arena:
         self.game = Game(manifest.outer.steps, open_uploads=manifest.policy.name == "paper")
         self.burned = 0.0
         self.subnet.register("validator", STAKE_RAO)
-        self.validator = Validator(self.run, *self._means("validator"), micro_batch=micro_batch, also=also)
-        self.subnet.start("validator", self.validator.live(stop=self.game.windows))
+        self.validator = Validator(
+            self.run, self.subnet.resources("validator", micro_batch=micro_batch), also
+        )
+        self.validator.stop = self.game.windows
+        self.subnet.start("validator", self.validator)
 
     def play(self) -> Iterator[Record]:
-        verifier = self.validator.record_log.verifier
+        verifier = self.validator.records.verifier
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(draws.number(str(self.seed), "arena"))  # for strategies that draw noise
             self._admit(0)
@@ -113,7 +113,7 @@ class Arena:
                 if number >= self.game.midway:
                     self._credit(verifier.last)
                 yield verifier.last
-        self.validator.checkpoint()
+        self.validator.leave()
 
     def results(self) -> list[dict[str, object]]:
         """Against the mean honest miner. With none in the field, against what a lone one would get."""
@@ -135,10 +135,6 @@ class Arena:
             for seat in self.seats
         ]
 
-    def _means(self, name: str) -> tuple[Signer, Chain, Store]:
-        key = self.subnet.key(name)
-        return key, self.subnet.chain.connect(key.ss58_address), self.subnet.store(name)
-
     def _admit(self, window: int) -> None:
         for number, seat in enumerate(self.seats):
             entries = seat.entries(self.game.windows)
@@ -148,25 +144,20 @@ class Arena:
             for _ in range(seat.kind.hotkeys):
                 name = f"miner-{number}-{len(seat.hotkeys)}"
                 self.subnet.register(name)
-                player = seat.kind(
-                    self.run,
-                    *self._means(name),
-                    slices=seat.kind.claims,
-                    micro_batch=self.micro_batch,
-                    factory=self.factory,
-                )
+                resources = self.subnet.resources(name, micro_batch=self.micro_batch, factory=self.factory)
+                player = seat.kind(self.run, resources, seat.kind.claims)
                 player.game, player.team = self.game, team
                 team.append(player)
                 seat.hotkeys.append(player.hotkey)
-                stop = min(window + entries.step, self.game.windows)
-                self.subnet.start(name, self._metered(seat, player, window, stop))
+                player.stop = min(window + entries.step, self.game.windows)
+                self.subnet.start(name, player, self._metered(seat, player, window))
 
-    def _metered(self, seat: Seat, player: Player, first: int, stop: int) -> BlockWaits:
+    def _metered(self, seat: Seat, player: Player, first: int) -> BlockWaits:
         def charge(work: int) -> None:
             seat.work += work * (player.window.number >= self.game.midway)
 
         yield self.run.manifests.window(first).open
-        loop = player.live(stop)
+        loop = player.loop()
         while True:
             with metering(charge):
                 block = next(loop, None)
@@ -175,7 +166,7 @@ class Arena:
             yield block
 
     def _credit(self, record: Record) -> None:
-        peer_scores, gathered = self.validator.record_log.verifier.payout.peer_scores, gathered_in(record)
+        peer_scores, gathered = self.validator.records.verifier.payout.peer_scores, gathered_in(record)
         self.burned += record.burned / (self.game.windows - self.game.midway)
         for seat in self.seats:
             seat.weight += sum(record.weights.get(hotkey, 0.0) for hotkey in seat.hotkeys)
@@ -185,12 +176,14 @@ class Arena:
             ) and entry.committed_at:
                 verdict = entry.verdict
                 seat.why = (
-                    reasons.why(peer_scores[entry.hotkey].factors) if verdict.ok else FAULTS[verdict.code]
+                    record.policy.explain(peer_scores[entry.hotkey].factors)
+                    if verdict.ok
+                    else FAULTS[verdict.code]
                 )
 
     def _slice_work(self) -> int:
         charges: list[int] = []
-        rows = self.validator.data.batch(range(INNER.slice_sequences))
+        rows = self.validator.evaluator.data.batch(range(INNER.slice_sequences))
         with metering(charges.append):
             model.backward(model.build(self.run.manifest.model), rows, MICRO_BATCH)
         return sum(charges)

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer
 import sparseloco
 from gauntlet.policies import DEFAULT, LATEST, Policy
 from neurons.common.errors import UserError
-from neurons.corpus import text
+from neurons.corpus import shards, text
+from neurons.owner.artifacts import RunArtifacts
 from neurons.owner.config import suited
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import (
@@ -21,10 +22,9 @@ from neurons.protocol.manifest import (
     ShardSpec,
     least_sequences,
 )
-from neurons.protocol.run import RunArtifacts
 from neurons.protocol.windows import Timing
 from neurons.sandbox.subnet import VALIDATOR, hotkeys
-from neurons.training import model, shards
+from neurons.training import model
 
 SHARD_SEQUENCES = shards.SPLIT_SEQUENCES
 

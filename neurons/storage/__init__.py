@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from neurons.common.errors import Outage
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from neurons.common.threads import Item, Result
 
 # No part of a key starts with a dot, so none leads out of its bucket, or to a half-written file.
 PART = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
@@ -17,7 +15,22 @@ class StoreError(Outage):
     """A bucket did not answer, or its address is not one that we may read."""
 
 
+class ReadOnly:
+    """The rest of a `Store`, for one that has no bucket of its own."""
+
+    def write(self, key: str, data: bytes) -> None:
+        raise StoreError(f"cannot write {key}: this store only reads")
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        raise StoreError(f"cannot list {prefix}: this store only reads")
+
+    def delete(self, keys: Iterable[str]) -> None:
+        raise StoreError("cannot delete: this store only reads")
+
+
 class Store(Protocol):
+    """To add a kind of bucket, implement this, and open it in `runtime/context.py`."""
+
     @property
     def address(self) -> str:
         """Where others read our bucket. It goes on chain, so it holds nothing that can write."""
@@ -32,11 +45,7 @@ class Store(Protocol):
         """
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """`work` on every item, side by side if reads can be slow, so that one cannot hold up the rest."""
-
-
-class Bucket(Store, Protocol):
-    """A store whose own objects can also be listed and removed."""
+        """`work` on every item, in parallel if reads can be slow, so that one cannot hold up the rest."""
 
     def sizes(self, prefix: str) -> dict[str, int]:
         """The bytes in each of our objects whose key starts with `prefix`. Raises StoreError."""

@@ -11,7 +11,8 @@ from botocore.config import Config
 from botocore.loaders import Loader
 from botocore.parsers import ResponseParserError
 
-from neurons.storage import Result, StoreError
+from neurons.common.threads import Result
+from neurons.storage import StoreError
 from neurons.storage.addresses import AccessKey, Url
 from neurons.storage.deadline import Deadline, Expired, Transient
 from neurons.storage.web import is_transient

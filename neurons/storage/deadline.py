@@ -6,7 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import wait
 
 from neurons.common import threads
-from neurons.storage import Result, StoreError
+from neurons.common.threads import Result
+from neurons.storage import StoreError
 
 ATTEMPTS = 6
 FIRST_PAUSE_S = 0.1

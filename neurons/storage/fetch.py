@@ -1,10 +1,10 @@
 """Reading something that several buckets may hold, none of which is trusted."""
 
 from collections.abc import Callable, Iterable
+from itertools import chain, repeat
 from typing import TypeVar
 
-from neurons.common.errors import Outage
-from neurons.protocol.documents import FormatError
+from neurons.common.errors import FormatError, Outage
 from neurons.storage import Store, StoreError
 
 Result = TypeVar("Result")
@@ -23,10 +23,14 @@ def fetch(
     limit: int,
     timeout_s: float,
     start: int = 0,
+    tries: int = 1,
 ) -> Result:
-    """What `parse` makes of the first place whose bytes it accepts. It refuses with FormatError."""
+    """What `parse` makes of the first place whose bytes it accepts. It refuses with FormatError.
+
+    All places are tried in turn, up to `tries` times over.
+    """
     faults = []
-    for address, key in places:
+    for address, key in chain.from_iterable(repeat(list(places), tries)):
         try:
             data = store.read(address, key, limit=limit, timeout_s=timeout_s, start=start)
             if data is not None:

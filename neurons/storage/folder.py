@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from neurons.common.files import write_whole
-from neurons.storage import PART, Item, Result, StoreError
+from neurons.common.threads import Item, Result
+from neurons.storage import PART, StoreError
 
 SCHEME = "folder:"
 ABSENT = (FileNotFoundError, NotADirectoryError)

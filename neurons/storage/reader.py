@@ -2,24 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
-from neurons.common.threads import parallel_map
-from neurons.storage import Item, Result, StoreError, guard
+from neurons.common.threads import Item, Result, parallel_map
+from neurons.storage import ReadOnly, StoreError, guard
 from neurons.storage.addresses import Address
 from neurons.storage.deadline import Deadline
 from neurons.storage.download import Download
 from neurons.storage.web import Web
 
 
-class Reader:
+class Reader(ReadOnly):
     """With `local`, addresses may also use http and lead to this machine."""
 
     address = ""
 
     def __init__(self, *, local: bool = False, resolve: guard.Resolver = guard.system_resolver) -> None:
         self.web = Web(local=local, resolve=resolve)
-
-    def write(self, key: str, data: bytes) -> None:
-        raise StoreError(f"cannot write {key}: no bucket is set")
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
         bucket = Address.parse(address)

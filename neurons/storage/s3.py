@@ -7,8 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from neurons.common.errors import UserError
-from neurons.common.threads import parallel_map
-from neurons.storage import Item, Result, StoreError
+from neurons.common.threads import Item, Result, parallel_map
+from neurons.storage import StoreError
 from neurons.storage.addresses import AccessKey, checked
 from neurons.storage.client import CALL_S, CONNECTIONS, Client, Refused
 from neurons.storage.deadline import Deadline

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gauntlet.evidence import mean
-from gauntlet.loss_score import MeasurementError, Sample
+from gauntlet.loss_score import Losses, MeasurementError, Sample
+from neurons.training.dataset import Dataset
 from neurons.training.devices import CPU, DeviceConfig, forbid_tf32
 from neurons.training.model import Params, backward, parameters, token_losses
-from neurons.training.shards import Dataset
 from sparseloco import Payload
 
 Dots = Callable[[Payload], dict[str, float]]  # a gradient's dot product with each tensor of an update
@@ -36,14 +36,11 @@ class LossEvaluator:
         self.micro_batch = micro_batch
         self.device_config = device_config
 
-    def losses(self, sample: Sample) -> list[float]:
-        return self._losses(self.data.batch(sample))
-
-    def spans(self, sample: Sample) -> tuple[list[float], list[float]]:
+    def losses(self, sample: Sample) -> Losses:
         losses_BT = self.token_losses(self.data.batch(sample))
-        quarter = -(-losses_BT.shape[1] // 4)
+        quarter = math.ceil(losses_BT.shape[1] / 4)
         ends = torch.cat([losses_BT[:, :quarter], losses_BT[:, -quarter:]])
-        return losses_BT.mean(dim=1).tolist(), ends.mean(dim=1).tolist()
+        return Losses(losses_BT.mean(dim=1).tolist(), ends.mean(dim=1).tolist())
 
     def held_out_loss(self, final: bool = False) -> float:
         losses = self._losses(self.data.final_held_out() if final else self.data.held_out())
@@ -52,7 +49,7 @@ class LossEvaluator:
         return mean(losses)
 
     @contextmanager
-    def moved(self, update: Payload, scale: float) -> Iterator[None]:
+    def with_update(self, update: Payload, scale: float) -> Iterator[None]:
         # Put back the very values that were there: adding the step again would round.
         touched = []
         try:

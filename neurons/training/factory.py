@@ -10,12 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from neurons.protocol.manifest import Manifest
 from neurons.training import model
+from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
 from neurons.training.evaluator import LossEvaluator
 from neurons.training.kernels import compile_kernels
 from neurons.training.master_params import MasterParams
 from neurons.training.saved_state import Saver
-from neurons.training.shards import Dataset
 from neurons.training.trainer import Trainer
 from sparseloco import Layout
 

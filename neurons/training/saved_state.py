@@ -17,10 +17,11 @@ import safetensors
 import torch
 from torch import Tensor
 
-from gauntlet.evidence import Count, Digest, Hotkey
+from gauntlet.schema import Count, Digest, Hotkey
+from neurons.common.errors import FormatError
 from neurons.common.files import remove_drafts, replacing
 from neurons.common.threads import in_background
-from neurons.protocol.documents import Document, FormatError
+from neurons.protocol.documents import Document
 from neurons.protocol.uploads import Upload
 from neurons.training.trainer import ERROR, Trainer
 

@@ -1,6 +1,7 @@
 """A miner's local training: inner steps from the shared parameters, and the payload that they make."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ import sparseloco
 from neurons.common.signals import defer_signals
 from neurons.protocol.manifest import Manifest
 from neurons.training.devices import CPU, DeviceConfig
-from neurons.training.model import backward, overwrite, shapes
+from neurons.training.model import Params, backward, overwrite, shapes
 from neurons.training.muon import MOMENTUM, Muon, hidden_matrices
 
 CPU_DEVICE = torch.device("cpu")
@@ -47,12 +48,16 @@ class Trainer:
         if self.hidden:
             self.optimizers.append(self._muon())
 
-    def train(self, start: Mapping[str, Tensor], applied: int, batches: Iterable[Tensor]) -> list[float]:
-        """One step for each batch. Returns their losses. The optimizer's moments carry across windows."""
+    def inner_steps(
+        self, start: Mapping[str, Tensor], batches: Iterable[Tensor], learning_rates: Sequence[float]
+    ) -> list[float]:
+        """From θ_local = θ, one step for each batch. Returns their losses.
+
+        The optimizer's moments carry across windows. Steps beyond the last rate repeat it.
+        """
         self.begin(start)
-        losses = [
-            self.step(batch, self.manifest.learning_rate(applied, i)) for i, batch in enumerate(batches)
-        ]
+        rates = chain(learning_rates, repeat(learning_rates[-1]))
+        losses = [self.step(batch, lr) for batch, lr in zip(batches, rates, strict=False)]
         self.drop_gradient()
         return losses
 
@@ -78,17 +83,17 @@ class Trainer:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
 
-    def compress(self, start: Mapping[str, Tensor]) -> bytes:
-        """θ − θ_local as a payload. Raises NonFiniteError if training diverged."""
+    def pseudo_gradient(self, start: Mapping[str, Tensor]) -> Params:
+        """Δ = θ − θ_local. It takes the place of θ_local, which the next window overwrites anyway."""
         for name, param in self.params.items():
-            # In place: the next window overwrites it anyway.
             torch.sub(start[name].to(param.device), param, out=param)
-        with defer_signals():
-            return self.compressor.compress(self.params)
+        return self.params
 
-    def adopt(self, manifest: Manifest) -> None:
-        """An amended one. The moments and the error feedback carry over."""
-        self.manifest, self.compressor.k = manifest, manifest.outer.k
+    def compress(self, pseudo_gradient: Params, k: int) -> bytes:
+        """e ← βe + Δ; q = Q(top-k(e)); e ← e − q. Returns q. Raises NonFiniteError if training diverged."""
+        self.compressor.k = k
+        with defer_signals():
+            return self.compressor.compress(pseudo_gradient)
 
     def state(self) -> dict[str, Tensor]:
         """Views of the error feedback and the moments, as `kind/parameter`."""

@@ -1,4 +1,4 @@
-"""Whether the miners had their chance in a window. If they may not have had, their failures go unrecorded.
+"""Whether the network was healthy enough in a window to judge miners by it. If not, it goes unrecorded.
 
 Miners begin, try again and upload as blocks become final, and the chain does not record when that was.
 So a validator can vouch only for the finality that it saw itself.
@@ -7,7 +7,7 @@ So a validator can vouch only for the finality that it saw itself.
 import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gauntlet.evidence import Code, Verdict
@@ -32,7 +32,7 @@ class HealthMonitor:
         self.chain = chain
         self._waits = deque[Wait](maxlen=REMEMBERED_WAITS)
         self._failure: tuple[int, str] | None = None  # the last window in which we saw one, and what it was
-        self._arrived_in: int | None = None  # the last window that we took part in
+        self._began_in: int | None = None  # the last window that we took part in
         self._unbroken = False  # whether we came to it straight from the one before
         self._blind_in: int | None = None  # the last window that we cannot speak for
         self._excused_in: int | None = None  # the last window that went unrecorded for that reason
@@ -50,35 +50,31 @@ class HealthMonitor:
             head = self.chain.head()
         self._waits.append(Wait(final_before=before, final_after=after, head_after=head))
 
-    def saw(self, window: Window, failure: str) -> None:
+    def note_failure(self, window: Window, failure: str) -> None:
         self._failure = window.number, failure
 
-    @contextmanager
-    def minding(self, window: Window) -> Iterator[None]:
+    def note_failed_sync(self, window: Window) -> None:
         """What we still cannot fetch by midway, miners may not have had in time either."""
-        try:
-            yield
-        except Outage:
-            if self.chain.head() >= window.midway:
-                self.saw(window, "the last step or our bucket was hard to read")
-            raise
+        if self.chain.head() >= window.midway:
+            self.note_failure(window, "the last step or our bucket was hard to read")
 
-    def arrive(self, window: Window, last_recorded: int, head_inferred: bool) -> None:
-        caught_up = any(wait.final_before < wait.final_after for wait in self._waits)
-        self._unbroken = caught_up and self._arrived_in == window.number - 1
-        self._arrived_in = window.number
+    def begin_window(self, window: Window, last_recorded: int, missed_a_tally: bool) -> None:
+        has_waited = any(wait.final_before < wait.final_after for wait in self._waits)
+        self._unbroken = has_waited and self._began_in == window.number - 1
+        self._began_in = window.number
         late = not self._unbroken and self.chain.head() > window.midway
-        if late and last_recorded < window.number - 2:  # longer than a restart, so perhaps with our bucket
-            self.saw(window, "we were away")
-        if late or head_inferred:
+        # If we were away for longer than a restart takes, our bucket may have been away too.
+        if late and last_recorded < window.number - 2:
+            self.note_failure(window, "we were away")
+        if late or missed_a_tally:
             self._blind_in = window.number
 
     def watch(self, window: Window, peer_client: PeerClient) -> Iterator[int]:
-        """Until the reveal. Miners need our bucket for the step, and finality to train and to upload."""
+        """Wait for the reveal block. Meanwhile miners need our bucket for the step, and finality to train and to upload."""
         for block in (window.open + window.midway) // 2, window.midway, window.commit:
             yield block
             if 2 * peer_client.canary_losses() > CANARY_READS:  # miners' retries make up for fewer
-                self.saw(window, "our bucket could not be read")
+                self.note_failure(window, "our bucket could not be read")
         yield window.reveal
 
         self._expect_final(window, window.open, by=window.midway, purpose="to begin")
@@ -89,10 +85,10 @@ class HealthMonitor:
         uploads_from = self.chain.head() - (window.reveal - window.commit) / 2
         self._expect_final(window, window.commit, by=uploads_from, purpose="to upload")
 
-    def require_fair(
+    def require_healthy(
         self, window: Window, verdicts: Mapping[str, Verdict], expected: Collection[str]
     ) -> None:
-        """`expected` are the miners that sealed, or that passed in our last record."""
+        """`expected` are the miners that committed, or that passed in our last record."""
         absent = sum(verdicts[hotkey].code in ABSENCES for hotkey in expected)
         if absent and self._failure and self._failure[0] == window.number:
             raise Outage(f"{self._failure[1]}, which may be why a miner failed, so we give no verdicts")
@@ -105,9 +101,9 @@ class HealthMonitor:
         if any(wait.final_after >= block and wait.head_after <= by for wait in self._waits):
             return
         if any(wait.final_before < block <= wait.final_after for wait in self._waits):
-            self.saw(window, f"block {block} was final too late for miners {purpose}")
+            self.note_failure(window, f"block {block} was final too late for miners {purpose}")
         elif not self._unbroken:
-            self.saw(window, f"we were away, and cannot tell if finality left miners time {purpose}")
+            self.note_failure(window, f"we were away, and cannot tell if finality left miners time {purpose}")
         elif self._excused_in != window.number - 1:
             # We were still scoring the last window. A slow validator always is, so miners who fail on
             # purpose must not be able to stop its records: it takes half of them, and never twice running.

@@ -1,4 +1,4 @@
-"""When a failed read is the miner's fault, and not that of our own link."""
+"""Telling whether a failed read is the miner's fault, or that of our own link."""
 
 from dataclasses import dataclass
 
@@ -13,25 +13,25 @@ MOST_TRIES = 24
 class ReadFailures:
     """One miner's run of failed reads.
 
-    Each multiplies `doubt` by the rate at which our canary failed just then, counting one failure more than
-    was seen. If our link loses reads at random, at whatever rate, 1/doubt does not grow in expectation; so
+    Each multiplies `p_value` by the rate at which our canary failed just then, counting one failure more than
+    was seen. If our link loses reads at random, at whatever rate, 1/p_value does not grow in expectation; so
     it wrongly falls to SURE in at most that share of cases (Ville's inequality). A sound link takes 4 tries.
     """
 
     tries: int = 0
-    doubt: float = 1.0
-    shaky: bool = False  # a canary failed too
+    p_value: float = 1.0
+    link_failed: bool = False  # whether our canary failed too
 
     def failed(self, canary_losses: int) -> None:
         self.tries += 1
-        self.doubt *= (canary_losses + 1) / (CANARY_READS + 1)
-        self.shaky |= canary_losses > 0
+        self.p_value *= (canary_losses + 1) / (CANARY_READS + 1)
+        self.link_failed |= canary_losses > 0
 
     @property
     def proved(self) -> bool:
-        return self.doubt <= SURE
+        return self.p_value <= SURE
 
     @property
     def likely(self) -> bool:
-        """Enough once time has run out. Else a miner whose bucket hangs could void every window."""
-        return self.doubt <= LIKELY
+        """This is enough once time has run out. Otherwise a miner whose bucket hangs could void every window."""
+        return self.p_value <= LIKELY

@@ -5,15 +5,17 @@ from contextlib import suppress
 from itertools import takewhile
 
 from neurons.checkpoint import checkpoint_files
+from neurons.checkpoint.manager import CheckpointManager
+from neurons.common.errors import FormatError
 from neurons.common.events import log_event
-from neurons.protocol.documents import FormatError
-from neurons.protocol.paths import RunPaths
+from neurons.consensus.global_model import GlobalModel
 from neurons.protocol.records import Record
-from neurons.protocol.steps import OuterStep
+from neurons.protocol.steps import Head, OuterStep
+from neurons.protocol.windows import Window
 from neurons.records.local_copy import DISK, LocalCopy
-from neurons.storage import Bucket, Store, StoreError
-from neurons.validation import retention
-from neurons.validator import Validator
+from neurons.records.log import RecordLog
+from neurons.storage import Store, StoreError
+from neurons.validation.health import HealthMonitor
 
 FULL_CHECK_WINDOWS = 32  # between listings of all steps and records, unless something else is found missing
 AT_A_TIME = 256  # small objects, so that a long backlog holds up no window
@@ -23,64 +25,72 @@ Sizes = Mapping[str, int]  # by key
 
 
 class Repair:
-    def __init__(self, node: Validator, bucket: Bucket, copies: LocalCopy) -> None:
-        self.node = node
-        self.bucket = bucket
-        self.copies = copies
-        self.paths: RunPaths = node.run.paths
+    def __init__(
+        self,
+        store: LocalCopy,
+        global_model: GlobalModel,
+        checkpoints: CheckpointManager,
+        records: RecordLog,
+        health: HealthMonitor,
+    ) -> None:
+        self.store = store
+        self.bucket = store.bucket
+        self.global_model = global_model
+        self.checkpoints = checkpoints
+        self.records = records
+        self.health = health
+        self.paths = global_model.run.paths
         self._full_check_due = True
         self._fully_checked_in = 0  # a window
-        self._loads = 0  # how many checkpoints the replica had loaded when the walk through the steps began
-        self._next_step = node.run.id  # of that walk
+        self._walked_from: Head | None = None  # the checkpoint behind which older steps are being fetched
+        self._next_step = global_model.run.id  # of that walk
 
-    def check(self) -> None:
+    def check(self, window: Window, up_to_date: bool) -> None:
         """May raise an Outage, and goes on from there when it is called again."""
-        node = self.node
-        if node.up_to_date:
-            self._check_model()
-        if not node.record_log.recovered:
+        if up_to_date:
+            self.checkpoints.save_if_due()
+        # Until the newest checkpoint is listed, our bucket is not expected to lead to the head.
+        leads_to_head = up_to_date and not self.checkpoints.uploading
+        if leads_to_head:
+            self._check_model(window)
+        if not self.records.recovered:
             return
         if (
             self._full_check_due
-            or node.window.number >= self._fully_checked_in + FULL_CHECK_WINDOWS
-            or any(self._is_lost(key) for key in self._latest_documents())
+            or window.number >= self._fully_checked_in + FULL_CHECK_WINDOWS
+            or any(self._is_lost(key) for key in self._latest_documents(leads_to_head))
         ):
-            self._full_check_due = True
-            self._full_check_due = not self._check_documents()
-            self._fully_checked_in = node.window.number
-        if node.up_to_date:
+            self._full_check_due = True  # It stays due if the check fails.
+            self._full_check_due = not self._check_documents(window)
+            self._fully_checked_in = window.number
+        if up_to_date:
             self._fetch_older_steps()
 
-    def _latest_documents(self) -> Iterator[str]:
+    def _latest_documents(self, with_steps: bool) -> Iterator[str]:
         """The keys of those that a joiner reads first."""
         yield from (self.paths.manifest, self.paths.catalog, self.paths.latest_certificates)
-        if self.node.up_to_date:
+        if with_steps:
             # The head may have been written since a loss, so its parent is always among them.
-            head = self.node.global_model.head
-            since = self._steps_since(min(self.node.checkpoints.saved[-1].window, head.window))
+            head = self.global_model.head
+            since = self._steps_since(min(self.checkpoints.saved[-1].window, head.window))
             yield from map(self.paths.step, [head.step, *(step.parent for step in since)])
 
     def _is_lost(self, key: str) -> bool:
         return self._has(DISK, key) and not self._has(self.bucket.address, key)
 
-    def _check_model(self) -> None:
+    def _check_model(self, window: Window) -> None:
         """Both places must lead to the head: by the latest checkpoint, and the steps and updates since."""
-        checkpoints = self.node.checkpoints
         in_bucket = self._listing(self.bucket)
-        if checkpoints.is_due():
-            self.node.checkpoint()
-            in_bucket = self._listing(self.bucket)
-        if not self._mend(self._way_to_head(), in_bucket):
+        if not self._copy_missing(self._way_to_head(), in_bucket, window):
             message = "Our latest checkpoint, or an update since, is lost; publishing the model that we hold"
-            self._note_loss(message)
+            self._note_loss(window, message)
             self._full_check_due = True
-            self.node.checkpoint(rewrite=True)
-        self._prune_disk()
+            self.checkpoints.save(rewrite=True)
         self._unlist_lost(self._listing(self.bucket) if self._full_check_due else in_bucket)
 
     def _way_to_head(self) -> dict[str, int] | None:
         """Its keys, each with its least size. None if no index of the checkpoint is left."""
-        last = self.node.checkpoints.saved[-1]
+        last = self.checkpoints.saved[-1]
         files = self._checkpoint_files(last.model, DISK) or self._checkpoint_files(last.model)
         if files is None:
             return None
@@ -90,18 +100,18 @@ class Repair:
         return files
 
     def _steps_since(self, window: int) -> Iterator[OuterStep]:
-        ancestors = self.node.history.ancestors(self.node.global_model.head.step)
+        ancestors = self.global_model.history.ancestors(self.global_model.head.step)
         return takewhile(lambda step: step.window >= window, ancestors)
 
-    def _mend(self, wanted: Sizes | None, in_bucket: Sizes) -> bool:
+    def _copy_missing(self, wanted: Sizes | None, in_bucket: Sizes, window: Window) -> bool:
         """Copy each from the place that has more of it. False if both have lost one."""
         if wanted is None:
             return False
-        on_disk = self._listing(self.copies.disk)
+        on_disk = self._listing(self.store.disk)
         if any(max(in_bucket.get(key, 0), on_disk.get(key, 0)) < size for key, size in wanted.items()):
             return False
         missing = [key for key in wanted if in_bucket.get(key, 0) < on_disk.get(key, 0)]
-        self._say_restored(len(missing), "of the latest checkpoint and the updates since")
+        self._note_restored(window, len(missing), "of the latest checkpoint and the updates since")
         for key in missing:
             self._full_check_due = True
             self._upload(key, on_disk[key])
@@ -112,23 +122,9 @@ class Repair:
                 self._full_check_due = True
         return True
 
-    def _prune_disk(self) -> None:
-        """Only once the latest checkpoint is whole there."""
-        last, disk = self.node.checkpoints.saved[-1], self.copies.disk
-        with suppress(StoreError):
-            on_disk = disk.sizes(self.paths.folder("checkpoints"))
-            if _holds(on_disk, self._checkpoint_files(last.model, DISK)):
-                models = {key.split("/")[-2] for key in on_disk}
-                retention.delete_checkpoints(disk, self.paths, models - {last.model})
-                retention.delete_updates(disk, self.node, last.window, self.node.window.number)
-                for name in "checkpoints", "mirror":
-                    for folder in (self.copies.folder / self.paths.folder(name)).glob("*"):
-                        with suppress(OSError):  # it is not empty
-                            folder.rmdir()
-
     def _unlist_lost(self, in_bucket: Sizes) -> None:
         """An earlier checkpoint is on no disk, so all that we can do is to stop offering it."""
-        *earlier, last = self.node.checkpoints.saved
+        *earlier, last = self.checkpoints.saved
         lost = [each for each in earlier if self.paths.checkpoint_index(each.model) not in in_bucket]
         if lost:
             steps = ", ".join(str(step) for step in sorted({each.applied for each in lost}))
@@ -137,9 +133,9 @@ class Repair:
                 "validators' copies, and `gauntlet run create` restores the owner's copy of step 0"
             )
             log_event("lost", message, "WARNING")
-            self.node.checkpoints.publish([*(each for each in earlier if each not in lost), last])
+            self.checkpoints.publish([*(each for each in earlier if each not in lost), last])
 
-    def _check_documents(self) -> bool:
+    def _check_documents(self, window: Window) -> bool:
         """Steps, certificates, records, and the documents that name them. False if more is left to do."""
         root = self.paths.root
         in_bucket, on_disk = self.bucket.sizes(root), self._disk_sizes(root)
@@ -158,7 +154,7 @@ class Repair:
         self.bucket.map(lambda key: self._upload(key, on_disk[key]), nested)
         for key in missing[len(nested) : AT_A_TIME]:
             self._upload(key, on_disk[key])
-        self._say_restored(len(missing[:AT_A_TIME]), "of our steps, certificates and records")
+        self._note_restored(window, len(missing[:AT_A_TIME]), "of our steps, certificates and records")
 
         named = self.paths.catalog, self.paths.latest_certificates
         uncopied = [key for key in in_bucket if key.startswith((*history, *named)) and key not in on_disk]
@@ -169,22 +165,22 @@ class Repair:
         """The disk may also hold damaged records, and those that were given up."""
         if not key.startswith(self.paths.folder("records")):
             return True
-        signed, verifier = self.copies.held(Record, key), self.node.record_log.verifier
+        signed, verifier = self.store.held(Record, key), self.records.verifier
         return signed is not None and signed.doc.window >= verifier.first_window
 
     def _fetch_older_steps(self) -> None:
         """A validator that joined by a checkpoint gets the steps before it, a few at a time."""
-        node, history = self.node, self.node.history
-        if node.global_model.loads != self._loads:
-            self._loads = node.global_model.loads
-            self._next_step = node.global_model.head.step
+        history = self.global_model.history
+        if self.global_model.loaded is not self._walked_from:
+            self._walked_from = self.global_model.loaded
+            self._next_step = self.global_model.head.step
         held, fetched = 0, 0
-        while self._next_step != node.run.id and held < STEPS_WALKED and fetched < AT_A_TIME:
+        while self._next_step != history.run.id and held < STEPS_WALKED and fetched < AT_A_TIME:
             step, key = history.step(self._next_step), self.paths.step(self._next_step)
             if self._has(self.bucket.address, key):
                 held += 1
             else:
-                self.copies.write(key, step.encode())
+                self.store.write(key, step.encode())
                 fetched += 1
             self._next_step = step.parent
 
@@ -196,25 +192,23 @@ class Repair:
             index = checkpoint_files.Index.decode(data or b"")
         except FormatError:
             return None
-        sizes = {self.paths.checkpoint_part(model, n): part.size for n, part in enumerate(index.parts)}
-        return sizes | {key: len(index.encode())}
+        return checkpoint_files.file_sizes(index, self.paths, model)
 
-    def _listing(self, place: Bucket) -> dict[str, int]:
+    def _listing(self, place: Store) -> dict[str, int]:
         sizes = place.sizes if place is self.bucket else self._disk_sizes
         return sizes(self.paths.folder("checkpoints")) | sizes(self.paths.folder("mirror"))
 
     def _disk_sizes(self, prefix: str) -> dict[str, int]:
         with suppress(StoreError):
-            return self.copies.disk.sizes(prefix)
+            return self.store.disk.sizes(prefix)
         return {}
 
     def _has(self, address: str, key: str) -> bool:
         return self._read(address, key, limit=1) is not None
 
     def _read(self, address: str, key: str, limit: int) -> bytes | None:
-        store: Store = self.copies if address == DISK else self.bucket
-        timeout_s = checkpoint_files.INDEX_TIMEOUT_S + limit / checkpoint_files.SLOWEST_BYTES_PER_S
-        return store.read(address, key, limit=limit, timeout_s=timeout_s)
+        store = self.store if address == DISK else self.bucket  # The copy must not answer for the bucket.
+        return store.read(address, key, limit=limit, timeout_s=checkpoint_files.timeout_s(limit))
 
     def _upload(self, key: str, size: int) -> None:
         if data := self._read(DISK, key, size):
@@ -225,16 +219,14 @@ class Repair:
         data = self._read(self.bucket.address, key, size)
         if data is None or len(data) < size:
             raise StoreError(f"the read of our own {key} was cut off")
-        return self.copies.keep(key, data)
+        return self.store.keep(key, data)
 
-    def _say_restored(self, count: int, what: str) -> None:
+    def _note_restored(self, window: Window, count: int, what: str) -> None:
         if count:
-            self._note_loss(f"Our bucket had lost {count} objects {what}; publishing them from --state-dir")
+            self._note_loss(
+                window, f"Our bucket had lost {count} objects {what}; publishing them from --state-dir"
+            )
 
-    def _note_loss(self, message: str) -> None:
+    def _note_loss(self, window: Window, message: str) -> None:
         log_event("restored", message, "WARNING")
-        self.node.health.saw(self.node.window, "our bucket had lost what miners may have needed")
-
-
-def _holds(sizes: Sizes, wanted: Sizes | None) -> bool:
-    return wanted is not None and all(sizes.get(key, 0) >= size for key, size in wanted.items())
+        self.health.note_failure(window, "our bucket had lost what miners may have needed")

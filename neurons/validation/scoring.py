@@ -1,108 +1,65 @@
-"""From a window's draw to its probe. A validator and `replay --recompute` both measure through this."""
+"""Taking one window's LossScores. A validator and `replay --recompute` both measure through this."""
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
-from gauntlet import loss_score, tracing
-from gauntlet.evidence import Identity, Measurement
+from gauntlet import loss_score
+from gauntlet.evidence import Entry, Identity, Measurement
+from gauntlet.loss_score import PastWindow, Sample
 from gauntlet.policies import Policy
-from gauntlet.policies.hardened_v2 import MAX_MEMORY_WINDOWS
+from gauntlet.policies.hardened import MAX_MEMORY_WINDOWS
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.assignment import Assignment
-from neurons.protocol.records import Record
+from neurons.protocol.steps import OuterStep
+from neurons.protocol.windows import Seeds
 from neurons.training.evaluator import LossEvaluator
 from sparseloco import Payload
 
-PAST_RECORDS = 2 * MAX_MEMORY_WINDOWS
+PAST_RECORDS = 2 * MAX_MEMORY_WINDOWS  # that are searched for a miner's earlier data
 
 
-class Turn(NamedTuple):
-    """A window in which a miner passed the fast checks."""
-
-    window: int
-    data_seed: str
-    slices: int
-    applied: int = 0
-
-
-@dataclass(frozen=True)
-class Subject:
-    uid: int
-    slices: int
-    update: Payload
-    turns: Sequence[Turn]  # its recent ones, latest first
-
-
-class Registered(Protocol):
-    @property
-    def hotkey(self) -> str: ...
-    @property
-    def uid(self) -> int: ...
-    @property
-    def registered_at(self) -> int: ...
-
-
-class Past:
-    """Who had which data lately. It is fed every record in order, so a restart loses nothing."""
-
-    def __init__(self) -> None:
-        self._windows: deque[dict[Identity, Turn]] = deque(maxlen=PAST_RECORDS)
-
-    def note(self, record: Record) -> None:
-        passed = (entry for entry in record.evidence.entries if entry.verdict.ok)
-        window, seed, applied = record.window, record.data_seed, record.proposed.applied
-        self._windows.appendleft({e.identity: Turn(window, seed, e.slices, applied) for e in passed})
-
-    def subject(self, miner: Registered, slices: int, update: Payload) -> Subject:
-        identity = miner.hotkey, miner.registered_at
-        return Subject(
-            miner.uid, slices, update, [turns[identity] for turns in self._windows if identity in turns]
-        )
-
-
-@dataclass(frozen=True)
-class Bench:
-    """`judge` holds the parameters from which the window was trained."""
-
-    evaluator: LossEvaluator
+@dataclass(frozen=True, kw_only=True)
+class ScoringContext:
+    evaluator: LossEvaluator  # it holds the parameters from which the window was trained
     manifests: ManifestHistory
-    window: int
-    data_seed: str
-    commit_hash: str
-    applied: int = 0
+    step: OuterStep  # any that was proposed in the window
+    seeds: Seeds
+    entries: Sequence[Entry]
+    past: Sequence[Mapping[Identity, PastWindow]]  # who passed in each earlier record, oldest first
 
     def measure(
         self,
         policy: Policy,
         drawn: Sequence[str],
-        subjects: Mapping[str, Subject],
-        gathered: Sequence[Payload],
+        updates: Mapping[str, Payload],
+        norm: float,
         in_time: Callable[[], bool] = lambda: True,
     ) -> Measurement:
-        """`subjects` are those of the drawn who served a valid update. The rest forfeit."""
-        now, commit = self._assignment(self.window, self.data_seed, self.applied, policy), self.commit_hash
-        assigned = {hotkey: now.assigned_sample(s.uid, s.slices, commit) for hotkey, s in subjects.items()}
-        samples = loss_score.Samples(now.random_sample(commit), assigned)
-        updates = {hotkey: subject.update for hotkey, subject in subjects.items()}
-        if (method := policy.trace_method) is None:
-            return loss_score.measure(self.evaluator, drawn, updates, samples, policy.step, gathered, in_time)
-        recalled, is_final = {}, now.manifest.data.is_final
-        for hotkey, subject in subjects.items():
-            # Counted in the miner's own turns, since its error feedback does not age while it sits out.
-            for turn in subject.turns[method.memory_windows - 1 : method.memory_windows]:
-                # Against a control sample of other data, an honest miner would seem to have forgotten.
-                if is_final(turn.applied) != is_final(self.applied):
-                    continue
-                then = self._assignment(turn.window, turn.data_seed, turn.applied, policy)
-                sample = then.assigned_sample(subject.uid, turn.slices, commit)[: method.sample]
-                recalled[hotkey] = tracing.Recalled(
-                    window=turn.window, data_seed=turn.data_seed, slices=turn.slices, sample=sample
+        """`updates` are those of the drawn miners that served a valid one. The rest are no-shows."""
+        assignment = self._assignment(self.step.window, self.seeds.data, self.step.applied, policy)
+        assigned, earlier = {}, {}
+        for entry in self.entries:
+            if entry.hotkey in updates:
+                assigned[entry.hotkey] = assignment.assigned_sample(
+                    entry.uid, entry.slices, self.seeds.commit
                 )
-        return tracing.measure(
-            self.evaluator, drawn, updates, samples, recalled, policy.step, method, gathered, in_time
+                if sample := self._earlier_sample(entry, policy):
+                    earlier[entry.hotkey] = sample
+        samples = loss_score.Samples(assignment.random_sample(self.seeds.commit), assigned, earlier)
+        return loss_score.measure(
+            self.evaluator, drawn, updates, samples, policy.step, norm, policy.trace_method, in_time
         )
+
+    def _earlier_sample(self, entry: Entry, policy: Policy) -> tuple[PastWindow, Sample] | None:
+        if (method := policy.trace_method) is None:
+            return None
+        latest_first = reversed(self.past[-PAST_RECORDS:])
+        own = [passed[entry.identity] for passed in latest_first if entry.identity in passed]
+        same_data = self.manifests.revisions[0].data.same_data(self.step.applied)
+        if (past := loss_score.memory_window(own, method, same_data)) is None:
+            return None
+        assignment = self._assignment(past.window, past.data_seed, past.applied, policy)
+        return past, assignment.assigned_sample(entry.uid, past.slices, self.seeds.commit)[: method.sample]
 
     def _assignment(self, window: int, seed: str, applied: int, policy: Policy) -> Assignment:
         manifest = self.manifests.revisions[self.manifests.revision(window)]

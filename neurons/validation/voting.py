@@ -1,148 +1,95 @@
-"""A validator's part in choosing one window's step."""
+"""A voter's choice among the voters' proposals."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 from loguru import logger
 
-from gauntlet import loss_score, selection
-from neurons.chain import Chain
-from neurons.chain.posting import post
-from neurons.consensus.global_model import Head
+from gauntlet import loss_score
 from neurons.consensus.peers import LEAST_TIMEOUT_S
-from neurons.protocol.certificates import Final
-from neurons.protocol.commitments import Kind
-from neurons.protocol.steps import Contribution, OuterStep
+from neurons.consensus.tally import Ballot
+from neurons.protocol.steps import Contribution, Head, OuterStep
+from neurons.validation.proposal import Proposal, step_of
 from neurons.validation.submissions import Submissions
-from sparseloco import Payload
 
 VOTING_BLOCKS = 2  # before the close, that are kept for our own vote
+TRIES = 2  # to fetch a proposal's updates
 
 
-@dataclass
-class Voting:
-    hotkey: str
-    chain: Chain
-    head: Head
-    submissions: Submissions
-    gradient: Callable[[Payload], float]  # on the control sample
+def leading_step(hotkey: str, ours: Proposal, submissions: Submissions) -> OuterStep | None:
+    """The first proposal in order that we can fetch, check and mirror in time. None if that is our own.
 
-    def __post_init__(self) -> None:
-        self.run, self.window, self.store = (
-            self.submissions.run,
-            self.submissions.window,
-            self.submissions.peer_client.store,
-        )
-        self.places, self.bar = self.run.manifest.outer.gathered, self.run.manifest.policy.screen
-        self.proposal: OuterStep | None = None
+    The order turns with each window in which the model did not move. So a voter that splits the vote, by
+    showing each of us another proposal, loses the lead; and one that serves well keeps it.
+    """
+    run, window = submissions.run, submissions.window
+    voters = run.manifest.voters
+    ballot = Ballot.read(run, submissions.chain, window.propose)
+    addresses = {voter: address for voter, address in ballot.addresses.items() if voter in voters}
+    # Our own bucket is read too if we have published nothing, since it may hold one from before a restart.
+    unread = {voter: a for voter, a in addresses.items() if not (ours.is_published and voter == hotkey)}
+    published = submissions.peer_client.proposals(unread, window.number)
+    steps = {voter: step for voter, step in published.items() if _is_well_formed(step, ours, submissions)}
+    if ours.is_published and hotkey in addresses:
+        steps[hotkey] = ours.step
+    order = [voter for voter in ballot.proposer_order(window.number - ours.step.applied) if voter in steps]
+    common = _common_updates(steps, voters)
+    for voter in sorted(order, key=lambda voter: not _is_close_to(common, steps[voter])):
+        if ours.is_published and voter == hotkey:
+            break
+        if _fetch_updates(steps[voter], addresses[voter], submissions) and _is_downhill(
+            steps[voter], ours, submissions
+        ):
+            return steps[voter]
+        logger.warning("The proposal of {} does not pass our checks", voter)
+    return None
 
-    def screen(
-        self, suspended: Collection[str] = (), setbacks: Mapping[str, float] | None = None
-    ) -> dict[str, float]:
-        """Download updates in the order of the line until enough point downhill. Their slopes."""
 
-        def while_in_time(hotkeys: Sequence[str]) -> dict[str, float]:
-            updates = (
-                self.submissions.download(hotkeys)
-                if self.chain.head() < self.submissions.last_download
-                else {}
-            )
-            return {hotkey: loss_score.slope(self.gradient, update) for hotkey, update in updates.items()}
-
-        # If all are suspended, the fault is more likely in the proof than in them, and the run must go on.
-        passed = [
-            hotkey for hotkey in self.submissions.passed() if hotkey not in suspended
-        ] or self.submissions.passed()
-        incentives = {hotkey: self.submissions.neurons[hotkey].incentive for hotkey in passed}
-        line = selection.line_up(incentives, self.submissions.reveal_hash, setbacks)
-        return selection.examine(line, self.places, self.bar, while_in_time)
-
-    def propose(self, slopes: Mapping[str, float]) -> OuterStep:
-        entries = self.submissions.entries(slopes)
-        step = self._step(
-            selection.from_entries(entries, self.submissions.reveal_hash, self.places, self.bar)
-        )
-        if (
-            step.updates or not self.submissions.shaky
-        ):  # else it is our link that found nothing, and others may lead
-            self.store.write(self.run.paths.proposal(self.window.number), step.encode())
-            self.proposal = step
-        return step
-
-    def leading(self) -> OuterStep | None:
-        """The first proposal in line that we can fetch, check and mirror in time. None if that is our own.
-
-        The line turns with each window in which the model did not move. So a validator that splits the vote,
-        by showing each of us another proposal, loses the lead; and one that serves well keeps it.
-        """
-        ballot = self.run.ballot(self.chain, self.window.propose)
-        number, voters = self.window.number, self.run.manifest.voters
-        addresses = {hotkey: address for hotkey, address in ballot.addresses.items() if hotkey in voters}
-        # After a restart, our own bucket may hold one that we have yet to check again.
-        unread = {h: address for h, address in addresses.items() if not (self.proposal and h == self.hotkey)}
-        proposals = self.submissions.peer_client.proposals(unread, number)
-        proposals = {hotkey: step for hotkey, step in proposals.items() if self._well_formed(step)}
-        if self.proposal and self.hotkey in addresses:
-            proposals[self.hotkey] = self.proposal
-        line = [hotkey for hotkey in ballot.proposer_order(number - self.head.applied) if hotkey in proposals]
-        common = _common(proposals, voters)
-        for hotkey in sorted(line, key=lambda hotkey: not _mostly(common, proposals[hotkey])):
-            if self.proposal and hotkey == self.hotkey:
-                break
-            if self._sound(proposals[hotkey], addresses[hotkey]):
-                return proposals[hotkey]
-            logger.warning("The proposal of {} does not pass our checks", hotkey)
-        return None
-
-    def vote(self, step: OuterStep, head: Final) -> Iterator[int]:
-        """The step goes into our bucket first, so that whoever sees the vote can fetch it."""
-        self.store.write(self.run.paths.step(step.digest), step.encode())
-        vote = self.run.commitment(Kind.VOTE, self.window, step.digest, self.store.address, head)
-        yield from post(self.chain, vote, expires=self.window.close)
-
-    def _well_formed(self, step: OuterStep) -> bool:
-        """Whether it extends our head with sealed updates, none of them twice."""
-        hotkeys = [part.hotkey for part in step.updates]
-        committed_once = len(hotkeys) == len(self.submissions.commitments.keys() & hotkeys)
-        return committed_once and len(hotkeys) <= self.places and step == self._step(hotkeys)
-
-    def _sound(self, step: OuterStep, address: str) -> bool:
-        """Whether its updates are valid, and none is uphill. Its proposer must serve those that we lack."""
-        submissions, hotkeys = self.submissions, [part.hotkey for part in step.updates]
-        for _ in range(2):
-            # A bucket that hangs must not cost us our vote, for then its owner could win alone.
-            if (blocks := self.window.close - VOTING_BLOCKS - self.chain.head()) >= 0:
-                self._recover(hotkeys, address, max(blocks * self.chain.block_time_s, LEAST_TIMEOUT_S))
-            if submissions.updates.keys() >= set(hotkeys):
-                # Only the sign: the screen's bar depends on which other updates a validator examined.
-                slopes = (loss_score.slope(self.gradient, submissions.updates[h].payload) for h in hotkeys)
-                return self.bar is None or all(slope > 0 for slope in slopes)
+def _is_well_formed(step: OuterStep, ours: Proposal, submissions: Submissions) -> bool:
+    """Whether it extends our head with at most G committed updates, none of them twice."""
+    hotkeys = [part.hotkey for part in step.updates]
+    if len(hotkeys) != len(submissions.commitments.keys() & hotkeys):
         return False
-
-    def _recover(self, hotkeys: Sequence[str], address: str, timeout_s: float) -> None:
-        self.submissions.side_by_side(
-            lambda hotkey: self.submissions.recover(hotkey, [address], timeout_s), hotkeys
-        )
-
-    def _step(self, hotkeys: Sequence[str]) -> OuterStep:
-        parts = [
-            Contribution(hotkey=hotkey, header=self.submissions.commitments[hotkey].digest)
-            for hotkey in hotkeys
-        ]
-        return self.head.extended(self.window.number, self.run.revision, parts)
+    fits = len(hotkeys) <= submissions.run.manifest.outer.gathered
+    return fits and step == step_of(hotkeys, submissions, Head.before(ours.step))
 
 
-def _common(proposals: Mapping[str, OuterStep], weights: Mapping[str, int]) -> set[Contribution]:
+def _fetch_updates(step: OuterStep, address: str, submissions: Submissions) -> bool:
+    """Whether all its updates are valid. Its proposer must serve those that we lack."""
+    hotkeys = [part.hotkey for part in step.updates]
+    for _ in range(TRIES):
+        # A bucket that hangs must not cost us our vote.
+        if (blocks := submissions.window.close - VOTING_BLOCKS - submissions.chain.head()) >= 0:
+            timeout_s = max(blocks * submissions.chain.block_time_s, LEAST_TIMEOUT_S)
+            _recover(hotkeys, address, timeout_s, submissions)
+        if submissions.updates.keys() >= set(hotkeys):
+            return True
+    return False
+
+
+def _recover(hotkeys: Sequence[str], address: str, timeout_s: float, submissions: Submissions) -> None:
+    submissions.in_parallel(lambda hotkey: submissions.recover(hotkey, [address], timeout_s), hotkeys)
+
+
+def _is_downhill(step: OuterStep, ours: Proposal, submissions: Submissions) -> bool:
+    """Only the sign counts, since the screen's threshold depends on which updates a validator screened."""
+    if submissions.run.manifest.policy.screen is None:
+        return True
+    assert ours.gradient
+    payloads = (submissions.updates[part.hotkey].payload for part in step.updates)
+    return all(loss_score.slope(ours.gradient, payload) > 0 for payload in payloads)
+
+
+def _common_updates(steps: Mapping[str, OuterStep], weights: Mapping[str, int]) -> set[Contribution]:
     """The updates that over half of the proposing weight has chosen."""
     backing = Counter[Contribution]()
-    for hotkey, step in proposals.items():
+    for hotkey, step in steps.items():
         backing.update(dict.fromkeys(step.updates, weights[hotkey]))
-    total = sum(weights[hotkey] for hotkey in proposals)
+    total = sum(weights[hotkey] for hotkey in steps)
     return {part for part, weight in backing.items() if 2 * weight > total}
 
 
-def _mostly(common: set[Contribution], step: OuterStep) -> bool:
+def _is_close_to(common: set[Contribution], step: OuterStep) -> bool:
     """Views differ a little. But a leader may neither leave out half of those updates, nor outnumber them."""
     most = max(len(common), len(step.updates))
     return 2 * len(common.intersection(step.updates)) > most or not most

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
-from gauntlet.evidence import Frozen
+from gauntlet.schema import Frozen
 from neurons.cli.folders import file_in_the_way
 from neurons.common.errors import UserError
 from neurons.common.files import replacing, write_whole

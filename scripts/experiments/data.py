@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from neurons.common.errors import UserError
-from neurons.corpus import prepared, text
+from neurons.corpus import prepared, shards, text
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import ShardSpec
-from neurons.training import shards
 from scripts.experiments.scale import Scale
 
 MAX_CHARS = 16_000_000

@@ -11,13 +11,14 @@ from typing import Any
 from pydantic import BaseModel
 
 import neurons.arena.strategies  # noqa: F401
-from gauntlet.evidence import Frozen
 from gauntlet.policies import VERSIONS
-from neurons.arena.player import STRATEGIES, Player
-from neurons.consensus.global_model import Head
+from gauntlet.schema import Frozen
+from neurons.arena.player import Player
+from neurons.arena.strategies import STRATEGIES
 from neurons.corpus.text import Corpus
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import InnerSpec, OuterSpec
+from neurons.protocol.steps import Head
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
 from neurons.sandbox.arena import Arena
@@ -109,7 +110,7 @@ def play(game: Game, corpus: Corpus) -> Played:
         arena, records, standings = Arena(Path(folder), draft, game.field, game.seed), [], []
         for record in arena.play():
             records.append(record)
-            standings.append(arena.validator.record_log.verifier.payout.standings)
+            standings.append(arena.validator.records.verifier.payout.standings)
         hotkeys = [seat.hotkeys[0] for seat in arena.seats]
         return Played(
             game=game,

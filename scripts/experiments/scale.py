@@ -2,7 +2,7 @@
 
 import math
 
-from gauntlet.evidence import Frozen
+from gauntlet.schema import Frozen
 
 
 class Scale(Frozen):

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from gauntlet.evidence import Frozen
+from gauntlet.schema import Frozen
 from neurons.protocol.documents import sha256
 
 

@@ -11,14 +11,17 @@ from random import Random
 from typing import Any, Generic, TypeVar
 
 from gauntlet import fast_checks
-from gauntlet.payout import Payout
+from gauntlet.evidence import Evidence
+from gauntlet.payout import Payout, settle
 from neurons.chain import Slot
+from neurons.common.errors import FormatError
 from neurons.protocol import commitments, uploads
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.certificates import Certificates
 from neurons.protocol.commitments import Commitment, Commitments
-from neurons.protocol.documents import Document, FormatError, Signable, Signed, canonical, read_signed, sha256
+from neurons.protocol.documents import Document, Signable, Signed, canonical, read_signed, sha256
+from neurons.protocol.lr_schedule import learning_rate
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog, Pointer
@@ -209,12 +212,17 @@ class Uploads(Parser):
         return use
 
 
+def next_payout(verifier: RecordVerifier, evidence: Evidence, revision: int = 0) -> Payout:
+    manifest = verifier.manifests.revisions[revision]
+    return require_sound(settle(manifest.policy, verifier.payout.standings, evidence, manifest.burn))
+
+
 def manifests() -> Signables[Manifest]:
     def use(manifest: Signed[Manifest], number: int) -> None:
         _use_terms(ManifestHistory(manifest))
         verifier = RecordVerifier(manifest, "validator")
         for _, record in history_of(RUNS[number])[:3] if number < len(RUNS) else ():
-            verifier.payout = require_sound(verifier.settle(record.evidence))
+            verifier.payout = next_payout(verifier, record.evidence)
 
     return Signables(Manifest, [body_of(run / "manifest.json") for run in [*RUNS, OPTIONS, VOTERS]], use)
 
@@ -254,9 +262,9 @@ def records() -> Signables[Record]:
         else:
             outcome = "entered"
         # A liar would record the weights that its measurements give, and go on from there.
-        verifier.payout = require_sound(before.settle(record.doc.evidence, record.doc.proposed.revision))
+        verifier.payout = next_payout(before, record.doc.evidence, record.doc.proposed.revision)
         Accounts().add(record.doc, verifier.payout)
-        require_sound(verifier.settle(original.evidence, original.proposed.revision))
+        next_payout(verifier, original.evidence, original.proposed.revision)
         return outcome
 
     return Signables(Record, list(map(body_of, paths)), use)
@@ -296,10 +304,10 @@ def _use_terms(terms: ManifestHistory) -> None:
         window, revision = terms.window(number), terms.revision(number)
         require(terms.at(window.open) == window, "windows overlap")
         require(window.close == terms.window(number + 1).open, "windows leave a gap")
-        least, most = terms.norm_bounds(revision, number, 1000)
-        require(0 <= least <= most * (1 + 1e-9), "no norm is allowed")
+        limits = terms.scale_limits(revision, number, 1000)
+        require(0 <= limits.least_norm <= limits.most_norm * (1 + 1e-9), "no norm is allowed")
     manifest = terms.revisions[-1]
-    require(math.isfinite(manifest.learning_rate(3, 0)), "the learning rate is not finite")
+    require(math.isfinite(learning_rate(manifest, 3, 0)), "the learning rate is not finite")
     require(manifest.outer.lr <= 2**40, "`sparseloco.apply` would refuse the outer rate")
     for applied in 0, manifest.outer.steps:
         assignment = Assignment(manifest, "seed", applied)

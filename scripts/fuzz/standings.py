@@ -8,7 +8,7 @@ from neurons.protocol.records import Record
 from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.records.verifier import Mismatch, RecordVerifier
 
-from .documents import RUNS, Signables, history_of, records_of, require_sound
+from .documents import RUNS, Signables, history_of, next_payout, records_of
 
 # A ledger, the last record in it, and the next.
 Moment = tuple[RecordVerifier, Signed[Record], Record]
@@ -25,7 +25,7 @@ def snapshots() -> Signables[Snapshot]:
             (verifier := copy.copy(verifier)).resume(last, snapshot.doc)
         except Mismatch as error:
             return f"refused by Ledger: {error}"
-        require_sound(verifier.settle(following.evidence))
+        next_payout(verifier, following.evidence, following.proposed.revision)
         return None
 
     made = [
@@ -45,7 +45,7 @@ def origins() -> Signables[Origin]:
         verifier, _, following = moments[number]
         (verifier := copy.copy(verifier)).begin(origin.doc)
         origin.doc.describe()
-        require_sound(verifier.settle(following.evidence))
+        next_payout(verifier, following.evidence, following.proposed.revision)
 
     made = [
         Origin(**_table(verifier), source=verifier.validator, last=verifier.link)

@@ -14,12 +14,17 @@ import torch
 
 import sparseloco
 from neurons.checkpoint import checkpoint_files
-from neurons.protocol.documents import FormatError, read_signed, sha256
+from neurons.common.errors import FormatError
+from neurons.common.threads import Item, Result
+from neurons.corpus import shards
+from neurons.protocol.documents import read_signed, sha256
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec
 from neurons.protocol.paths import RunPaths
-from neurons.storage import Item, Result
+from neurons.storage import ReadOnly
 from neurons.storage.fetch import NotFound
-from neurons.training import saved_state, shards
+from neurons.training import saved_state
+from neurons.training.dataset import Dataset
+from neurons.training.master_params import MasterParams
 from neurons.training.trainer import Trainer
 
 from .mutations import EDGES, changed, havoc, near, spelled
@@ -33,7 +38,7 @@ BYTES_A_BYTE, FIXED_BYTES = 200, 2**19
 
 
 @dataclass
-class Served:
+class Served(ReadOnly):
     """A bucket in memory."""
 
     objects: dict[str, bytes] = field(default_factory=dict)
@@ -95,7 +100,7 @@ class Checkpoints:
         self.parts, self.sound = parts, Served()
         self.like = {"a": torch.arange(48.0).view(6, 8), "b": torch.ones(4), "c": torch.tensor(2.0)}
         self.model = sparseloco.model_hash(self.like)
-        checkpoint_files.save(self.sound, KEYS, self.like, part_bytes=100)
+        checkpoint_files.save(self.sound, KEYS, MasterParams(self.like), part_bytes=100)
 
     def mutate(self, rng: Random) -> Served:
         served, key = Served(dict(self.sound.objects)), KEYS.checkpoint_index(self.model)
@@ -109,7 +114,9 @@ class Checkpoints:
         return served
 
     def parse(self, served: Served) -> Use:
-        params = checkpoint_files.load(served, served.address, KEYS, self.model, self.like)
+        params = checkpoint_files.read(
+            checkpoint_files.Source(served, served.address), KEYS, self.model, self.like
+        )
         return lambda: require(all(torch.equal(params[n], t) for n, t in self.like.items()), "another model")
 
     def allowance(self, served: Served) -> int:
@@ -143,7 +150,7 @@ class Shards:
 
     def parse(self, case: tuple[Served, DataSpec]) -> Use:
         served, spec = case
-        dataset = shards.Dataset(spec, served, served.address, KEYS)
+        dataset = Dataset(spec, served, served.address, KEYS)
         tokens = dataset.held_out()
 
         def use() -> None:

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
+from neurons.arena.strategies import STRATEGIES
 from neurons.cli.demo import STRATEGY_NAMES, parse_field
-from neurons.sandbox.strategies import STRATEGIES
 from tests.cli.cli import gauntlet_json, modules_after, printed_json
 
 

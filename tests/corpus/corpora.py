@@ -11,7 +11,7 @@ from neurons.corpus.inputs import Inputs
 from neurons.corpus.notes import Remark
 from neurons.corpus.prepared import Prepared
 from neurons.corpus.reader import Cursor, Reader
-from neurons.training.shards import HASH_BYTES, HEADER
+from neurons.corpus.shards import HASH_BYTES, HEADER
 
 _letters = random.Random(0)
 WORDS = ["".join(_letters.choices("etaoinshré", k=_letters.randint(1, 8))) for _ in range(500)]

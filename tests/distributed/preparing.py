@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from loguru import logger
-from neurons.training.distributed.workshop import joined
 from numba.core.dispatcher import Dispatcher
 
 from neurons.miner import Miner
@@ -18,6 +17,7 @@ from neurons.training import model
 from neurons.training.devices import DeviceConfig
 from neurons.training.distributed.calls import together
 from neurons.training.distributed.network import Network
+from neurons.training.distributed.workshop import joined
 from neurons.training.memory_estimate import MemoryEstimate
 from neurons.validator import Validator
 from sparseloco.sharded import all_gather_bytes

@@ -8,20 +8,21 @@ from pathlib import Path
 
 import torch
 from loguru import logger
-from neurons.training.distributed.workshop import joined
+from neurons.runtime.roles import Mining
 
 import sparseloco
 from gauntlet.policies import LATEST
 from neurons.checkpoint import checkpoint_files
+from neurons.node.resources import NodeResources
 from neurons.protocol.manifest import AgreementSpec
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.run import Run
-from neurons.runtime.roles import Mining, NodeResources
 from neurons.storage.folder import FolderStore
 from neurons.training import saved_state
 from neurons.training.devices import DeviceConfig
 from neurons.training.distributed.calls import RankFailed, together
 from neurons.training.distributed.weights import ShardedWeights
+from neurons.training.distributed.workshop import joined
 from neurons.training.factory import ONE_RANK
 from neurons.training.model import describe, seeded
 from neurons.validator import Validator
@@ -109,7 +110,7 @@ def plain(thing):
 
 def hashes(net):
     return sorted(
-        {node.global_model.weights.hash() for name, node in net.nodes.items() if name in net._waiting}
+        {node.global_model.master.hash() for name, node in net.nodes.items() if name in net.running}
     )
 
 
@@ -126,7 +127,7 @@ def mine(net, name, factory, folder):
     )
     role = Mining(run, means, 1)
     net.nodes[name] = role.node
-    net.start(name, role.node.live())
+    net.start(name, role.node.loop())
     return role
 
 
@@ -231,7 +232,9 @@ def as_a_validator(folder, factory, **changes):
         "replays": net.replay().mismatch is None,
     }
     saved, like = net.nodes["v"].checkpoints.saved[-1].model, net.nodes["a"].global_model.params
-    loaded = checkpoint_files.load(net.store("a"), "folder:v", net.run.paths, saved, like)
+    loaded = checkpoint_files.read(
+        checkpoint_files.Source(net.store("a"), "folder:v"), net.run.paths, saved, like
+    )
     parts = net.store("v").sizes(net.run.paths.checkpoint_index(saved).removesuffix("index.json"))
     return seen | {"checkpoint_loads": sparseloco.model_hash(loaded) == saved, "parts": len(parts) - 1}
 
@@ -254,7 +257,7 @@ def as_a_rank_dies(folder, factory, meddler):
     role = mine(net, "sharded", factory, folder / "dying" / "state")
     meddler.die()
     errors = []
-    for attempt in lambda: net.finish(0), role.node.global_model.weights.hash:
+    for attempt in lambda: net.finish(0), role.node.global_model.master.hash:
         try:
             attempt()
         except RankFailed:

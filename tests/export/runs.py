@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from gauntlet.policies.hardened import HardenedV1
+from gauntlet.policies.legacy.hardened_v1 import HardenedV1
 from neurons.protocol.manifest import OuterSpec
 from neurons.sandbox.subnet import OWNER
 from tests.nodes.harness import Net

@@ -13,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gauntlet.evidence import Code, Verdict
+from neurons.common.errors import FormatError
 from neurons.owner.config import PRESETS, preset_text
 from neurons.protocol import json_limits
 from neurons.protocol.amendments import Amendments, ManifestHistory
-from neurons.protocol.documents import FormatError, canonical, read_signed, sign
+from neurons.protocol.documents import canonical, read_signed, sign
 from neurons.protocol.manifest import InnerSpec, Manifest, ModelSpec, OuterSpec
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.records import Record, Tip

@@ -9,10 +9,14 @@ import torch
 
 import sparseloco
 from neurons.checkpoint import checkpoint_files
-from neurons.protocol.documents import FormatError, sha256
+from neurons.common.errors import FormatError
+from neurons.corpus import shards
+from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import DataSpec, ShardSpec
 from neurons.storage.fetch import NotFound
-from neurons.training import saved_state, shards
+from neurons.training import saved_state
+from neurons.training.dataset import Dataset
+from neurons.training.master_params import MasterParams
 from neurons.training.trainer import Trainer
 from scripts.fuzz.documents import RUNS, manifest_of
 from scripts.fuzz.target import GOLDEN
@@ -62,13 +66,20 @@ def test_an_absurd_index_is_refused_before_any_part_is_read(parts, cause):
     like, model = {"a": torch.ones(3)}, "0" * 64
     index = json.dumps({"kind": "checkpoint", "version": 1, "model": model, "parts": parts}).encode()
     with pytest.raises(NotFound, match=cause):
-        checkpoint_files.load(Served({KEYS.checkpoint_index(model): index}), "memory", KEYS, model, like)
+        checkpoint_files.read(
+            checkpoint_files.Source(Served({KEYS.checkpoint_index(model): index}), "memory"),
+            KEYS,
+            model,
+            like,
+        )
 
 
 def test_a_checkpoint_may_hold_scalars_and_empty_tensors():
     params, served = {"none": torch.ones(0, 3), "scalar": torch.tensor(2.0)}, Served()
-    checkpoint_files.save(served, KEYS, params)
-    loaded = checkpoint_files.load(served, "memory", KEYS, sparseloco.model_hash(params), params)
+    checkpoint_files.save(served, KEYS, MasterParams(params))
+    loaded = checkpoint_files.read(
+        checkpoint_files.Source(served, "memory"), KEYS, sparseloco.model_hash(params), params
+    )
     assert loaded["none"].shape == (0, 3) and loaded["scalar"].add_(1) == 3
 
 
@@ -96,7 +107,7 @@ def test_a_shard_that_only_claims_many_sequences_costs_no_memory(count, cause):
     front = shards.HEADER.pack(shards.MAGIC, shards.VERSION, 2, 2, count) + np.zeros(4, "<u2").tobytes()
     shard = ShardSpec(digest=sha256(front), sequences=count)
     spec = DataSpec(tokenizer="0" * 64, sequence_length=2, shards=(shard,), held_out=shard)
-    dataset = shards.Dataset(spec, Served({KEYS.shard(shard.digest): front}), "memory", KEYS)
+    dataset = Dataset(spec, Served({KEYS.shard(shard.digest): front}), "memory", KEYS)
     tracemalloc.start()
     try:
         with pytest.raises(NotFound, match=cause):

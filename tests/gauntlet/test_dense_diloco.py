@@ -75,7 +75,7 @@ def test_the_same_rules_score_dense_diloco_updates(name):
         updates = {hotkey: Dense(STRATEGIES[hotkey](model, assigned[hotkey])) for hotkey in STRATEGIES}
 
         slopes = {hotkey: loss_score.slope(model.gradient(control), updates[hotkey]) for hotkey in updates}
-        gathered = selection.choose(selection.line_up(incentives, seed), slopes, 3, policy.screen)
+        gathered = selection.choose(selection.by_incentive(incentives, seed), slopes, 3, policy.screen)
         measurement = loss_score.measure(
             model, list(updates), updates, loss_score.Samples(control, assigned), policy.step
         )

@@ -25,7 +25,9 @@ def test_it_pays_as_v2_does():
 
 def test_the_chains_favourites_go_behind_the_honest_once_their_proof_is_weak():
     incentives = dict(zip([*HONEST, *CHEATS], range(1, 7), strict=True))
-    line = selection.line_up(incentives, "seed", setbacks(play(RULE, [HONEST | CHEATS] * 30)[-1], incentives))
+    line = selection.by_incentive(
+        incentives, "seed", setbacks(play(RULE, [HONEST | CHEATS] * 30)[-1], incentives)
+    )
     assert line == [*reversed(HONEST), "forgets", "skimps"]
 
 

@@ -11,7 +11,8 @@ from gauntlet.evidence import Code
 from gauntlet.payout import settle
 from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Standing
-from gauntlet.policies.hardened import chance_variance, lift
+from gauntlet.policies.legacy.hardened_v1 import chance_variance
+from gauntlet.policies.lifts import lift
 from gauntlet.ratings import Rating
 from tests.gauntlet.fields import HONEST, absent, evidence, miner, play
 

@@ -27,7 +27,7 @@ def test_changing_only_the_incentive_changes_the_gather_set():
     slopes = dict.fromkeys("abcd", 1.0)
 
     def gathered(**incentives):
-        return selection.choose(selection.line_up(incentives, "seed"), slopes, places=2, screen=0.1)
+        return selection.choose(selection.by_incentive(incentives, "seed"), slopes, places=2, screen=0.1)
 
     assert gathered(a=0.4, b=0.3, c=0.2, d=0.1) == ["a", "b"]
     assert gathered(a=0.4, b=0.1, c=0.2, d=0.3) == ["a", "d"]
@@ -35,9 +35,9 @@ def test_changing_only_the_incentive_changes_the_gather_set():
 
 def test_the_block_hash_breaks_ties_whatever_else_a_validator_sees():
     level = dict.fromkeys("abcdef", 0.0)
-    assert {selection.line_up(level, str(seed))[0] for seed in range(60)} == set(level)
-    assert selection.line_up(dict.fromkeys("fdb", 0.0), "x") == [
-        h for h in selection.line_up(level, "x") if h in "bdf"
+    assert {selection.by_incentive(level, str(seed))[0] for seed in range(60)} == set(level)
+    assert selection.by_incentive(dict.fromkeys("fdb", 0.0), "x") == [
+        h for h in selection.by_incentive(level, "x") if h in "bdf"
     ]
 
 
@@ -49,7 +49,7 @@ def test_the_next_in_line_replace_the_absent_and_the_screened_out():
         asked.extend(hotkeys)
         return {hotkey: truth[hotkey] for hotkey in hotkeys if hotkey in truth}
 
-    slopes = selection.examine(line, 2, 0.1, slopes_of)
+    slopes = selection.fill_slots(line, 2, 0.1, slopes_of)
     assert selection.choose(line, slopes, 2, 0.1) == ["good", "spare"]
     assert asked == line[:-1]
     assert selection.choose(line, slopes, 2, screen=None) == ["good", "reversed"]

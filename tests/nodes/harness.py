@@ -4,13 +4,12 @@ from dataclasses import replace
 from functools import cache
 
 import sparseloco
-from gauntlet.policies.hardened import HardenedV1
-from gauntlet.policies.hardened_v3 import HardenedV3
+from gauntlet.policies.hardened import Hardened
 from neurons.chain.embedded import Limits
 from neurons.consensus.history import HistoryReader
+from neurons.consensus.tally import Ballot
 from neurons.corpus.text import read_corpus
 from neurons.miner import Miner
-from neurons.node.base import log_outage
 from neurons.owner.amend import Request, amended, checkpoint_at, handover
 from neurons.owner.sizing import ChainLimits
 from neurons.protocol.commitments import Kind
@@ -19,10 +18,8 @@ from neurons.protocol.manifest import AgreementSpec, InnerSpec, OuterSpec
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
 from neurons.replay.replay import replay
-from neurons.runtime.roles import NodeResources
 from neurons.runtime.settings import Settings
 from neurons.runtime.status import look
-from neurons.runtime.validating import Validating
 from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
 from neurons.sandbox.tiny_run import TinyRun
 from neurons.storage import StoreError
@@ -32,7 +29,7 @@ from simulation import toy
 TINY = TinyRun(
     outer=OuterSpec(steps=20, k=256, gathered=2),
     inner=InnerSpec(steps=5, batch=4, lr=1e-2, warmup_steps=2),
-    policy=HardenedV1(sample=16),
+    policy=Hardened(sample=16, trace_sample=4),
     agreement=AgreementSpec(checkpoint_steps=3),
     voters={"v": 1},
     uids=10,
@@ -48,9 +45,9 @@ LEARNER = {
     "sequence_length": 32,
     "sizes": {**TINY.sizes, "hidden_size": 128},
     "inner": InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
-    "policy": HardenedV1(),
+    "policy": Hardened(),
 }
-DEFAULT_POLICY = HardenedV3(sample=8, trace_sample=4)  # with samples that fit the tiny data
+KEEP_WINDOWS = Settings.keep_windows
 LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)
 
 
@@ -104,36 +101,22 @@ class Net(Subnet):
         self.register(name, stake)
         return self.boot(name, kind, **options)
 
-    def boot(self, name, kind=Miner, chain=None, store=None, **options):
+    def boot(self, name, kind=Miner, chain=None, store=None, resources=None, **options):
         """Start a node, or restart it with nothing but its bucket. `chain` and `store` are hooks."""
-        connection = Through(self.chain.connect(self.hotkey(name)), **chain or {})
-        run = Run(self.run.signed, self.run.address)  # it must find any amendments by itself
-        node = kind(run, self.key(name), connection, Through(self.store(name), **store or {}), **options)
-        self.nodes[name] = node
-        self.start(name, node.live())
-        return node
-
-    def serve(self, name):
-        """Start a validator with its copy on disk. It tidies up twice a window, as its driver has it do."""
-        means = NodeResources(
-            key=self.key(name),
-            chain=self.chain.connect(self.hotkey(name)),
-            bucket=self.store(name),
-            folder=self.state(name),
-            keep_windows=Settings.keep_windows,
+        resources = self.resources(
+            name,
+            chain=Through(self.chain.connect(self.hotkey(name)), **chain or {}),
+            store=Through(self.store(name), **store or {}),
+            **{"keep_windows": KEEP_WINDOWS} | (resources or {}),
         )
-        role = Validating(Run(self.run.signed, self.run.address), means)
-        node = self.nodes[name] = role.node
-
-        def loop():
-            for block in node.live():
-                if block in (node.window.midway, node.window.reveal):
-                    with log_outage("tidy up"):
-                        role.tidy()
-                yield block
-
-        self.start(name, loop())
+        run = Run(self.run.signed, self.run.address)  # It must find any amendments by itself.
+        node = self.nodes[name] = kind(run, resources, **options)
+        self.start(name, node)
         return node
+
+    def serve(self, name, kind=Validator, **options):
+        """Start a node whose state on disk outlives it."""
+        return self.boot(name, kind, resources={"state_dir": self.state(name)}, **options)
 
     def state(self, name):
         return self.buckets / ".state" / name
@@ -143,7 +126,7 @@ class Net(Subnet):
 
     def history(self):
         """As anyone reads it from the validators' buckets."""
-        ballot = self.run.ballot(self.chain.connect(self.hotkey(OWNER)), self.chain.head - 2)
+        ballot = Ballot.read(self.run, self.chain.connect(self.hotkey(OWNER)), self.chain.head - 2)
         return HistoryReader(self.run.at(ballot.window), self.store(OWNER), peers=ballot.addresses.values())
 
     def name_voters(self, **weights):
@@ -196,12 +179,10 @@ class Net(Subnet):
         self.chain.commit(self.hotkey(name), vote, self.window(window).close)
 
     def hashes(self, names=None):
-        return {
-            sparseloco.model_hash(self.nodes[name].global_model.params) for name in names or self._waiting
-        }
+        return {sparseloco.model_hash(self.nodes[name].global_model.params) for name in names or self.running}
 
     def applied(self):
-        (count,) = {self.nodes[name].global_model.head.applied for name in self._waiting}
+        (count,) = {self.nodes[name].global_model.head.applied for name in self.running}
         return count
 
     def replay(self, validator="v"):

@@ -1,44 +1,46 @@
-"""A journal on made-up evidence, with no model, so that a test can afford hundreds of windows."""
+"""A record log on made-up evidence, with no model, so that a test can afford hundreds of windows."""
 
+import tempfile
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
-from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.payout import settle
+from gauntlet.policies.hardened import Hardened
 from neurons.chain import Slot
 from neurons.common.errors import Outage
 from neurons.protocol.commitments import NO_DIGEST, Commitment, Kind
 from neurons.protocol.run import Run
-from neurons.records.backfill import Backfill
+from neurons.protocol.windows import Seeds
 from neurons.records.bootstrap import Bootstrap
 from neurons.records.local_copy import LocalCopy
 from neurons.records.log import RecordLog
-from neurons.records.restore import Restore
 from neurons.storage.folder import FolderStore
 from scripts import bench_replay as bench
 from tests.nodes.harness import Through
 
-POLICY = HardenedV2(sample=4, trace_sample=2, parts=2, scored=3)
+POLICY = Hardened(sample=4, trace_sample=2, parts=2, scored=3)
 MINERS = 4
 RECALL = 5
-RUN = Run(bench._manifest(MINERS, POLICY, 0), "folder:owner")
+RUN = Run(bench.signed_manifest(MINERS, POLICY, 0), "folder:owner")
 KEYS = RUN.paths
 
 
 @cache
 def key(name):
-    return bench._key(0, name)
+    return bench.hotkey_of(0, name)
 
 
-@cache
-def inputs(number):
-    """The arguments of `RecordLog.write`. Every validator measures the same."""
-    window, field = bench.TIMING.window(number), bench.Field(MINERS, POLICY, 0)
+def write(records, number):
+    """What a validator does at the end of a window. Every validator measures the same."""
+    last, field = records.load(records.run, number), bench.Field(MINERS, POLICY, 0)
     field.rng = bench.np.random.default_rng(number)
-    evidence, seed = field.evidence(window, 3.0), bench._digest(window.reveal)
-    submissions = SimpleNamespace(
-        window=window, assignment=SimpleNamespace(seed=seed), commit_hash=seed, reveal_hash=seed
-    )
-    return submissions, evidence, 3.0, bench._step(evidence, window, POLICY, RUN.id, 0), None
+    window, manifest = bench.TIMING.window(number), records.run.manifest
+    evidence, seed = field.evidence(manifest, number, 3.0, last), bench.digest(window.reveal)
+    payout = settle(manifest.policy, last.standings, evidence, manifest.burn)
+    step = bench.proposed_step(evidence, window, POLICY, RUN.id, 0)
+    records.forget_all_but(RECALL - 1)
+    records.append(Seeds(data=seed, commit=seed, reveal=seed), evidence, payout, 3.0, step, None)
 
 
 def chain():
@@ -58,11 +60,14 @@ def chain():
 
 
 class Desk:
-    """One life of a validator's journal. `hooks` go between it and its bucket."""
+    """One life of a validator's record log. `hooks` go between it and its bucket.
+
+    Without `disk`, it starts with an empty copy on disk.
+    """
 
     def __init__(self, root, name="v", *, every=8, disk=False, source=None, run=RUN, **hooks):
         self.folder, self.disk = root / name / "runs" / KEYS.run, root / "disk" / "runs" / KEYS.run
-        self.reads, self.writes, self.noted = [], [], []
+        self.run, self.reads, self.writes = run, [], []
 
         def read(real, address, key, **options):
             self.reads.append(key)
@@ -73,27 +78,26 @@ class Desk:
             real(key, data)
 
         bucket = Through(Through(FolderStore(root, name), **hooks), read=read, write=write)
-        self.store = LocalCopy(bucket, root / "disk") if disk else bucket
-        self.record_log = RecordLog(run, key(name), self.store, self.noted.append, lambda: RECALL)
-        self.record_log.snapshot_windows, self.verifier = every, self.record_log.verifier
-        if disk:
-            self.record_log.restore = Restore(self.store, self.verifier)
-            self.backfill = Backfill(self.store, self.verifier)
-        if source:
-            hotkeys = key(source).ss58_address, key(name).ss58_address
-            self.record_log.bootstrap = Bootstrap(*hotkeys, chain(), bucket)
+        self.store = LocalCopy(bucket, root / "disk" if disk else Path(tempfile.mkdtemp(dir=root)))
+        bootstrap = source and Bootstrap(key(source).ss58_address, key(name).ss58_address, chain(), bucket)
+        self.records = RecordLog(run, key(name), self.store, bootstrap)
+        self.records.snapshot_windows = every
+        self.verifier, self.backfill = self.records.verifier, self.records.backfill
+
+    def load(self, window):
+        self.records.load(self.run, window)
+        return self
 
     def work(self, windows):
         for window in windows:
-            self.record_log.recover(window)
-            self.record_log.write(*inputs(window))
+            write(self.records, window)
         return self
 
     def insist(self, window):
         """Recover through any outages. How many there were."""
         for outages in range(200):
             try:
-                self.record_log.recover(window)
+                self.load(window)
             except Outage:
                 continue
             return outages
@@ -108,5 +112,5 @@ class Desk:
             verifier.last,
             verifier.manifest,
             verifier.payout,
-            self.noted[-RECALL:],
+            list(self.records.recent)[-RECALL:],
         )

@@ -22,8 +22,11 @@ def test_the_final_checkpoint_is_published_and_nobody_trains_on(ended):
     (catalog,) = PublishedRecords(ended.store("a"), ended.run.id, {ended.hotkey("v"): "folder:v"}).catalogs()
     last = catalog.checkpoints[-1]
     assert (last.applied, ended.hashes()) == (4, {last.model})
-    assert checkpoint_files.load(
-        ended.store("a"), "folder:v", ended.run.paths, last.model, ended.nodes["a"].global_model.params
+    assert checkpoint_files.read(
+        checkpoint_files.Source(ended.store("a"), "folder:v"),
+        ended.run.paths,
+        last.model,
+        ended.nodes["a"].global_model.params,
     )
     assert not ended.path("a", ended.run.paths.upload(4)).exists()
     assert ended.replay().accounts.windows == 4

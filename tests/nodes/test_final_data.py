@@ -10,12 +10,12 @@ from rich.console import Console
 
 from neurons.chain import ChainError
 from neurons.cli.status import show
+from neurons.corpus import shards
+from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.manifest import FinalSpec, Manifest
-from neurons.protocol.run import RunArtifacts
 from neurons.report import write
 from neurons.runtime.status import look
-from neurons.training import shards
 from neurons.validator import Validator
 from simulation import toy
 from tests.nodes.harness import Failing, ToyNet

@@ -13,6 +13,7 @@ from neurons.protocol.documents import sign, signature_of
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.steps import OuterStep
 from neurons.records.choice import Wanted
+from neurons.training.master_params import MasterParams
 from neurons.validator import Validator
 from simulation import toy
 from tests.nodes.harness import ToyNet
@@ -43,7 +44,7 @@ def forge(net, name, revision, final):
     """It serves a model of its own, and signs that as the result of this step."""
     params = {key: zeros + 7 for key, zeros in toy.zeros().items()}
     model = sparseloco.model_hash(params)
-    checkpoint_files.save(net.store(name), net.run.paths, params)
+    checkpoint_files.save(net.store(name), net.run.paths, MasterParams(params))
     offer(net, name, model)
     result = Result(run=net.run.id, revision=revision, final=final, model=model)
     signatures = {net.hotkey(name): signature_of(result.digest, net.key(name))}

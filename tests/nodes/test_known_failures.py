@@ -118,7 +118,7 @@ def test_a_hotkey_that_registers_again_inherits_nothing(tmp_path):
     )
     net.finish(4)
     (standing,) = (
-        s for (h, _), s in validator.record_log.verifier.payout.standings.items() if h == net.hotkey("a")
+        s for (h, _), s in validator.records.verifier.payout.standings.items() if h == net.hotkey("a")
     )
     assert standing == type(standing)()
     assert uid not in sent[-1]
@@ -163,7 +163,7 @@ def test_when_every_loss_score_is_negative_the_window_is_empty_and_the_run_goes_
 def test_a_penalty_raises_no_negative_score_and_two_negatives_earn_nothing(tmp_path):
     net = ToyNet(tmp_path, "ab", policy=LATEST["paper"].model_copy(update={"sample": 6}))
     net.add("z", Uphill).windows = range(99)
-    verifier, identity = net.finish(3).nodes["v"].record_log.verifier, net.entry(3, "z").identity
+    verifier, identity = net.finish(3).nodes["v"].records.verifier, net.entry(3, "z").identity
     net.run_until(net.window(4).reveal)
     net.stop("z")
     net.finish(4)
@@ -240,11 +240,11 @@ def test_a_validator_that_runs_out_of_memory_in_a_probe_costs_no_miner_pay(tmp_p
 def test_an_empty_scoring_sample_reaches_no_rating(tmp_path, log):
     policy = ToyNet.draft().manifest.doc.policy.model_copy(update={"sample": 0})
     net = ToyNet(tmp_path).finish(1)
-    validator, standings = net.nodes["v"], net.nodes["v"].record_log.verifier.payout.standings
+    validator, standings = net.nodes["v"], net.nodes["v"].records.verifier.payout.standings
     validator.policy, real = policy, validator.policy
     net.finish(2)
     assert "a scoring sample is empty" in "".join(log)
-    assert validator.record_log.verifier.payout.standings == standings
+    assert validator.records.verifier.payout.standings == standings
     validator.policy = real
     assert net.finish(3).record(3).missed == (2,)
 
@@ -271,7 +271,7 @@ def test_a_validator_killed_at_any_write_restarts_with_the_standings_of_its_reco
             validator = net.boot("v", Validator)
         net.finish(4)
         assert set(range(5)) - set(net.recorded()) <= {2}
-        assert net.replay().verifier.payout == validator.record_log.verifier.payout
+        assert net.replay().verifier.payout == validator.records.verifier.payout
         assert net.hashes() == calm.hashes()
         if 2 in net.recorded():
             assert net.record(4).weights == calm.record(4).weights

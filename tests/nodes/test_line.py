@@ -5,10 +5,10 @@ import torch
 
 import sparseloco
 from gauntlet.evidence import Code
-from gauntlet.policies.hardened_v2 import HardenedV2
-from gauntlet.policies.hardened_v3 import HardenedV3
+from gauntlet.policies.hardened import Hardened, HardenedV2
 from neurons.chain.embedded import Limits
 from neurons.miner import Miner
+from neurons.protocol.lr_schedule import learning_rate
 from neurons.validator import Validator
 from tests.nodes.harness import LEARNER, TINY, Net, ToyNet
 
@@ -29,12 +29,12 @@ def test_a_tensor_that_moves_one_way_in_every_step_stays_just_within_the_bound(i
     manifest = ToyNet.draft(
         inner=TINY.inner.model_copy(update=inner),
         outer=TINY.outer.model_copy(update={"steps": 60, **outer}),
-        policy=HardenedV3(),
+        policy=Hardened(),
     ).manifest.doc
     shapes = {"norm": (4096,)}
     compressor, shares = sparseloco.Compressor(shapes, k=32, beta=manifest.outer.beta), []
     for applied in steps:
-        moved = sum(manifest.learning_rate(applied, step) for step in range(manifest.inner.steps))
+        moved = sum(learning_rate(manifest, applied, step) for step in range(manifest.inner.steps))
         sent = sparseloco.decompress(compressor.compress({"norm": torch.full((4096,), moved)}), shapes)
         shares.append(float(sent["norm"].max()) / manifest.drift_bound(applied))
     assert 0.6 < max(shares) < 0.81
@@ -50,7 +50,7 @@ class Swollen(Miner):
         return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(update)
 
 
-@pytest.mark.parametrize(("policy", "honest"), [(HardenedV2, Code.OUT_OF_SCALE), (HardenedV3, Code.OK)])
+@pytest.mark.parametrize(("policy", "honest"), [(HardenedV2, Code.OUT_OF_SCALE), (Hardened, Code.OK)])
 def test_an_honest_tensor_passes_however_far_it_stands_out_and_a_swollen_one_does_not(
     tmp_path, policy, honest
 ):
@@ -62,7 +62,7 @@ def test_an_honest_tensor_passes_however_far_it_stands_out_and_a_swollen_one_doe
 
 
 def test_the_bound_outlasts_an_amendment_that_lowers_h(tmp_path):
-    net = Net(tmp_path, "", validator=False, policy=HardenedV3(**QUICK))
+    net = Net(tmp_path, "", validator=False, policy=Hardened(**QUICK))
     terms = net.amend(terms={"inner_steps": 1}, window=2).run.manifests
     assert terms.drift_bound(1, 5) == pytest.approx(5 * terms.revisions[1].drift_bound(5))
 
@@ -70,13 +70,15 @@ def test_the_bound_outlasts_an_amendment_that_lowers_h(tmp_path):
 def test_a_run_moves_from_v2_with_its_parameters_and_standings(tmp_path):
     net = (
         ToyNet(
-            tmp_path, "ab", policy=HardenedV2(sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0)
+            tmp_path,
+            "ab",
+            policy=Hardened(version=2, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
         )
         .amend(parameters={"version": 3}, window=2)
         .finish(3)
     )
     before, after = net.record(1).policy, net.record(2).policy
-    assert (type(before), after) == (HardenedV2, HardenedV3(**before.model_dump(exclude={"version"})))
+    assert (type(before), after) == (HardenedV2, Hardened(**before.model_dump(exclude={"version"})))
     replayed = net.replay()
     assert replayed.mismatch is None
     assert max(standing.lifts.count for standing in replayed.verifier.payout.standings.values()) > 3
@@ -93,7 +95,7 @@ class Inflated(Swollen):
 def test_a_weak_miner_loses_its_place_at_once_and_a_validator_without_records_follows(
     tmp_path, share, kept_out
 ):
-    policy, outer = HardenedV3(gather_share=share), TINY.outer.model_copy(update={"gathered": 3})
+    policy, outer = Hardened(gather_share=share), TINY.outer.model_copy(update={"gathered": 3})
     net = Net(tmp_path, limits=Limits(), **LEARNER | {"policy": policy, "outer": outer})
     net.add("x", Inflated)
     net.finish(1).add("w", Validator, stake=50)

@@ -40,7 +40,9 @@ def attention(monkeypatch):
     ("architecture", "changes"),
     [("llama", {}), ("qwen3", {"num_key_value_heads": 1}), ("mistral", {"sliding_window": 4})],
 )
-@pytest.mark.parametrize("device_config", [CPU, DeviceConfig(checkpointed=True)], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize(
+    "device_config", [CPU, DeviceConfig(checkpointed=True)], ids=["plain", "checkpointed"]
+)
 def test_in_fp32_keys_and_values_are_repeated_and_the_results_are_the_same(
     attention, architecture, changes, device_config
 ):

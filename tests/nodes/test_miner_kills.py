@@ -8,9 +8,10 @@ import pytest
 import safetensors.torch
 import torch
 from loguru import logger
+from neurons.runtime.roles import Mining
 
 from neurons.common.errors import UserError
-from neurons.runtime.roles import Mining, NodeResources
+from neurons.node.resources import NodeResources
 from neurons.storage import StoreError
 from neurons.training.factory import ONE_RANK, ModelFactory
 from neurons.training.saved_state import LABEL, Saver
@@ -51,7 +52,7 @@ def start(net, chain=None, store=None, factory=ONE_RANK):
     )
     role = Mining(net.run, means, 1)
     net.nodes["a"] = role.node
-    net.start("a", role.node.live())
+    net.start("a", role.node.loop())
     return role
 
 
@@ -238,7 +239,7 @@ def rewrite_state(role, tensors, **label):
 def test_an_update_within_a_state_of_version_1_is_delivered_and_never_missed_later(tmp_path, said):
     net = ToyNet(tmp_path, "ab")
     role = kill(net, "commit", lands=True)
-    upload = role.node.unsent
+    upload = role.node.outbox.unsent
     tensors = role.node.trainer.state() | {"upload": torch.tensor(list(upload.encode()), dtype=torch.uint8)}
     rewrite_state(role, tensors, version=1, committed=upload.header.digest)
     role.disk.update_path.unlink()

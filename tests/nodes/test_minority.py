@@ -13,6 +13,7 @@ from neurons.protocol.documents import sign, signature_of
 from neurons.protocol.manifest import OuterSpec
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.steps import OuterStep
+from neurons.training.master_params import MasterParams
 from neurons.validator import Validator
 from tests.nodes.harness import DEFAULT_POLICY, Failing, Net, ToyNet
 from tests.replay.tools import Command
@@ -76,7 +77,7 @@ def serve_own_model(net, window, name="z"):
     certificates = Certificates(certificates=(Certificate(result=result, signatures=signatures),))
     saved = CheckpointInfo(model=model, applied=head.applied, window=window + 1)
     catalog = Catalog(run=net.run.id, validator=net.hotkey(name), checkpoints=(saved,))
-    checkpoint_files.save(store, paths, params)
+    checkpoint_files.save(store, paths, MasterParams(params))
     store.write(paths.step(step.digest), step.encode())
     store.write(paths.latest_certificates, certificates.encode())
     store.write(paths.catalog, sign(catalog, net.key(name)).data)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from neurons.protocol.documents import FormatError
+from neurons.common.errors import FormatError
 from neurons.training import model, saved_state, throughput
 from neurons.training.devices import CPU
 from neurons.training.memory_estimate import MemoryEstimate

@@ -6,9 +6,12 @@ from bittensor.sp_core import CRYPTO_ED25519, Keypair, verify
 from hypothesis import given
 from hypothesis import strategies as st
 
+from neurons.common.errors import FormatError
+from neurons.owner.artifacts import publish_run
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Commitment, Kind
-from neurons.protocol.documents import FormatError, canonical, read_signed, sign
+from neurons.protocol.documents import canonical, read_signed, sign
+from neurons.protocol.lr_schedule import learning_rate
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Tip
 from neurons.protocol.run import Run
@@ -113,7 +116,7 @@ def test_no_two_miners_share_a_sequence_and_the_control_sample_is_nobodys(drafte
 
 def test_the_learning_rate_warms_up_and_then_follows_a_cosine(drafted):
     manifest = drafted.manifest.doc  # 100 inner steps, 2 of warm-up
-    rates = [manifest.learning_rate(*divmod(step, 5)) for step in (0, 1, 2, 51, 100, 500)]
+    rates = [learning_rate(manifest, *divmod(step, 5)) for step in (0, 1, 2, 51, 100, 500)]
     assert rates == pytest.approx([0.005, 0.01, 0.01, 0.0055, 0.001, 0.001])
 
 
@@ -126,7 +129,7 @@ def test_a_manifest_needs_data_for_every_uid(drafted):
 
 def test_a_run_opens_only_with_its_id_and_the_subnet_owners_signature(tmp_path, drafted):
     store, owner = FolderStore(tmp_path, "owner"), drafted.manifest.doc.owner
-    run = Run.publish(store, drafted, throwaway_key(0, OWNER))
+    run = publish_run(store, drafted, throwaway_key(0, OWNER))
     assert Run.open(store, store.address, run.id, owner) == run
     with pytest.raises(NotFound, match="not by the subnet's owner"):
         Run.open(store, store.address, run.id, KEY.ss58_address)

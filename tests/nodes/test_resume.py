@@ -5,10 +5,11 @@ import signal
 
 import pytest
 import torch
+from neurons.runtime.roles import Mining
 
 from neurons.common import signals
-from neurons.protocol.documents import FormatError
-from neurons.runtime.roles import Mining, NodeResources
+from neurons.common.errors import FormatError
+from neurons.node.resources import NodeResources
 from neurons.training import saved_state
 from neurons.training.devices import DeviceConfig
 from tests.nodes.harness import Net, Through
@@ -21,7 +22,7 @@ def mining(net, folder, name="a", slices=1, **hooks):
         net.run, NodeResources(key=net.key(name), chain=chain, bucket=net.store(name), folder=folder), slices
     )
     net.nodes[name] = role.node
-    net.start(name, role.node.live())
+    net.start(name, role.node.loop())
     return role
 
 
@@ -30,7 +31,7 @@ def test_a_restart_changes_no_later_payload_and_seals_nothing_twice(tmp_path, mo
     calm, net, commits = Net(tmp_path / "calm", "a").finish(3), Net(tmp_path / "net", "a"), []
     role = mining(net, tmp_path)
     net.run_until(net.window(1).open + 5 if moment == "sealed" else net.window(1).propose)
-    assert (role.node.unsent is not None) == (moment == "sealed")
+    assert (role.node.outbox.unsent is not None) == (moment == "sealed")
     role.close()
     mining(net, tmp_path, commit=lambda real, *args, **kw: (commits.append(net.now()), real(*args, **kw)))
     assert net.finish(3).record(3) == calm.record(3)
@@ -120,7 +121,7 @@ def test_a_miner_that_starts_late_waits_for_the_next_window(tmp_path):
 
 def test_two_miners_with_one_hotkey_are_told_so(tmp_path, log):
     net = Net(tmp_path, "a")
-    net.start("twin", net.nodes["a"].live())
+    net.start("twin", net.nodes["a"].loop())
     net.boot("a", slices=2)
     net.finish(0)
     assert "Another node is mining with this hotkey" in "".join(log)

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from neurons.checkpoint.manager import kept_for_good
+from neurons.checkpoint.kept import kept_for_good
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.pointers import CheckpointInfo
 from neurons.validation import retention

@@ -4,6 +4,7 @@ import pytest
 
 from gauntlet.policies import LATEST
 from neurons.protocol.amendments import Amendment
+from neurons.protocol.lr_schedule import learning_rate
 from neurons.protocol.manifest import InnerSpec, OuterSpec
 from tests.nodes.harness import TINY, Net, ToyNet
 
@@ -17,12 +18,12 @@ def manifest(inner_steps=None, **changes):
 
 
 def rates(manifest):
-    return [manifest.learning_rate(applied, 0) for applied in range(12)]
+    return [learning_rate(manifest, applied, 0) for applied in range(12)]
 
 
 def test_it_rises_holds_and_falls_in_a_line_to_its_floor():
     assert rates(manifest()) == pytest.approx([0.25, 1.25, 2, 2, 2, 2, 2, 1.6, 1.2, 0.8, 0.4, 0.4])
-    assert [manifest().learning_rate(6, step) for step in range(4)] == pytest.approx([2, 1.9, 1.8, 1.7])
+    assert [learning_rate(manifest(), 6, step) for step in range(4)] == pytest.approx([2, 1.9, 1.8, 1.7])
 
 
 @pytest.mark.parametrize(("share", "start"), [(0.0, None), (0.01, 9), (0.3, 7), (1.0, 0)])

@@ -6,14 +6,16 @@ import shutil
 from dataclasses import fields, replace
 
 import pytest
+from neurons.runtime.validating import Validating
 
 from gauntlet.policies.base import Lifts, Standing, Traces
-from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.policies.hardened import Hardened
 from gauntlet.ratings import Rating
 from neurons import cli
-from neurons.common.errors import Outage, UserError
+from neurons.common.errors import FormatError, Outage, UserError
+from neurons.node.resources import NodeResources
 from neurons.protocol.amendments import Amendment, Amendments
-from neurons.protocol.documents import FormatError, read_signed, sign
+from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.own_reads import read_own
 from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.records.backfill import AT_A_TIME
@@ -22,8 +24,6 @@ from neurons.records.recovery import BATCH
 from neurons.records.verifier import Mismatch
 from neurons.replay.replay import replay
 from neurons.report.follower import Follower
-from neurons.runtime.roles import NodeResources
-from neurons.runtime.validating import Validating
 from neurons.storage import StoreError
 from neurons.storage.folder import FolderStore
 from neurons.validator import Validator
@@ -33,7 +33,7 @@ from tests.replay.tools import Command, changed, shares
 
 WINDOWS = [w for w in range(45) if w not in (3, 20, 21, 37)]  # the last snapshot is made after window 39
 NEXT = 45
-V2 = HardenedV2(sample=8, trace_sample=4, memory_windows=2)
+V2 = Hardened(version=2, sample=8, trace_sample=4, memory_windows=2)
 
 
 class Killed(BaseException):
@@ -95,7 +95,7 @@ def test_a_restart_reads_as_little_after_many_windows_as_after_few(tmp_path):
     for start, end in (0, 19), (19, 67):
         first.work(range(start, end))
         second = Desk(tmp_path)
-        second.record_log.recover(end)
+        second.records.recover(end)
         assert second.state == first.state
         assert [record.window for record in second.noted] == list(range(end - 3 - RECALL, end))
         reads.append(len(second.reads))
@@ -109,7 +109,7 @@ def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp
 
         def boot():
             hooks = {"write": Failing(lambda key, data: key == net.run.paths.record(2))}
-            net.boot("v", Validator, store=hooks).record_log.snapshot_windows = 2
+            net.boot("v", Validator, store=hooks).records.snapshot_windows = 2
 
         boot()
         net.amend(window=4, parameters={"decay": 0.8}, terms={"burn": 0.1})
@@ -122,7 +122,7 @@ def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp
 
     (net, *restarted), (_, *calm) = run(tmp_path / "a", (3, 5)), run(tmp_path / "b", ())
     assert restarted == calm
-    assert net.nodes["v"].record_log._recovery.resumed_at == 6
+    assert net.nodes["v"].records._recovery.resumed_at == 6
     last = net.record(6)
     assert last.proposed.revision == 1 and all(
         score.trace.earlier for score in last.evidence.measurement.scores
@@ -182,7 +182,7 @@ def newer(path):
 def test_a_useless_snapshot_costs_one_full_fold(root, calm, spoil):
     spoil(place(root, KEYS.snapshot))
     desk = Desk(root)
-    desk.record_log.recover(NEXT)
+    desk.records.recover(NEXT)
     assert (desk.state, desk.noted) == (calm.state, calm.noted)
     desk.work([NEXT])
     assert len(Desk(root).work([NEXT + 1]).noted) == RECALL + 1
@@ -199,18 +199,18 @@ def test_a_long_gap_is_read_side_by_side_and_once(root, calm):
     batches = []
     desk = Desk(root, map=lambda real, work, items: batches.append(len(items)) or real(work, items))
     for window in range(1000, 1004):
-        desk.record_log.recover(window)
+        desk.records.recover(window)
     assert len(set(desk.reads)) == len(desk.reads) and KEYS.record(1002) in desk.reads
     assert max(batches) == BATCH and len(batches) < 1000 / BATCH + 5
     again = Desk(root)
-    again.record_log.recover(1004)
+    again.records.recover(1004)
     assert again.state == calm.state and len(again.reads) == 2 + RECALL + 3
 
 
 def test_a_chain_that_is_behind_our_records_overwrites_none(root):
     desk = Desk(root)
     with pytest.raises(Outage, match="chain is behind"):
-        desk.record_log.write(*inputs(NEXT - 1))
+        desk.records.write(*inputs(NEXT - 1))
     assert not desk.writes
 
 
@@ -261,7 +261,7 @@ def test_an_outage_undoes_no_progress(root, calm):
 def test_real_damage_is_a_mismatch(root, name):
     place(root, name).write_bytes(place(root, name).read_bytes()[:-9])
     with pytest.raises(Mismatch, match="damaged"):
-        Desk(root).record_log.recover(NEXT)
+        Desk(root).records.recover(NEXT)
 
 
 def test_a_cut_off_read_does_not_shorten_the_amendments(root):
@@ -277,7 +277,7 @@ def test_a_cut_off_read_does_not_shorten_the_amendments(root):
     place(root, KEYS.amendments).write_bytes(amendments(2).data)
     desk = Desk(root, run=replace(RUN, amendments=amendments(1)), read=read)
     with pytest.raises(Outage, match="cut off"):
-        desk.record_log.recover(NEXT)
+        desk.records.recover(NEXT)
     assert not desk.writes
 
 
@@ -308,7 +308,7 @@ def test_any_write_may_fail_or_be_the_last(root, tmp_path, name, lands, error):
         assert faults or desk.writes[doomed] == KEYS.snapshot
         again, result = Desk(home, name), replay(desk.folder)
         for life in desk, again:
-            life.record_log.recover(start + 4)
+            life.records.recover(start + 4)
         assert (
             result.mismatch is None and result.windows >= 3 and bool(result.verifier.origin) == bool(options)
         )
@@ -395,7 +395,7 @@ def test_an_heir_pays_as_its_source_does(root, snapshot):
     if not snapshot:
         place(root, KEYS.snapshot).unlink()
     source, heir = Desk(root), Desk(root, "heir", source="v")
-    heir.record_log.recover(NEXT + 1)
+    heir.records.recover(NEXT + 1)
     assert heir.writes == [KEYS.manifest, KEYS.origin, KEYS.tip] and (len(heir.reads) < 15) == snapshot
     # The source records a window while the next one runs, and may be first to record that one too.
     source.work([NEXT, NEXT + 1])
@@ -430,7 +430,7 @@ def test_an_origin_is_restored_with_the_records_and_not_used_after_a_fresh_start
 )
 def test_a_wrong_source_is_one_message(tmp_path, source, words):
     with pytest.raises(UserError, match=words):
-        Desk(tmp_path, "heir", source=source).record_log.recover(NEXT)
+        Desk(tmp_path, "heir", source=source).records.recover(NEXT)
     assert not place(tmp_path, KEYS.tip, "heir").exists()
 
 
@@ -456,7 +456,7 @@ def test_a_sources_absurd_snapshot_is_passed_over_for_its_records(root):
 def test_a_source_whose_records_do_not_hold_up_is_refused(root, spoil):
     spoil(root)
     with pytest.raises(UserError, match="do not hold up"):
-        Desk(root, "heir", source="v").record_log.recover(NEXT)
+        Desk(root, "heir", source="v").records.recover(NEXT)
 
 
 @CUTS
@@ -464,7 +464,7 @@ def test_a_source_that_cannot_be_read_is_waited_for(root, calm, cut):
     down = Failing(lambda address, key: address == "folder:v")
     for heir in Desk(root, "heir", source="v", read=down), Desk(root / "empty", "heir", source="v"):
         with pytest.raises(Outage):
-            heir.record_log.recover(NEXT)
+            heir.records.recover(NEXT)
         assert KEYS.tip not in heir.writes
     heir = Desk(root, "heir", source="v", read=flaky(1, cut))
     heir.insist(NEXT)
@@ -480,7 +480,7 @@ def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin
     chain, disk = net.chain.connect(net.hotkey("w")), tmp_path / "disk"
     means = NodeResources(key=net.key("w"), chain=chain, bucket=net.store("w"), folder=disk)
     role = Validating(net.run, means, standings_from=net.hotkey("v"))
-    net.start("w", role.node.live())
+    net.start("w", role.node.loop())
     net.finish(4)
     assert net.record(4).weights and net.record(4, "w").weights == net.record(4).weights
     (disk / net.run.paths.record(4)).unlink()

@@ -89,7 +89,7 @@ def test_everyone_tells_the_cause_and_the_remedy_and_stops_when_it_is_over(
 
     mend = fault(net)
     net.finish(3)
-    for name in net._waiting:
+    for name in net.running:
         message, figures = told[name][-1]
         assert figures == {"stalled": 1, "cause": cause} and remedy in message, name
     status, console = net.status(), Console(record=True, width=1000)

@@ -7,13 +7,15 @@ import torch
 
 import sparseloco
 from neurons.checkpoint import checkpoint_files
+from neurons.corpus import shards
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import DataSpec
 from neurons.protocol.paths import RunPaths
 from neurons.storage import StoreError
 from neurons.storage.fetch import NotFound
 from neurons.storage.folder import FolderStore
-from neurons.training import shards
+from neurons.training.dataset import Dataset
+from neurons.training.master_params import MasterParams
 from tests.nodes.harness import Failing, Through
 from tests.sparseloco.inputs import bits, tensors
 
@@ -65,7 +67,7 @@ def dataset(store, *parts):
         store.write(KEYS.shard(spec.digest), data)
         specs.append(spec)
     spec = DataSpec(tokenizer="00" * 32, sequence_length=4, shards=tuple(specs), held_out=specs[0])
-    return shards.Dataset(spec, store, store.address, KEYS)
+    return Dataset(spec, store, store.address, KEYS)
 
 
 def test_sequences_are_read_across_shards_by_range_and_cached(store):
@@ -89,18 +91,20 @@ def test_a_changed_shard_is_refused(store, offset, reason):
 
 
 def test_a_checkpoint_comes_back_exactly_from_several_parts(store):
-    checkpoint_files.save(store, KEYS, PARAMS, part_bytes=8100)
+    checkpoint_files.save(store, KEYS, MasterParams(PARAMS), part_bytes=8100)
     assert len(list(store.root.rglob("*.safetensors"))) == 2
-    assert bits(checkpoint_files.load(store, store.address, KEYS, MODEL, PARAMS)) == bits(PARAMS)
+    assert bits(
+        checkpoint_files.read(checkpoint_files.Source(store, store.address), KEYS, MODEL, PARAMS)
+    ) == bits(PARAMS)
 
 
 def test_a_half_written_checkpoint_does_not_exist(store):
     with pytest.raises(StoreError):
         checkpoint_files.save(
-            Through(store, write=Failing(lambda key, data: "00001" in key)), KEYS, PARAMS, 8100
+            Through(store, write=Failing(lambda key, data: "00001" in key)), KEYS, MasterParams(PARAMS), 8100
         )
     with pytest.raises(NotFound, match=r"nothing at .*index\.json"):
-        checkpoint_files.load(store, store.address, KEYS, MODEL, PARAMS)
+        checkpoint_files.read(checkpoint_files.Source(store, store.address), KEYS, MODEL, PARAMS)
 
 
 @pytest.mark.parametrize(
@@ -120,4 +124,4 @@ def test_a_forged_checkpoint_is_refused(store, part, reason):
     store.write(KEYS.checkpoint_part(MODEL, 0), part)
     store.write(KEYS.checkpoint_index(MODEL), index.encode())
     with pytest.raises(NotFound, match=reason):
-        checkpoint_files.load(store, store.address, KEYS, MODEL, PARAMS)
+        checkpoint_files.read(checkpoint_files.Source(store, store.address), KEYS, MODEL, PARAMS)

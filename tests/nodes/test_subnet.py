@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import pytest
 from loguru import logger
+from neurons.sandbox.strategies import Stale
 
 import sparseloco
 from gauntlet.evidence import Code
 from gauntlet.policies.paper import PaperV1
+from neurons.arena.strategies import STRATEGIES
 from neurons.common.errors import UserError
 from neurons.miner import Miner
 from neurons.protocol.commitments import Kind
-from neurons.sandbox.strategies import STRATEGIES, Stale
 from neurons.validator import Validator
 from tests.nodes.harness import LEARNER, LIMITS, TINY, Net, ToyNet
 

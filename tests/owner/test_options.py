@@ -17,6 +17,7 @@ from neurons.owner.publish import Publisher
 from neurons.runtime.settings import Settings
 from neurons.sandbox.subnet import OWNER
 from neurons.training import model
+from neurons.training.dataset import Dataset
 from neurons.training.trainer import Trainer
 from tests.corpus.corpora import prose
 from tests.nodes.harness import TINY, draft
@@ -75,7 +76,7 @@ def test_nodes_find_the_options_and_the_final_data_which_starts_with_the_decay(f
     world, run = published(folder, tmp_path, ALL)
     inner, data = run.manifest.inner, run.manifest.data
     assert (inner.optimizer, inner.decay_from(200), data.final.from_step) == ("muon", 160, 160)
-    dataset = run.dataset(world.store("a"))
+    dataset = Dataset.of(run, world.store("a"))
     assert dataset.batch(data.pool(160)).shape == (200, 8)
     assert not dataset.final_held_out().equal(dataset.held_out())
 

@@ -18,6 +18,7 @@ from neurons.protocol.pointers import Pointer
 from neurons.sandbox.subnet import OWNER
 from neurons.storage import StoreError
 from neurons.training import model
+from neurons.training.dataset import Dataset
 from tests.nodes.harness import LIMITS, Failing, Net, Through, corpus
 from tests.owner.world import SMALL, World, planned
 
@@ -32,7 +33,7 @@ def test_a_node_finds_the_run_from_the_chain_alone(world):
         world.finder().run()
     run = world.publish().run
     assert world.finder().run().id == world.finder().run(f"{run.paths.run}@folder:owner").id == run.id
-    assert len(run.dataset(world.store("a")).held_out()) == 128
+    assert len(Dataset.of(run, world.store("a")).held_out()) == 128
     with pytest.raises(NoRun):
         world.finder(netuid=2).run()
     with pytest.raises(Outage, match="check the id"):
@@ -142,7 +143,7 @@ def test_a_run_starts_from_a_pretrained_model(world, pretrained):
     run = world.publish(**existing(pretrained=str(pretrained))).run
     theirs = AutoModelForCausalLM.from_pretrained(pretrained, dtype=torch.float32)
     assert run.manifest.first_model == sparseloco.model_hash(model.parameters(theirs))
-    ours, tokens = model.build(run.manifest.model).eval(), run.dataset(world.store("a")).held_out()[:2]
+    ours, tokens = model.build(run.manifest.model).eval(), Dataset.of(run, world.store("a")).held_out()[:2]
     model.overwrite(model.parameters(ours), model.parameters(theirs))
     assert torch.equal(model.sequence_losses(ours, tokens), model.sequence_losses(theirs, tokens))
     assert str(pretrained) not in run.signed.data.decode()
@@ -171,7 +172,7 @@ def test_prepared_data_is_published_if_its_tokenizer_is_the_models(world, tmp_pa
         planned(data=data("other")["data"] | {"sequence_length": 16})
     assert planned(**data("other")).model.config["vocab_size"] == 310
     run = world.publish(**existing(pretrained=str(pretrained)), **data("same")).run
-    last = run.dataset(world.store("a")).batch([run.manifest.data.sequences - 1])[0]
+    last = Dataset.of(run, world.store("a")).batch([run.manifest.data.sequences - 1])[0]
     assert Tokenizer.from_file(str(pretrained / "tokenizer.json")).decode(last.tolist())[
         2:-2
     ] in book.read_text("utf-8")

@@ -3,15 +3,15 @@ import shutil
 import pytest
 import torch
 
-from gauntlet.policies.hardened import HardenedV1
-from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.legacy.hardened_v1 import HardenedV1
 from gauntlet.policies.paper import PaperV1
 from neurons.validator import Validator
 from tests.nodes.harness import Net
 from tests.replay.tools import LAST, Command, Run
 
 V1 = HardenedV1(sample=8, step=0.5)
-V2 = HardenedV2(sample=8, step=0.2, trace_sample=4, memory_windows=2)
+V2 = Hardened(version=2, sample=8, step=0.2, trace_sample=4, memory_windows=2)
 PAPER = PaperV1(sample=8)
 
 

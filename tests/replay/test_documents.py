@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from neurons.common.errors import FormatError
 from neurons.protocol import documents
-from neurons.protocol.documents import FormatError, read_signed, sha256
+from neurons.protocol.documents import read_signed, sha256
 from neurons.protocol.records import Record
 from neurons.sandbox.subnet import throwaway_key
 from tests.cli.test_replay import GOLDEN

@@ -53,7 +53,7 @@ def rewritten(folder, change=lambda window, evidence: evidence, windows=5, valid
     for old in records(GOLDEN / "hardened")[:windows]:
         evidence = change(old.window, old.evidence)
         payout, places = verifier.settle(evidence), manifest.outer.gathered
-        chosen = selection.from_entries(evidence.entries, old.reveal_hash, places, manifest.policy.screen)
+        chosen = selection.gather_set(evidence.entries, old.reveal_hash, places, manifest.policy.screen)
         updates = tuple(Contribution(hotkey=each, header="0" * 64) for each in chosen)
         changes = {
             "validator": key.ss58_address,

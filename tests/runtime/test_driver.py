@@ -5,15 +5,16 @@ from dataclasses import replace
 
 import pytest
 from loguru import logger
+from neurons.runtime.roles import Mining
+from neurons.runtime.validating import Validating
 
 from neurons.chain import ChainError
 from neurons.common.errors import UserError
 from neurons.common.signals import Stopped
+from neurons.node.resources import NodeResources
 from neurons.protocol.discovery import RunFinder
 from neurons.runtime.driver import Driver
-from neurons.runtime.roles import Mining, NodeResources
 from neurons.runtime.status import look
-from neurons.runtime.validating import Validating
 from neurons.sandbox.subnet import OWNER
 from tests.nodes.harness import LIMITS, Failing, Through
 from tests.owner.world import World
@@ -104,11 +105,11 @@ def test_nodes_follow_the_owner_to_a_new_run_after_finishing_their_window(stage)
     status = look(new, stage.finder().chain, stage.store("a"))
     assert status["quorum"]["met"] and status["weights_age_blocks"] is not None
     stage.until(new.manifests.window(0).close)
-    assert stage.roles[OWNER].node.record_log.verifier.last.entry(stage.hotkey("a")).verdict.ok
+    assert stage.roles[OWNER].node.records.verifier.last.entry(stage.hotkey("a")).verdict.ok
     stage.until(new.manifests.window(2).close)
-    assert (old.record_log.verifier.last.window, old.checkpoints.saved[-1].applied) == (1, 2)
+    assert (old.records.verifier.last.window, old.checkpoints.saved[-1].applied) == (1, 2)
     assert [role.node.run.id for role in stage.roles.values()] == [new.id] * 2
-    record = stage.roles[OWNER].node.record_log.verifier.last
+    record = stage.roles[OWNER].node.records.verifier.last
     assert (record.window, record.entry(stage.hotkey("a")).verdict.ok) == (2, True)
     assert len({role.node.global_model.head.model for role in stage.roles.values()}) == 1
 
@@ -177,7 +178,7 @@ def test_a_node_outlasts_a_chain_outage_and_saves_when_stopped(stage, log):
     stage.start(OWNER, finalized=down)
     stage.start("a", finalized=down)
     stage.until(window(12).close)  # by when the state of window 0 has been pruned
-    record = stage.roles[OWNER].node.record_log.verifier.last
+    record = stage.roles[OWNER].node.records.verifier.last
     assert (record.window, record.entry(stage.hotkey("a")).verdict.ok) == (12, True)
     assert "Could not reach the chain" in "".join(log)
     stage.roles["a"].disk.state_path.unlink(missing_ok=True)
@@ -200,9 +201,9 @@ def test_the_remedy_for_a_damaged_record_works(stage, log):
     bucket.write(paths.record(0), b"{}")
     bucket.delete([paths.tip])
     means = replace(stage.roles[OWNER].means, chain=stage.finder().chain)
-    record_log = Validating(stage.run, means, standings_from=stage.hotkey("a")).node.record_log
+    record_log = Validating(stage.run, means, standings_from=stage.hotkey("a")).node.records
     record_log.recover(2)
-    assert record_log.verifier.payout == stage.roles[OWNER].node.record_log.verifier.payout
+    assert record_log.verifier.payout == stage.roles[OWNER].node.records.verifier.payout
     assert record_log.verifier.count == 2 and "--standings-from is ignored" in "".join(log)
 
 

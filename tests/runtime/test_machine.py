@@ -175,7 +175,7 @@ def test_a_rehearsal_does_not_delay_a_saved_update(tmp_path, in_time):
     net.stop("a")
     if not in_time:
         net.finish(0)
-    assert net.nodes["a"].unsent
+    assert net.nodes["a"].outbox.unsent
     warm_up(net.nodes["a"], Through(ONE_RANK, compile_kernels=lambda *_: compiled.append(True)))
     assert bool(compiled) != in_time
 

@@ -12,7 +12,7 @@ from neurons.consensus.tally import Ballot
 from neurons.protocol.certificates import Certificate
 from neurons.training.factory import ModelFactory
 from neurons.training.master_params import MasterParams
-from neurons.validation import read_failures, weights
+from neurons.validation import read_failures, weight_setter
 from neurons.validation.health import HealthMonitor
 from neurons.validation.repair import Repair
 from simulation.checks import Violation
@@ -30,9 +30,11 @@ def test_a_seed_gives_the_same_run_in_another_process():
 
 def miners_sum_in_another_order(patch):
     def for_miner(*args, real=ModelFactory.for_miner):
-        trainer, weights = real(*args)
-        weights.apply = lambda payloads, *terms: MasterParams.apply(weights, payloads[::-1], *terms)
-        return trainer, weights
+        trainer, weight_setter = real(*args)
+        weight_setter.apply = lambda payloads, *terms: MasterParams.apply(
+            weight_setter, payloads[::-1], *terms
+        )
+        return trainer, weight_setter
 
     patch.setattr(ModelFactory, "for_miner", for_miner)
 
@@ -42,9 +44,9 @@ def miners_are_judged_whatever_kept_them(patch):
 
 
 def weights_are_the_last_records_alone(patch):
-    real = weights.WeightSetter.note
+    real = weight_setter.WeightSetter.note
     patch.setattr(
-        weights.WeightSetter, "note", lambda self, record: (self._recent.clear(), real(self, record))
+        weight_setter.WeightSetter, "note", lambda self, record: (self._recent.clear(), real(self, record))
     )
 
 

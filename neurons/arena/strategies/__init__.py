@@ -1,5 +1,6 @@
-"""The strategies that come with the arena. Each class's first line is what `--list` shows."""
+"""The strategies of the arena, the demo and the local network. Each class's first line is what `--list` shows."""
 
+from neurons.arena.player import STRATEGIES
 from neurons.arena.strategies import greedy, harmful, honest, idle, skimping, sybil
 
-__all__ = ["greedy", "harmful", "honest", "idle", "skimping", "sybil"]
+__all__ = ["STRATEGIES", "greedy", "harmful", "honest", "idle", "skimping", "sybil"]

@@ -1,11 +1,14 @@
 """Honest work."""
 
 from neurons.arena.player import Player
+from neurons.miner import Miner
 from neurons.protocol.windows import Window
 
 
 class Honest(Player, name="honest"):
     """Follows the protocol."""
+
+    run_window = Miner.run_window  # the very function that `gauntlet miner` runs
 
 
 class Double(Player, name="honest_double"):

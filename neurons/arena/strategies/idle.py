@@ -1,38 +1,83 @@
 """No work, or next to none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
 import torch
+from torch import Tensor
 
+from gauntlet import draws
 from neurons.arena.player import Player
-from neurons.node.base import BlockWaits
+from neurons.node.waits import BlockWaits
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.windows import Window
-from neurons.sandbox import strategies as demo
 from neurons.storage.fetch import NotFound
 from neurons.training.model import Params
 
 
-class Noise(demo.Noise, Player, name="noise"):
-    """Sends random values."""
+class Noise(Player, name="noise"):
+    """Sends random values, about as large as real ones."""
+
+    def train(self, window: Window) -> bytes:
+        generator = torch.Generator().manual_seed(draws.number(self.hotkey, window.number))
+        noise = {
+            name: self.manifest.inner.lr * torch.randn(param.shape, generator=generator)
+            for name, param in self.global_model.params.items()
+        }
+        return self.trainer.compress(noise, self.manifest.outer.k)
 
 
-class Copier(demo.Copier, Player, name="copier"):
-    """Seals what the best-paid miner sealed, and serves a copy."""
+class Copier(Player, name="copier"):
+    """Commits what the best-paid miner committed, and serves a copy of its upload."""
+
+    def run_window(self, window: Window) -> BlockWaits:
+        yield window.midway
+        neurons = self.chain.metagraph(window.midway).neurons
+        theirs = self.run.commitments(self.chain, window.midway).of(Kind.UPDATE, window.number)
+        if not theirs:
+            return
+        victim = theirs[max(theirs, key=lambda hotkey: neurons[hotkey].incentive)]
+        self.chain.commit(
+            self.run.commitment(Kind.UPDATE, window, victim.digest, self.store.address), window.commit
+        )
+        yield window.commit + 1
+        key = self.run.paths.upload(window.number)
+        self.store.write(key, self.peer_client.update([(victim.address, key)], victim.digest).upload.encode())
 
 
-class Late(demo.Late, Player, name="late"):
-    """Seals after the deadline."""
+class Late(Player, name="late"):
+    """Trains honestly, but commits after the deadline, when the others' uploads can be seen."""
+
+    def run_window(self, window: Window) -> BlockWaits:
+        payload = self.train(window)
+        yield window.commit
+        if payload:
+            upload = self.sign_update(window, payload)
+            commitment = self.run.commitment(Kind.UPDATE, window, upload.header.digest, self.store.address)
+            self.chain.commit(commitment, expires=window.reveal)
+            self.store.write(self.run.paths.upload(window.number), upload.encode())
 
 
-class Stale(demo.Stale, Player, name="stale"):
-    """Never applies a step."""
+class Stale(Player, name="stale"):
+    """Trains honestly, but never applies a step. It sends nothing until it is behind."""
+
+    joined: Window | None = None
+
+    def sync(self, window: Window) -> None:
+        if self.joined is None:
+            super().sync(window)
+            self.joined = window
+
+    def train(self, window: Window) -> bytes | None:
+        return None if window == self.joined else super().train(window)
 
 
-class Lazy(demo.Lazy, Player, name="lazy"):
-    """Takes a fifth of the steps, rounded down."""
+class Lazy(Player, name="lazy"):
+    """Takes a fifth of the steps, rounded down, and claims them all."""
+
+    def batches(self, window: Window) -> Iterator[Tensor]:
+        return islice(super().batches(window), max(self.manifest.inner.steps // 5, 1))
 
 
 class Zeros(Player, name="zeros"):
@@ -73,7 +118,7 @@ class Blend(Player, name="blend"):
     earlier: Sequence[Commitment] = ()
 
     def run_window(self, window: Window) -> BlockWaits:
-        yield window.open + 3  # the others have sealed by then
+        yield window.open + 3  # the others have committed by then
         commitments = self.run.commitments(self.chain, window.open + 3).of(Kind.UPDATE, window.number)
         theirs = list(islice(commitments.values(), 5))
         found = []

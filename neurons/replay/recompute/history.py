@@ -16,7 +16,8 @@ from neurons.records.sources import Walk
 from neurons.records.verifier import Mismatch
 from neurons.replay.recompute.holdings import Holdings
 from neurons.storage.fetch import NotFound
-from neurons.training.model import Params, shapes
+from neurons.training.master_params import MasterParams
+from neurons.training.model import Params
 
 BLOCK_TIME_S = 12.0
 
@@ -134,13 +135,9 @@ class History:
 
     def _load(self, address: str, model: str) -> None:
         """Part by part, so that there is never a second model in memory."""
-        for part in checkpoint_files.parts(self.holdings, address, self.paths, model, shapes(self.params)):
-            self._model = None
-            while part:
-                name, tensor = part.popitem()
-                self.params[name].copy_(tensor)
-        if sparseloco.model_hash(self.params) != model:
-            raise NotFound(f"checkpoint {model[:8]} holds another model than its name says")
+        self._model = None
+        source = checkpoint_files.Source(self.holdings, address)
+        checkpoint_files.load(source, self.paths, model, MasterParams(self.params))
         self._model = model
 
     def _apply(self, step: OuterStep, following: OuterStep) -> None:

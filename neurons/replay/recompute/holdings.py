@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from neurons.common.errors import Outage, UserError
+from neurons.common.threads import Item, Result
 from neurons.protocol.paths import RunPaths
 from neurons.records.places import READ_TIMEOUT_S, Bucket, Folder, Source, is_address
-from neurons.storage import Item, Result, StoreError
+from neurons.storage import ReadOnly, StoreError
 
 HELD = ("data", "checkpoints", "steps", "certificates", "mirror")
 SLOWEST_BYTES_PER_S = 2**18
 OWN = "0"  # the address of the validator's own place
 
 
-class Holdings:
+class Holdings(ReadOnly):
     address = OWN
 
     def __init__(self, places: Sequence[Source], paths: RunPaths) -> None:
@@ -33,9 +34,6 @@ class Holdings:
 
     def has(self, address: str, key: str) -> bool:
         return self.read(address, key, limit=1, timeout_s=0) is not None
-
-    def write(self, key: str, data: bytes) -> None:
-        raise StoreError(f"cannot write {key}: an audit only reads")
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
         """An auditor has no deadline to meet, and may have a slower link than a node."""

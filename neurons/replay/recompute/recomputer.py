@@ -1,9 +1,11 @@
 """`replay --recompute`: every window of a walk, measured again on one model."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gauntlet.loss_score import MeasurementError
+from gauntlet.evidence import Identity
+from gauntlet.loss_score import MeasurementError, PastWindow
 from neurons.common.errors import UserError
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.records import Record
@@ -16,11 +18,11 @@ from neurons.replay.recompute.window import Retrial
 from neurons.replay.replay import TOLERANCE, Measure, Recomputed
 from neurons.storage.fetch import NotFound
 from neurons.training import model
+from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
 from neurons.training.evaluator import LossEvaluator
 from neurons.training.memory_estimate import default_micro_batch
-from neurons.training.shards import Dataset
-from neurons.validation.scoring import Past
+from neurons.validation.scoring import PAST_RECORDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,8 @@ class Recomputer:
         self.evaluator = LossEvaluator(
             network, data, manifest.outer.lr, means.micro_batch or usual, device_config
         )
-        self.history, self.past = History(walk, held, model.parameters(network)), Past()
+        self.history = History(walk, held, model.parameters(network))
+        self.past = deque[dict[Identity, PastWindow]](maxlen=PAST_RECORDS)
         self.result = Recomputed(means.tolerance)
         self._last: Record | None = None
 
@@ -56,7 +59,7 @@ class Recomputer:
         result, comparison = self.result, Comparison(record.window, self.result.tolerance)
         self._check_seed(record)
         try:
-            retrial = Retrial(record, self.history, self.evaluator, self.past)
+            retrial = Retrial(record, self.history, self.evaluator, list(self.past))
             retrial.check(comparison)
         except NotFound as error:
             result.gone.add(record.window)
@@ -73,7 +76,7 @@ class Recomputer:
         return retrial.measure
 
     def note(self, record: Record) -> None:
-        self.past.note(record)
+        self.past.append(record.passed())
         self._last = record
 
     def _check_seed(self, record: Record) -> None:

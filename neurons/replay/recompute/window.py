@@ -1,29 +1,30 @@
 """One window's measurements, taken again and held against its record."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from pydantic import ValidationError
 
 import sparseloco
 from gauntlet import loss_score
-from gauntlet.evidence import Entry, Measurement
+from gauntlet.evidence import Entry, Identity, Measurement
+from gauntlet.loss_score import PastWindow
 from gauntlet.policies import Policy
-from gauntlet.policies.hardened_v2 import HardenedV2
+from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.paper import PaperV1
 from neurons.common.errors import UserError
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.records import Record
 from neurons.protocol.steps import OuterStep
-from neurons.records.verifier import Mismatch
-from neurons.replay.recompute import draw
+from neurons.protocol.windows import Seeds
+from neurons.records.verifier import Mismatch, require_fair_draw
 from neurons.replay.recompute.compare import Comparison
 from neurons.replay.recompute.history import History
 from neurons.replay.recompute.holdings import OWN
 from neurons.storage.fetch import NotFound
 from neurons.training.evaluator import LossEvaluator
-from neurons.validation.scoring import Bench, Past
+from neurons.validation.scoring import ScoringContext
 from sparseloco import Payload
 
 SAME_NORM = 1e-9  # a norm comes from a payload's levels and counts, so it does not vary between machines
@@ -32,15 +33,27 @@ SAME_NORM = 1e-9  # a norm comes from a payload's levels and counts, so it does 
 class Retrial:
     """Raises NotFound if the window's data is gone, and Mismatch if its record is false."""
 
-    def __init__(self, record: Record, history: History, evaluator: LossEvaluator, past: Past) -> None:
+    def __init__(
+        self,
+        record: Record,
+        history: History,
+        evaluator: LossEvaluator,
+        past: Sequence[Mapping[Identity, PastWindow]],
+    ) -> None:
         self.record, self.history, self.evaluator, self.past = record, history, evaluator, past
         self.run = history.peer_client(record.proposed.revision).run
         self.entries = {entry.hotkey: entry for entry in record.evidence.entries}
-        self.drawn = draw.due(record, self.run.manifest.timing)
-        self.taken = draw.taken(record, record.evidence.measurement, self.drawn)
-        seed, applied = record.data_seed, record.proposed.applied
-        self.assignment = Assignment(self.run.manifest, seed, applied)
-        self.bench = Bench(evaluator, self.run.manifests, record.window, seed, record.commit_hash, applied)
+        self.drawn = require_fair_draw(record, self.run.manifest)
+        self.taken = self._covered(record.evidence.measurement)
+        self.assignment = Assignment(self.run.manifest, record.data_seed, record.proposed.applied)
+        self.context = ScoringContext(
+            evaluator=evaluator,
+            manifests=self.run.manifests,
+            step=record.proposed,
+            seeds=Seeds(data=record.data_seed, commit=record.commit_hash, reveal=record.reveal_hash),
+            entries=record.evidence.entries,
+            past=past,
+        )
         self.other_norm = False
         self._scale: list[Payload] = []  # an update that has the probe's norm
         self._measurements: dict[object, Measurement] = {}  # rules that differ only in pay share one
@@ -71,6 +84,9 @@ class Retrial:
             raise UserError(f"the run has too little data for sample={policy.sample}; choose at most {most}")
         return self._measure(policy, self.taken)
 
+    def _covered(self, measurement: Measurement) -> list[str]:
+        return self.drawn[: len(measurement.scores) + len(measurement.no_shows)]
+
     def _check_phase(self) -> None:
         """Scored on other data than it was given, a miner would prove nothing."""
         step, data = self.record.proposed, self.run.manifest.data
@@ -88,14 +104,12 @@ class Retrial:
             method := (policy.step, policy.sample, policy.trace_method, len(hotkeys))
         ) not in self._measurements:
             served = self._payloads([hotkey for hotkey in hotkeys if self.entries[hotkey].verdict.ok])
-            subjects = {
-                h: self.past.subject(self.entries[h], self.entries[h].slices, p) for h, p in served.items()
-            }
-            self._measurements[method] = self.bench.measure(policy, hotkeys, subjects, self._scale)
+            norm = loss_score.common_norm(self._scale, list(served.values()))
+            self._measurements[method] = self.context.measure(policy, hotkeys, served, norm)
         return self._measurements[method]
 
     def _check_measurement(self, comparison: Comparison, measurement: Measurement, policy: Policy) -> None:
-        fresh = self._measure(policy, draw.taken(self.record, measurement, self.drawn))
+        fresh = self._measure(policy, self._covered(measurement))
         if measurement.scores and self._scale:
             comparison.values("probe's norm", measurement.norm, fresh.norm)
         comparison.measurements(measurement, fresh)
@@ -188,7 +202,7 @@ class Retrial:
         try:
             if (held := measurement.tracing) is None:
                 return PaperV1(step=step, sample=sample)
-            return HardenedV2(
+            return Hardened(
                 step=step,
                 sample=sample,
                 parts=held.parts,

@@ -10,17 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
 
-import sparseloco
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.chain.sdk import SdkChain
 from neurons.common import signals
 from neurons.common.errors import Outage
+from neurons.common.events import log_outage
 from neurons.consensus.fork_choice import HeadTracker
 from neurons.consensus.global_model import GlobalModel
 from neurons.consensus.history import HistoryReader
-from neurons.consensus.peers import PeerClient
 from neurons.corpus.text import Corpus
-from neurons.node.base import log_outage
 from neurons.owner import config, plan, sizing
 from neurons.owner.publish import Publisher
 from neurons.protocol.discovery import RunFinder
@@ -39,6 +37,7 @@ from neurons.sandbox.subnet import hotkeys
 from neurons.storage.folder import FolderStore
 from neurons.storage.s3 import S3Store
 from neurons.training import model
+from neurons.training.dataset import Dataset
 from neurons.training.evaluator import LossEvaluator
 from neurons.training.master_params import MasterParams
 
@@ -220,13 +219,12 @@ class Localnet:
         network = model.build(run.manifest.model)
         params = model.parameters(network)
         history = HistoryReader(run.at(window), store)
-        peer_client = PeerClient(run, store, sparseloco.Layout.of(params), self.chain.block_time_s)
-        global_model = GlobalModel(peer_client, history, MasterParams(params))
+        global_model = GlobalModel(MasterParams(params), history, self.chain.block_time_s)
         global_model.sync_to(
             HeadTracker(self.chain, history, must_be_sure=False).head(run.manifests.window(window))
         )
         loss = LossEvaluator(
-            network, run.dataset(store), run.manifest.outer.lr, micro_batch=16
+            network, Dataset.of(run, store), run.manifest.outer.lr, micro_batch=16
         ).held_out_loss()
         return loss, global_model.head.model
 

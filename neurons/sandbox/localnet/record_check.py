@@ -8,7 +8,7 @@ from pathlib import Path
 from neurons.protocol.paths import RECORDS, RunPaths
 from neurons.protocol.records import Record
 from neurons.replay.replay import replay
-from neurons.storage import Bucket
+from neurons.storage import Store
 
 READ_TIMEOUT_S = 30.0
 
@@ -25,7 +25,7 @@ class RecordCheck:
         self.paths = paths
         self._seen: dict[tuple[str, str], set[bytes]] = {}  # digests, by validator and key
 
-    def note(self, validator: str, bucket: Bucket) -> None:
+    def note(self, validator: str, bucket: Store) -> None:
         for key in bucket.sizes(self.paths.folder(RECORDS)):
             if data := bucket.read(bucket.address, key, limit=Record.MAX_BYTES, timeout_s=READ_TIMEOUT_S):
                 self._seen.setdefault((validator, key), set()).add(_digest(data))

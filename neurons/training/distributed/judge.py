@@ -8,11 +8,11 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from neurons.training.dataset import Dataset
 from neurons.training.distributed.calls import Crew, together
 from neurons.training.distributed.network import Network
 from neurons.training.evaluator import Dots, LossEvaluator
 from neurons.training.model import Params
-from neurons.training.shards import Dataset
 from sparseloco import Payload
 
 
@@ -26,7 +26,7 @@ class ShardedJudge(LossEvaluator):
         self._numbers, self._unused = count(), list[int]()
 
     @contextmanager
-    def moved(self, update: Payload, scale: float) -> Iterator[None]:
+    def with_update(self, update: Payload, scale: float) -> Iterator[None]:
         self._move(update, scale)
         try:
             yield
@@ -49,7 +49,7 @@ class ShardedJudge(LossEvaluator):
 
     @together
     def _move(self, update: Payload, scale: float) -> None:
-        self._probe.enter_context(super().moved(update, scale))
+        self._probe.enter_context(super().with_update(update, scale))
 
     @together
     def _move_back(self) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from neurons.protocol.documents import FormatError, NewerFormat
+from neurons.common.errors import FormatError, NewerFormat
 from neurons.protocol.manifest import Manifest
 from neurons.training import saved_state
 from neurons.training.distributed.calls import Crew, together
 from neurons.training.distributed.muon import ShardedMuon
 from neurons.training.distributed.network import Network
+from neurons.training.model import Params
 from neurons.training.trainer import Trainer
 from sparseloco.sharded import ShardedCompressor, all_gather_bytes
 
@@ -47,12 +48,12 @@ class ShardedTrainer(Trainer):
         super().drop_gradient()
 
     @together
-    def compress(self, start: Mapping[str, Tensor]) -> bytes:
-        return super().compress(start)
+    def pseudo_gradient(self, start: Mapping[str, Tensor]) -> Params:
+        return super().pseudo_gradient(start)
 
     @together
-    def adopt(self, manifest: Manifest) -> None:
-        super().adopt(manifest)
+    def compress(self, pseudo_gradient: Params, k: int) -> bytes:
+        return super().compress(pseudo_gradient, k)
 
     @together
     def reset(self) -> None:

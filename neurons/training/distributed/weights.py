@@ -8,9 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 import sparseloco
-from neurons.checkpoint import checkpoint_files
-from neurons.protocol.paths import RunPaths
-from neurons.storage import Store
 from neurons.training.distributed.calls import Crew, together
 from neurons.training.master_params import MasterParams, Mean
 from neurons.training.model import Params
@@ -23,6 +20,7 @@ class ShardedWeights(MasterParams):
     def __init__(self, crew: Crew, shards: Shards, params: Params) -> None:
         super().__init__(params)
         self.crew, self.shards, self.layout = crew, shards, shards.layout
+        self.spare_bytes = 4 * int(self.layout.sizes.sum()) // crew.size // 8  # an eighth of a shard
         self._arrived: Tensor | None = None
 
     @together
@@ -42,29 +40,20 @@ class ShardedWeights(MasterParams):
         dist.all_reduce(found.view(torch.int32), group=self.crew.group)  # as bits, which keeps −0
         return found.tolist()
 
-    def save(self, store: Store, paths: RunPaths) -> None:
-        shard_bytes = 4 * int(self.layout.sizes.sum()) // self.crew.size
-        groups = checkpoint_files.grouped(
-            self.layout.shapes, min(checkpoint_files.PART_BYTES, shard_bytes // 8)
-        )
-        checkpoint_files.publish(
-            store, paths, self.hash(), ({n: self._whole(n) for n in names} for names in groups)
-        )
-
     def put(self, name: str, whole: Tensor) -> None:
         self._arrived = whole.view(-1)
         self._hand_out(name)
 
     @together
-    def set_aside(self) -> None:
-        super().set_aside()
+    def back_up(self) -> None:
+        super().back_up()
 
     @together
-    def settle(self, take_back: bool) -> None:
-        super().settle(take_back)
+    def drop_backup(self, restore: bool) -> None:
+        super().drop_backup(restore)
 
     @together
-    def _whole(self, name: str) -> Tensor:
+    def get(self, name: str) -> Tensor:
         """On rank 0."""
         ours, shape = self.params[name].view(-1).cpu(), self.layout.shapes[name]
         if self.crew.rank:

@@ -15,6 +15,7 @@ from neurons.common.errors import Outage
 from neurons.common.signals import SIGNALS
 from neurons.protocol.manifest import Manifest
 from neurons.training import gpus
+from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
 from neurons.training.distributed.calls import Crew, together
 from neurons.training.distributed.judge import ShardedJudge
@@ -28,7 +29,6 @@ from neurons.training.kernels import compile_kernels
 from neurons.training.master_params import MasterParams
 from neurons.training.ranks import Ranks
 from neurons.training.saved_state import Saver
-from neurons.training.shards import Dataset
 from neurons.training.trainer import Trainer
 from sparseloco import Layout
 
@@ -72,7 +72,13 @@ class SharedWorkshop(ModelFactory):
         trainer = ShardedTrainer(self.crew, network, manifest)
         master = {name: shard.to("cpu", copy=True) for name, shard in network.params.items()}
         weights, saver = ShardedWeights(self.crew, network.shards, master), ShardedSaver(self.crew, trainer)
-        self.crew.shared |= {"trainer": trainer, "weights": weights, "master": weights.params, "saver": saver}
+        self.crew.shared |= {
+            "trainer": trainer,
+            "weights": weights,
+            "master": weights.params,
+            "saver": saver,
+            "local": trainer.params,
+        }
         return trainer, weights
 
     @together

@@ -1,0 +1,1 @@
+"""Earlier versions of the pay rules, which stored records still name."""
