@@ -107,7 +107,9 @@ def test_a_manifest_a_tip_and_records(policy):
 
 
 def test_draws():
-    assignment = Assignment(read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc, "seed")
+    assignment = Assignment(
+        read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc, "seed", 0
+    )
     assert EXPECTED["draws"] == {
         "number": draws.number("seed", "label", 1),
         "data": assignment.sequences(3, 1)[:4],
@@ -162,7 +164,9 @@ def test_a_manifest_and_amendments_under_hardened_v3():
     assert [round(miner.paid, 9) for miner in result.accounts.miners()] == expected["paid"]
     terms = result.verifier.manifests
     assert [(m.policy.version, m.policy.gather_share) for m in terms.revisions] == [(3, 0.75), (3, 0.5)]
-    assert [terms.drift_bound(0, applied) for applied in (0, 5, 19)] == pytest.approx(expected["drift"])
+    assert [terms.scale_limits(0, applied, 1).drift for applied in (0, 5, 19)] == pytest.approx(
+        expected["drift"]
+    )
     assert (terms.revisions[0].agreement.quorum, terms.voters(2)) == (0.1, {})
 
 
@@ -258,5 +262,5 @@ def test_an_origin_and_a_snapshot():
     assert list(snapshot.standings) == list(verifier.payout.standings)
     for identity, standing in verifier.payout.standings.items():
         held = snapshot.standings[identity]
-        assert (held.lifts, held.traces.spans) == (standing.lifts, standing.traces.spans)
+        assert held.states == standing.states
         assert held.rating.ordinal == pytest.approx(standing.rating.ordinal)  # exp differs between machines

@@ -8,6 +8,7 @@ import pytest
 
 from gauntlet import draws, loss_score, selection
 from gauntlet.evidence import PASSED, Entry, Evidence
+from gauntlet.loss_score import Losses
 from gauntlet.payout import settle
 from gauntlet.policies import LATEST
 
@@ -32,10 +33,10 @@ class Regression:
         self.theta = np.zeros(FEATURES)
 
     def losses(self, sample):
-        return ((self.x[sample] @ self.theta - self.y[sample]) ** 2).mean(axis=1)
+        return Losses(((self.x[sample] @ self.theta - self.y[sample]) ** 2).mean(axis=1))
 
     @contextmanager
-    def moved(self, update, scale):
+    def with_update(self, update, scale):
         before, self.theta = self.theta, self.theta - scale * OUTER_LR * update.delta
         yield
         self.theta = before
@@ -55,6 +56,11 @@ class Regression:
         return 2 * x.T @ (x @ theta - self.y[sample].ravel()) / len(x)
 
 
+def measure(model, drawn, updates, samples, step, **options):
+    norm = loss_score.common_norm([], list(updates.values()))
+    return loss_score.measure(model, drawn, updates, samples, step, norm, **options)
+
+
 STRATEGIES = {
     **dict.fromkeys(["honest0", "honest1", "honest2", "honest3"], lambda model, data: model.train(data)),
     "noise": lambda model, data: np.random.default_rng(data[0]).standard_normal(FEATURES),
@@ -67,17 +73,17 @@ STRATEGIES = {
 def test_the_same_rules_score_dense_diloco_updates(name):
     policy, model, momentum = LATEST[name], Regression(), 0
     standings, incentives, paid = {}, dict.fromkeys(STRATEGIES, 0.0), dict.fromkeys(STRATEGIES, 0.0)
-    first_loss = model.losses(range(200)).mean()
+    first_loss = model.losses(range(200)).whole.mean()
     for seed in map(str, range(20)):
         order = draws.permuted(range(SLICE * (len(STRATEGIES) + 1)), SEQUENCES, seed, "data")
-        *slices, control = (order[i : i + SLICE] for i in range(0, len(order), SLICE))
+        *slices, random = (order[i : i + SLICE] for i in range(0, len(order), SLICE))
         assigned = dict(zip(STRATEGIES, slices, strict=True))
         updates = {hotkey: Dense(STRATEGIES[hotkey](model, assigned[hotkey])) for hotkey in STRATEGIES}
 
-        slopes = {hotkey: loss_score.slope(model.gradient(control), updates[hotkey]) for hotkey in updates}
+        slopes = {hotkey: loss_score.slope(model.gradient(random), updates[hotkey]) for hotkey in updates}
         gathered = selection.choose(selection.by_incentive(incentives, seed), slopes, 3, policy.screen)
-        measurement = loss_score.measure(
-            model, list(updates), updates, loss_score.Samples(control, assigned), policy.step
+        measurement = measure(
+            model, list(updates), updates, loss_score.Samples(random, assigned), policy.step
         )
         entries = tuple(
             Entry(hotkey=h, uid=uid, registered_at=0, incentive=incentives[h], verdict=PASSED, slices=1)
@@ -93,7 +99,7 @@ def test_the_same_rules_score_dense_diloco_updates(name):
         model.theta = model.theta - OUTER_LR * (mean + MOMENTUM * momentum)  # Nesterov
 
     honest = [paid[hotkey] for hotkey in paid if hotkey.startswith("honest")]
-    assert model.losses(range(200)).mean() < first_loss / 3
+    assert model.losses(range(200)).whole.mean() < first_loss / 3
     assert min(honest) > 0
     assert sum(honest) > 0.9 * sum(paid.values())
 
@@ -106,7 +112,7 @@ def test_scaling_an_update_up_changes_no_score():
         "b": Dense(model.train(data)),
         "c": Dense(1024 * model.train(data)),
     }
-    plain, _, scaled = loss_score.measure(model, "abc", updates, samples, 0.25).scores
+    plain, _, scaled = measure(model, "abc", updates, samples, 0.25).scores
     assert scaled.random_after == plain.random_after
 
 
@@ -114,7 +120,7 @@ def test_zeros_and_absence_give_finite_scores_and_a_slow_validator_scores_a_pref
     model, clock = Regression(), iter([True, True, False])
     samples = loss_score.Samples(range(32), dict.fromkeys("abc", range(32, 64)))
     updates = dict.fromkeys("ac", Dense(np.zeros(FEATURES)))
-    measurement = loss_score.measure(model, "abc", updates, samples, 0.25, in_time=lambda: next(clock))
+    measurement = measure(model, "abc", updates, samples, 0.25, in_time=lambda: next(clock))
     assert [score.hotkey for score in measurement.scores] == ["a"]
     assert measurement.gains(measurement.scores[0]) == ([0.0] * 32, [0.0] * 32)
     assert measurement.no_shows == ("b",)
@@ -124,24 +130,19 @@ def test_an_update_that_breaks_the_model_scores_the_cap():
     model = Regression()
     samples = loss_score.Samples(range(32), {"a": range(32, 64)})
     with np.errstate(all="ignore"):
-        (score,) = loss_score.measure(
-            model, "a", {"a": Dense(np.full(FEATURES, 1e150))}, samples, 0.25
-        ).scores
+        (score,) = measure(model, "a", {"a": Dense(np.full(FEATURES, 1e150))}, samples, 0.25).scores
     assert set(score.random_after) == {loss_score.MAX_LOSS}
 
 
 def test_the_validators_own_faults_are_errors_and_not_scores():
     model, updates = Regression(), {"a": Dense(np.ones(FEATURES))}
     with pytest.raises(loss_score.MeasurementError, match="empty"):
-        loss_score.measure(model, "a", updates, loss_score.Samples(range(32), {"a": []}), 0.25)
+        measure(model, "a", updates, loss_score.Samples(range(32), {"a": []}), 0.25)
     model.theta[0] = np.nan
     with pytest.raises(loss_score.MeasurementError, match="own loss"):
-        loss_score.measure(model, "a", updates, loss_score.Samples(range(32), {"a": range(32)}), 0.25)
+        measure(model, "a", updates, loss_score.Samples(range(32), {"a": range(32)}), 0.25)
 
 
-def test_a_crowd_of_huge_updates_does_not_set_the_norm_of_the_probe():
-    model, data = Regression(), list(range(SLICE))
-    honest = Dense(model.train(data))
-    updates = {"a": honest, **dict.fromkeys("xyz", Dense(np.full(FEATURES, 1e6)))}
-    samples = loss_score.Samples(range(100, 132), dict.fromkeys(updates, data))
-    assert loss_score.measure(model, "axyz", updates, samples, 0.25, gathered=[honest]).norm == honest.norm
+def test_a_crowd_of_huge_updates_does_not_set_the_norm_of_the_measurement():
+    honest, huge = Dense(np.ones(FEATURES)), Dense(np.full(FEATURES, 1e6))
+    assert loss_score.common_norm(gathered=[honest], drawn=[honest, huge, huge, huge]) == honest.norm

@@ -13,6 +13,7 @@ from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Standing
 from gauntlet.policies.legacy.hardened_v1 import chance_variance
 from gauntlet.policies.lifts import lift
+from gauntlet.policies.paper import PaperState
 from gauntlet.ratings import Rating
 from tests.gauntlet.fields import HONEST, absent, evidence, miner, play
 
@@ -98,9 +99,11 @@ def test_paper_follows_the_published_formulas():
     field = {"good": miner(gain=0.2), "fair": miner(gain=0.1), "poor": miner(gain=0.0), "idle": absent()}
     payouts = play(PAPER, [field] * 10 + [field | {"good": absent(Code.LATE)}])
     standings = {hotkey: standing for (hotkey, _), standing in payouts[9].standings.items()}
-    assert standings["good"].own_work == pytest.approx(1 - 0.95**10)
-    assert payouts[10].standings["good", 0].own_work == pytest.approx(0.75 * (1 - 0.95**10))
-    good, fair, poor = (standings[h].own_work * max(standings[h].rating.ordinal, 0) for h in list(field)[:3])
+    assert standings["good"].state(PaperState).own_work == pytest.approx(1 - 0.95**10)
+    assert payouts[10].standings["good", 0].state(PaperState).own_work == pytest.approx(0.75 * (1 - 0.95**10))
+    good, fair, poor = (
+        standings[h].state(PaperState).own_work * max(standings[h].rating.ordinal, 0) for h in list(field)[:3]
+    )
     assert good > fair > poor
     assert payouts[9].weights["good"] / payouts[9].weights["fair"] == pytest.approx(
         ((good - poor) / (fair - poor)) ** 2
@@ -109,7 +112,7 @@ def test_paper_follows_the_published_formulas():
 
 
 def test_under_paper_a_penalty_never_raises_a_score_and_two_negatives_earn_nothing():
-    bad = Standing(rating=Rating(mu=5.0), own_work=-0.8)
+    bad = Standing(rating=Rating(mu=5.0), states={"paper": PaperState(-0.8)})
     field = {"bad": absent(Code.LATE), "new": absent(Code.LATE)}
     payout = settle(PAPER, {("bad", 0): bad}, evidence(field, np.random.default_rng(0)))
     assert payout.standings["bad", 0] == bad

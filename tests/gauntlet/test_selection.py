@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gauntlet import draws, fast_checks, loss_score, selection
-from gauntlet.evidence import Code, Verdict
+from gauntlet.evidence import Code, Entry, Verdict
 
 
 @given(st.integers(1, 300), st.text(st.sampled_from("0123456789abcdef"), max_size=8))
@@ -69,7 +69,23 @@ def test_newcomers_have_places_reserved_but_cannot_take_them_all():
 
 
 def test_an_absent_miner_is_drawn_but_takes_no_place():
-    assert loss_score.draw("aXbYcd", str.islower, places=3) == list("aXbYc")
+    def entry(hotkey, code):
+        slices = 1 if code is Code.OK else 0
+        verdict = Verdict(code=code)
+        return Entry(
+            hotkey=hotkey,
+            uid=0,
+            registered_at=0,
+            incentive=0.0,
+            verdict=verdict,
+            committed="0" * 64,
+            slices=slices,
+        )
+
+    order = loss_score.order(dict.fromkeys("abcdefg", 0), 1, "seed")
+    codes = Code.OK, Code.UNSERVED, Code.STALE, Code.OK, Code.UNSERVED, Code.OK, Code.OK
+    drawn = loss_score.draw(map(entry, order, codes), scored=3, new_since=1, seed="seed")
+    assert drawn == [order[place] for place in (0, 1, 3, 4, 5)]  # A header that fails sits out.
 
 
 EXPECTED = fast_checks.Expected(

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gauntlet.evidence import Code
+from gauntlet.policies.hardened_state import HardenedState
 from neurons.common.errors import UserError
 from neurons.protocol.amendments import Amendment, Amendments, ManifestHistory
 from neurons.protocol.documents import sign
@@ -52,7 +53,13 @@ def test_the_model_and_the_standings_carry_over_and_replay_crosses(crossed):
     result = crossed.replay()
     assert (result.mismatch, result.accounts.windows, result.outdated) == (None, 6, [])
     # Only `hardened` writes lifts, so these are from before the change.
-    assert sum(standing.lifts.count > 2 for standing in result.verifier.payout.standings.values()) == 2
+    assert (
+        sum(
+            standing.state(HardenedState).lifts.count > 2
+            for standing in result.verifier.payout.standings.values()
+        )
+        == 2
+    )
 
 
 def test_replay_needs_the_owners_amendments(crossed, tmp_path):
@@ -159,5 +166,6 @@ def test_windows_tile_the_blocks_whatever_is_amended(manifest, changes):
 
 def test_lowering_h_does_not_lower_the_top_of_the_norm(manifest):
     change = Amendment.restating(manifest.doc, 2).model_copy(update={"inner_steps": 1})
-    (least, most), (new_least, new_most) = (terms(manifest, [change]).norm_bounds(r, 5, 100) for r in (0, 1))
+    old, new = (terms(manifest, [change]).scale_limits(revision, 5, 100) for revision in (0, 1))
+    least, most, new_least, new_most = old.least_norm, old.most_norm, new.least_norm, new.most_norm
     assert new_least < least and math.isclose(new_most, most)

@@ -82,8 +82,9 @@ def test_a_slow_validator_scores_fewer_and_keeps_up(tmp_path):
 
     def slowly(sample):
         if net.chain.head > 60:  # four blocks pass, in which the miners go on without the validator
-            net.start("v", iter(()))
+            ours = net.running.pop("v")
             net.run_until(net.chain.head - net.chain.limits.finality_blocks + 4)
+            net.running["v"] = ours
         return losses(sample)
 
     evaluator.losses = slowly
@@ -131,7 +132,8 @@ def test_a_refused_vote_or_weights_cost_no_record(tmp_path):
     commit, weights = (Failing(lambda *args: net.now() == 1, error=ChainError) for _ in range(2))
     net.boot("v", Validator, chain={"commit": commit, "set_weights": weights})
     net.finish(4)
-    assert commit.fired > 1 and weights.fired == 1  # a vote is tried until its deadline
+    # A vote is tried until its deadline. Weights are tried after the record, and as the next window opens.
+    assert commit.fired > 1 and weights.fired == 2
     assert net.record(1).winner is None
     assert net.record(2).proposed.parent == net.record(0).winner
     assert (net.record(4).number, len(net.hashes())) == (4, 1)

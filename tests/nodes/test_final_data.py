@@ -44,7 +44,8 @@ class Switching(ToyNet):
 
     def boot(self, name, *args, **options):
         node = super().boot(name, *args, **options)
-        real = node.data.batch
+        data = node.evaluator.data if isinstance(node, Validator) else node.data
+        real = data.batch
 
         def batch(sequences):
             tokens = real(sequences)
@@ -52,7 +53,7 @@ class Switching(ToyNet):
             seen.update((tokens >= HALF).unique().tolist())
             return tokens
 
-        node.data.batch = batch
+        data.batch = batch
         return node
 
     def final(self, window):
@@ -150,7 +151,7 @@ def test_a_validator_that_cannot_read_it_blames_nobody(tmp_path):
     assert (net.record(4).missed, net.entry(4, "a").verdict.ok) == ((3,), True)
 
 
-def test_an_audit_catches_a_record_that_claims_the_other_data(calm, tmp_path, audit):
+def test_a_replay_catches_a_record_that_claims_the_other_data(calm, tmp_path, audit):
     run = Run(calm, shutil.copytree(calm.buckets, tmp_path / "buckets"))
     run.forge(5, lambda record: changed(record, proposed=changed(record.proposed, applied=2)))
     assert "the data of step 2, but follows 4" in " ".join(audit(run.folder, "--recompute", code=1).split())

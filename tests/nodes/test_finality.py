@@ -120,7 +120,7 @@ def test_a_voter_in_doubt_is_no_witness(tmp_path):
 def test_a_step_without_a_certificate_stalls_the_run_until_a_majority_has_signed(tmp_path, log, steps):
     net = ToyNet(tmp_path, "ab", (49, 49, 2), steps=steps).finish(2)
     net.stop("w")
-    net.nodes["x"].certify = lambda: None
+    net.nodes["x"].certifier.certify = lambda result: None
     stall = net.finish(5).status()["stalled"]
     assert (net.applied(), stall["cause"]) == (4, "unsigned")
     assert stall["voters"] == [net.hotkey("w"), net.hotkey("x")]

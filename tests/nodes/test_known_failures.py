@@ -19,9 +19,10 @@ import sparseloco
 from gauntlet.evidence import Code
 from gauntlet.policies import LATEST
 from gauntlet.policies.base import loss_scores
+from gauntlet.policies.paper import PaperState
+from neurons.arena.player import Player
 from neurons.chain import ChainError
 from neurons.consensus.peers import Update
-from neurons.miner import Miner
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import AgreementSpec
 from neurons.protocol.uploads import Upload
@@ -33,7 +34,7 @@ from tests.nodes.harness import LIMITS, Failing, Net, ToyNet
 
 @pytest.mark.parametrize("after", [1, 4], ids=["before the first checkpoint", "after it"])
 def test_a_joiner_trains_just_as_a_node_that_was_always_there(tmp_path, after):
-    class Waiting(Miner):
+    class Waiting(Player):
         def train(self, window):
             return super().train(window) if window.number > after else None
 
@@ -139,7 +140,7 @@ def test_the_pay_of_a_miner_that_stops_is_gone_at_once_and_from_the_weights_with
     assert max(window for window, weights in sent.items() if uid in weights) == 3 + epoch < max(sent)
 
 
-class Uphill(Miner):
+class Uphill(Player):
     windows = range(2, 3)
 
     def train(self, window):
@@ -168,7 +169,7 @@ def test_a_penalty_raises_no_negative_score_and_two_negatives_earn_nothing(tmp_p
     net.stop("z")
     net.finish(4)
     before = verifier.payout.standings[identity]
-    assert before.own_work < 0 and before.rating.ordinal < 0
+    assert before.state(PaperState).own_work < 0 and before.rating.ordinal < 0
     assert net.finish(5).entry(5, "z").verdict.code is Code.MISSED
     assert verifier.payout.standings[identity] == before
     assert not any(net.hotkey("z") in net.record(window).weights for window in range(6))
@@ -211,7 +212,7 @@ class Trap:
     ids=["NaN levels", "wrong shapes", "cut off", "a huge declared size", "a pickle"],
 )
 def test_a_bad_payload_is_a_verdict_and_changes_nothing_else(tmp_path, spoil, size, reason):
-    class Spoiler(Miner):
+    class Spoiler(Player):
         def sign_update(self, window, payload):
             upload = super().sign_update(window, spoil(payload, self.peer_client.layout))
             header = upload.header.doc.model_copy(update={"size": size or len(upload.payload)})

@@ -8,10 +8,8 @@ import pytest
 import safetensors.torch
 import torch
 from loguru import logger
-from neurons.runtime.roles import Mining
 
 from neurons.common.errors import UserError
-from neurons.node.resources import NodeResources
 from neurons.storage import StoreError
 from neurons.training.factory import ONE_RANK, ModelFactory
 from neurons.training.saved_state import LABEL, Saver
@@ -43,17 +41,8 @@ def having(lines, words):
 
 
 def start(net, chain=None, store=None, factory=ONE_RANK):
-    means = NodeResources(
-        key=net.key("a"),
-        chain=Through(net.chain.connect(net.hotkey("a")), **chain or {}),
-        bucket=Through(net.store("a"), **store or {}),
-        folder=net.buckets / "state",
-        factory=factory,
-    )
-    role = Mining(net.run, means, 1)
-    net.nodes["a"] = role.node
-    net.start("a", role.node.loop())
-    return role
+    resources = {"state_dir": net.buckets / "state", "factory": factory}
+    return net.boot("a", chain=chain, store=store, resources=resources)
 
 
 def kill(net, call, lands):
@@ -65,11 +54,11 @@ def kill(net, call, lands):
         if net.now() == WINDOW:
             raise Killed
 
-    role = start(net, **{"chain" if call == "commit" else "store": {call: dying}})
+    miner = start(net, **{"chain" if call == "commit" else "store": {call: dying}})
     with pytest.raises(Killed):
         net.finish(WINDOW)
     net.stop("a")
-    return role
+    return miner
 
 
 class SlowDisk(ModelFactory):
@@ -165,27 +154,27 @@ def test_it_delivers_before_it_has_the_model(tmp_path):
 
     net = ToyNet(tmp_path, "ab")
     kill(net, "commit", lands=False)
-    role = start(net, store={"read": without_checkpoints})
+    miner = start(net, store={"read": without_checkpoints})
     assert net.finish(WINDOW).entry(WINDOW, "a").verdict.ok
-    assert role.node.global_model.position is None
+    assert miner.global_model.position is None
 
 
 def test_a_slow_write_of_the_state_holds_up_the_next_training_but_not_the_upload(tmp_path, said):
     net = quick_net(tmp_path)
     disk = SlowDisk(net)
-    role = start(net, chain={"finalized": disk.finalized}, factory=disk)
+    miner = start(net, chain={"finalized": disk.finalized}, factory=disk)
     net.run_until(net.window(WINDOW).propose)
     assert disk.stuck.is_set() and net.path("a", net.run.paths.upload(WINDOW)).exists()
 
-    trained, on_disk = bits(role.node.trainer.state()), []
+    trained, on_disk = bits(miner.trainer.state()), []
     logger.add(lambda _: disk.release.set(), filter=lambda record: "Training waits" in record["message"])
-    role.node.trainer.optimizer.register_step_pre_hook(lambda *_: on_disk.append(saved_state(role)))
+    miner.trainer.optimizer.register_step_pre_hook(lambda *_: on_disk.append(saved_state(miner)))
     assert net.finish(WINDOW).entry(WINDOW, "a").verdict.ok
     assert on_disk == [trained]
 
 
-def saved_state(role):
-    return bits(safetensors.torch.load_file(role.disk.state_path))
+def saved_state(miner):
+    return bits(safetensors.torch.load_file(miner.disk.state_path))
 
 
 def test_a_kill_while_the_state_is_written_leaves_the_last_one_and_no_litter(tmp_path, said):
@@ -210,13 +199,13 @@ def test_a_kill_while_the_state_is_written_leaves_the_last_one_and_no_litter(tmp
 def test_a_full_disk_stops_no_mining_and_the_state_is_saved_once_there_is_room(tmp_path, said):
     net = ToyNet(tmp_path, "ab")
     (tmp_path / "state").touch()  # a file in place of the folder refuses every write, even to root
-    role = start(net)
+    miner = start(net)
     net.finish(1)
     assert all(net.entry(window, "a").verdict.ok for window in (0, 1))
     assert len(having(said, "Could not save the update")) == len(having(said, "save the optimizer")) == 3
 
     (tmp_path / "state").unlink()
-    role.close()
+    miner.close()
     start(net)
     assert "error feedback of window 2," in said[-1]
     assert net.finish(2).entry(2, "a").verdict.ok
@@ -231,18 +220,18 @@ def test_a_damaged_update_is_a_warning_and_is_trained_again(tmp_path, said):
     assert len(having(said, "is unusable, so it is not sent")) == 1
 
 
-def rewrite_state(role, tensors, **label):
-    label |= {"kind": "miner", "run": role.node.run.id, "hotkey": role.node.hotkey}
-    safetensors.torch.save_file(tensors, role.disk.state_path, {LABEL: json.dumps(label)})
+def rewrite_state(miner, tensors, **label):
+    label |= {"kind": "miner", "run": miner.run.id, "hotkey": miner.hotkey}
+    safetensors.torch.save_file(tensors, miner.disk.state_path, {LABEL: json.dumps(label)})
 
 
 def test_an_update_within_a_state_of_version_1_is_delivered_and_never_missed_later(tmp_path, said):
     net = ToyNet(tmp_path, "ab")
-    role = kill(net, "commit", lands=True)
-    upload = role.node.outbox.unsent
-    tensors = role.node.trainer.state() | {"upload": torch.tensor(list(upload.encode()), dtype=torch.uint8)}
-    rewrite_state(role, tensors, version=1, committed=upload.header.digest)
-    role.disk.update_path.unlink()
+    miner = kill(net, "commit", lands=True)
+    upload = miner.outbox.unsent
+    tensors = miner.trainer.state() | {"upload": torch.tensor(list(upload.encode()), dtype=torch.uint8)}
+    rewrite_state(miner, tensors, version=1, sealed=upload.header.digest)
+    miner.disk.update_path.unlink()
 
     start(net)
     assert f"error feedback of window {WINDOW}," in said[-1]
@@ -254,7 +243,7 @@ def test_an_update_within_a_state_of_version_1_is_delivered_and_never_missed_lat
 
 def test_the_state_of_a_later_release_is_left_alone(tmp_path):
     net = ToyNet(tmp_path, "ab")
-    role = kill(net, "write", lands=True)
-    rewrite_state(role, role.node.trainer.state(), version=99)
+    miner = kill(net, "write", lands=True)
+    rewrite_state(miner, miner.trainer.state(), version=99)
     with pytest.raises(UserError, match=r"a later release wrote .*miner\.safetensors"):
         start(net)

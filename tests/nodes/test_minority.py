@@ -15,7 +15,7 @@ from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.steps import OuterStep
 from neurons.training.master_params import MasterParams
 from neurons.validator import Validator
-from tests.nodes.harness import DEFAULT_POLICY, Failing, Net, ToyNet
+from tests.nodes.harness import Failing, Net, ToyNet
 from tests.replay.tools import Command
 
 UNKNOWN = "ee" * 32
@@ -124,7 +124,7 @@ def test_nor_for_those_who_join_while_the_majority_is_away(tmp_path, voters, sta
 @pytest.mark.parametrize("voters", [{"v": 9, "z": 1}, {"v": 1}])
 def test_the_final_model_stands_for_good(tmp_path, capsys, monkeypatch, voters):
     outer = OuterSpec(steps=3, k=256, gathered=2)
-    net = Net(tmp_path / "buckets", "a", validator=False, voters=voters, outer=outer, policy=DEFAULT_POLICY)
+    net = Net(tmp_path / "buckets", "a", validator=False, voters=voters, outer=outer)
     net.register("v", 90)
     net.register("z", 10)
     net.serve("v")
@@ -146,7 +146,7 @@ def test_not_even_all_the_voters_can_move_a_finished_model(tmp_path):
 
 
 def test_export_from_a_minoritys_bucket_gives_a_final_model_and_never_its_own(tmp_path, capsys, monkeypatch):
-    net = Net(tmp_path / "buckets", "a", voters={"v": 9, "z": 1}, policy=DEFAULT_POLICY)
+    net = Net(tmp_path / "buckets", "a", voters={"v": 9, "z": 1})
     net.add("z", Validator, 10)
     net.finish(1).stop("z")
     serve_own_model(net, 2)

@@ -103,8 +103,8 @@ def test_a_commitment_fits_the_chains_slot():
         replace(UPDATE, address="x" * 326).encode()
 
 
-def test_no_two_miners_share_a_sequence_and_the_control_sample_is_nobodys(drafted):
-    assignment = Assignment(drafted.manifest.doc, "seed")
+def test_no_two_miners_share_a_sequence_and_the_random_sample_is_nobodys(drafted):
+    assignment = Assignment(drafted.manifest.doc, "seed", 0)
     by_uid = [assignment.sequences(uid, 2) for uid in range(10)]
     everything = [*(sequence for data in by_uid for sequence in data), *assignment.random_sample("seal")]
     assert len(set(everything)) == 10 * 2 * 20 + 16

@@ -5,34 +5,26 @@ import signal
 
 import pytest
 import torch
-from neurons.runtime.roles import Mining
 
 from neurons.common import signals
 from neurons.common.errors import FormatError
-from neurons.node.resources import NodeResources
 from neurons.training import saved_state
 from neurons.training.devices import DeviceConfig
-from tests.nodes.harness import Net, Through
+from tests.nodes.harness import Net
 from tests.sparseloco.inputs import bits
 
 
-def mining(net, folder, name="a", slices=1, **hooks):
-    chain = Through(net.chain.connect(net.hotkey(name)), **hooks)
-    role = Mining(
-        net.run, NodeResources(key=net.key(name), chain=chain, bucket=net.store(name), folder=folder), slices
-    )
-    net.nodes[name] = role.node
-    net.start(name, role.node.loop())
-    return role
+def mining(net, folder, slices=1, **hooks):
+    return net.boot("a", chain=hooks, resources={"state_dir": folder}, slices=slices)
 
 
-@pytest.mark.parametrize("moment", ["sealed", "uploaded"])
-def test_a_restart_changes_no_later_payload_and_seals_nothing_twice(tmp_path, moment):
+@pytest.mark.parametrize("moment", ["committed", "uploaded"])
+def test_a_restart_changes_no_later_payload_and_commits_nothing_twice(tmp_path, moment):
     calm, net, commits = Net(tmp_path / "calm", "a").finish(3), Net(tmp_path / "net", "a"), []
-    role = mining(net, tmp_path)
-    net.run_until(net.window(1).open + 5 if moment == "sealed" else net.window(1).propose)
-    assert (role.node.outbox.unsent is not None) == (moment == "sealed")
-    role.close()
+    miner = mining(net, tmp_path)
+    net.run_until(net.window(1).open + 5 if moment == "committed" else net.window(1).propose)
+    assert (miner.outbox.unsent is not None) == (moment == "committed")
+    miner.close()
     mining(net, tmp_path, commit=lambda real, *args, **kw: (commits.append(net.now()), real(*args, **kw)))
     assert net.finish(3).record(3) == calm.record(3)
     assert commits == [2, 3, 4]
@@ -48,11 +40,11 @@ def test_without_its_state_it_would_not(tmp_path):
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"\x80\x04pickle", lambda data: b""])
 def test_a_damaged_state_is_a_warning_and_a_fresh_start(tmp_path, log, damage):
     net = Net(tmp_path / "net", "a")
-    role = mining(net, tmp_path)
+    miner = mining(net, tmp_path)
     net.finish(0)
-    role.close()
-    role.disk.state_path.write_bytes(damage(role.disk.state_path.read_bytes()))
-    assert not mining(net, tmp_path).node.trainer.optimizer.state
+    miner.close()
+    miner.disk.state_path.write_bytes(damage(miner.disk.state_path.read_bytes()))
+    assert not mining(net, tmp_path).trainer.optimizer.state
     assert "fresh optimizer" in log[-1]
 
 
@@ -92,16 +84,16 @@ def test_a_signal_waits_for_the_optimizers_step_and_a_second_for_the_cleaning_up
 
 def test_a_miner_measures_itself_and_adapts(tmp_path):
     net = Net(tmp_path / "net", "a")
-    role = mining(net, tmp_path, slices=None)
+    miner = mining(net, tmp_path, slices=None)
     assert net.finish(0).entry(0, "a").slices == 2  # the run's limit
-    role.node.sequence_s = 3.0  # 20 sequences a slice, and 120 s to train
-    role.tidy()
+    miner.sequence_s = 3.0  # 20 sequences a slice, and 120 s to train
+    miner.maintain()
     assert net.finish(2).entry(2, "a").slices == 1
 
 
 def test_a_miner_under_bf16_autocast_stays_in_sync(tmp_path):
     net, kinds = Net(tmp_path, "ab"), set()
-    miner = net.boot("a", device_config=DeviceConfig("cpu", bf16=True), micro_batch=1)
+    miner = net.boot("a", resources={"device_config": DeviceConfig("cpu", bf16=True), "micro_batch": 1})
     miner.trainer.model.lm_head.register_forward_hook(lambda _, __, output: kinds.add(output.dtype))
     net.finish(1)
     assert kinds == {torch.bfloat16}
@@ -121,7 +113,7 @@ def test_a_miner_that_starts_late_waits_for_the_next_window(tmp_path):
 
 def test_two_miners_with_one_hotkey_are_told_so(tmp_path, log):
     net = Net(tmp_path, "a")
-    net.start("twin", net.nodes["a"].loop())
+    net.start("twin", net.nodes["a"])
     net.boot("a", slices=2)
     net.finish(0)
     assert "Another node is mining with this hotkey" in "".join(log)

@@ -8,7 +8,6 @@ import pytest
 from neurons.checkpoint.kept import kept_for_good
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.pointers import CheckpointInfo
-from neurons.validation import retention
 from neurons.validator import Validator
 from simulation.toy import CHECKPOINT_STEPS
 from tests.nodes.harness import Net, ToyNet
@@ -28,9 +27,11 @@ def offered(net, name="v"):
 @pytest.mark.parametrize(("before", "oldest"), [(2, 0), (4, 3), (7, 6), (10**6, 6)])
 def test_a_joiner_and_a_replay_outlive_pruning(tmp_path, before, oldest):
     net = Net(tmp_path, "a").finish(9)  # checkpoints as windows 0, 3, 6 and 9 open
-    net.boot("v", Validator)
-    retention.prune_validator(net.store("v"), net.finish(10).nodes["v"], before)
-    retention.prune_miner(net.store("a"), net.run.paths, min(before, 10))
+    # As window 11 opens, these nodes prune all that only the windows before `before` need.
+    net.boot("v", Validator, resources={"keep_windows": max(11 - before, 1)})
+    net.boot("a", resources={"keep_windows": max(11 - before, 1)})
+    for node in net.finish(10).nodes.values():
+        node.maintain()
     assert [int(held(net, "v", folder)[0]) for folder in ("mirror", "proposals")] == [oldest] * 2
     assert int(held(net, "a", "uploads")[0]) == min(before, 10)
     assert offered(net) == ([0, 3, 6, 9] if oldest <= 3 else [0, 6, 9])
@@ -41,9 +42,8 @@ def test_a_joiner_and_a_replay_outlive_pruning(tmp_path, before, oldest):
 def test_an_owner_who_validates_keeps_the_data_and_the_first_model(tmp_path):
     net = Net(tmp_path, "a", validator=False, voters={"owner": 1})
     published = set(net.store("owner").sizes(""))
-    node = net.boot("owner", Validator)
+    net.boot("owner", Validator, resources={"keep_windows": 1})
     net.finish(9)
-    retention.prune_validator(net.store("owner"), node, 10**6)
     assert offered(net, "owner") == [0, 6, 9]
     assert published <= set(net.store("owner").sizes(""))
 

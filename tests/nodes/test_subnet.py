@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 from loguru import logger
-from neurons.sandbox.strategies import Stale
 
 import sparseloco
 from gauntlet.evidence import Code
 from gauntlet.policies.paper import PaperV1
+from neurons.arena.player import Player
 from neurons.arena.strategies import STRATEGIES
+from neurons.arena.strategies.idle import Stale
 from neurons.common.errors import UserError
-from neurons.miner import Miner
 from neurons.protocol.commitments import Kind
 from neurons.validator import Validator
 from tests.nodes.harness import LEARNER, LIMITS, TINY, Net, ToyNet
@@ -72,7 +72,7 @@ def test_nothing_is_uploaded_before_the_seal_is_final(tmp_path):
 
 
 def test_the_screen_keeps_out_a_trusted_miner_that_turns_bad(tmp_path):
-    class Turncoat(Miner):
+    class Turncoat(Player):
         def train(self, window):
             payload, shapes = super().train(window), self.peer_client.layout.shapes
             if window.number < 7:
@@ -125,7 +125,7 @@ def test_the_paper_policy_tolerates_three_steps_of_lag(tmp_path):
     ],
 )
 def test_a_sealed_bad_payload_is_a_verdict_that_names_the_cause(tmp_path, spoil, reason):
-    class Spoiler(Miner):
+    class Spoiler(Player):
         def train(self, window):
             return spoil(super().train(window))
 
@@ -164,9 +164,9 @@ def test_serving_anything_but_the_sealed_bytes_forfeits(tmp_path, serve, reason)
 
 
 def test_a_miner_cannot_change_its_update_after_the_seal(tmp_path):
-    class Switcher(Miner):
+    class Switcher(Player):
         def run_window(self, window):
-            self.commit(window, self.sign_update(window, self.train(window)))
+            yield from self.commit(window, self.sign_update(window, self.train(window)))
             yield window.commit
             other = self.sign_update(window, self.trainer.compress(self.global_model.params))
             self.store.write(self.run.paths.upload(window.number), other.encode())
@@ -252,7 +252,7 @@ def test_any_causal_model_can_be_trained(tmp_path):
 
 @pytest.mark.parametrize("factor", [0.0, 1e-9, 1e3, 1e14])
 def test_a_majority_of_tiny_or_huge_updates_changes_neither_the_model_nor_honest_pay(tmp_path, factor):
-    class Scaled(Miner):
+    class Scaled(Player):
         def train(self, window):
             shapes = self.peer_client.layout.shapes
             deltas = sparseloco.decompress(super().train(window), shapes)

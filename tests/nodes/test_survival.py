@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from neurons.protocol.manifest import OuterSpec
-from tests.nodes.harness import DEFAULT_POLICY, Net, ToyNet
+from tests.nodes.harness import Net, ToyNet
 from tests.replay.tools import Command
 
 LOSSES = {"the model": ["checkpoints", "mirror"], "updates": ["mirror"], "steps": ["steps"], "all": [""]}
@@ -75,7 +75,7 @@ def test_the_disk_holds_one_checkpoint_and_the_updates_since(tmp_path):
 
 def test_a_finished_model_is_exported_after_its_bucket_was_emptied(tmp_path, capsys, monkeypatch):
     outer = OuterSpec(steps=2, k=256, gathered=2)
-    net = served(Net, tmp_path / "buckets", validator=False, outer=outer, policy=DEFAULT_POLICY).finish(2)
+    net = served(Net, tmp_path / "buckets", validator=False, outer=outer).finish(2)
     (final,) = net.hashes()
     lose(net, "all")
     net.serve("v")

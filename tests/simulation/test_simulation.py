@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from gauntlet.payout import chain_weights
 from neurons.consensus.tally import Ballot
 from neurons.protocol.certificates import Certificate
 from neurons.training.factory import ModelFactory
@@ -30,24 +31,19 @@ def test_a_seed_gives_the_same_run_in_another_process():
 
 def miners_sum_in_another_order(patch):
     def for_miner(*args, real=ModelFactory.for_miner):
-        trainer, weight_setter = real(*args)
-        weight_setter.apply = lambda payloads, *terms: MasterParams.apply(
-            weight_setter, payloads[::-1], *terms
-        )
-        return trainer, weight_setter
+        trainer, master = real(*args)
+        master.apply = lambda payloads, *settings: MasterParams.apply(master, payloads[::-1], *settings)
+        return trainer, master
 
     patch.setattr(ModelFactory, "for_miner", for_miner)
 
 
 def miners_are_judged_whatever_kept_them(patch):
-    patch.setattr(HealthMonitor, "require_fair", lambda *_: None)
+    patch.setattr(HealthMonitor, "require_healthy", lambda *_: None)
 
 
 def weights_are_the_last_records_alone(patch):
-    real = weight_setter.WeightSetter.note
-    patch.setattr(
-        weight_setter.WeightSetter, "note", lambda self, record: (self._recent.clear(), real(self, record))
-    )
+    patch.setattr(weight_setter, "chain_weights", lambda epoch, *uids: chain_weights(epoch[-1:], *uids))
 
 
 def any_signature_makes_a_certificate(patch):
@@ -59,7 +55,7 @@ def any_vote_wins(patch):
 
 
 def nothing_is_published_again(patch):
-    patch.setattr(Repair, "check", lambda repair: None)
+    patch.setattr(Repair, "check", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +84,7 @@ def test_blaming_a_miner_for_one_failed_read_is_caught(monkeypatch):
 
     play_on_a_lossy_link()
     monkeypatch.setattr(
-        read_failures.ReadFailures, "failed", lambda case, losses: setattr(case, "doubt", 0.0)
+        read_failures.ReadFailures, "failed", lambda case, losses: setattr(case, "p_value", 0.0)
     )
     with pytest.raises(Violation, match=r"penalised m. in window .* for no fault of its own.*unserved"):
         play_on_a_lossy_link()

@@ -1,13 +1,17 @@
 """Under the default policy: whose updates pass the check on a tensor's size, and whose are gathered."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import sparseloco
 from gauntlet.evidence import Code
-from gauntlet.policies.hardened import Hardened, HardenedV2
+from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.hardened_state import HardenedState
+from neurons.arena.player import Player
 from neurons.chain.embedded import Limits
-from neurons.miner import Miner
+from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.lr_schedule import learning_rate
 from neurons.validator import Validator
 from tests.nodes.harness import LEARNER, TINY, Net, ToyNet
@@ -26,21 +30,22 @@ QUICK = {"sample": 8, "trace_sample": 4, "parts": 2}
     ],
 )
 def test_a_tensor_that_moves_one_way_in_every_step_stays_just_within_the_bound(inner, outer, steps):
-    manifest = ToyNet.draft(
+    signed = ToyNet.draft(
         inner=TINY.inner.model_copy(update=inner),
         outer=TINY.outer.model_copy(update={"steps": 60, **outer}),
         policy=Hardened(),
-    ).manifest.doc
+    ).manifest
+    manifest, manifests = signed.doc, ManifestHistory(signed)
     shapes = {"norm": (4096,)}
     compressor, shares = sparseloco.Compressor(shapes, k=32, beta=manifest.outer.beta), []
     for applied in steps:
         moved = sum(learning_rate(manifest, applied, step) for step in range(manifest.inner.steps))
         sent = sparseloco.decompress(compressor.compress({"norm": torch.full((4096,), moved)}), shapes)
-        shares.append(float(sent["norm"].max()) / manifest.drift_bound(applied))
+        shares.append(float(sent["norm"].max()) / manifests.scale_limits(0, applied, 1).drift)
     assert 0.6 < max(shares) < 0.81
 
 
-class Swollen(Miner):
+class Swollen(Player):
     swells, times = "model.norm.", 30
 
     def train(self, window):
@@ -50,12 +55,12 @@ class Swollen(Miner):
         return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(update)
 
 
-@pytest.mark.parametrize(("policy", "honest"), [(HardenedV2, Code.OUT_OF_SCALE), (Hardened, Code.OK)])
+@pytest.mark.parametrize(("version", "honest"), [(2, Code.OUT_OF_SCALE), (3, Code.OK)])
 def test_an_honest_tensor_passes_however_far_it_stands_out_and_a_swollen_one_does_not(
-    tmp_path, policy, honest
+    tmp_path, version, honest
 ):
     """A limit of 1 stands for the end of a schedule, where honest updates pass 16."""
-    net = Net(tmp_path, "a", policy=policy(max_tensor=1.0, **QUICK))
+    net = Net(tmp_path, "a", policy=Hardened(version=version, max_tensor=1.0, **QUICK))
     net.add("x", Swollen)
     net.finish(1)
     assert [net.entry(1, name).verdict.code for name in "ax"] == [honest, Code.OUT_OF_SCALE]
@@ -64,7 +69,8 @@ def test_an_honest_tensor_passes_however_far_it_stands_out_and_a_swollen_one_doe
 def test_the_bound_outlasts_an_amendment_that_lowers_h(tmp_path):
     net = Net(tmp_path, "", validator=False, policy=Hardened(**QUICK))
     terms = net.amend(terms={"inner_steps": 1}, window=2).run.manifests
-    assert terms.drift_bound(1, 5) == pytest.approx(5 * terms.revisions[1].drift_bound(5))
+    alone = ManifestHistory(replace(net.run.signed, doc=terms.revisions[1]))
+    assert terms.scale_limits(1, 5, 1).drift == pytest.approx(5 * alone.scale_limits(0, 5, 1).drift)
 
 
 def test_a_run_moves_from_v2_with_its_parameters_and_standings(tmp_path):
@@ -78,10 +84,16 @@ def test_a_run_moves_from_v2_with_its_parameters_and_standings(tmp_path):
         .finish(3)
     )
     before, after = net.record(1).policy, net.record(2).policy
-    assert (type(before), after) == (HardenedV2, Hardened(**before.model_dump(exclude={"version"})))
+    assert (before.version, after) == (2, Hardened(**before.model_dump(exclude={"version"})))
     replayed = net.replay()
     assert replayed.mismatch is None
-    assert max(standing.lifts.count for standing in replayed.verifier.payout.standings.values()) > 3
+    assert (
+        max(
+            standing.state(HardenedState).lifts.count
+            for standing in replayed.verifier.payout.standings.values()
+        )
+        > 3
+    )
     assert net.amend(parameters={"version": 2}).run.manifest.policy == before
 
 

@@ -5,13 +5,13 @@ import pytest
 
 from gauntlet import fast_checks, loss_score
 from gauntlet.evidence import Code
+from gauntlet.fast_checks import ScaleLimits
 from gauntlet.payout import settle
 from gauntlet.policies import VERSIONS
 from gauntlet.policies.base import NotRecorded
-from neurons.replay import reasons
 from tests.gauntlet.fields import HONEST, absent, evidence, miner, play, undrawn
 
-RULE = VERSIONS["hardened v2"]
+RULE = VERSIONS["hardened v3"]
 
 
 def pay(payouts, hotkey, against=HONEST):
@@ -39,8 +39,8 @@ def test_each_cheat_is_held_back_by_its_factor_and_costs_the_honest_nothing(chea
     payouts = play(RULE, [HONEST | {"cheat": cheat}] * 60)[30:]
     assert pay(payouts, "cheat") <= most
     assert [pay(payouts, hotkey) for hotkey in HONEST] == pytest.approx([1] * 4, abs=0.06)
-    drags = {drag.factor: drag for drag in reasons.drags(payouts[-1].peer_scores["cheat"].factors)}
-    assert factor in drags
+    factors = payouts[-1].peer_scores["cheat"].factors
+    assert factor in [penalty.factor for penalty in RULE.penalties(factors, {})]
 
 
 def test_honest_windows_do_not_vouch_for_a_large_false_claim():
@@ -77,7 +77,7 @@ def test_a_trusted_miner_that_turns_loses_its_pay_at_once_and_can_earn_it_back()
     assert payouts[-1].peer_scores["honest0"].points > 0.9
 
 
-def test_an_uphill_slope_in_the_screen_is_a_lapse_even_for_a_miner_that_is_not_drawn():
+def test_an_uphill_slope_in_the_screen_is_a_strike_even_for_a_miner_that_is_not_drawn():
     def field(others):
         return {hotkey: miner(slope=others) for hotkey in HONEST} | {"honest0": undrawn(slope=-1.0)}
 
@@ -123,7 +123,7 @@ def test_standings_carry_over_from_v1():
     )
 
 
-def test_a_policy_takes_the_probe_that_suits_it_or_says_what_is_missing():
+def test_a_policy_takes_the_measurement_that_suits_it_or_says_what_is_missing():
     rng, v1 = np.random.default_rng(0), VERSIONS["hardened v1"]
     plain, traced = evidence(HONEST, rng), evidence(HONEST, rng, RULE.trace_method)
     rule = RULE.model_copy(update={"step": v1.step})
@@ -143,6 +143,8 @@ def test_a_policy_takes_the_probe_that_suits_it_or_says_what_is_missing():
 
 
 def test_one_tensor_may_not_dwarf_the_rest():
-    assert fast_checks.check_shape({"a": 1.0, "b": 2.0, "c": 30.0}, 16).ok
-    assert fast_checks.check_shape({}, 16).ok
-    assert fast_checks.check_shape({"a": 1.0, "b": 2.0, "c": 33.0}, 16).reason.startswith("c is 16.5 times")
+    def check(**sizes):
+        return fast_checks.check_scale(1.0, sizes, ScaleLimits(tensor_ratio=16))
+
+    assert check(a=1.0, b=2.0, c=30.0).ok and check().ok
+    assert check(a=1.0, b=2.0, c=33.0).reason.startswith("c is 16.5 times")
