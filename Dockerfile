@@ -1,4 +1,4 @@
-# One image for every command. It has never been built; docs/operating.md says how to use it.
+# One image for every command. It has never been built; docs/run-a-node.md says how to use it.
 FROM python:3.11-slim
 
 # Triton and torch.compile build small modules as they run.
