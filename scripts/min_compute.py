@@ -59,7 +59,8 @@ def role(least: RoleNeeds, better: RoleNeeds) -> dict[str, object]:
 
 
 def render() -> str:
-    least, better = Needs.of("150m"), Needs.of("1.2b")
+    least = Needs.of("150m")
+    better = Needs.of("1.2b")
     document = {
         "version": version("gauntlet-subnet"),
         "compute_spec": {

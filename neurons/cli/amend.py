@@ -12,7 +12,7 @@ from neurons.owner.amend import Request, amended, checkpoint_at, handover
 from neurons.owner.backups import Backups
 from neurons.protocol.amendments import Amendment, Amendments, differences
 from neurons.protocol.run import Run
-from neurons.runtime import checks, run_checks
+from neurons.runtime import checks
 from neurons.runtime.context import NodeContext
 from neurons.runtime.settings import Settings
 
@@ -30,7 +30,7 @@ def command(
     with NodeContext(settings) as context:
         checks.require_owner(context)
         run, chain = context.run, context.chain
-        run_checks.require_this_protocol(run)
+        checks.require_this_protocol(run)
         if not context.bucket.sizes(run.paths.manifest):
             raise UserError(f"run {run.paths.run} is not in this bucket; give the one that `run create` used")
         backups = Backups(context.finder, context.bucket, context.folder)

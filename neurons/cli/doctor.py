@@ -9,7 +9,7 @@ from rich.text import Text
 
 from neurons.cli import terminal
 from neurons.common.errors import Caution, Outage, UserError
-from neurons.runtime import checks, logs, run_files
+from neurons.runtime import checks, logs
 from neurons.runtime.context import NodeContext
 from neurons.runtime.settings import Settings
 
@@ -54,8 +54,7 @@ def _checks(settings: Settings, quick: bool) -> Iterator[checks.Check]:
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
-    # A node starts without this one, since a later checkpoint and its own shards may be all that it needs.
-    yield checks.Check("run files", run_files.check, ("manifest",))
+    yield checks.RUN_FILES
     yield from machine.QUICK
     if not quick:
         yield from machine.SLOW

@@ -19,7 +19,7 @@ from neurons.protocol.run import Run
 from neurons.protocol.windows import Phases
 from neurons.training.memory_estimate import MemoryEstimate
 
-ANY_LINK_MBPS = 1e9
+ANY_LINK_MBPS = 1e9  # This is so fast that the link limits no phase.
 LISTED_STEPS = 40  # in a message
 
 
@@ -28,7 +28,7 @@ class Request:
     """What is left out stays as it would have been in that window."""
 
     window: int | None = None  # by default, the earliest that is allowed
-    policy: str | None = None  # the latest version of it, with its own defaults
+    policy: str | None = None  # a name, for its latest version with its own defaults
     parameters: dict[str, Any] = field(default_factory=dict)  # of the policy
     terms: dict[str, Any] = field(default_factory=dict)  # burn, inner_steps and k
     phases: dict[str, int] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class Request:
     back_to: Checkpoint | None = None
 
 
-def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.ChainLimits) -> Run:
+def amended(run: Run, request: Request, key: Signer, head: int, limits: sizing.ChainLimits) -> Run:
     """The run with one more amendment, which is checked and signed but not yet published."""
     earliest = run.manifests.at(head).number + NOTICE_WINDOWS
     window = earliest if request.window is None else request.window
@@ -46,7 +46,8 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Cha
             f"--window is {window}, but the earliest is {earliest}: "
             f"nodes need {NOTICE_WINDOWS} windows of notice"
         )
-    latest, later = run.at(window).manifest, [c.window for c in run.manifests.effective if c.window > window]
+    latest = run.at(window).manifest
+    later = [change.window for change in run.manifests.effective if change.window > window]
     if later and request.window is None:
         raise UserError(
             f"an amendment is due in window {later[-1]}; give --window {later[-1]} to add to it, "
@@ -67,11 +68,11 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Cha
     if request.back_to:
         table["back_to"] = request.back_to.model_dump()
     change = parse(Amendment, table, "the amendment")
-    change = change.model_copy(update={"phases": _phases(latest, change, request, room)})
+    change = change.model_copy(update={"phases": _phases(latest, change, request, limits)})
     if change == before and not later:
         raise UserError("that changes nothing; `gauntlet run amend --help` lists what can be amended")
     inner = latest.inner.model_copy(update={"steps": change.inner_steps})
-    sizing.check_data(latest.data, inner, change.policy.sample, replace(room, registered=0))
+    sizing.check_data(latest.data, inner, change.policy.sample, replace(limits, registered=0))
 
     table = {"run": run.id, "owner": key.ss58_address}
     table["changes"] = [each.model_dump(mode="json") for each in (*run.manifests.changes, change)]
@@ -83,7 +84,7 @@ def amended(run: Run, request: Request, key: Signer, head: int, room: sizing.Cha
 
 
 def checkpoint_at(history: HistoryReader, applied: int) -> Checkpoint:
-    """The one with this many applied steps."""
+    """The target of a rollback to the model with this many outer steps applied."""
     steps = []
     for checkpoint in rollback_targets(history):
         if checkpoint.applied == applied:
@@ -96,14 +97,15 @@ def checkpoint_at(history: HistoryReader, applied: int) -> Checkpoint:
 
 
 def rollback_targets(history: HistoryReader) -> Iterator[Checkpoint]:
-    """The final checkpoints. If the last rollback's own was lost before any voter reached it, also those that
-    it left.
+    """The final checkpoints, to which the owner can take the run back.
+
+    If the last rollback's target was lost before any voter reached it, those that it undid are offered too.
     """
     run = history.run
-    rollback = run.manifests.revisions_since_rollback(run.revision).start
-    if rollback and not history.certified() and history.latest_model().model not in history.checkpoints():
-        before = run.at(run.manifests.changes[rollback - 1].window - 1)
-        yield from rollback_targets(HistoryReader(before, history.store, peers=history.peers))
+    if revision := run.manifests.revisions_since_rollback(run.revision).start:
+        window = run.manifests.changes[revision - 1].window
+        if run.manifests.rollbacks[window].model not in history.checkpoints() and not history.certified():
+            yield from rollback_targets(HistoryReader(run.at(window - 1), history.store, peers=history.peers))
     yield from history.final_checkpoints()
 
 
@@ -113,36 +115,37 @@ def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) ->
     Going back to it undoes nothing. It keeps those who are removed from signing a later history of their own,
     which their successors could not tell from the true one.
     """
-    terms = history.run.manifests
-    window = terms.at(chain.finalized())
-    old = terms.voters(window.number)
-    if not is_majority(old.keys() - voters.keys(), old) or max(terms.rollbacks, default=0) > window.number:
+    manifests = history.run.manifests
+    window = manifests.at(chain.finalized())
+    old = manifests.voters(window.number)
+    rollback_is_due = max(manifests.rollbacks, default=0) > window.number
+    if rollback_is_due or not is_majority(old.keys() - voters.keys(), old):
         return None
     try:
         head = HeadTracker(chain, history, must_be_sure=True).head(window)
-    except Outage:  # also before the first window
+    except Outage:  # This also happens before the first window.
         return None
     latest = history.latest_model()
     return latest if latest.step == head.step and head.window < window.number - NOTICE_WINDOWS else None
 
 
 def _policy(latest: Manifest, request: Request) -> dict[str, Any]:
-    """The parameters that the request's own go over."""
-    policy = latest.policy
-    pinned = VERSIONS.get(f"{request.policy or policy.name} v{request.parameters.get('version')}")
-    if request.policy:
-        policy = suited(pinned or LATEST[request.policy], latest.inner, latest.outer)
-    return policy.model_dump(mode="json")
+    """The policy's parameters, before those in the request are applied."""
+    if request.policy is None:
+        return latest.policy.model_dump(mode="json")
+    pinned = VERSIONS.get(f"{request.policy} v{request.parameters.get('version')}")
+    return suited(pinned or LATEST[request.policy], latest.inner, latest.outer).model_dump(mode="json")
 
 
-def _phases(latest: Manifest, change: Amendment, request: Request, room: sizing.ChainLimits) -> Phases:
+def _phases(latest: Manifest, change: Amendment, request: Request, limits: sizing.ChainLimits) -> Phases:
     """A manifest holds no link speed, so the phases are sized anew only if the request gives one."""
-    if (change.k, change.phases, request.link_mbps) == (latest.outer.k, latest.timing.phases, None):
+    if request.link_mbps is None and change.k == latest.outer.k and change.phases == latest.timing.phases:
         return change.phases
-    footprint, phases = MemoryEstimate.of(latest.model, change.k, latest.outer.gathered), dict(change.phases)
-    if request.link_mbps is not None:
-        phases = {name: phases[name] for name in ("train_blocks", "margin_blocks")} | request.phases
-    link_mbps = ANY_LINK_MBPS if request.link_mbps is None else request.link_mbps
-    return sizing.phases(
-        parse(TimingTable, phases | {"link_mbps": link_mbps}, "the amendment"), footprint, room
-    )
+    table: dict[str, Any] = dict(change.phases)
+    if request.link_mbps is None:
+        table["link_mbps"] = ANY_LINK_MBPS
+    else:
+        table = {name: table[name] for name in ("train_blocks", "margin_blocks")} | request.phases
+        table["link_mbps"] = request.link_mbps
+    estimate = MemoryEstimate.of(latest.model, change.k, latest.outer.gathered)
+    return sizing.phases(parse(TimingTable, table, "the amendment"), estimate, limits)

@@ -1,7 +1,8 @@
-"""All that makes up a run, held in memory, and publishing it to an empty bucket."""
+"""The files that make up a run, and how they are written to the owner's bucket."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from neurons.checkpoint import checkpoint_files
 from neurons.protocol.amendments import Amendments
@@ -11,6 +12,8 @@ from neurons.protocol.run import Run
 from neurons.storage import Store
 from neurons.training.master_params import MasterParams
 from neurons.training.model import Params
+
+PARALLEL_SHARDS = 8  # This many are in memory at once.
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,27 @@ class RunArtifacts:
 
 
 def publish_run(store: Store, artifacts: RunArtifacts, owner: Signer) -> Run:
-    """The manifest goes last, so whoever can read it can read the rest."""
+    """Fill an empty bucket, for nodes that are handed the run. `publish.py` also lets nodes find it on chain."""
     run = Run(artifacts.manifest, store.address)
+    write_shards(store, run, artifacts.shards, artifacts.shards.keys())
     store.write(run.paths.tokenizer, artifacts.tokenizer)
-    for digest, shard in artifacts.shards.items():
-        store.write(run.paths.shard(digest), shard)
-    checkpoint_files.save(store, run.paths, MasterParams(artifacts.params))
-    empty = Amendments(run=run.id, owner=owner.ss58_address, changes=())
-    store.write(run.paths.amendments, sign(empty, owner).data)
-    store.write(run.paths.manifest, artifacts.manifest.data)
+    write_first_model(store, run, artifacts.params)
+    store.write(run.paths.amendments, no_amendments(run, owner).data)
+    # The manifest goes last, so whoever can read it can read the rest.
+    store.write(run.paths.manifest, run.signed.data)
     return run
+
+
+def write_shards(store: Store, run: Run, shards: Mapping[str, bytes], digests: Iterable[str]) -> None:
+    remaining = iter(digests)
+    while group := list(islice(remaining, PARALLEL_SHARDS)):
+        store.map(lambda digest: store.write(run.paths.shard(digest), shards[digest]), group)
+
+
+def write_first_model(store: Store, run: Run, params: Params) -> None:
+    checkpoint_files.save(store, run.paths, MasterParams(params))
+
+
+def no_amendments(run: Run, owner: Signer) -> Signed[Amendments]:
+    """A run starts with an empty list, so that a missing list always means a lost one."""
+    return sign(Amendments(run=run.id, owner=owner.ss58_address, changes=()), owner)

@@ -18,13 +18,14 @@ from neurons.protocol.manifest import Manifest
 from neurons.protocol.run import Run
 from neurons.records.published import PublishedRecords
 from neurons.storage import Store, StoreError
-from neurons.storage.folder import SCHEME, FolderStore
+from neurons.storage.folder import FolderStore
 
 Place = tuple[Store, str]  # a store, and an address that it can read
 
-ASKED = 16  # validators, by stake
-# Apart from a validator's copies, which follow the bucket and so could be replaced by an older list.
-KEPT = "owner"
+MOST_VALIDATORS = 16  # Those with the most stake are asked.
+# The owner's copies have a folder of their own. A validator's copies follow the bucket, so an older list of
+# amendments could replace them.
+OWNERS_FOLDER = "owner"
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Backups:
     """It shows the chain as it was when first asked, so make one for each command."""
 
     finder: RunFinder
-    bucket: Store | None = None  # a dry run has none
-    folder: Path | None = None  # the owner's own under --state-dir
+    bucket: Store | None = None  # A dry run has none.
+    folder: Path | None = None  # the owner's folder under --state-dir
 
     @cached_property
     def block(self) -> int:
@@ -50,7 +51,7 @@ class Backups:
     @cached_property
     def validators(self) -> dict[str, Commitment]:
         every = ((hotkey, post) for hotkey, post in self.posts.items() if post.kind is not Kind.UPDATE)
-        return dict(islice(every, ASKED))
+        return dict(islice(every, MOST_VALIDATORS))
 
     @cached_property
     def places(self) -> list[Place]:
@@ -66,30 +67,30 @@ class Backups:
         ]
 
     def _folders(self) -> list[Place]:
+        """The owner's copies, and those of every node that shares its --state-dir."""
         if self.folder is None:
             return []
         state_dir = self.folder.parent
         nodes = sorted(path.parent.name for path in state_dir.glob("*/runs"))
-        stores = [FolderStore(self.folder, KEPT), *(FolderStore(state_dir, name) for name in nodes)]
+        stores = [FolderStore(self.folder, OWNERS_FOLDER), *(FolderStore(state_dir, name) for name in nodes)]
         return [(store, store.address) for store in stores]
 
     def keep(self, key: str, data: bytes) -> None:
+        """Write the owner's copy in --state-dir, which `kept` reads."""
         if self.folder is None or self.kept(key, len(data) + 1) == data:
             return
         try:
-            FolderStore(self.folder, KEPT).write(key, data)
+            FolderStore(self.folder, OWNERS_FOLDER).write(key, data)
         except StoreError as error:
             raise UserError(
                 f"{error}; make room for the owner's copies, or give another --state-dir"
             ) from error
 
     def kept(self, key: str, limit: int) -> bytes | None:
-        if self.folder is not None:
-            with suppress(StoreError):
-                return FolderStore(self.folder, KEPT).read(
-                    SCHEME + KEPT, key, limit=limit, timeout_s=TIMEOUT_S
-                )
-        return None
+        if self.folder is None:
+            return None
+        store = FolderStore(self.folder, OWNERS_FOLDER)
+        return _read((store, store.address), key, limit)
 
     def in_bucket(self, key: str, limit: int) -> bytes | None:
         """Raises an Outage if the public address does not show what the owner's bucket holds."""
@@ -106,7 +107,7 @@ class Backups:
                 return Run.open(*place, run_id, self.owner).signed
             return None
 
-        # The first place nearly always has it. The rest are asked side by side, since some may not answer.
+        # The first place nearly always has it. The rest are asked in parallel, since some may not answer.
         for places in self.places[:1], self.places[1:]:
             if found := next(filter(None, self.finder.store.map(read, places)), None):
                 return found
@@ -114,17 +115,15 @@ class Backups:
 
     def amendments(self, run: Run) -> Signed[Amendments] | None:
         """The longest list that the owner has signed. Raises an Outage if its own bucket cannot be read."""
-        key, limit = run.paths.amendments, Amendments.MAX_BYTES + 1
-
-        def read(place: Place) -> bytes | None:
-            with suppress(StoreError):
-                return place[0].read(place[1], key, limit=limit, timeout_s=TIMEOUT_S)
-            return None
-
-        own, lists = self.in_bucket(key, limit), []
-        for data in dict.fromkeys(filter(None, [own, *self.finder.store.map(read, self.places)])):
+        key = run.paths.amendments
+        limit = Amendments.MAX_BYTES + 1
+        own = self.in_bucket(key, limit)
+        copies = self.finder.store.map(lambda place: _read(place, key, limit), self.places)
+        lists = []
+        for data in dict.fromkeys(filter(None, [own, *copies])):
             try:
                 signed = read_signed(Amendments, data)
+                # This refuses a list that the owner did not sign for this run.
                 ManifestHistory(run.signed, signed)
             except FormatError as error:
                 if isinstance(error, NewerFormat) and data == own:
@@ -134,7 +133,14 @@ class Backups:
         return max(lists, key=lambda signed: len(signed.doc.changes), default=None)
 
     def revision_in_use(self, run: Run) -> int:
-        """How many amendments there are at least, if the owner validates. A stranger's record could lie."""
+        """The least number of amendments, by the owner's own latest record. Another validator's could lie."""
         own = {self.owner: self.posts[self.owner].address} if self.owner in self.posts else {}
         record = PublishedRecords(self.finder.store, run.id, own).latest_record()
         return record.proposed.revision if record else 0
+
+
+def _read(place: Place, key: str, limit: int) -> bytes | None:
+    store, address = place
+    with suppress(StoreError):
+        return store.read(address, key, limit=limit, timeout_s=TIMEOUT_S)
+    return None

@@ -23,15 +23,17 @@ from neurons.protocol.windows import Phase
 
 PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
 LEAST_LINK_MBPS = 0.001
-# Muon's matrices are the median, and drift less than the tensors that AdamW keeps: honest updates pass 16.
+# This is for hardened v2, which makes no allowance for drift. Under Muon the tensors that AdamW keeps drift
+# further than the median one, so honest updates exceed the default limit.
 MUON_MAX_TENSOR = 64.0
 NORM_SLACK = 1.25  # for weight decay, and for rounding to two bits
 
+# These explain a value that does not match its pattern.
 FORMS = {
     "name": "use up to 64 letters, digits, dots, dashes and underscores",
     "model.checkpoint": "give at least the first 8 digits of its hash",
 }
-# Values that are words of ours, or hex digits. Paths, hotkeys and the run's name keep their case.
+# These values are our own words, or hex digits. Paths, hotkeys and the run's name keep their case.
 CASELESS = {
     "policy",
     "policy.name",
@@ -40,8 +42,8 @@ CASELESS = {
     "inner.optimizer",
     "inner.schedule",
 }
-# Keys of [inner] that would do nothing without another.
-NEEDS = {"momentum": ("optimizer", "muon"), "decay_share": ("schedule", "wsd")}
+# Each of these keys of [inner] would do nothing unless another key had this value.
+DEPENDS_ON = {"momentum": ("optimizer", "muon"), "decay_share": ("schedule", "wsd")}
 
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -49,15 +51,13 @@ Model = TypeVar("Model", bound=BaseModel)
 
 class ModelTable(Frozen):
     architecture: Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")] = "llama"
-    config: dict[str, JsonValue] | None = None  # a new model of these sizes
-    pretrained: str | None = None  # or a Hugging Face name or folder
-    from_run: str | None = None  # or a run's id, ID@ADDRESS, or a folder of its buckets
-    checkpoint: Annotated[str, Field(pattern="^[0-9a-f]{8,64}$")] | None = (
-        None  # of that run; by default its latest
-    )
+    config: dict[str, JsonValue] | None = None  # the sizes of a new model
+    pretrained: str | None = None  # a Hugging Face name or folder
+    from_run: str | None = None  # a run's id, ID@ADDRESS, or a folder of its buckets
+    checkpoint: Annotated[str, Field(pattern="^[0-9a-f]{8,64}$")] | None = None  # by default, the latest
 
     @model_validator(mode="after")
-    def _has_one_origin(self) -> Self:
+    def _has_one_source(self) -> Self:
         if [self.config, self.pretrained, self.from_run].count(None) != 2:
             raise ValueError("give just one of config, pretrained and from_run")
         if self.checkpoint and not self.from_run:
@@ -72,7 +72,7 @@ class FinalTable(Frozen):
 
 class DataTable(Frozen):
     path: str | None = None  # the --out of `gauntlet data prepare`
-    builtin: bool = False  # without a path, use the source of Python's standard library
+    builtin: bool = False  # Without a path, the data is the source of Python's standard library.
     sequence_length: Annotated[int, Field(ge=2, le=2**24)] = 2048  # prepared data has its own
     uids: Whole | None = None  # by default, as many as the subnet has room for
     max_slices: Whole = 1
@@ -81,11 +81,11 @@ class DataTable(Frozen):
 
 class TimingTable(Frozen):
     train_blocks: Phase
-    upload_blocks: Phase | None = None  # these three are by default what the payload and the link need
+    upload_blocks: Phase | None = None  # By default these three fit the payload and the link.
     propose_blocks: Phase | None = None
     vote_blocks: Phase | None = None
     margin_blocks: Annotated[int, Field(ge=1)] = 3
-    link_mbps: Rate = 100.0  # that every node is expected to have
+    link_mbps: Rate = 100.0  # the speed that every node is expected to have
     start_in_blocks: Count = 10
 
 
@@ -98,7 +98,9 @@ class AgreementTable(SyncSpec):
         """One string will do too. A table will not, since its keys lose their letter case."""
         if isinstance(value, dict):
             raise ValueError('write it as ["HOTKEY", "HOTKEY=2"]')
-        return (value,) if isinstance(value, str) else tuple(value) if isinstance(value, list) else value
+        if isinstance(value, str):
+            return (value,)
+        return tuple(value) if isinstance(value, list) else value
 
 
 class RunConfig(Frozen):
@@ -121,7 +123,7 @@ def preset_text(name: str) -> str:
 
 
 def link_speed(mbps: float) -> float:
-    """As given on the command line, so that a refusal names the flag and not a file."""
+    """Check the value of --link-mbps, so that a refusal names the flag and not a file."""
     if not LEAST_LINK_MBPS <= mbps < math.inf:
         raise UserError(f"--link-mbps is {mbps:g}; give megabits a second, from {LEAST_LINK_MBPS:g} up")
     return mbps
@@ -130,31 +132,24 @@ def link_speed(mbps: float) -> float:
 def load(path: Path | None, preset: str | None = None, overrides: Table | None = None) -> RunConfig:
     """A preset, the file over it, and `overrides` over both. Paths in the file are relative to it."""
     table = _read(path) if path else {}
-    named = table.pop("preset", None)
-    if (preset := preset or named) is not None:
-        base = tomllib.loads(preset_text(str(preset)))
-        own = _table(table, "model")
-        if own.get("architecture", "llama") != "llama" or own.keys() & {"pretrained", "from_run"}:
-            del base["model"]  # its sizes are those of a new Llama
-        if "path" in _table(table, "data") | _table(overrides or {}, "data"):
-            del base["data"]["sequence_length"]  # prepared data has its own
-        table = _merged(base, table)
+    in_file = table.pop("preset", None)
     table = _merged(table, overrides or {})
-    if "quorum" in _table(table, "agreement"):
-        raise UserError(
-            f"{path}: agreement.quorum is no longer a setting, since a step needs over half of all the "
-            "voters' weight; remove it, and name the voters in agreement.validators"
-        )
-    if isinstance(table.get("policy"), str):
-        table["policy"] = {"name": table["policy"]}
-    if "architecture" in (own := _table(table, "model")) and not own.keys() & {"pretrained", "from_run"}:
-        own.setdefault("config", {})
-    if isinstance(policy := table.setdefault("policy", {}), dict):
-        if (name := policy.setdefault("name", DEFAULT)) not in list(LATEST):
-            raise UserError(f"{path}: policy.name is {name!r:.60}; choose {' or '.join(LATEST)}")
-        policy.setdefault("version", LATEST[name].version)
-    run = parse(RunConfig, table, source := str(path or "the preset"))
-    for key, (other, value) in NEEDS.items():
+    model = _table(table, "model")
+    is_new_model = not model.keys() & {"pretrained", "from_run"}
+    if is_new_model and "architecture" in model:
+        table["model"] = {"config": {}} | model
+    if (preset := preset or in_file) is not None:
+        base = tomllib.loads(preset_text(str(preset)))
+        if not is_new_model or model.get("architecture", "llama") != "llama":
+            del base["model"]  # A preset's sizes are those of a new Llama.
+        if "path" in _table(table, "data"):
+            del base["data"]["sequence_length"]  # Prepared data has its own.
+        table = _merged(base, table)
+
+    source = str(path or "the preset")
+    policy = table["policy"] = _with_version(table.get("policy", {}), source)
+    run = parse(RunConfig, table, source)
+    for key, (other, value) in DEPENDS_ON.items():
         if key in run.inner.model_fields_set and getattr(run.inner, other) != value:
             raise UserError(
                 f'{source}: inner.{key} needs inner.{other} = "{value}"; set that, or leave it out'
@@ -163,13 +158,13 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
 
 
 def suited(policy: Policy, inner: InnerSpec, outer: OuterSpec, given: Container[str] = ()) -> Policy:
-    """With limits that this run's honest updates stay within, for the parameters that were not `given`."""
-    limits = dict[str, object]()
+    """The policy with limits that this run's honest updates stay within. Those `given` are left as they are."""
+    limits: dict[str, object] = {}
     if inner.optimizer == "muon" and policy.tensor_ratio and not policy.tensor_drift:
         limits["max_tensor"] = MUON_MAX_TENSOR
     if policy.norm_range:
-        # The output rows of tokens that the data lacks move one way in every step, so error feedback
-        # holds all of its windows' worth there. In a small model those rows are much of an update.
+        # The output rows of tokens that the data lacks move the same way in every step, so error feedback
+        # adds up there over as many windows as it remembers. In a small model they are much of an update.
         held = outer.steps if outer.beta == 1 else min(outer.steps, 1 / (1 - outer.beta))
         limits["norm_range"] = policy.norm_range[0], max(policy.norm_range[1], round(NORM_SLACK * held, 1))
     return policy.model_copy(update={name: limit for name, limit in limits.items() if name not in given})
@@ -199,12 +194,28 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
         raise UserError(f"{source}: {key}{given}: {cause[0].lower()}{cause[1:]}") from error
 
 
+def _with_version(policy: Any, source: str) -> Any:
+    """A policy may be given as its name alone, and its version is by default the latest."""
+    if isinstance(policy, str):
+        policy = {"name": policy}
+    if not isinstance(policy, dict):
+        return policy  # `parse` refuses it.
+    name = policy.get("name", DEFAULT)
+    if name not in list(LATEST):
+        raise UserError(f"{source}: policy.name is {name!r:.60}; choose {' or '.join(LATEST)}")
+    return {"name": name, "version": LATEST[name].version} | policy
+
+
 def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:
+    """The keys that the table at this place may have."""
     for part in map(str, place):
         kind = type(VERSIONS[part]) if get_args(kind) else kind.model_fields[part].annotation
-        if NoneType in get_args(kind):  # a table that may be left out
+        if NoneType in get_args(kind):  # The table may be left out.
             kind = get_args(kind)[0]
-    return sorted([*kind.model_fields, *["preset"] * (kind is RunConfig)])
+    keys = list(kind.model_fields)
+    if kind is RunConfig:
+        keys.append("preset")
+    return sorted(keys)
 
 
 def _read(path: Path) -> Table:
@@ -213,17 +224,17 @@ def _read(path: Path) -> Table:
         table = _lowered(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}{_hint(text, str(error))}") from error
-    data, model = _table(table, "data"), _table(table, "model")
-    for part, key in (
-        (data, "path"),
-        (_table(data, "final"), "path"),
-        (model, "pretrained"),
-        (model, "from_run"),
-    ):
-        if isinstance(value := part.get(key), str):
-            # Unlike pathlib's, these two take any text without raising.
-            nearby = path.parent / os.path.expanduser(value)  # noqa: PTH111
-            part[key] = str(nearby) if key == "path" or os.path.isdir(nearby) else value  # noqa: PTH112
+    # Unlike pathlib, os.path takes any text without raising.
+    data = _table(table, "data")
+    for part in data, _table(data, "final"):
+        if isinstance(part.get("path"), str):
+            part["path"] = str(path.parent / os.path.expanduser(part["path"]))  # noqa: PTH111
+    model = _table(table, "model")
+    for key in "pretrained", "from_run":  # Each is a folder if that exists, and otherwise a name.
+        if isinstance(model.get(key), str):
+            folder = path.parent / os.path.expanduser(model[key])  # noqa: PTH111
+            if os.path.isdir(folder):  # noqa: PTH112
+                model[key] = str(folder)
     return table
 
 
@@ -233,7 +244,7 @@ def _lowered(table: Table, path: Path, above: str = "") -> Table:
         place = above + key.lower()
         if key.lower() in lowered:
             raise UserError(f"{path}: {place:.80} is there twice, in different letter case; keep one")
-        if isinstance(value, dict) and place != "model.config":  # whose keys are those of transformers
+        if isinstance(value, dict) and place != "model.config":  # Its keys are those of transformers.
             value = _lowered(value, path, f"{place}.")
         lowered[key.lower()] = value.lower() if place in CASELESS and isinstance(value, str) else value
     return lowered
@@ -243,12 +254,10 @@ def _hint(text: str, error: str) -> str:
     """The parser gives only a place, and a curly quote or a no-break space there looks right."""
     if not (place := re.search(r"line (\d+), column (\d+)", error)):
         return ""
-    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
-    if not rest[:1].isascii():
-        return f"; replace the {unicodedata.name(rest[0], 'character').lower()} there with plain ASCII"
-    if rest.lower().startswith(("true", "false")):
-        return "; write true and false in lower case"
-    return "; put text in quotes" * (error.startswith("Invalid value") and rest[:1].isalpha())
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    if character.isascii():
+        return ""
+    return f"; replace the {unicodedata.name(character, 'character').lower()} there with plain ASCII"
 
 
 def _table(table: Table, name: str) -> Table:
@@ -256,9 +265,8 @@ def _table(table: Table, name: str) -> Table:
 
 
 def _merged(base: Table, over: Table) -> Table:
-    both = {
-        key
-        for key in base.keys() & over.keys()
-        if isinstance(base[key], dict) and isinstance(over[key], dict)
-    }
-    return base | over | {key: _merged(base[key], over[key]) for key in both}
+    merged = base | over
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _merged(base[key], value)
+    return merged

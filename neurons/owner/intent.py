@@ -7,7 +7,7 @@ import sparseloco
 from neurons.common.errors import Outage, UserError
 from neurons.owner import inventory
 from neurons.owner.backups import Backups
-from neurons.owner.current import Current, find_current, why_not_end
+from neurons.owner.current import CurrentRun, find_current, why_not_end
 from neurons.owner.plan import Plan
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import Manifest
@@ -17,14 +17,14 @@ from neurons.training.model import Params
 
 @dataclass(frozen=True)
 class Intent:
-    """It only reads, so a dry run can ask it too."""
+    """It writes nothing, so a dry run can use it too."""
 
     plan: Plan
     backups: Backups
-    replace: bool = False  # the owner allows it to end a run that has not finished
+    replace: bool = False  # whether it may end a run that has not finished
 
     @cached_property
-    def current(self) -> Current | None:
+    def current(self) -> CurrentRun | None:
         return find_current(self.backups)
 
     @cached_property
@@ -44,7 +44,7 @@ class Intent:
     def makes_first_model_of(self, run: Run) -> bool:
         try:
             return self.first_model == run.manifest.first_model
-        except Outage:  # the checkpoint of `model.from_run` is gone
+        except Outage:  # The checkpoint of `model.from_run` is gone.
             return False
 
     @cached_property
@@ -55,10 +55,11 @@ class Intent:
                 return run
         # Another machine or release of torch may make another model from the same seed. A manifest does
         # not tell that from another seed, so we take it for the same run only if that run needs restoring.
-        return next((run for run in self._alike if not self.replace and self._is_damaged(run)), None)
+        return next((run for run in self._alike if not self.replace and self._needs_restoring(run)), None)
 
     @cached_property
-    def ends(self) -> Current | None:
+    def ends(self) -> CurrentRun | None:
+        """The run that publishing the plan would end."""
         if self.current and self.same and self.same.paths.run == self.current.id:
             return None
         return self.current
@@ -86,7 +87,7 @@ class Intent:
             remedy = "To keep or restore it, give the settings that made it"
         return UserError(f"{self.objection}. {remedy}. To end it for good, add --replace")
 
-    def _is_damaged(self, run: Run) -> bool:
+    def _needs_restoring(self, run: Run) -> bool:
         store = self.backups.finder.store
         if self.backups.bucket and self.backups.bucket.address != run.address:
             return True
@@ -94,9 +95,8 @@ class Intent:
             Run.open(store, run.address, run.id, self.backups.owner).refreshed(store)
         except Outage:
             return True
-        bucket = self.backups.bucket
-        losses = inventory.by_listing(run, bucket) if bucket else inventory.by_reading(run, store)
-        return bool(losses.names() or (self.current and self.current.doubt))
+        lost = inventory.lost_files(run, self.backups.bucket, store)
+        return bool(lost.names() or (self.current and self.current.doubt))
 
 
 def describes(plan: Plan, manifest: Manifest, run_id: str) -> bool:

@@ -16,15 +16,15 @@ from neurons.storage import Store
 
 Item = TypeVar("Item")
 
-SAMPLE = 128  # the most training shards, or checkpoint parts, that are tried where there is no listing
-TOKEN_BYTES = 2, 4
+SAMPLE = 128  # Without a listing, at most this many shards are tried, and as many parts of the checkpoint.
+TOKEN_BYTES = (2, 4)
 TOKENIZER_BYTES = 256 * 2**20
 TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
-class Losses:
-    """What is missing or cut short."""
+class LostFiles:
+    """The files that are missing or cut short."""
 
     shards: tuple[str, ...]  # their digests
     tokenizer: bool
@@ -41,10 +41,16 @@ class Losses:
         return names
 
 
-def by_listing(run: Run, bucket: Store) -> Losses:
-    """Every loss, as the owner can see it. Raises StoreError."""
-    paths, data, model = run.paths, run.manifest.data, run.manifest.first_model
-    index_key = paths.checkpoint_index(model)
+def lost_files(run: Run, owners_bucket: Store | None, store: Store) -> LostFiles:
+    """Only the owner can list its bucket, so anyone else reads it through `store`. Raises StoreError."""
+    return by_listing(run, owners_bucket) if owners_bucket else by_reading(run, store)
+
+
+def by_listing(run: Run, bucket: Store) -> LostFiles:
+    """This finds every lost file."""
+    paths = run.paths
+    data = run.manifest.data
+    index_key = paths.checkpoint_index(run.manifest.first_model)
     held = bucket.sizes(paths.folder("data")) | bucket.sizes(paths.tokenizer)
     held |= bucket.sizes(index_key.rpartition("/")[0])
 
@@ -57,16 +63,17 @@ def by_listing(run: Run, bucket: Store) -> Losses:
         return held.get(paths.shard(shard.digest)) in {_size(shard, data, width) for width in TOKEN_BYTES}
 
     parts = _parts(run, read)
-    return Losses(
+    return LostFiles(
         shards=_digests([shard for shard in (*_training(data), *_held_out(data)) if not has_shard(shard)]),
         tokenizer=not _has_tokenizer(run, read),
         first_checkpoint=not parts or any(held.get(key) != size for key, size in parts),
     )
 
 
-def by_reading(run: Run, store: Store) -> Losses:
-    """As anyone can see them through the public address, in a bounded number of reads. Raises StoreError."""
-    data, read = run.manifest.data, partial(_read, store, run)
+def by_reading(run: Run, store: Store) -> LostFiles:
+    """This tries a sample of the files at the public address, so that the number of reads is bounded."""
+    data = run.manifest.data
+    read = partial(_read, store, run)
 
     def reaches(key: str, size: int) -> bool:
         return bool(read(key, 1, start=size - 1))
@@ -81,7 +88,7 @@ def by_reading(run: Run, store: Store) -> Losses:
     shards = [*_held_out(data), *_sample(_training(data))]
     whole = store.map(has_shard, shards)
     parts = _sample(_parts(run, read))
-    return Losses(
+    return LostFiles(
         shards=_digests([shard for shard, is_whole in zip(shards, whole, strict=True) if not is_whole]),
         tokenizer=not _has_tokenizer(run, read),
         first_checkpoint=not parts or not all(store.map(lambda part: reaches(*part), parts)),
@@ -109,7 +116,7 @@ def _size(shard: ShardSpec, data: DataSpec, token_bytes: int) -> int:
 
 
 def _sample(items: list[Item]) -> list[Item]:
-    """The first, the last, and others at random, so that each look covers new ones."""
+    """The first, the last, and others at random, so that each check covers new ones."""
     if len(items) <= SAMPLE:
         return items
     return [items[0], items[-1], *random.sample(items[1:-1], SAMPLE - 2)]

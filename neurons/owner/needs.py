@@ -1,11 +1,11 @@
-"""What each preset asks of a machine. `gauntlet run presets`, the docs and min_compute.yml all use this."""
+"""What each preset asks of a machine. `gauntlet run presets` and min_compute.yml use this."""
 
 from dataclasses import dataclass
 
 from neurons.owner import config, sizing
+from neurons.owner.projection import preset_estimate
 from neurons.protocol.manifest import least_sequences
-from neurons.training import model
-from neurons.training.memory_estimate import MemoryEstimate, default_micro_batch, size
+from neurons.training.memory_estimate import default_micro_batch, size
 
 COLUMNS = (
     "preset",
@@ -41,36 +41,39 @@ class Needs:
 
     @classmethod
     def of(cls, name: str) -> "Needs":
-        preset, room = config.load(None, name), sizing.ChainLimits()
-        spec = model.describe(preset.model.architecture, **preset.model.config or {})
-        footprint = MemoryEstimate.of(spec, preset.outer.k, preset.outer.gathered, preset.inner.optimizer)
-        phases, length = sizing.phases(preset.timing, footprint, room), preset.data.sequence_length
-        tokens, gpu = default_micro_batch(length) * length, name != "tiny"
+        preset = config.load(None, name)
+        limits = sizing.ChainLimits()
+        estimate = preset_estimate(preset)
+        phases = sizing.phases(preset.timing, estimate, limits)
+        length = preset.data.sequence_length
+        tokens = default_micro_batch(length) * length
+        gpu = name != "tiny"
 
         def role(trains: bool) -> RoleNeeds:
             return RoleNeeds(
-                device_bytes=footprint.device_bytes(trains, tokens, bf16=trains and gpu),
-                host_bytes=footprint.host_bytes(trains, preset.policy.scored, gpu),
-                disk_bytes=footprint.disk_bytes(
+                device_bytes=estimate.device_bytes(trains, tokens, bf16=trains and gpu),
+                host_bytes=estimate.host_bytes(trains, preset.policy.scored, gpu),
+                disk_bytes=estimate.disk_bytes(
                     trains, preset.policy.scored, preset.agreement.checkpoint_steps
                 ),
             )
 
-        operations = 6 * footprint.parameters * preset.inner.slice_sequences * length
-        slices = room.max_uids * preset.data.max_slices
+        operations = 6 * estimate.parameters * preset.inner.slice_sequences * length
+        slices = limits.max_uids * preset.data.max_slices
         return cls(
             name=name,
-            parameters=footprint.parameters,
-            payload_bytes=footprint.payload_bytes,
+            parameters=estimate.parameters,
+            payload_bytes=estimate.payload_bytes,
             window_blocks=phases.window_blocks,
             link_mbps=preset.timing.link_mbps,
-            tflops=operations / (phases.training_blocks * room.block_time_s) / 1e12,
+            tflops=operations / (phases.training_blocks * limits.block_time_s) / 1e12,
             least_tokens=least_sequences(slices, preset.inner, preset.policy.sample) * length,
             miner=role(trains=True),
             validator=role(trains=False),
         )
 
     def row(self) -> list[str]:
+        """The cells under COLUMNS."""
         return [
             self.name,
             f"{self.parameters / 1e6:,.1f}M",

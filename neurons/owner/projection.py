@@ -13,11 +13,12 @@ from neurons.training.memory_estimate import MemoryEstimate, default_micro_batch
 DEVICE_BYTES = 80 * 10**9
 MOST_DEVICES = 1024
 TOKEN_BYTES = 4  # at most, in a shard
-SAMPLES = 2  # of each miner that is scored: of this window's data, and of an earlier one's
+SAMPLES = 2  # A miner is scored on a sample of this window's data, and on one of an earlier window's.
+COLUMNS = ("Mbps", "blocks", "computing", "at best", "miner up / down", "validator up / down", "checkpoint")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Role:
+class RoleCost:
     up_bytes: int  # a window, at most
     down_bytes: int
     memory_bytes: int  # if it were on one device
@@ -29,7 +30,7 @@ class Role:
     def hardware(self) -> str:
         if self.devices is None:
             return f"no number of {DEVICE_BYTES / 1e9:.0f} GB devices"
-        option = " with --activation-checkpointing" * self.activation_checkpointing
+        option = " with --activation-checkpointing" if self.activation_checkpointing else ""
         return f"{self.devices} x {DEVICE_BYTES / 1e9:.0f} GB{option}"
 
 
@@ -42,18 +43,21 @@ class Projection:
     best_computing_share: float  # if the train phase took all that the longest window leaves
     checkpoint_bytes: int  # that a validator uploads besides, every `checkpoint_steps` steps
     checkpoint_s: float
-    miner: Role
-    validator: Role
+    miner: RoleCost
+    validator: RoleCost
 
     @classmethod
     def of(
-        cls, run: RunConfig, footprint: MemoryEstimate, phases: Phases, sequence_length: int, uids: int
+        cls, run: RunConfig, estimate: MemoryEstimate, phases: Phases, sequence_length: int, uids: int
     ) -> "Projection":
-        upload, row = PREFIX_BYTES + footprint.payload_bytes, TOKEN_BYTES * sequence_length
-        gathered, scored = min(run.outer.gathered, uids), min(run.policy.scored, uids)
-        held = min(gathered + scored, uids) * upload  # the two sets may have nobody in common
-        samples = (1 + SAMPLES * scored) * run.policy.sample * row
-        role = partial(_role, footprint, default_micro_batch(sequence_length) * sequence_length, scored)
+        update_bytes = PREFIX_BYTES + estimate.payload_bytes
+        sequence_bytes = TOKEN_BYTES * sequence_length
+        gathered = min(run.outer.gathered, uids)
+        scored = min(run.policy.scored, uids)
+        # The gathered and the scored miners may have nobody in common.
+        mirrored_bytes = min(gathered + scored, uids) * update_bytes
+        sample_bytes = (1 + SAMPLES * scored) * run.policy.sample * sequence_bytes
+        role = partial(_role_cost, estimate, default_micro_batch(sequence_length) * sequence_length, scored)
         idle_blocks = phases.window_blocks - phases.training_blocks
         return cls(
             link_mbps=run.timing.link_mbps,
@@ -61,33 +65,38 @@ class Projection:
             fits=phases.window_blocks <= sizing.LONGEST_WINDOW_BLOCKS,
             computing_share=phases.training_blocks / phases.window_blocks,
             best_computing_share=max(1 - idle_blocks / sizing.LONGEST_WINDOW_BLOCKS, 0.0),
-            checkpoint_bytes=footprint.model_bytes,
-            checkpoint_s=8 * footprint.model_bytes / (run.timing.link_mbps * 1e6),
-            miner=role(True, upload, gathered * upload + run.inner.slice_sequences * row),
-            validator=role(False, held, held + uids * PREFIX_BYTES + samples),
+            checkpoint_bytes=estimate.model_bytes,
+            checkpoint_s=8 * estimate.model_bytes / (run.timing.link_mbps * 1e6),
+            miner=role(
+                trains=True,
+                up=update_bytes,
+                down=gathered * update_bytes + run.inner.slice_sequences * sequence_bytes,
+            ),
+            validator=role(
+                trains=False, up=mirrored_bytes, down=mirrored_bytes + uids * PREFIX_BYTES + sample_bytes
+            ),
         )
 
     @classmethod
     def of_preset(cls, name: str, link_mbps: float) -> "Projection":
-        """On a new subnet that is full. Unlike `run create`, it takes a window that is too long."""
-        run, room = config.load(None, name, {"timing": {"link_mbps": link_mbps}}), sizing.ChainLimits()
-        spec = model.describe(run.model.architecture, **run.model.config or {})
-        footprint, timing = (
-            MemoryEstimate.of(spec, run.outer.k, run.outer.gathered, run.inner.optimizer),
-            run.timing,
-        )
-        least = sizing.least_phases(footprint, link_mbps, room.block_time_s)
-        # Unchecked, since a slow link can ask for a longer phase than a manifest holds.
+        """The cost on a new subnet that is full. Unlike `run create`, it accepts a window that is too long."""
+        run = config.load(None, name, {"timing": {"link_mbps": link_mbps}})
+        limits = sizing.ChainLimits()
+        estimate = preset_estimate(run)
+        least = sizing.least_phases(estimate, link_mbps, limits.block_time_s)
+        # They are not validated, since a slow link can ask for a longer phase than a manifest holds.
         phases = Phases.model_construct(
-            None, train_blocks=timing.train_blocks, margin_blocks=timing.margin_blocks, **least
+            None, train_blocks=run.timing.train_blocks, margin_blocks=run.timing.margin_blocks, **least
         )
-        return cls.of(run, footprint, phases, run.data.sequence_length, room.max_uids)
+        return cls.of(run, estimate, phases, run.data.sequence_length, limits.max_uids)
 
     def row(self) -> list[str]:
-        """Under COLUMNS."""
+        """The cells under COLUMNS."""
         return [
             f"{self.link_mbps:,g}",
-            f"{self.window_blocks}{f', over {sizing.LONGEST_WINDOW_BLOCKS}' * (not self.fits)}",
+            str(self.window_blocks)
+            if self.fits
+            else f"{self.window_blocks}, over {sizing.LONGEST_WINDOW_BLOCKS}",
             f"{self.computing_share:.0%}" if self.fits else "cannot run",
             f"{self.best_computing_share:.0%}",
             *(f"{size(r.up_bytes)} / {size(r.down_bytes)}" for r in (self.miner, self.validator)),
@@ -95,23 +104,29 @@ class Projection:
         ]
 
 
-COLUMNS = ("Mbps", "blocks", "computing", "at best", "miner up / down", "validator up / down", "checkpoint")
+def preset_estimate(preset: RunConfig) -> MemoryEstimate:
+    spec = model.describe(preset.model.architecture, **preset.model.config or {})
+    return MemoryEstimate.of(spec, preset.outer.k, preset.outer.gathered, preset.inner.optimizer)
 
 
-def _role(footprint: MemoryEstimate, tokens: int, scored: int, trains: bool, up: int, down: int) -> Role:
-    # As `--precision auto` chooses on a GPU.
-    on_each = partial(footprint.device_bytes, trains, tokens, trains)
-    ways = ((ranks, again) for ranks in range(1, MOST_DEVICES + 1) for again in (False, True))
-    devices, checkpointed = next(
-        ((ranks, again) for ranks, again in ways if on_each(ranks, checkpointed=again) <= DEVICE_BYTES),
-        (None, True),
+def _role_cost(
+    estimate: MemoryEstimate, tokens: int, scored: int, trains: bool, up: int, down: int
+) -> RoleCost:
+    # On a GPU, `--precision auto` gives bf16 only to a miner.
+    on_each = partial(estimate.device_bytes, trains, tokens, bf16=trains)
+    fitting = (
+        (ranks, checkpointed)
+        for ranks in range(1, MOST_DEVICES + 1)
+        for checkpointed in (False, True)
+        if on_each(ranks=ranks, checkpointed=checkpointed) <= DEVICE_BYTES
     )
-    return Role(
+    devices, checkpointed = next(fitting, (None, True))
+    return RoleCost(
         up_bytes=up,
         down_bytes=down,
         memory_bytes=on_each(),
         devices=devices,
         activation_checkpointing=checkpointed,
-        device_bytes=on_each(devices or MOST_DEVICES, checkpointed=checkpointed),
-        host_bytes=footprint.host_bytes(trains, scored, gpu=True, ranks=devices or MOST_DEVICES),
+        device_bytes=on_each(ranks=devices or MOST_DEVICES, checkpointed=checkpointed),
+        host_bytes=estimate.host_bytes(trains, scored, gpu=True, ranks=devices or MOST_DEVICES),
     )

@@ -1,18 +1,17 @@
-"""Putting a run where nodes find it, or back after a loss. It can be stopped at any point, and run again."""
+"""Publishes a run where nodes find it, or restores its lost files. It can be stopped at any point and run again."""
 
 import dataclasses
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from neurons import protocol
 from neurons.chain import posting
 from neurons.checkpoint import checkpoint_files
 from neurons.common.errors import FormatError, UserError
-from neurons.owner import inventory
+from neurons.owner import artifacts, inventory
 from neurons.owner.backups import Backups
 from neurons.owner.current import LIVE_VOTE_BLOCKS
 from neurons.owner.intent import Intent, describes
@@ -29,23 +28,22 @@ from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.storage import Store
 from neurons.storage.fetch import NotFound
 from neurons.training import model
-from neurons.training.master_params import MasterParams
+from neurons.training.model import Params
 
-SIDE_BY_SIDE = 8  # shards in memory at once
-HELLO_BLOCKS = 16  # in which the commitment may land
+HELLO_BLOCKS = 16  # The owner's commitment may take this long to get into a block.
 
 
 @dataclass(frozen=True)
 class Published:
     run: Run
-    is_new: bool  # nodes could not find it before
+    is_new: bool  # whether nodes could not find it before
     written: list[str]  # in words, what the bucket lacked
-    committed: bool  # the bucket was named on chain just now
+    committed: bool  # whether the bucket was named on chain just now
     replaced: str | None  # the start of the id of the run that it follows
 
     @property
     def was_current(self) -> bool:
-        """Nothing had to be done."""
+        """Whether nothing had to be done."""
         return not self.written and not self.committed
 
 
@@ -55,7 +53,7 @@ class Publisher:
     bucket: Store
     key: Signer
     progress: Callable[[list[str]], Iterable[str]] = iter  # wraps the digests of the shards to upload
-    folder: Path | None = None  # the owner's own under --state-dir
+    folder: Path | None = None  # the owner's folder under --state-dir
     sleep: Callable[[float], None] = time.sleep
 
     def publish(self, plan: Plan, replace: bool = False) -> Published:
@@ -70,10 +68,15 @@ class Publisher:
         backups.keep(run.paths.manifest, run.signed.data)
         backups.keep(run.paths.amendments, run.amendments.data)
 
-        losses = inventory.by_listing(run, self.bucket)
-        self._upload_data(run, plan, losses)
-        lacks_model = losses.first_checkpoint and not self._upload_first_model(run, intent)
-        written = (dataclasses.replace(losses, first_checkpoint=False) if lacks_model else losses).names()
+        lost = inventory.by_listing(run, self.bucket)
+        artifacts.write_shards(self.bucket, run, plan.shards, self.progress(list(lost.shards)))
+        if lost.tokenizer:
+            self.bucket.write(run.paths.tokenizer, plan.tokenizer)
+        params = _first_model(run, intent) if lost.first_checkpoint else None
+        if params:
+            artifacts.write_first_model(self.bucket, run, params)
+        written = dataclasses.replace(lost, first_checkpoint=bool(params)).names()
+
         # The manifest and the pointer go last, so whoever can read them can read the rest.
         for name, key, data in (
             ("the amendments", run.paths.amendments, run.amendments.data),
@@ -92,7 +95,8 @@ class Publisher:
         if replaced:
             self.bucket.write(RunPaths(replaced).replaced, run.id.encode())
             backups.keep(RunPaths(replaced).replaced, run.id.encode())
-        if lacks_model:  # told last, since nodes that have a later checkpoint can go on without it
+        # This is reported last, since nodes that have a later checkpoint can go on without the first.
+        if lost.first_checkpoint and not params:
             raise _no_first_model(run, written)
         is_new = intent.same is None or backups.owner not in backups.posts
         return Published(run, is_new, written, committed, replaced)
@@ -111,18 +115,19 @@ class Publisher:
     def _run(self, intent: Intent) -> Run:
         """The run in our bucket, with all its amendments."""
         backups = intent.backups
-        run = Run(intent.same.signed if intent.same else self._draft(intent), self.bucket.address)
-        if intent.same is None and (
-            self.bucket.sizes(run.paths.replaced) or backups.kept(run.paths.replaced, 1)
-        ):
-            raise UserError(
-                f"these settings made the earlier run {run.paths.run}; give another --name to start afresh, "
-                "or use model.from_run to go on from its checkpoint"
-            )
-        amendments = intent.same.amendments if intent.same else backups.amendments(run)
-        if amendments is None and intent.same is None and not self.bucket.sizes(run.paths.manifest):
-            # Present from the start, so that a missing list always means a lost one.
-            amendments = sign(Amendments(run=run.id, owner=self.key.ss58_address, changes=()), self.key)
+        if intent.same:
+            run = Run(intent.same.signed, self.bucket.address)
+            amendments = intent.same.amendments
+        else:
+            run = Run(self._new_manifest(intent), self.bucket.address)
+            if self.bucket.sizes(run.paths.replaced) or backups.kept(run.paths.replaced, 1):
+                raise UserError(
+                    f"these settings made the earlier run {run.paths.run}; give another --name to start "
+                    "afresh, or use model.from_run to go on from its checkpoint"
+                )
+            amendments = backups.amendments(run)
+            if amendments is None and not self.bucket.sizes(run.paths.manifest):
+                amendments = artifacts.no_amendments(run, self.key)
         if (
             amendments is None
             or _is_cut_from_longer(backups.in_bucket(run.paths.amendments, Amendments.MAX_BYTES), amendments)
@@ -135,9 +140,11 @@ class Publisher:
             )
         return dataclasses.replace(run, amendments=amendments)
 
-    def _draft(self, intent: Intent) -> Signed[Manifest]:
-        """The same plan gives the same run, so a second try resumes the upload and restarts nobody."""
-        plan, owner, first_model = intent.plan, self.key.ss58_address, intent.first_model
+    def _new_manifest(self, intent: Intent) -> Signed[Manifest]:
+        """A draft of it stays in the bucket, so that a second try has the same run id and resumes the upload."""
+        plan = intent.plan
+        owner = self.key.ss58_address
+        first_model = intent.first_model
         subnet = self.finder.pointer_key.removesuffix(".json")
         key = f"{subnet}/drafts/{sha256(plan.manifest(owner, first_model, 0).encode())}.json"
         with suppress(FormatError):
@@ -146,12 +153,12 @@ class Publisher:
             if ours and describes(plan, earlier.doc, earlier.digest):
                 return earlier
         last = intent.current.run if intent.current else None
-        start = self._free_from(last) + plan.config.timing.start_in_blocks
+        start = self._earliest_start(last) + plan.config.timing.start_in_blocks
         manifest = sign(plan.manifest(owner, first_model, start), self.key)
         self.bucket.write(key, manifest.data)
         return manifest
 
-    def _free_from(self, last: Run | None) -> int:
+    def _earliest_start(self, last: Run | None) -> int:
         """Nodes see a new run within half a window, and first finish the window that they are in then."""
         head = self.finder.chain.head()
         if last is None:
@@ -159,30 +166,6 @@ class Publisher:
         timing = last.at(last.manifests.at(head).number).manifest.timing
         seen = head + timing.window_blocks // 2 + FINALITY_BLOCKS
         return last.manifests.at(seen).close if seen >= last.manifests.window(0).open else head
-
-    def _upload_data(self, run: Run, plan: Plan, losses: inventory.Losses) -> None:
-        digests = iter(self.progress(list(losses.shards)))
-        while group := list(islice(digests, SIDE_BY_SIDE)):
-            self.bucket.map(
-                lambda digest: self.bucket.write(run.paths.shard(digest), plan.shards[digest]), group
-            )
-        if losses.tokenizer:
-            self.bucket.write(run.paths.tokenizer, plan.tokenizer)
-
-    def _upload_first_model(self, run: Run, intent: Intent) -> bool:
-        """False if it can be neither made again nor found."""
-        if intent.makes_first_model_of(run):
-            checkpoint_files.save(self.bucket, run.paths, MasterParams(intent.params))
-            return True
-        like = model.parameters(model.build(run.manifest.model, "meta"))
-        for store, address in intent.backups.places:
-            with suppress(NotFound):
-                params = checkpoint_files.read(
-                    checkpoint_files.Source(store, address), run.paths, run.manifest.first_model, like
-                )
-                checkpoint_files.save(self.bucket, run.paths, MasterParams(params))
-                return True
-        return False
 
     def _pointer_to(self, run: Run, backups: Backups) -> Signed[Pointer] | None:
         """The pointer in our bucket, if it leads to this run."""
@@ -208,18 +191,31 @@ class Publisher:
         return signed
 
     def _name_on_chain(self, run: Run, backups: Backups) -> bool:
-        """False if the owner's commitment leads to our bucket already."""
-        chain, address = self.finder.chain, self.bucket.address
+        """Returns False if the owner's commitment names our bucket already."""
+        chain = self.finder.chain
+        address = self.bucket.address
         post = backups.posts.get(backups.owner)
         if post and post.address == address:
             return False
-        if post and post.run == run.paths.run:  # it may be a vote, which must stand
+        if post and post.run == run.paths.run:  # It may be a vote, which must stand.
             data = dataclasses.replace(post, address=address).encode()
         else:
             data = run.commitment(Kind.HELLO, run.manifests.window(0), NO_DIGEST, address)
         for _ in posting.post(chain, data, expires=chain.head() + HELLO_BLOCKS):
             self.sleep(chain.block_time_s)
         return True
+
+
+def _first_model(run: Run, intent: Intent) -> Params | None:
+    """Make the run's first model again, or else look for a copy of it."""
+    if intent.makes_first_model_of(run):
+        return intent.params
+    like = model.parameters(model.build(run.manifest.model, "meta"))
+    for store, address in intent.backups.places:
+        with suppress(NotFound):
+            source = checkpoint_files.Source(store, address)
+            return checkpoint_files.read(source, run.paths, run.manifest.first_model, like)
+    return None
 
 
 def _is_cut_from_longer(held: bytes | None, amendments: Signed[Amendments]) -> bool:

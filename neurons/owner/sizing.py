@@ -1,4 +1,4 @@
-"""Whether a window fits the chain and the links, and a corpus the miners."""
+"""Sizes a window's phases for the chain and the links, and checks that the data is enough for the miners."""
 
 import math
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from neurons.protocol.manifest import DataSpec, InnerSpec, least_sequences
 from neurons.protocol.windows import FINALITY_BLOCKS, Phases, writes_an_epoch
 from neurons.training.memory_estimate import MemoryEstimate, size
 
-KEPT_BLOCKS = 256  # of state, on a node that is not an archive
-LONGEST_WINDOW_BLOCKS = KEPT_BLOCKS - 16  # a window reads the state at its open until its close is final
+KEPT_BLOCKS = 256  # A chain node that is not an archive keeps the state of this many blocks.
+LONGEST_WINDOW_BLOCKS = KEPT_BLOCKS - 16  # The state at a window's open is read until its close is final.
 SLACK_BLOCKS = 3  # for reading the chain at a public endpoint's rate, and for finality that is late
-COMMITMENT_BYTES = 256  # with room for an address that holds an R2 endpoint and a read-only key
-FAST_BLOCK_S = 0.5  # with shorter blocks, phases that are counted in blocks leave no time for their work
+COMMITMENT_BYTES = 256  # This has room for an address that holds an R2 endpoint and a read-only key.
+FAST_BLOCK_S = 0.5  # With shorter blocks, the usual phases leave no time for their work.
 LEAST_WORK_S = 3.0  # for each phase and for the margin, on such a chain
 LEAST_TRAINING_S = 10.0
 SLOWER_CHAIN = "start the chain with blocks of 12 s (the subtensor-localnet image takes the argument False)"
@@ -42,28 +42,29 @@ class ChainLimits:
         )
 
 
-def least_phases(footprint: MemoryEstimate, link_mbps: float, block_time_s: float) -> dict[str, int]:
-    """Each phase begins with the wait for finality."""
-    one = footprint.payload_bytes * 8 / (link_mbps * 1e6) / block_time_s
+def least_phases(estimate: MemoryEstimate, link_mbps: float, block_time_s: float) -> dict[str, int]:
+    """The shortest phases that fit the payloads. Each begins with the wait for finality."""
+    payload_blocks = estimate.payload_bytes * 8 / (link_mbps * 1e6) / block_time_s
     return {
-        "upload_blocks": FINALITY_BLOCKS + math.ceil(2 * one),
-        # The gather set is downloaded side by side, and a download may take a quarter of the phase.
-        "propose_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(4 * footprint.gathered * one),
+        "upload_blocks": FINALITY_BLOCKS + math.ceil(2 * payload_blocks),
+        # The gather set is downloaded in parallel, and a download may take a quarter of the phase.
+        "propose_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(4 * estimate.gathered * payload_blocks),
         # A validator may still have to fetch another's choice. Then its vote must get into a block.
-        "vote_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(footprint.gathered * one),
+        "vote_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(estimate.gathered * payload_blocks),
     }
 
 
-def phases(timing: TimingTable, footprint: MemoryEstimate, room: ChainLimits) -> Phases:
-    chosen, needed = {}, least_phases(footprint, timing.link_mbps, room.block_time_s)
-    if room.block_time_s < FAST_BLOCK_S:
-        needed = _fit_fast_blocks(timing, needed, room.block_time_s)
+def phases(timing: TimingTable, estimate: MemoryEstimate, limits: ChainLimits) -> Phases:
+    chosen = {}
+    needed = least_phases(estimate, timing.link_mbps, limits.block_time_s)
+    if limits.block_time_s < FAST_BLOCK_S:
+        needed = _fit_fast_blocks(timing, needed, limits.block_time_s)
     for name, least in needed.items():
         chosen[name] = getattr(timing, name) or least
         if chosen[name] < least or least > LONGEST_WINDOW_BLOCKS:
             raise UserError(
-                f"{name} is {min(chosen[name], LONGEST_WINDOW_BLOCKS)}, but {footprint.gathered} payloads of "
-                f"{size(footprint.payload_bytes)} need {least} at {timing.link_mbps:g} Mbps; "
+                f"{name} is {min(chosen[name], LONGEST_WINDOW_BLOCKS)}, but {estimate.gathered} payloads of "
+                f"{size(estimate.payload_bytes)} need {least} at {timing.link_mbps:g} Mbps; "
                 "lengthen the phase, lower k, or expect a faster link"
             )
     result = Phases(train_blocks=timing.train_blocks, margin_blocks=timing.margin_blocks, **chosen)
@@ -72,14 +73,14 @@ def phases(timing: TimingTable, footprint: MemoryEstimate, room: ChainLimits) ->
             f"train_blocks is {timing.train_blocks}, which leaves no time to train: finality takes "
             f"{FINALITY_BLOCKS} blocks, and margin_blocks is {timing.margin_blocks}"
         )
-    _check_length(result.window_blocks, room)
+    _check_length(result.window_blocks, limits)
     return result
 
 
-def check_data(data: DataSpec, inner: InnerSpec, sample: int, room: ChainLimits) -> None:
-    if data.uids < room.registered:
+def check_data(data: DataSpec, inner: InnerSpec, sample: int, limits: ChainLimits) -> None:
+    if data.uids < limits.registered:
         raise UserError(
-            f"data.uids is {data.uids}, but {room.registered} hotkeys are registered, and each needs data of "
+            f"data.uids is {data.uids}, but {limits.registered} hotkeys are registered, and each needs data of "
             "its own; raise it, or leave it out"
         )
     needed = least_sequences(data.uids * data.max_slices, inner, sample)
@@ -88,12 +89,12 @@ def check_data(data: DataSpec, inner: InnerSpec, sample: int, room: ChainLimits)
             raise UserError(
                 f"there is too little {name} for the miners: {part.sequences:,} sequences, where a window "
                 f"needs {needed:,} ({data.uids} uids x {data.max_slices} slices x {inner.steps} steps x "
-                f"batch {inner.batch}, and a control sample); add data, or lower one of those"
+                f"batch {inner.batch}, and a random sample); add data, or lower one of those"
             )
 
 
 def fast_phases(block_time_s: float, margin_blocks: int = 1) -> dict[str, int]:
-    """The least that leave time for their work on a chain with fast blocks, whatever the payload."""
+    """The shortest phases that leave time for their work on a chain with fast blocks, whatever the payload."""
     work = math.ceil(LEAST_WORK_S / block_time_s)
     margin = max(margin_blocks, work)
     train = FINALITY_BLOCKS + math.ceil(LEAST_TRAINING_S / block_time_s) + margin
@@ -102,7 +103,7 @@ def fast_phases(block_time_s: float, margin_blocks: int = 1) -> dict[str, int]:
 
 
 def _fit_fast_blocks(timing: TimingTable, needed: dict[str, int], block_time_s: float) -> dict[str, int]:
-    """Longer phases than the payloads need. Raises UserError with the settings that would do."""
+    """Lengthen the `needed` phases for fast blocks. Raises UserError with the settings that would do."""
     least = fast_phases(block_time_s, timing.margin_blocks)
     needed = {name: max(blocks, least[name]) for name, blocks in needed.items()}
     least |= needed
@@ -114,18 +115,18 @@ def _fit_fast_blocks(timing: TimingTable, needed: dict[str, int], block_time_s: 
     return needed
 
 
-def _check_length(blocks: int, room: ChainLimits) -> None:
+def _check_length(blocks: int, limits: ChainLimits) -> None:
     if blocks > LONGEST_WINDOW_BLOCKS:
         raise UserError(
             f"a window of {blocks} blocks is too long: chain nodes prune state after {KEPT_BLOCKS} blocks, "
             f"so keep it to {LONGEST_WINDOW_BLOCKS}"
         )
-    allowed = room.budget_bytes // COMMITMENT_BYTES
-    if writes_an_epoch(room.tempo_blocks, blocks) > allowed:
-        least = math.ceil(room.tempo_blocks / max(allowed - 1, 1))
+    allowed = limits.budget_bytes // COMMITMENT_BYTES
+    if writes_an_epoch(limits.tempo_blocks, blocks) > allowed:
+        least = math.ceil(limits.tempo_blocks / max(allowed - 1, 1))
         remedy = f"lengthen it to {least}" if least <= LONGEST_WINDOW_BLOCKS else "shorten the subnet's tempo"
         raise UserError(
             f"a window of {blocks} blocks is too short for the chain's budget: a hotkey may commit "
-            f"{room.budget_bytes:,} bytes in an epoch of {room.tempo_blocks} blocks, which is {allowed} "
+            f"{limits.budget_bytes:,} bytes in an epoch of {limits.tempo_blocks} blocks, which is {allowed} "
             f"writes with one to spare; {remedy}"
         )

@@ -14,21 +14,21 @@ BY_STAKE = "stake"
 
 
 def choose(texts: Iterable[str], source: str, graph: Metagraph | None) -> dict[str, int]:
-    """From the word `stake`, or from entries with commas or spaces between them."""
+    """The voters and their weights, from the word `stake` or from entries between commas or spaces."""
     entries = re.sub(r"\s*=\s*", "=", " ".join(texts)).replace(",", " ").split()
     if [entry.lower() for entry in entries] == [BY_STAKE]:
         if graph is None:
             raise UserError(f'{source} is "{BY_STAKE}", which needs the subnet; give --network and --netuid')
-        return by_stake(graph)
-    voters = parse(entries, source)
+        return _by_stake(graph)
+    voters = _parse(entries, source)
     if graph:
-        require_registered(voters, graph)
+        _require_registered(voters, graph)
     return voters
 
 
-def parse(entries: Iterable[str], source: str) -> dict[str, int]:
+def _parse(entries: Iterable[str], source: str) -> dict[str, int]:
     """Each entry is HOTKEY, which has a weight of 1, or HOTKEY=WEIGHT."""
-    voters = dict[str, int]()
+    voters: dict[str, int] = {}
     for entry in entries:
         hotkey, weighted, weight = entry.partition("=")
         if not is_valid_ss58_address(hotkey):
@@ -47,7 +47,7 @@ def parse(entries: Iterable[str], source: str) -> dict[str, int]:
     return voters
 
 
-def by_stake(graph: Metagraph) -> dict[str, int]:
+def _by_stake(graph: Metagraph) -> dict[str, int]:
     """Every hotkey with a permit, weighted by its stake now."""
     staked = sorted((n for n in graph.neurons.values() if n.permit and n.stake), key=lambda n: -n.stake)
     if not staked:
@@ -55,7 +55,7 @@ def by_stake(graph: Metagraph) -> dict[str, int]:
     return {neuron.hotkey: neuron.stake for neuron in staked[:MAX_VOTERS]}
 
 
-def require_registered(voters: Mapping[str, int], graph: Metagraph) -> None:
+def _require_registered(voters: Mapping[str, int], graph: Metagraph) -> None:
     """Only a registered hotkey can write its vote on chain."""
     if not is_majority(graph.neurons, voters):
         missing = ", ".join(hotkey for hotkey in voters if hotkey not in graph.neurons)

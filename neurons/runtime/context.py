@@ -1,10 +1,10 @@
-"""From settings to the things that they name. Each is opened when it is first used."""
+"""The wallet, chain, bucket and run that a node's settings name. Each is opened when it is first used."""
 
 import os
 import shlex
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -26,7 +26,7 @@ from neurons.training.ranks import Ranks
 if TYPE_CHECKING:
     from neurons.training.devices import DeviceConfig
 
-NAME_CHARACTERS = 8  # of a hotkey, to name its folder in a bucket and on disk
+NAME_CHARACTERS = 8  # This much of a hotkey names its folder, in a bucket and on disk.
 PUBLIC_RPC_RATE = 1.0  # requests a second
 
 
@@ -61,7 +61,7 @@ class NodeContext:
         return self.settings.netuid
 
     def require_subnet(self) -> tuple[str, int]:
-        """So that a missing network is told before a missing wallet."""
+        """Commands call this first, so that a missing network is reported before a missing wallet."""
         return self.network, self.netuid
 
     @cached_property
@@ -75,25 +75,7 @@ class NodeContext:
     @cached_property
     def key(self) -> Keypair:
         """The hotkey. The coldkey is never opened."""
-        file = self.wallet.hotkey_file
-        try:
-            return hotkey_file.read(file)
-        except (FileNotFoundError, NotADirectoryError) as error:
-            raise UserError(
-                f"there is no hotkey at {file.path}; check --wallet, --wallet-hotkey and --wallet-path, "
-                f"or make one: {self.btcli('wallet new-hotkey', chain=False)}"
-            ) from error
-        except OSError as error:
-            raise UserError(f"cannot read the hotkey at {file.path}; check its permissions") from error
-        except hotkey_file.NewerScheme as error:
-            raise UserError(
-                f"the hotkey at {file.path} has key scheme {error}, which is newer than this release; other "
-                "nodes verify only sr25519 and ed25519, so make and register a hotkey of one of those: "
-                f"{self.btcli('wallet new-hotkey --crypto-type sr25519', chain=False)}"
-            ) from error
-        except hotkey_file.Damaged as error:
-            remedy = f"restore it: {self.btcli('wallet regen-hotkey', chain=False)}"
-            raise UserError(f"cannot open the hotkey at {file.path}; {remedy}") from error
+        return hotkey_file.read(self.wallet.hotkey_file, partial(self.btcli, chain=False))
 
     @property
     def hotkey(self) -> str:
@@ -102,7 +84,8 @@ class NodeContext:
     @cached_property
     def chain(self) -> SdkChain:
         """It signs with the hotkey if that was opened first, and otherwise only reads."""
-        key, rate = self.__dict__.get("key"), self.settings.rpc_rate
+        key = self.__dict__.get("key")
+        rate = self.settings.rpc_rate
         if rate is None and not Endpoint.of(self.network).is_loopback:
             rate = PUBLIC_RPC_RATE
         chain = SdkChain(self.network, self.netuid, key, requests_per_s=rate or None)
@@ -125,10 +108,12 @@ class NodeContext:
 
     @cached_property
     def bucket(self) -> S3Store:
-        """Under a folder of this hotkey's own, so that several can share one bucket."""
+        """Each hotkey writes under a folder of its own, so that several can share one bucket."""
         settings = self.settings
         if not settings.bucket:
-            raise UserError("no bucket is named; set GAUNTLET_BUCKET and its keys, as docs/buckets.md shows")
+            raise UserError(
+                "no bucket is named; set GAUNTLET_BUCKET and its keys, as docs/run-a-node.md shows"
+            )
         keys = {field: self.keys.get(variable, "").strip() for field, variable in KEY_VARIABLES.items()}
         described = BucketSettings(
             name=settings.bucket,
@@ -177,14 +162,8 @@ class NodeContext:
 
     def btcli(self, command: str, chain: bool = True) -> str:
         """A command for the operator to paste. A private endpoint may hold a token, so none is quoted."""
-        words = [
-            "btcli",
-            *command.split(),
-            "--wallet",
-            self.wallet.name,
-            "--wallet-hotkey",
-            self.wallet.hotkey_str,
-        ]
+        words = ["btcli", *command.split()]
+        words += ["--wallet", self.wallet.name, "--wallet-hotkey", self.wallet.hotkey_str]
         if self.settings.wallet_path != Settings.wallet_path:
             words += ["--wallet-path", str(self.settings.wallet_path)]
         if chain:

@@ -1,4 +1,4 @@
-"""The driver in real time: waiting for blocks, and watching the subnet meanwhile."""
+"""Runs a node in real time: it waits for the blocks that the node yields, and watches the subnet meanwhile."""
 
 import gc
 import time
@@ -18,7 +18,10 @@ from neurons.protocol.windows import STALLED_BLOCKS
 from neurons.records.verifier import Mismatch
 
 POLLS_A_BLOCK = 4  # once the awaited block is near
-TIDY_BLOCKS = 2  # the least wait that leaves time for it
+LONGEST_PAUSE_BLOCKS = 4.0
+STALLED_PAUSE_BLOCKS = 0.5  # Finality jumps far when a stall ends, so it is polled more often during one.
+REPEAT_WARNING_BLOCKS = 5 * STALLED_BLOCKS
+MAINTENANCE_BLOCKS = 2  # A shorter wait leaves no time for maintenance.
 RETRY_S = 3.0
 
 
@@ -32,17 +35,20 @@ class Driver:
         pinned: str | None = None,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self.finder, self.chain = finder, finder.chain
-        self.build, self.pinned, self.sleep = build, pinned, sleep
-        self._next: Run | None = None
-        self._pointer_block = 0
-        self._watched_at: int | None = None
+        self.finder = finder
+        self.chain = finder.chain
+        self.build = build
+        self.pinned = pinned
+        self.sleep = sleep
+        self._next: Run | None = None  # the run to change to
+        self._pointer_block = 0  # that of the newest pointer seen, so that an old one leads nobody back
+        self._maintained_at: int | None = None  # a block
 
     def serve(self, run: Run) -> None:
-        """Until a signal, an eviction or a newer protocol, each of which raises."""
+        """It goes on until a signal, an eviction or a newer protocol, each of which raises."""
         run = self._serve(run, self.build(run))
         while True:
-            gc.collect()  # the last model, before the next is built
+            gc.collect()  # The last model must be freed before the next is built.
             run = self._serve(run, self._rebuild(run))
 
     def _rebuild(self, run: Run) -> Node:
@@ -53,7 +59,9 @@ class Driver:
             self.sleep(RETRY_S)
 
     def _serve(self, run: Run, node: Node) -> Run:
-        self._next, self._watched_at = None, None
+        """Drive the node until the owner moves on, and return the run that is next."""
+        self._next = None
+        self._maintained_at = None
         start = run.manifests.window(0).open
         log_event(
             "ready", f"Joined run {run.manifest.name} ({run.paths.run}), which starts at block {start:,}"
@@ -71,21 +79,23 @@ class Driver:
         except BaseException:
             node.close()
             raise
-        assert self._next  # nothing else ends the loop
+        assert self._next  # Nothing else ends the loop.
         if self._next.id == run.id:
             node.close()
         else:
-            with log_outage("put the last run away"):
+            with log_outage("leave the last run"):
                 node.leave()
         return self._next
 
     def _wait(self, node: Node, block: int) -> bool:
-        """Until that block is final. False if the node is to be left before its run has begun."""
-        last, stalled = None, 0.0
+        """Wait until that block is final. Returns False if the node is to leave a run that has not begun."""
+        last_final = None
+        blocks_to_warning: float = STALLED_BLOCKS
         while True:
             signals.check()
             try:
-                final, block_time_s = self.chain.finalized(), self.chain.block_time_s
+                final = self.chain.finalized()
+                block_time_s = self.chain.block_time_s
             except ChainError as error:
                 log_event(
                     "outage", f"Could not reach the chain, and will try again: {str(error)!a}", "WARNING"
@@ -94,37 +104,42 @@ class Driver:
                 continue
             if final >= block:
                 return True
-            if block - final >= TIDY_BLOCKS and self._watch(node, final):
+            if block - final >= MAINTENANCE_BLOCKS and self._maintenance_is_due(node, final):
+                self._maintain(node, final)
                 if self._next and final < node.run.manifests.window(0).open:
                     return False
                 continue
-            # Finality can jump a few blocks, so never sleep the whole way. After a stall it jumps many.
-            pause = min(max((block - final - 1) / 2, 1 / POLLS_A_BLOCK), 0.5 if final == last else 4)
-            last, stalled = final, stalled + pause if final == last else 0.0
-            if stalled > STALLED_BLOCKS:
+            # Finality can jump a few blocks, so we never sleep the whole way.
+            pause = max((block - final - 1) / 2, 1 / POLLS_A_BLOCK)
+            if final == last_final:
+                pause = min(pause, STALLED_PAUSE_BLOCKS)
+                blocks_to_warning -= pause
+            else:
+                pause = min(pause, LONGEST_PAUSE_BLOCKS)
+                blocks_to_warning = STALLED_BLOCKS
+            if blocks_to_warning < 0:
                 remedy = Stall(window=node.window.number, cause=Cause.NO_FINALITY).remedy
                 message = f"The chain has finalized nothing since block {final:,}. {remedy}"
                 log_event("stalled", message, "WARNING", stalled=1, cause=Cause.NO_FINALITY.value)
-                stalled = -4.0 * STALLED_BLOCKS
+                blocks_to_warning = REPEAT_WARNING_BLOCKS
+            last_final = final
             self.sleep(pause * block_time_s)
 
-    def _watch(self, node: Node, final: int) -> bool:
-        """The chores, if half a window has passed since they were last done."""
-        if (
-            self._watched_at is not None
-            and 2 * (final - self._watched_at) < node.manifest.timing.window_blocks
-        ):
-            return False
-        self._watched_at = final
+    def _maintenance_is_due(self, node: Node, final: int) -> bool:
+        half_a_window = node.manifest.timing.window_blocks / 2
+        return self._maintained_at is None or final - self._maintained_at >= half_a_window
+
+    def _maintain(self, node: Node, final: int) -> None:
+        self._maintained_at = final
         with log_outage("look at the subnet"):
             self._require_registered(node.hotkey, final)
             if self._next is None and (moved := self._moved(node.run, final)):
                 what = "its bucket's address" if moved.id == node.run.id else f"to run {moved.paths.run}"
                 logger.info("The owner has changed {}; we follow after this window", what)
-                self._next, node.stop = moved, node.window.number + (final >= node.window.open)
+                self._next = moved
+                node.stop = node.window.number + 1 if final >= node.window.open else node.window.number
         with log_outage("tidy up"):
             node.maintain()
-        return True
 
     def _require_registered(self, hotkey: str, final: int) -> None:
         graph = self.chain.metagraph(final)
@@ -149,7 +164,7 @@ class Driver:
             return None
         try:
             address, pointer = self.finder.current(final)
-        except NoRun as error:  # no reason to leave the one that we are on
+        except NoRun as error:  # That is no reason to leave the run that we are on.
             logger.warning("{}", error)
             return None
         if pointer.block < self._pointer_block:

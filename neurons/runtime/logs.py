@@ -24,7 +24,7 @@ HIDDEN = "[hidden]"
 SECRET_NAME = re.compile("SECRET|TOKEN|PASSWORD|API_KEY|^BT_PW_")
 LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 SIGNED_QUERY = re.compile(r"X-Amz-(Signature|Credential)=[^&\s]+")
-SHORTEST_SECRET = 6  # hiding "1" or "true" would garble every line
+SHORTEST_SECRET = 6  # Hiding "1" or "true" would garble every line.
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
@@ -46,9 +46,10 @@ def configure(settings: Settings, role: str, stream: TextIO | None = None) -> No
     def write(message: "Message") -> None:
         record = message.record
         text = record["message"]
-        if failure := record["exception"]:  # without the values of variables, which loguru would add
+        if failure := record["exception"]:  # Loguru's own traceback would show the values of variables.
             text += "\n" + "".join(traceback.format_exception(failure.value)).rstrip()
-        text, name = redact(text), record["level"].name
+        text = redact(text)
+        name = record["level"].name
         if as_json:
             fields = {"time": record["time"].isoformat(), "level": name, "role": role, "message": text}
             event = {key: record["extra"][key] for key in ("event", "figures") if key in record["extra"]}
@@ -60,11 +61,11 @@ def configure(settings: Settings, role: str, stream: TextIO | None = None) -> No
 
     logger.remove()
     logger.add(write, level=level.upper(), format="{message}", diagnose=False)
-    # Libraries warn through the standard library. Their debug output holds signed requests, so never that.
-    logging.basicConfig(handlers=[_Bridge()], level=logging.WARNING, force=True)
+    # Libraries warn through `logging`. Their debug output holds signed requests, so it is left out.
+    logging.basicConfig(handlers=[_ToLoguru()], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
 
 
-class _Bridge(logging.Handler):
+class _ToLoguru(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         logger.debug("{}: {}", record.name, record.getMessage())

@@ -1,5 +1,6 @@
-"""The checks of the machine itself: its device, disk, memory, speed and link."""
+"""The checks of the machine: its device, disk, memory, speed and link. `checks.py` says what a check is."""
 
+import math
 import os
 import shutil
 import tempfile
@@ -12,20 +13,23 @@ import psutil
 import torch
 
 from neurons.common.errors import Caution, UserError
+from neurons.owner.sizing import LONGEST_WINDOW_BLOCKS
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.windows import FINALITY_BLOCKS
-from neurons.runtime import speed
 from neurons.runtime.checks import Check
 from neurons.runtime.context import NodeContext
+from neurons.storage import Store
 from neurons.training import gpus, throughput
 from neurons.training.dataset import Dataset
 from neurons.training.factory import ONE_RANK
 from neurons.training.memory_estimate import MemoryEstimate, size
 
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-SAMPLE_BYTES = 2**20, 32 * 2**20  # the least and the most that the link is tried with
+LEAST_SAMPLE_BYTES = 2**20  # with which the link is measured
+MOST_SAMPLE_BYTES = 32 * 2**20
 LINK_TIMEOUT_S = 60.0
-HELD_SUFFIXES = ".safetensors", ".upload"  # of the files that the estimate of the disk counts
+COUNTED_SUFFIXES = (".safetensors", ".upload")  # The estimate of the disk includes these files.
+SCREEN_SHARE = 0.5  # The screen may take this much of the propose phase, and the rest is for downloads.
 
 
 def device(context: NodeContext, role: str) -> str:
@@ -45,11 +49,12 @@ def disk(context: NodeContext, role: str) -> str:
         free = shutil.disk_usage(folder).free
     except OSError as error:
         raise UserError(f"cannot write in {folder}: {error.strerror}; choose another --state-dir") from error
-    manifest, trains = context.run.manifest, role == "miner"
-    needed = _footprint(manifest).disk_bytes(
+    manifest = context.run.manifest
+    trains = role == "miner"
+    needed = _estimate(manifest).disk_bytes(
         trains, manifest.policy.scored, manifest.agreement.checkpoint_steps
     )
-    if trains:  # each rank saves its own share; all of a validator's files are on rank 0's machine
+    if trains:  # Each rank saves its own share, whereas all of a validator's files are on rank 0's machine.
         needed = needed * context.ranks.local_size // context.ranks.size
     needed -= _held_bytes(folder / "runs" / context.run.paths.run)
     if free < needed:
@@ -62,29 +67,28 @@ def disk(context: NodeContext, role: str) -> str:
 
 def memory(context: NodeContext, role: str) -> str:
     """A sure shortfall fails. Activations are only estimated, so a shortfall for them warns."""
-    manifest, trains = context.run.manifest, role == "miner"
-    footprint, device_config = _footprint(manifest), context.device_config(trains)
-    tokens, gpu = (
-        context.micro_batch(context.run) * manifest.data.sequence_length,
-        device_config.device != "cpu",
-    )
-    ranks, here = context.ranks.size, context.ranks.local_size
-    host = here * footprint.host_bytes(trains, manifest.policy.scored, gpu, ranks)
-    least, usual = (
-        footprint.device_bytes(
-            trains,
-            count,
-            device_config.bf16,
-            ranks,
-            gpu and device_config.error_on_host,
-            device_config.checkpointed,
+    manifest = context.run.manifest
+    trains = role == "miner"
+    estimate = _estimate(manifest)
+    config = context.device_config(trains)
+    gpu = config.device != "cpu"
+    ranks = context.ranks
+
+    def on_device(tokens: int) -> int:
+        error_on_host = gpu and config.error_on_host
+        return estimate.device_bytes(
+            trains, tokens, config.bf16, ranks.size, error_on_host, config.checkpointed
         )
-        for count in (0, tokens)
-    )
-    pools = [("memory", _host_memory(), host + here * least, host + here * usual)]
+
+    least = on_device(0)
+    usual = on_device(context.micro_batch(context.run) * manifest.data.sequence_length)
+    host = ranks.local_size * estimate.host_bytes(trains, manifest.policy.scored, gpu, ranks.size)
+    # Each pool has a name, its size, the least that the run needs of it, and the need with activations.
     if gpu:
-        total = torch.cuda.get_device_properties(device_config.device).total_memory
+        total = torch.cuda.get_device_properties(config.device).total_memory
         pools = [("GPU memory", total, least, usual), ("memory", _host_memory(), host, host)]
+    else:
+        pools = [("memory", _host_memory(), host + ranks.local_size * least, host + ranks.local_size * usual)]
     for name, has, least, _ in pools:
         if has < least:
             raise UserError(
@@ -97,41 +101,69 @@ def memory(context: NodeContext, role: str) -> str:
     return ", ".join(f"needs about {size(usual)} of {size(has)} {name}" for name, has, _, usual in pools)
 
 
-def keeping_up(context: NodeContext, role: str) -> str:
-    """For `doctor`. A node times the model that it has built, in `rehearsal`."""
-    run, block_time_s = context.run, context.chain.block_time_s
-    manifest, micro_batch, device_config = (
-        run.manifest,
-        context.micro_batch(run),
-        context.device_config(role == "miner"),
-    )
-    with device_config.explaining_memory():
+def speed(context: NodeContext, role: str) -> str:
+    """Build the model and time it, for `doctor`. A node times the model that it already has, in `warm_up`."""
+    manifest = context.run.manifest
+    block_time_s = context.chain.block_time_s
+    micro_batch = context.micro_batch(context.run)
+    config = context.device_config(trains=role == "miner")
+    with config.explaining_memory():
         if role == "miner":
-            trainer, _ = ONE_RANK.for_miner(manifest, micro_batch, device_config)
-            return speed.of_miner(manifest, block_time_s, throughput.of_trainer(trainer))
-        evaluator, _ = ONE_RANK.for_validator(
-            manifest, Dataset.of(run, context.finder.store), micro_batch, device_config
+            trainer, _ = ONE_RANK.for_miner(manifest, micro_batch, config)
+            return miner_speed(manifest, block_time_s, throughput.of_trainer(trainer))
+        data = Dataset.of(context.run, context.finder.store)
+        evaluator, _ = ONE_RANK.for_validator(manifest, data, micro_batch, config)
+        return validator_speed(manifest, block_time_s, throughput.of_evaluator(evaluator, manifest))
+
+
+def miner_speed(manifest: Manifest, block_time_s: float, sequence_s: float, slices: int = 1) -> str:
+    """Whether a miner that trains on a sequence in `sequence_s` finishes its slices in time."""
+    takes = manifest.inner.slice_sequences * sequence_s
+    has = throughput.training_s(manifest, block_time_s)
+    found = f"one slice takes about {takes:,.1f} s of the {has:,.0f} s that there are"
+    if takes > has:
+        remedy = _speed_remedy(manifest, "train", (takes / throughput.FILLED - has) / block_time_s)
+        raise UserError(f"{found}, so most of its pay would be lost; {remedy}")
+    fitting = throughput.slices(manifest, block_time_s, sequence_s)
+    if slices * takes > has:
+        raise Caution(f"{found}, so {slices} slices would not be finished; use --slices {fitting}, or auto")
+    return f"{found}; --slices auto would take {fitting}"
+
+
+def validator_speed(manifest: Manifest, block_time_s: float, sequence_s: float) -> str:
+    """Whether a validator whose forward and backward pass takes `sequence_s` screens and scores in time."""
+    policy = manifest.policy
+    screen_s = policy.sample * sequence_s
+    has = SCREEN_SHARE * (manifest.timing.propose_blocks - FINALITY_BLOCKS) * block_time_s
+    if screen_s > has:
+        remedy = _speed_remedy(manifest, "propose", (screen_s - has) / SCREEN_SHARE / block_time_s)
+        raise UserError(
+            f"the screen takes about {screen_s:,.1f} s of the {has:,.0f} s for it, "
+            f"so no update may be gathered; {remedy}"
         )
-        return speed.of_validator(manifest, block_time_s, throughput.of_evaluator(evaluator, manifest))
+    # A miner's three forward passes cost about as much as the screen, and its traces cost as much again.
+    takes = policy.scored * screen_s * (2 if policy.trace_method else 1)
+    has = throughput.training_s(manifest, block_time_s)
+    found = f"scoring {policy.scored} miners takes about {takes:,.1f} s of {has:,.0f} s"
+    if takes > has:
+        remedy = _speed_remedy(manifest, "train", (takes - has) / block_time_s)
+        raise Caution(f"{found}, so fewer will be scored; {remedy}")
+    return found
 
 
 def link(context: NodeContext, role: str) -> str:
-    """To and from our own bucket, which stands in for the others'."""
-    manifest, block_time_s, store = context.run.manifest, context.chain.block_time_s, context.bucket
-    footprint, timing = _footprint(manifest), manifest.timing
-    payload, gathered = footprint.payload_bytes, footprint.gathered * footprint.payload_bytes
-    key, data = f"probe-{uuid.uuid4().hex}", os.urandom(min(max(gathered, SAMPLE_BYTES[0]), SAMPLE_BYTES[1]))
-    try:
-        began = time.monotonic()
-        store.write(key, data)
-        written = time.monotonic()
-        store.read(store.address, key, limit=len(data), timeout_s=LINK_TIMEOUT_S)
-        up, down = len(data) / (written - began), len(data) / (time.monotonic() - written)
-    finally:
-        store.delete([key])
-    sends, blocks = (payload, timing.upload_blocks) if role == "miner" else (gathered, timing.propose_blocks)
-    need_up = sends / _seconds(blocks, block_time_s)
-    need_down = gathered / (timing.propose_blocks * block_time_s / 4)  # a download's deadline
+    """Time a transfer to and from our own bucket, which stands in for those of the other nodes."""
+    timing = context.run.manifest.timing
+    block_time_s = context.chain.block_time_s
+    estimate = _estimate(context.run.manifest)
+    gathered_bytes = estimate.gathered * estimate.payload_bytes
+    up, down = _bytes_per_s(context.bucket, min(max(gathered_bytes, LEAST_SAMPLE_BYTES), MOST_SAMPLE_BYTES))
+    if role == "miner":
+        need_up = estimate.payload_bytes / ((timing.upload_blocks - FINALITY_BLOCKS) * block_time_s)
+    else:
+        need_up = gathered_bytes / ((timing.propose_blocks - FINALITY_BLOCKS) * block_time_s)
+    # A download may take a quarter of the propose phase.
+    need_down = gathered_bytes / (timing.propose_blocks * block_time_s / 4)
     found = (
         f"{_mbps(up)} up and {_mbps(down)} down, where the run needs {_mbps(need_up)} and {_mbps(need_down)}"
     )
@@ -140,14 +172,33 @@ def link(context: NodeContext, role: str) -> str:
     return found
 
 
-def _footprint(manifest: Manifest) -> MemoryEstimate:
+def _estimate(manifest: Manifest) -> MemoryEstimate:
     return MemoryEstimate.of(
         manifest.model, manifest.outer.k, manifest.outer.gathered, manifest.inner.optimizer
     )
 
 
-def _seconds(phase_blocks: int, block_time_s: float) -> float:
-    return (phase_blocks - FINALITY_BLOCKS) * block_time_s
+def _speed_remedy(manifest: Manifest, phase: str, lacking_blocks: float) -> str:
+    faster = "use a faster --device or more of them"
+    more = math.ceil(lacking_blocks)
+    if manifest.timing.window_blocks + more > LONGEST_WINDOW_BLOCKS:
+        return f"{faster}, since no --{phase}-blocks that the owner can set would be enough"
+    blocks = getattr(manifest.timing, f"{phase}_blocks") + more
+    return f"{faster}, or have the owner run `gauntlet run amend --{phase}-blocks {blocks}`"
+
+
+def _bytes_per_s(store: Store, count: int) -> tuple[float, float]:
+    """The speed of an upload of this many bytes, and that of their download."""
+    key = f"probe-{uuid.uuid4().hex}"
+    data = os.urandom(count)
+    try:
+        began = time.monotonic()
+        store.write(key, data)
+        written = time.monotonic()
+        store.read(store.address, key, limit=count, timeout_s=LINK_TIMEOUT_S)
+        return count / (written - began), count / (time.monotonic() - written)
+    finally:
+        store.delete([key])
 
 
 def _mbps(bytes_per_s: float) -> str:
@@ -158,15 +209,15 @@ def _held_bytes(folder: Path) -> int:
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
-            if name.endswith(HELD_SUFFIXES):
-                with suppress(FileNotFoundError):  # a running node has just deleted it
+            if name.endswith(COUNTED_SUFFIXES):
+                with suppress(FileNotFoundError):  # A running node has just deleted it.
                     total += Path(parent, name).stat().st_size
     return total
 
 
 def _host_memory() -> int:
     total = int(psutil.virtual_memory().total)
-    with suppress(OSError, ValueError):  # a container's limit, which reads "max" if there is none
+    with suppress(OSError, ValueError):  # A container's limit reads "max" if there is none.
         return min(total, int(CGROUP_LIMIT.read_text()))
     return total
 
@@ -176,4 +227,7 @@ QUICK = (
     Check("disk", disk, ("wallet", "manifest")),
     Check("memory", memory, ("device", "manifest")),
 )
-SLOW = Check("speed", keeping_up, ("memory",)), Check("link", link, ("bucket", "manifest"))
+SLOW = (
+    Check("speed", speed, ("memory",)),
+    Check("link", link, ("bucket", "manifest")),
+)

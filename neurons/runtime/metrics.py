@@ -38,8 +38,8 @@ GAUGES = {
     "apply_seconds": "Time in the last window spent on the outer step and the model's hash",
     "verdict_window": "The window of the last verdict",
     "verdict_ok": "1 if the last verdict was ok",
-    "gathered": "1 if the last judged update was gathered",
-    "pay_share": "This miner's share of the last judged window's pay",
+    "gathered": "1 if the update of the last verdict was gathered",
+    "pay_share": "This miner's share of the pay in the window of the last verdict",
     "recorded_window": "The last window that the validator recorded",
     "held_out_loss": "The held-out loss at the start of that window",
     "final_held_out_loss": "The same on the final data, once that is in use",
@@ -61,20 +61,21 @@ def reporting(settings: Settings, role: str, hotkey: str) -> Iterator[None]:
         if settings.wandb:
             sinks.append(stack.enter_context(_wandb(settings.wandb, role, hotkey)))
 
-        def hand_on(message: "Message") -> None:
+        def forward(message: "Message") -> None:
             extra = message.record["extra"]
             for sink in sinks:
                 sink(extra["event"], extra["figures"])
 
         # loguru reports what a sink raises, and carries on: a fault in a dashboard must not stop a node.
-        handler = logger.add(hand_on, level="DEBUG", filter=lambda record: "event" in record["extra"])
+        handler = logger.add(forward, level="DEBUG", filter=lambda record: "event" in record["extra"])
         stack.callback(logger.remove, handler)
         yield
 
 
 @contextmanager
 def _prometheus(host: str, port: int) -> Iterator[Sink]:
-    registry, gauges = CollectorRegistry(), dict[str, Gauge]()
+    registry = CollectorRegistry()
+    gauges: dict[str, Gauge] = {}
     ProcessCollector(registry=registry)
     events = Counter("gauntlet_events", "Log events, by name", ["event"], registry=registry)
     verdicts = Counter("gauntlet_verdicts", "Verdicts on this miner", ["verdict"], registry=registry)
@@ -84,7 +85,7 @@ def _prometheus(host: str, port: int) -> Iterator[Sink]:
         if "verdict" in figures:
             verdicts.labels(figures["verdict"]).inc()
         for name in figures.keys() & GAUGES:
-            if name not in gauges:  # not before, or a loss of 0 would be scraped
+            if name not in gauges:  # If it were made earlier, a loss of 0 would be scraped.
                 gauges[name] = Gauge(f"gauntlet_{name}", GAUGES[name], registry=registry)
             gauges[name].set(float(figures[name]))
 
@@ -113,7 +114,7 @@ def _wandb(project: str, role: str, hotkey: str) -> Iterator[Sink]:
 
     entity, _, name = project.rpartition("/")
     try:
-        # Figures alone: not the console, the command line or the code.
+        # Only the figures are sent, and not the console, the command line or the code.
         private = wandb.Settings(
             console="off", disable_git=True, disable_code=True, x_disable_meta=True, silent=True
         )

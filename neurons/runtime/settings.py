@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-# Only from the environment: other users of a machine can see a command line.
+# These have no flags, since other users of a machine can see a command line.
 KEY_VARIABLES = {
     "key_id": "GAUNTLET_BUCKET_KEY_ID",
     "secret": "GAUNTLET_BUCKET_SECRET",
@@ -42,7 +42,7 @@ class Settings:
     archive: bool = False
     also_policy: str | None = None
     standings_from: str | None = None
-    axon: str | None = None  # ignored
+    axon: str | None = None  # It is accepted for the sake of old scripts, and ignored.
 
     log_level: str = "info"
     log_format: str = "text"

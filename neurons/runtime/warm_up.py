@@ -1,31 +1,30 @@
 """What a node does with its model before its first window: it compiles its kernels, and times itself."""
 
-from neurons.common.errors import Caution
+from neurons.common.errors import Caution, UserError
 from neurons.common.events import log_event
 from neurons.miner import Miner
 from neurons.node.base import Node
-from neurons.runtime import speed
+from neurons.runtime import machine
 from neurons.training import throughput
-from neurons.training.factory import ModelFactory
 from neurons.validator import Validator
 
 
 def warm_up(node: Node) -> None:
-    """It changes neither the model nor the optimizer. A slow node goes on, as the estimate may be wrong."""
+    """It changes neither the model nor the optimizer. A slow node goes on, since the estimate may be wrong."""
     assert isinstance(node, Miner | Validator)
     if isinstance(node, Miner) and node.outbox.is_due(node.run):
         return  # The process that made that update has just done all this, and left the kernels cached.
-    factory = node.resources.factory
-    _compile(node, factory)
+    _compile(node)
     try:
-        found = _keeping_up(node, factory.ranks)
-    except (speed.TooSlow, Caution) as error:
+        found = _check_speed(node)
+    except (UserError, Caution) as error:
         log_event("too_slow", f"This node is too slow for the run: {error}", "WARNING")
     else:
         log_event("speed", f"This node keeps up with the run: {found}")
 
 
-def _compile(node: Miner | Validator, factory: ModelFactory) -> None:
+def _compile(node: Miner | Validator) -> None:
+    factory = node.resources.factory
     worker = node.trainer if isinstance(node, Miner) else node.evaluator
     manifest = node.manifest
     factory.compile_kernels(node.peer_client.layout, manifest.outer.k, worker.device_config)
@@ -36,7 +35,7 @@ def _compile(node: Miner | Validator, factory: ModelFactory) -> None:
     else:
         most = max(manifest.policy.sample, manifest.data.held_out.sequences)
     full = min(worker.micro_batch, most)
-    # Torch compiles for the first size that it sees, at the second for any size, and for one row apart.
+    # Torch compiles three times: for the first batch size, then for any size, and separately for one row.
     for rows in sorted({full, min(2, full), 1}, reverse=True):
         batch = throughput.made_up_tokens(rows * factory.ranks, manifest.data.sequence_length)
         if isinstance(node, Miner):
@@ -47,10 +46,10 @@ def _compile(node: Miner | Validator, factory: ModelFactory) -> None:
             node.evaluator.token_losses(batch)
 
 
-def _keeping_up(node: Miner | Validator, ranks: int) -> str:
-    manifest, block_time_s = node.manifest, node.chain.block_time_s
+def _check_speed(node: Miner | Validator) -> str:
+    ranks = node.resources.factory.ranks
     if isinstance(node, Miner):
-        return speed.of_miner(manifest, block_time_s, throughput.of_trainer(node.trainer, ranks), node.slices)
-    return speed.of_validator(
-        manifest, block_time_s, throughput.of_evaluator(node.evaluator, manifest, ranks)
-    )
+        sequence_s = throughput.of_trainer(node.trainer, ranks)
+        return machine.miner_speed(node.manifest, node.chain.block_time_s, sequence_s, node.slices)
+    sequence_s = throughput.of_evaluator(node.evaluator, node.manifest, ranks)
+    return machine.validator_speed(node.manifest, node.chain.block_time_s, sequence_s)

@@ -10,7 +10,7 @@ import pytest
 from bittensor import sp_core
 from bittensor.keyfiles import Keyfile
 
-from neurons.runtime import chain_checks
+from neurons.runtime import checks
 from neurons.runtime.context import NodeContext
 from neurons.runtime.settings import Settings
 from neurons.sandbox.localnet import tools
@@ -146,5 +146,5 @@ def test_a_fast_chain_gets_the_settings_with_which_a_run_fits(start, gauntlet, m
 def test_a_chain_on_this_machine_is_not_paced_and_a_rate_too_low_for_its_blocks_is_refused(start, gauntlet):
     subnet = start(block_time_s=0.25)
     with NodeContext(Settings(network=subnet.node.url, netuid=1)) as context:
-        assert chain_checks.request_rate(context, "miner").startswith("no limit")
+        assert checks.request_rate(context, "miner").startswith("no limit")
     one_message(gauntlet("miner", subnet("miner"), "--rpc-rate", 3), 2, "every 0.25 s", "--rpc-rate to 12")

@@ -1,4 +1,4 @@
-"""Where a run's first model comes from: a seed, a pretrained model, or another run's checkpoint."""
+"""The model that a run starts from, if that is not a new one: a pretrained model, or another run's checkpoint."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +17,7 @@ from neurons.common.errors import FormatError, Outage, UserError
 from neurons.consensus.history import HistoryReader
 from neurons.corpus import tokenizer as tokenizers
 from neurons.owner.config import ModelTable
+from neurons.owner.inventory import TOKENIZER_BYTES
 from neurons.protocol import paths
 from neurons.protocol.amendments import Checkpoint
 from neurons.protocol.commitments import Kind
@@ -32,14 +33,13 @@ from neurons.storage.folder import SCHEME, FolderStore
 from neurons.training import model
 from neurons.training.model import Params
 
-TOKENIZER_BYTES = 256 * 2**20
 TOKENIZER_TIMEOUT_S = 300.0
-NOT_PINNED = ("architectures", "dtype", "model_type", "auto_map")  # they describe the files, not the model
+NOT_PINNED = ("architectures", "dtype", "model_type", "auto_map")  # These describe the files, not the model.
 
 
 @dataclass(frozen=True)
-class Origin:
-    """A model that exists already. Its parameters are loaded only once all else has been checked."""
+class ExistingModel:
+    """Its parameters are loaded only once all else has been checked."""
 
     name: str
     spec: ModelSpec
@@ -47,20 +47,23 @@ class Origin:
     load: Callable[[], Params]
 
 
-def find(table: ModelTable, finder: RunFinder | None) -> Origin | None:
+def find(table: ModelTable, finder: RunFinder | None) -> ExistingModel | None:
     if table.pretrained is not None:
         return _pretrained(table.pretrained)
     if table.from_run is None:
         return None
-    for run_id, folder in ("", table.from_run), table.from_run.partition("@")[::2]:
-        if os.path.isdir(folder):  # noqa: PTH112 (it takes any text without raising)
-            return _in_folder(Path(folder), run_id[:16], table.checkpoint)
+    # Unlike pathlib, os.path takes any text without raising.
+    if os.path.isdir(table.from_run):  # noqa: PTH112
+        return _in_folder(Path(table.from_run), "", table.checkpoint)
+    run_id, _, address = table.from_run.partition("@")
+    if os.path.isdir(address):  # noqa: PTH112
+        return _in_folder(Path(address), run_id[:16], table.checkpoint)
     if finder is None:
         raise UserError("model.from_run is no folder, and a run's id needs --network and --netuid")
     return _on_chain(finder, table.from_run, table.checkpoint)
 
 
-def _pretrained(name: str) -> Origin:
+def _pretrained(name: str) -> ExistingModel:
     def attempt(loader: Any, **options: object) -> Any:
         try:
             return loader.from_pretrained(name, trust_remote_code=False, **options)
@@ -74,15 +77,16 @@ def _pretrained(name: str) -> Origin:
         loaded, report = attempt(
             transformers.AutoModelForCausalLM,
             dtype=torch.float32,
-            use_safetensors=True,  # the other format is a pickle
+            use_safetensors=True,  # The other format is a pickle.
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):
             raise UserError(f"{name} lacks {missing[0]}, so it is not a whole causal language model")
-        params, built = model.parameters(loaded), model.build(spec)
+        params = model.parameters(loaded)
+        built = model.build(spec)
         if model.shapes(params) != model.shapes(model.parameters(built)):
             raise UserError(f"nodes would build {name} with other tensors than its files hold")
-        # Nodes share parameters alone, and work out the buffers for themselves.
+        # Nodes share only the parameters, and work out the buffers for themselves.
         buffers = dict(built.named_buffers())
         for key, buffer in loaded.named_buffers():
             if key not in buffers or not torch.allclose(buffer.float(), buffers[key].float()):
@@ -94,12 +98,14 @@ def _pretrained(name: str) -> Origin:
     config = attempt(transformers.AutoConfig)
     settings = {k: v for k, v in config.to_diff_dict().items() if k not in NOT_PINNED and k[0] != "_"}
     spec = model.describe(config.model_type, **settings)
-    return Origin(name, spec, tokenizers.load(name), load)
+    return ExistingModel(name, spec, tokenizers.load(name), load)
 
 
-def _on_chain(finder: RunFinder, named: str, checkpoint: str | None) -> Origin:
-    run, block = finder.run(named), finder.chain.finalized()
-    neurons, agreement = finder.chain.metagraph(block).neurons, run.manifest.agreement
+def _on_chain(finder: RunFinder, named: str, checkpoint: str | None) -> ExistingModel:
+    run = finder.run(named)
+    block = finder.chain.finalized()
+    neurons = finder.chain.metagraph(block).neurons
+    agreement = run.manifest.agreement
     may_validate = {hotkey for hotkey, neuron in neurons.items() if neuron.permit}
     if not isinstance(agreement, StakeAgreement):
         may_validate |= {hotkey for revision in run.manifests.revisions for hotkey in revision.voters}
@@ -116,8 +122,8 @@ def _on_chain(finder: RunFinder, named: str, checkpoint: str | None) -> Origin:
     return _checkpoint(finder.store, run, [*validators.values(), run.address], catalog, checkpoint)
 
 
-def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
-    """Buckets as folders, as the demo leaves them."""
+def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> ExistingModel:
+    """The folder holds a folder for each bucket, as the demo leaves them."""
     found = [path for path in folder.rglob("runs/*/tokenizer.json") if path.parent.name.startswith(run_id)]
     if not found:
         raise UserError(
@@ -126,12 +132,15 @@ def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
     if len(found) > 1:
         ids = ", ".join(sorted(path.parent.name for path in found))
         raise UserError(f"model.from_run: {folder} holds the runs {ids}; choose one, as in ID@{folder}")
-    home, owner = found[0].parent, found[0].parents[2]
-    store, catalogs = FolderStore(owner.parent, owner.name), []
+    run_folder = found[0].parent
+    owners_bucket = found[0].parents[2]
+    store = FolderStore(owners_bucket.parent, owners_bucket.name)
     try:
-        run = Run(read_signed(Manifest, (home / paths.MANIFEST).read_bytes()), store.address).refreshed(store)
-        for path in store.root.glob(f"*/{run.paths.catalog}"):
-            catalogs.append(read_signed(Catalog, path.read_bytes()).doc)
+        manifest = read_signed(Manifest, (run_folder / paths.MANIFEST).read_bytes())
+        run = Run(manifest, store.address).refreshed(store)
+        catalogs = [
+            read_signed(Catalog, p.read_bytes()).doc for p in store.root.glob(f"*/{run.paths.catalog}")
+        ]
     except (OSError, FormatError) as error:
         raise UserError(f"model.from_run: the run in {folder} is damaged: {error}") from error
     catalog = max(catalogs, key=lambda c: c.checkpoints[-1].applied, default=None)
@@ -142,13 +151,13 @@ def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> Origin:
 
 def _checkpoint(
     store: Store, run: Run, addresses: Sequence[str], catalog: Catalog | None, named: str | None
-) -> Origin:
+) -> ExistingModel:
     offered: Iterable[CheckpointInfo | Checkpoint]
     if run.manifest.voters:
         offered = HistoryReader(run, store, peers=addresses).final_checkpoints()
-    else:  # a run of protocol 1 has no certificates, so a validator's word must do
+    else:  # A run of protocol 1 has no certificates, so a validator's catalog must be trusted.
         offered = reversed(catalog.checkpoints if catalog else ())
-    # The first model is taken only if it is asked for: it is what is left when the buckets cannot be read.
+    # The first model is offered even when no bucket can be read, so it is taken only if it is named.
     listed = next((c for c in offered if c.model.startswith(named or "") and (named or c.applied)), None)
     wanted = listed.model if listed else named or ""
     if not wanted:
@@ -177,6 +186,6 @@ def _checkpoint(
     place = run.address, run.paths.tokenizer
     tokenizer = fetch(store, [place], parse, limit=TOKENIZER_BYTES, timeout_s=TOKENIZER_TIMEOUT_S)
     step = f", at step {listed.applied}" if listed else ""
-    return Origin(
+    return ExistingModel(
         f"checkpoint {wanted[:8]} of run {run.paths.run}{step}", run.manifest.model, tokenizer, load
     )
