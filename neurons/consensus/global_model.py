@@ -29,7 +29,11 @@ from neurons.training.master_params import MasterParams
 
 
 class GlobalModel:
-    """With `mirrors`, each step that it applies also goes into our own bucket, with the step's updates."""
+    """With `mirrors`, each step that it applies also goes into our own bucket, with the step's updates.
+
+    With `keeps_backup`, a checkpoint that fails to load leaves the parameters as they were. That takes a
+    second copy of them while it loads.
+    """
 
     def __init__(
         self,
@@ -38,6 +42,7 @@ class GlobalModel:
         block_time_s: float,
         *,
         mirrors: bool = False,
+        keeps_backup: bool = True,
         background: Background = THREADS,
         stopwatch: Stopwatch | None = None,
     ) -> None:
@@ -46,6 +51,7 @@ class GlobalModel:
         self.history = history
         self.block_time_s = block_time_s
         self.mirrors = mirrors
+        self.keeps_backup = keeps_backup
         self.background = background
         self.stopwatch = stopwatch or Stopwatch()
         self.position: Head | None = None  # of the parameters, whether or not that is the run's head
@@ -65,16 +71,17 @@ class GlobalModel:
             raise Outage("the model is not loaded yet")
         return self.position
 
-    def sync_to(self, goal: Final, updates: Iterable[Update] = ()) -> Head:
+    def sync_to(self, goal: Final | Head, updates: Iterable[Update] = ()) -> Head:
         """Hold the model after this step. Raises Stalled, or an Outage of our own.
 
+        A `Head` also gives the model's hash, by which the goal's own checkpoint can be found.
         `updates` are those that the caller has downloaded already, and has mirrored if we mirror.
         """
         for _ in self.walk_to(goal, updates):
             pass
         return self.head
 
-    def walk_to(self, goal: Final, updates: Iterable[Update] = ()) -> Iterator[Head]:
+    def walk_to(self, goal: Final | Head, updates: Iterable[Update] = ()) -> Iterator[Head]:
         """As `sync_to`, but it yields each model on the way before it applies the next step to it."""
         self._updates |= {update.upload.header.digest: update for update in updates}
         for step, times in self._mismatches.items():
@@ -83,7 +90,8 @@ class GlobalModel:
         try:
             with self.stopwatch("download"):
                 if not (yield from self._apply_recent_steps(goal)):
-                    yield from self._apply_all(self._load_nearest_checkpoint(goal.step, self._signed(goal)))
+                    known = goal if isinstance(goal, Head) else self._signed(goal)
+                    yield from self._apply_all(self._load_nearest_checkpoint(goal.step, known))
         except NotFound as error:
             raise Stalled(Cause.UNAVAILABLE, str(error)) from error
         self._updates.clear()
@@ -136,7 +144,7 @@ class GlobalModel:
             yield self.head
             self._outer_step(step)
 
-    def _apply_recent_steps(self, goal: Final) -> Generator[Head, None, bool]:
+    def _apply_recent_steps(self, goal: Final | Head) -> Generator[Head, None, bool]:
         """A few steps cost less than a checkpoint. Returns whether they have led to the goal."""
         if self.position is None:
             return False
@@ -158,18 +166,28 @@ class GlobalModel:
             logger.debug("Looking for a checkpoint, since the steps cannot be applied: {!a}", str(error))
         return False
 
-    def _load_nearest_checkpoint(self, digest: str, signed: Head | None = None) -> list[OuterStep]:
-        """Walk back from that step to a model that we hold or can load. Returns the steps since."""
-        offers = self.history.checkpoints()
+    def _load_nearest_checkpoint(self, digest: str, known: Head | None = None) -> list[OuterStep]:
+        """Walk back from that step to a model that we hold or can load. Returns the steps since.
+
+        `known` is the model after that step, if its hash is known.
+        """
+        holders = self.history.checkpoint_finder()
+        tried = set[str]()
+
+        def load(head: Head) -> bool:
+            if head.model in tried:  # Steps without updates share a model.
+                return False
+            tried.add(head.model)
+            return self._load(head, holders(head.model))
+
         steps: list[OuterStep] = []
-        # Steps without updates share a model, so each model's offers are tried only once.
-        if signed and self._load(signed, offers.pop(signed.model, [])):
+        if known and load(known):
             return steps
         for step in self.history.ancestors(digest):
             steps.append(step)
             if self.position and self.position.is_start_of(step):
                 return steps
-            if self._load(Head.before(step), offers.pop(step.model, [])):
+            if load(Head.before(step)):
                 return steps
         raise NotFound("no bucket has a whole checkpoint of the run")
 
@@ -188,12 +206,15 @@ class GlobalModel:
             # Our own copy is quicker to read than any other.
             others = [] if address in self.history.own_addresses else [a for a in addresses if a != address]
             source = checkpoint_files.Source(self.history.store, address, others, self.background)
+            if not self.keeps_backup:
+                self.position = None
             try:
                 checkpoint_files.load(
                     source, self.run.paths, head.model, self.master, self.position is not None
                 )
             except NotFound as error:
                 logger.debug("No whole checkpoint of step {} in one bucket: {!a}", head.applied, str(error))
+                self.history.damaged[head.model] = str(error)
                 continue
             self.position = self.loaded = head
             logger.info("Loaded checkpoint {}", head.model[:8])

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import TypeVar
 
 from neurons.common.errors import FormatError
@@ -29,7 +30,7 @@ def read_step(
     def parse(data: bytes) -> OuterStep:
         if sha256(data) != digest:
             raise FormatError("the step is not the one that was voted for")
-        if (step := OuterStep.decode(data)).digest != digest:  # we could not serve it again
+        if (step := OuterStep.decode(data)).digest != digest:  # We could not serve it again.
             raise FormatError("the step is not in canonical form")
         return step
 
@@ -54,6 +55,7 @@ class HistoryReader:
         self.own_addresses = own_addresses
         self.peers = list(peers)
         self.steps: dict[str, OuterStep] = {}  # those read so far, so that a second try gets further
+        self.damaged: dict[str, str] = {}  # why a copy of a checkpoint did not load, by its model's hash
 
     @property
     def sources(self) -> list[str]:
@@ -103,13 +105,14 @@ class HistoryReader:
 
     def final_checkpoints(self) -> Iterator[Checkpoint]:
         """Those on the final history that a voter offers, or failing that anyone; latest first."""
-        latest, catalogs = self.latest_model(), self._catalogs().values()
+        latest = self.latest_model()
+        catalogs = self._catalogs().values()
         voters = {hotkey for revision in self.run.manifests.revisions for hotkey in revision.voters}
         trusted = [catalog for catalog in catalogs if catalog.validator in voters] or catalogs
         offered = {saved.model for catalog in trusted for saved in catalog.checkpoints}
         if latest.applied and latest.model in offered:
             yield latest
-        with suppress(NotFound):  # nothing before a lost step can be proved
+        with suppress(NotFound):  # Nothing before a lost step can be proved.
             for step in self.ancestors(latest.step):
                 if step.updates and step.applied and step.model in offered:
                     yield Checkpoint(step=step.parent, applied=step.applied, model=step.model)
@@ -124,13 +127,18 @@ class HistoryReader:
         offers[self.run.manifest.first_model].append(self.run.address)
         return dict(offers)
 
+    def checkpoint_finder(self) -> Callable[[str], list[str]]:
+        """For one search: a function from a model's hash to the buckets that may have its checkpoint."""
+        offers = self.checkpoints()
+        return lambda model: offers.get(model, [])
+
     def as_of_progress(self, addresses: Sequence[str]) -> "HistoryReader":
         """For a reader with no chain: under the revision that these validators have reached.
 
         A rollback that the owner has signed counts at once, since they may have stopped before it.
         """
-        manifests, told = self.run.manifests, self.progress(addresses).values()
-        window = max([0, *manifests.rollbacks, *(progress.tallied + 1 for progress in told)])
+        reached = [progress.tallied + 1 for progress in self.progress(addresses).values()]
+        window = max([0, *self.run.manifests.rollbacks, *reached])
         return HistoryReader(self.run.at(window), self.store, self.timeout_s, self.own_addresses, self.peers)
 
     def progress(self, addresses: Sequence[str]) -> dict[str, Progress]:
@@ -148,7 +156,7 @@ class HistoryReader:
 
     def _read_step(self, digest: str) -> OuterStep:
         fault = NotFound("no validator has named a bucket")
-        for address in self.sources * TRIES:
+        for _, address in product(range(TRIES), self.sources):
             try:
                 step = read_step(self.store, self.run.paths, [address], digest, self.timeout_s)
             except NotFound as error:

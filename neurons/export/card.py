@@ -1,4 +1,4 @@
-"""The model card. Of all that it quotes, nothing is free text: names, hotkeys and hashes have patterns."""
+"""The model card. It needs no escaping, since the names, hotkeys and hashes in it all match strict patterns."""
 
 import json
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Loss:
         return f"{self.value:.4f} nats a token (perplexity {perplexity(self.value):,.2f}), {source}"
 
 
-def card(trained: Trained, loss: Loss, tokenizer_class: str, chats: bool) -> str:
+def card(trained: Trained, loss: Loss, tokenizer_class: str, has_chat_template: bool) -> str:
     manifest, data = trained.manifest, trained.manifest.data
     # JSON is YAML, and its quotes keep a name such as `no` or `1e3` a text.
     front = {
@@ -30,7 +30,7 @@ def card(trained: Trained, loss: Loss, tokenizer_class: str, chats: bool) -> str
         "tags": ["gauntlet", "sparseloco"],
         "gauntlet": {"name": manifest.name, "run": trained.run, "step": trained.step, "model": trained.hash},
     }
-    parameters = sum(param.numel() for param in trained.history.params.values())
+    parameters = sum(param.numel() for param in trained.model.params.values())
     facts = {
         "Run": f"`{manifest.name}`",
         "Run id": f"`{trained.run}`",
@@ -44,7 +44,11 @@ def card(trained: Trained, loss: Loss, tokenizer_class: str, chats: bool) -> str
     }
     header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items())
     rows = "".join(f"| {key} | {value} |\n" for key, value in facts.items())
-    chat = "\nIts tokenizer has a chat template, for `tokenizer.apply_chat_template`.\n" * chats
+    chat = (
+        "\nIts tokenizer has a chat template, for `tokenizer.apply_chat_template`.\n"
+        if has_chat_template
+        else ""
+    )
     return f"""\
 ---
 {header}---

@@ -48,18 +48,17 @@ class Examiner:
         harness: Harness | None,
         micro_batch: int | None,
     ) -> Self:
-        vocabulary, data = (
-            Vocabulary.of(trained.tokenizer_json, trained.manifest.model),
-            trained.manifest.data,
-        )
+        vocabulary = Vocabulary.of(trained.tokenizer_json, trained.manifest.model)
+        data = trained.manifest.data
         sampler = Sampler(trained, vocabulary, sampling) if sampling.tokens else None
         own = texts.batches(corpus, vocabulary, data.sequence_length) if corpus else []
         final = [trained.held_out(final=True)] if data.final else []
         return cls(trained, vocabulary, [trained.held_out()], final, own, sampler, harness, micro_batch)
 
     def examine(self) -> Evaluation:
-        """The model that `trained` holds now."""
-        trained, size = self.trained, batch_size(self.trained, self.micro_batch)
+        """Evaluate the model that `trained` holds now."""
+        trained = self.trained
+        size = batch_size(trained, self.micro_batch)
         return Evaluation(
             step=trained.step,
             model_hash=trained.hash,

@@ -7,7 +7,7 @@ from neurons.export.model import Damaged, Gone, Trained
 
 
 def follow(trained: Trained, wait: Callable[[], None], say: Callable[[str], None]) -> Iterator[int]:
-    """Each step after the one that `trained` holds, once it holds it, until the schedule's last.
+    """Move `trained` to each later step and yield its number, until the schedule's last.
 
     Raises Mismatch if the records stop holding up.
     """
@@ -18,7 +18,8 @@ def follow(trained: Trained, wait: Callable[[], None], say: Callable[[str], None
         except (Outage, Gone) as error:
             if trouble is None:
                 say(f"Waiting: {error}")
-            moved, trouble = False, error
+            moved = False
+            trouble = error
         else:
             if trouble:
                 say("Following the run again.")
@@ -30,8 +31,9 @@ def follow(trained: Trained, wait: Callable[[], None], say: Callable[[str], None
 
 
 def _advance(trained: Trained, say: Callable[[str], None]) -> bool:
-    lineage, due = trained.lineage, trained.step + 1
-    # Also when we are behind: a record may now have the loss, and a catalog a checkpoint.
+    lineage = trained.lineage
+    due = trained.step + 1
+    # This is needed even when we are behind, since a record may now have the loss, and a catalog a checkpoint.
     lineage.refresh()
     if lineage.mismatch and due not in lineage.stages:
         raise lineage.mismatch

@@ -30,7 +30,7 @@ class Tasks:
 
 class Harness:
     def __init__(self, tasks: Tasks) -> None:
-        # Or else `datasets` reports to the hub even that it has read a local file.
+        # Otherwise `datasets` reports to the hub even that it has read a local file.
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         try:
             from lm_eval import simple_evaluate
@@ -40,7 +40,9 @@ class Harness:
                 f"--tasks needs lm-evaluation-harness, and {error.name} is not installed; "
                 "in a clone, run `make setup-eval` or `pip install '.[eval]'`"
             ) from error
-        self.tasks, self._evaluate, self._wrap = tasks, simple_evaluate, HFLM
+        self.tasks = tasks
+        self._evaluate = simple_evaluate
+        self._wrap = HFLM
         self._manager = _manager(tasks)
 
     def scores(self, trained: Trained, vocabulary: Vocabulary, micro_batch: int) -> Scores:
@@ -48,7 +50,7 @@ class Harness:
         with TemporaryDirectory() as folder:
             vocabulary.save(Path(folder), trained.context)
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-        with _attempt():
+        with _as_user_error():
             model = self._wrap(
                 trained.network,
                 "causal",
@@ -72,9 +74,9 @@ def _manager(tasks: Tasks) -> Any:
 
     if tasks.folder and not tasks.folder.is_dir():
         raise UserError(f"--task-folder {tasks.folder} is not a folder")
-    with _attempt():
+    with _as_user_error():
         manager = TaskManager(include_path=tasks.folder, include_defaults=False)
-        if not set(tasks.names) <= set(manager.all_subtasks):  # listing the harness's own takes seconds
+        if not set(tasks.names) <= set(manager.all_subtasks):  # Listing the built-in tasks takes seconds.
             manager = TaskManager(include_path=tasks.folder)
     for name in tasks.names:
         if name not in manager.all_tasks:
@@ -85,13 +87,13 @@ def _manager(tasks: Tasks) -> Any:
 
 
 @contextmanager
-def _attempt() -> Iterator[None]:
+def _as_user_error() -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # a task is a template, a data set and often code, and fails in any way
+    except Exception as error:  # A task is a template, a data set and often code, so it can raise anything.
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"lm-eval could not run --tasks: {type(error).__name__}: {cause}") from error
 

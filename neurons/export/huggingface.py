@@ -20,15 +20,15 @@ AUTO, EXACT = "AutoTokenizer", "PreTrainedTokenizerFast"
 
 
 def write(trained: Trained, vocabulary: Vocabulary, loss: card.Loss, folder: Path, shard_bytes: int) -> str:
-    """Into an empty folder. Returns the class that loads its tokenizer as the run used it."""
+    """`folder` must be empty. Returns the name of the class that loads the tokenizer as the run used it."""
     trained.network.generation_config = vocabulary.generation()
     trained.network.save_pretrained(folder, max_shard_size=shard_bytes)
     vocabulary.save(folder, trained.context)
     loader = AUTO if vocabulary.loads_by_auto(folder) else EXACT
     text = card.card(trained, loss, loader, bool(vocabulary.chat_template))
     (folder / card.NAME).write_text(text, "utf-8")
-    for weights in folder.glob("*.safetensors"):  # the library makes them readable by their owner alone
-        shutil.copymode(folder / card.NAME, weights)
+    for shard in folder.glob("*.safetensors"):  # The library makes them readable by their owner alone.
+        shutil.copymode(folder / card.NAME, shard)
     return loader
 
 
@@ -46,19 +46,22 @@ def drafting(out: Path) -> Iterator[Path]:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         with signals.defer_signals():
-            _move_files(draft, out) if home == out else draft.rename(out)
+            if home == out:
+                _move_files(draft, out)
+            else:
+                draft.rename(out)
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         with suppress(OSError):
             for folder in made:
-                folder.rmdir()  # only while it is empty
+                folder.rmdir()  # It fails unless the folder is empty.
 
 
 def _move_files(draft: Path, out: Path) -> None:
     if any(path != draft for path in out.iterdir()):
         raise UserError(f"--out {out} is no longer empty; choose another folder")
-    # Without its config, nothing takes the folder for a model.
+    # The config moves last, since no library takes a folder without one for a model.
     for path in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
         path.rename(out / path.name)

@@ -8,16 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from neurons.common.errors import FormatError
-from neurons.consensus.history import HistoryReader
 from neurons.protocol.amendments import Amendments
-from neurons.protocol.documents import read_signed
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.records import Record
-from neurons.protocol.run import Run
 from neurons.protocol.steps import OuterStep
+from neurons.records.reading import RecordReader
+from neurons.records.sources import Walk
 from neurons.records.verifier import Mismatch
-from neurons.replay.recompute.history import History
-from neurons.storage.fetch import NotFound, fetch
+from neurons.replay.recompute.offline import OfflineHistory
+from neurons.storage.fetch import NotFound
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,14 @@ class Stage:
     result_of: OuterStep | None = None
 
 
-class Lineage:
-    def __init__(self, history: History) -> None:
-        self.history, self.walk = history, history.walk
+class StepIndex:
+    def __init__(self, walk: Walk, history: OfflineHistory) -> None:
+        self.walk = walk
+        self.history = history
+        self._readers = [RecordReader(history.store, address, history.run.id) for address in history.sources]
         self.stages: dict[int, Stage] = {}  # by count of applied steps
         self.losses: dict[str, float] = {}  # held out, as recorded, by the model's hash
-        self.mismatch: Mismatch | None = None  # `stages` has nothing from the records after it
-        self._steps: dict[str, OuterStep] = {}  # by digest
+        self.mismatch: Mismatch | None = None  # If set, no record after it was used.
         self._proposed: dict[int, OuterStep] = {}  # the last for each count, in rising order
 
     @property
@@ -44,8 +44,8 @@ class Lineage:
     @property
     def recorded(self) -> int:
         """How far the validator's records say that the run has come, if the owner has not gone back since."""
-        last, terms = self.walk.verifier.last, self.walk.verifier.manifests
-        if last is None or any(window > last.window for window in terms.rollbacks):
+        last = self.walk.verifier.last
+        if last is None or any(window > last.window for window in self.walk.verifier.manifests.rollbacks):
             return 0
         return last.proposed.applied_after if last.winner == last.proposed.digest else last.proposed.applied
 
@@ -57,12 +57,11 @@ class Lineage:
             self.mismatch = None
         except Mismatch as mismatch:
             self.mismatch = mismatch
+        self._read_amendments()
         self.stages = self._certified_stages() if self.walk.manifest.doc.voters else self._recorded_stages()
 
     def _certified_stages(self) -> dict[int, Stage]:
-        holdings = self.history.holdings
-        history = HistoryReader(self._amended_run(), holdings, peers=holdings.addresses)
-        latest = history.as_of_progress([holdings.address]).latest_model()
+        latest = self.history.as_of_progress([self.walk.source.address]).latest_model()
         stages = {0: Stage(self.walk.manifest.doc.first_model), latest.applied: Stage(latest.model)}
         for step in self._ancestors(latest.step):
             if step.updates:
@@ -70,24 +69,20 @@ class Lineage:
                 stages[step.applied] = Stage(step.model)
         return stages
 
-    def _amended_run(self) -> Run:
-        """With the longest list of amendments at hand, since a removed voter would show a shorter one."""
-        holdings = self.history.holdings
-        runs = [Run(self.walk.manifest, holdings.address)]
-        for address in holdings.addresses:
-            key, limit = self.history.paths.amendments, Amendments.MAX_BYTES + 1
-            if data := holdings.read(address, key, limit=limit, timeout_s=0):
+    def _read_amendments(self) -> None:
+        """The longest list at hand counts, since a voter that was removed would show a shorter one."""
+        for reader in self._readers:
+            if amendments := reader.peek(Amendments):
                 with suppress(FormatError):
-                    run = replace(runs[0], amendments=read_signed(Amendments, data))
-                    if run.manifests.changes:
-                        runs.append(run)
-        return max(runs, key=lambda run: len(run.manifests.changes))
+                    run = replace(self.history.run, amendments=amendments)
+                    if len(run.manifests.changes) > len(self.history.run.manifests.changes):
+                        self.history.run = run
 
     def _recorded_stages(self) -> dict[int, Stage]:
         won = self._won()
         stages = {0: Stage(self.walk.manifest.doc.first_model)}
         stages |= {saved.applied: Stage(saved.model) for saved in self._catalog() if self._stands(saved)}
-        # The winners last, since a proposal may be from a branch that was given up.
+        # The winners come last, since a proposal may be from a branch that was given up.
         stages |= {step.applied: Stage(step.model) for step in (*self._proposed.values(), *won)}
         for step in won:
             if step.updates:
@@ -98,41 +93,32 @@ class Lineage:
         step = record.proposed
         while self._proposed and next(reversed(self._proposed)) >= step.applied:
             self._proposed.popitem()
-        self._steps[step.digest] = self._proposed[step.applied] = step
+        self._proposed[step.applied] = step
+        self.history.steps[step.digest] = step  # So it is known even if its own file was pruned.
         self.losses[step.model] = record.loss
 
     def _won(self) -> list[OuterStep]:
-        """Oldest first. A winner that another validator proposed may not have been mirrored yet."""
+        """The steps that won, oldest first. A winner that another validator proposed may not have been mirrored yet."""
         if (last := self.walk.verifier.last) is None:
             return []
         steps = list(self._ancestors(last.winner)) if last.winner else []
         return (steps or list(self._ancestors(last.proposed.parent)))[::-1]
 
     def _ancestors(self, digest: str) -> Iterator[OuterStep]:
-        """That step and those before it, as far as they are still to be had."""
+        """That step and those before it, as far as they are available."""
         with suppress(NotFound):
-            while digest != self.walk.verifier.run:
-                if digest not in self._steps:
-                    self._steps[digest] = self.history.step(digest)
-                yield self._steps[digest]
-                digest = self._steps[digest].parent
+            yield from self.history.ancestors(digest)
 
     def _stands(self, saved: CheckpointInfo) -> bool:
-        """Not if the validator has since gone back behind it."""
+        """A checkpoint no longer stands if the validator has since gone back behind it."""
         last = self.walk.verifier.last
         return last is None or saved.window > last.window or saved.applied <= last.proposed.applied
 
     def _catalog(self) -> tuple[CheckpointInfo, ...]:
         """It may be ahead of the records. Without it, checkpoints are still found by their hashes."""
-        holdings, verifier = self.history.holdings, self.walk.verifier
-
-        def parse(data: bytes) -> tuple[CheckpointInfo, ...]:
-            catalog = read_signed(Catalog, data).doc
-            if (catalog.run, catalog.validator) != (verifier.run, verifier.validator):
-                raise FormatError("the catalog is another's")
-            return catalog.checkpoints
-
-        places = [(address, self.history.paths.catalog) for address in holdings.addresses]
-        with suppress(NotFound):
-            return fetch(holdings, places, parse, limit=Catalog.MAX_BYTES + 1, timeout_s=0)
+        verifier = self.walk.verifier
+        for reader in self._readers:
+            catalog = reader.peek(Catalog)
+            if catalog and (catalog.doc.run, catalog.doc.validator) == (verifier.run, verifier.validator):
+                return catalog.doc.checkpoints
         return ()

@@ -13,12 +13,14 @@ from neurons.training.model import token_losses
 
 @torch.no_grad()
 def loss(trained: Trained, batches: Iterable[Tensor], micro_batch: int | None = None) -> float:
-    """In nats a token, over all batches. Their sequences may differ in length from one batch to the next."""
-    total, count = 0.0, 0
+    """The mean loss in nats per token. Their sequences may differ in length from one batch to the next."""
+    total = 0.0
+    count = 0
     for tokens_BT in batches:
         for part_BT in tokens_BT.split(batch_size(trained, micro_batch)):
             losses_BT = token_losses(trained.network, part_BT, trained.device_config)
-            total, count = total + losses_BT.double().sum().item(), count + losses_BT.numel()
+            total += losses_BT.double().sum().item()
+            count += losses_BT.numel()
     return total / count
 
 

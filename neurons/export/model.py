@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import psutil
@@ -11,17 +12,14 @@ from loguru import logger
 from torch import Tensor, nn
 
 from neurons.common.errors import FormatError, Outage, UserError
-from neurons.export.lineage import Lineage, Stage
+from neurons.export.lineage import Stage, StepIndex
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import ModelSpec
-from neurons.protocol.paths import RunPaths
 from neurons.protocol.steps import OuterStep
 from neurons.records.choice import Wanted, choose
-from neurons.records.places import Bucket
-from neurons.records.verifier import Mismatch
 from neurons.replay.ranges import Ranges
-from neurons.replay.recompute import holdings
-from neurons.replay.recompute.history import History
+from neurons.replay.recompute import buckets
+from neurons.replay.recompute.offline import OfflineHistory, OfflineModel
 from neurons.runtime.settings import Settings
 from neurons.storage.fetch import NotFound, fetch
 from neurons.training import model
@@ -40,32 +38,34 @@ class Damaged(Outage):
     """What leads to a step is here, but no copy of it passes its check."""
 
 
-@dataclass(frozen=True, repr=False)  # a bucket's address may hold a key
+@dataclass(frozen=True, repr=False)  # A bucket's address may hold credentials.
 class Whence:
+    """Where a run's records and buckets are."""
+
     records: Wanted
     data_from: Sequence[str] = ()
-    settings: Settings | None = None  # if they name a network, its chain knows where the buckets are
+    settings: Settings | None = None  # If they name a network, its chain knows where the buckets are.
 
 
 class Trained:
     """Making one, and its methods, raise a UserError, an Outage or a Mismatch."""
 
-    def __init__(self, whence: Whence, device: str = "cpu") -> None:
+    def __init__(self, location: Whence, device: str = "cpu") -> None:
         self.device_config = DeviceConfig.choose(device, "fp32", trains=False)
-        self.walk = walk = choose(whence.records).walk
-        self.run, self.manifest = walk.verifier.run, walk.manifest.doc
-        self.paths = RunPaths.of(walk.manifest)
-        self.holdings = self._locate(whence)
-        self.tokenizer_json = self._read_tokenizer()  # first, since building a large model takes minutes
-        self.network: Any = _built(self.manifest.model, self.device_config.device)
-        self.history = History(walk, self.holdings, model.parameters(self.network))
-        self.lineage = Lineage(self.history)
+        self.walk = choose(location.records).walk
+        self.run = self.walk.verifier.run
+        self.manifest = self.walk.manifest.doc
+        self.history = self._locate(location)
+        self.paths = self.history.run.paths
+        self.tokenizer_json = self._read_tokenizer()  # It comes first, since building a model takes minutes.
+        self.network: Any = _build(self.manifest.model, self.device_config.device)
+        self.model = OfflineModel(model.parameters(self.network), self.history)
+        self.lineage = StepIndex(self.walk, self.history)
         self.step = 0  # of `network`, once `reach` has been called
 
     @property
     def hash(self) -> str:
-        assert self.history.model, "no step has been reached"
-        return self.history.model
+        return self.model.head.model
 
     @property
     def recorded_loss(self) -> float | None:
@@ -79,15 +79,15 @@ class Trained:
         return most if isinstance(most, int) and most > 0 else self.manifest.data.sequence_length
 
     def held_out(self, final: bool = False) -> Tensor:
-        """That of which validators record the loss, or that of the final phase."""
-        paths, spec = self.paths, self.manifest.data
+        """The held-out data whose loss validators record, or with `final`, that of the final phase."""
+        spec = self.manifest.data
         shard = spec.final.held_out if final and spec.final else spec.held_out
 
         def read(address: str) -> Tensor:
-            data = Dataset(spec, self.holdings, address, paths)
+            data = Dataset(spec, self.history.store, address, self.paths)
             return data.final_held_out() if final else data.held_out()
 
-        *others, last = self._holders(paths.shard(shard.digest), "held-out data")
+        *others, last = self._holders(self.paths.shard(shard.digest), "held-out data")
         for address in others:
             with suppress(NotFound):
                 return read(address)
@@ -113,52 +113,47 @@ class Trained:
         if step > lineage.latest:
             raise Gone(f"the run has no step {step}: its latest is {lineage.latest}. {self._choices()}")
         try:
-            self._hold(lineage.stages.get(step, Stage()))
+            self._hold(step, lineage.stages.get(step, Stage()))
         except NotFound as error:
             raise self._failure(step, error) from error
         self.step = step
 
     def checkpoints(self) -> list[int]:
-        """The steps that have one here, without those that have proved damaged."""
+        """The steps that have a checkpoint here, without those that have proved damaged."""
         return [step for step in self._saved() if self.lineage.stages[step].model not in self.history.damaged]
 
     def _saved(self) -> list[int]:
         def saved(step: int) -> bool:
             named = self.lineage.stages[step].model
-            return named is not None and self._has(self.paths.checkpoint_index(named))
+            return named is not None and self.history.has(self.paths.checkpoint_index(named))
 
         steps = sorted(self.lineage.stages)
-        return [step for step, found in zip(steps, self.holdings.map(saved, steps), strict=True) if found]
+        return list(compress(steps, self.history.store.map(saved, steps)))
 
     def _reachable(self, saved: Sequence[int], failed: OuterStep | None = None) -> list[int]:
-        """From these checkpoints, by what is there and without loading it."""
-        found, starts = list[int](), set(saved)
+        """The steps that these checkpoints lead to, judged by which files exist and without loading any."""
+        found: list[int] = []
+        starts = set(saved)
         for count, stage in sorted(self.lineage.stages.items()):
             step = stage.result_of if found[-1:] == [count - 1] else None
             if count in starts or (step and step != failed and self._has_updates(step)):
                 found.append(count)
         return found
 
-    def _hold(self, stage: Stage) -> None:
-        history, step = self.history, stage.result_of
-        history.forget_gaps()
-        if stage.model and stage.model == history.model:
+    def _hold(self, applied: int, stage: Stage) -> None:
+        if stage.model and stage.model == self.model.hash:
             return
-        # One step costs far less than a checkpoint.
-        if not (step and step.model == history.model and self._has_updates(step)):
-            if stage.model and history.load(stage.model):
-                return
-            if step is None:
-                raise NotFound("no checkpoint of it is here, and no step that leads to it")
-            history.reach(step)
-        history.take(step)
-        if stage.model not in (None, history.model):
-            raise Mismatch(step.window, "its step does not give the model that the validator names next")
+        if stage.result_of:
+            self.model.reach_result_of(stage.result_of, stage.model)
+        elif stage.model:
+            self.model.load(stage.model, applied)
+        else:
+            raise NotFound("no step that leads to it is here")
 
     def _failure(self, step: int, error: NotFound) -> Exception:
-        # The way ended at the step from the model that we are left with.
+        # The step that failed is the one that starts from the model that we are left with.
         steps = (stage.result_of for stage in self.lineage.stages.values())
-        failed = next((each for each in steps if each and each.model == self.history.model), None)
+        failed = next((each for each in steps if each and each.model == self.model.hash), None)
         if step in self._reachable(self._saved()):
             cause = next(iter(self.history.damaged.values()), error)
             return Damaged(f"step {step} cannot be reached: {cause}. {self._choices(failed)}")
@@ -175,24 +170,19 @@ class Trained:
 
     def _has_updates(self, step: OuterStep) -> bool:
         """A window's updates are pruned together, so the first speaks for all."""
-        return self._has(self.paths.mirror(step.window, step.updates[0].hotkey))
+        return self.history.has(self.paths.mirror(step.window, step.updates[0].hotkey))
 
-    def _has(self, key: str) -> bool:
-        return self.holdings.holder_of(key) is not None
-
-    def _locate(self, whence: Whence) -> holdings.Holdings:
+    def _locate(self, location: Whence) -> OfflineHistory:
         """The chain is asked only if the owner's bucket is not at hand."""
-        source, local, settings = self.walk.source, whence.records.local_buckets, whence.settings
-        found = holdings.locate(source, self.run, whence.data_from, local)
-        if found.holder_of(self.paths.tokenizer) or not (
-            settings and (settings.network or settings.chain_endpoint)
-        ):
-            return found
-        from neurons.export import addresses  # the SDK is slow to load
+        local, settings = location.records.local_buckets, location.settings
+        history = buckets.locate(self.walk, location.data_from, local)
+        names_a_chain = settings and (settings.network or settings.chain_endpoint)
+        if history.has(history.run.paths.tokenizer) or not (settings and names_a_chain):
+            return history
+        from neurons.export import addresses  # The SDK is slow to load.
 
-        named = addresses.on_chain(settings, self.walk.verifier.validator)
-        buckets = [Bucket.at(address, self.run, local) for address in named]
-        return holdings.locate(source, self.run, whence.data_from, local, buckets)
+        on_chain = addresses.on_chain(settings, self.walk.verifier.validator)
+        return buckets.locate(self.walk, location.data_from, local, on_chain)
 
     def _read_tokenizer(self) -> bytes:
         def parse(data: bytes) -> bytes:
@@ -202,10 +192,10 @@ class Trained:
 
         key = self.paths.tokenizer
         places = [(address, key) for address in self._holders(key, "tokenizer")]
-        return fetch(self.holdings, places, parse, limit=TOKENIZER_BYTES, timeout_s=0)
+        return fetch(self.history.store, places, parse, limit=TOKENIZER_BYTES, timeout_s=0)
 
     def _holders(self, key: str, what: str) -> list[str]:
-        if not (found := [address for address in self.holdings.addresses if self.holdings.has(address, key)]):
+        if not (found := list(self.history.holders(key))):
             raise UserError(
                 f"the run's {what} is not at {self.walk.source.name} or beside it; "
                 "name the owner's bucket with --data-from DIR or ADDRESS, or the subnet with --network and "
@@ -214,7 +204,7 @@ class Trained:
         return found
 
 
-def _built(spec: ModelSpec, device: str) -> nn.Module:
+def _build(spec: ModelSpec, device: str) -> nn.Module:
     """A model that cannot fit gets a message. The system would kill us, or else the node beside us."""
     needed = sum(param.nbytes for param in model.build(spec, "meta").parameters())
     if device == "cpu":

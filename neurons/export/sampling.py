@@ -22,7 +22,9 @@ class Sampling:
 
 class Sampler:
     def __init__(self, trained: Trained, vocabulary: Vocabulary, sampling: Sampling) -> None:
-        self.trained, self.vocabulary, self.sampling = trained, vocabulary, sampling
+        self.trained = trained
+        self.vocabulary = vocabulary
+        self.sampling = sampling
         # Bytes of the command line that are not UTF-8 arrive as surrogates, which the tokenizer refuses.
         prompt = sampling.prompt.encode(errors="replace").decode()
         self._prompt = vocabulary.tokenizer.encode(prompt, add_special_tokens=False).ids

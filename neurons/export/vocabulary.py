@@ -14,7 +14,7 @@ from neurons.corpus import tokenizer as tokenizers
 from neurons.protocol.manifest import ModelSpec
 
 CONFIG = "tokenizer_config.json"
-PROBE = "It's 12345 o'clock:\n\n\tdef  naïve(x_y): return {'e\u0301': \"東京\"} # OK?!  \n"
+AWKWARD_TEXT = "It's 12345 o'clock:\n\n\tdef  naïve(x_y): return {'e\u0301': \"東京\"} # OK?!  \n"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Vocabulary:
     def tokenizer(self) -> Tokenizer:
         try:
             return Tokenizer.from_str(self.file.decode())
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # The library raises nothing narrower.
             raise UserError(f"the run's {tokenizers.FILE} cannot be read ({error!s:.200})") from error
 
     def id(self, role: str) -> int | None:
@@ -63,7 +63,7 @@ class Vocabulary:
         """With the special tokens and chat template of a model or folder that has the same tokens."""
         try:
             other = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except Exception as error:  # each tokenizer's class, and the hub's client, fails in its own way
+        except Exception as error:  # Each tokenizer's class, and the hub's client, fails in its own way.
             cause = " ".join(str(error).split())[:200]
             raise UserError(
                 f"--tokenizer-from: {name} is no folder or hub model with a tokenizer that loads ({cause})"
@@ -82,7 +82,7 @@ class Vocabulary:
 
     def save(self, folder: Path, max_length: int) -> None:
         config = {
-            # The class that takes tokenizer.json as it is. A model's own would put its own rules over it.
+            # This class takes tokenizer.json as it is. A model's own would put its own rules over it.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
@@ -99,5 +99,5 @@ class Vocabulary:
             loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (ValueError, TypeError, KeyError):
             return False
-        ours = self.tokenizer.encode(PROBE, add_special_tokens=False).ids
-        return bool(loaded.encode(PROBE, add_special_tokens=False) == ours)
+        ours = self.tokenizer.encode(AWKWARD_TEXT, add_special_tokens=False).ids
+        return bool(loaded.encode(AWKWARD_TEXT, add_special_tokens=False) == ours)

@@ -15,7 +15,7 @@ Parsed = TypeVar("Parsed")
 READ_TIMEOUT_S = 60.0
 READS = 8
 FAILED_READS = 3  # fewer, since each may have taken the whole timeout
-ALIKE = 3  # reads running that must give the same bad bytes
+ALIKE = 3  # reads in a row that must give the same bad bytes
 
 
 def read_own_document(store: Store, own_addresses: Sequence[str], key: str, kind: type[D]) -> D | None:
@@ -32,19 +32,23 @@ def read_own_document(store: Store, own_addresses: Sequence[str], key: str, kind
 def read_own(
     store: Store, key: str, parse: Callable[[bytes], Parsed], limit: int, address: str | None = None
 ) -> Parsed | None:
-    """None is absence. `parse` gets at most `limit` + 1 bytes, and raises FormatError for bad ones.
+    """Returns None for an absent object. `parse` gets at most `limit` + 1 bytes, and raises FormatError for bad ones.
 
     Raises that error if the object itself is bad, and an Outage if the reads left that in doubt.
-    With `address`, the object is another validator's.
+    By default the object is read from our own bucket.
     """
     read = partial(store.read, address or store.address, key, limit=limit + 1, timeout_s=READ_TIMEOUT_S)
-    longest, last, running, failures = 0, None, 0, 0
+    failures = 0
+    longest = 0  # the most bytes that any read has given
+    last: bytes | None = None
+    alike = 0  # reads in a row that have given `last`
     damage: FormatError | None = None
     for _ in range(READS):
         try:
             data = read()
         except StoreError:
-            if (failures := failures + 1) == FAILED_READS:
+            failures += 1
+            if failures == FAILED_READS:
                 raise
             continue
         if data is None:
@@ -52,12 +56,14 @@ def read_own(
         try:
             return parse(data)
         except FormatError as error:
-            running, last = running + 1 if data == last else 1, data
-            if len(data) > longest:  # so all before it were cut off
-                longest, damage = len(data), None
-            if running >= ALIKE and len(data) == longest:
+            alike = alike + 1 if data == last else 1
+            last = data
+            if len(data) > longest:  # All reads before it were cut off.
+                longest = len(data)
+                damage = None
+            if alike >= ALIKE and len(data) == longest:
                 damage = error
-    # A proxy may cut every read at the same place.
+    # A proxy may cut every read at the same place, so we ask whether any bytes come after it.
     if damage and (longest > limit or not read(start=longest)):
         raise damage
     raise Outage(f"reads of {key} keep being cut off")

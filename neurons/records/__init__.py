@@ -1,1 +1,1 @@
-"""A validator's signed records: writing, reading and checking them. No torch."""
+"""A validator's signed records: writing, reading and checking them. It needs no torch."""

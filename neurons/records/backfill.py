@@ -1,17 +1,15 @@
-"""Mending the copy on disk from the bucket, a few records at a time."""
+"""Repairing the copy on disk from the bucket, a few records at a time."""
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from loguru import logger
 
 from neurons.common.errors import FormatError
-from neurons.protocol.documents import D, Signed, read_signed
-from neurons.protocol.own_reads import read_own
-from neurons.protocol.paths import RunPaths
+from neurons.protocol.documents import D, Signed
 from neurons.protocol.records import Record
-from neurons.records.local_copy import KINDS, LocalCopy
+from neurons.records.local_copy import DISK, KINDS, LocalCopy
+from neurons.records.reading import RecordReader
 from neurons.records.verifier import RecordVerifier
 
 AT_A_TIME = 16  # records
@@ -27,25 +25,31 @@ class Stretch:
 
 
 class Backfill:
-    """It follows the links back: through new records first, and then round and round all of them."""
+    """It follows the links back, through new records first, and then through all of them again and again."""
 
-    def __init__(self, copies: LocalCopy, verifier: RecordVerifier) -> None:
-        self.copies, self.verifier, self.paths = copies, verifier, RunPaths(verifier.run[:16])
-        copies.stale.update(self.paths.folder(name).removesuffix("/") for name in KINDS)
+    def __init__(self, store: LocalCopy, verifier: RecordVerifier) -> None:
+        self.store = store
+        self.verifier = verifier
+        self.bucket = RecordReader(store.bucket, store.address, verifier.run)
+        self.disk = RecordReader(store, DISK, verifier.run)
         self.at_a_time = AT_A_TIME
         self._stretches: list[Stretch] = []
         self._newest = -1  # the last window that a stretch has covered
+        store.stale.update(self.bucket.paths.root + name for name in KINDS)
 
     def step(self) -> None:
-        """May raise an Outage, and goes on from there when it is called again."""
-        for key in sorted(self.copies.stale):
-            if signed := self._fetch(KINDS[key.rpartition("/")[2]], key):
-                self.copies.keep(key, signed.data)
+        """It may raise an Outage, and goes on from there when it is called again."""
+        for key in sorted(self.store.stale):
+            if signed := self._download(KINDS[key.rpartition("/")[2]]):
+                self.store.keep(key, signed.data)
             else:
-                self.copies.stale.discard(key)
+                self.store.stale.discard(key)
         self._plan()
         for _ in range(self.at_a_time):
-            if not self._stretches or not self._check(stretch := self._stretches[-1]):
+            if not self._stretches:
+                return
+            stretch = self._stretches[-1]
+            if not self._check_last(stretch):
                 return
             if stretch.last < stretch.first:
                 self._stretches.pop()
@@ -58,18 +62,21 @@ class Backfill:
                 self._stretches.append(Stretch(first, link.window, link.digest))
                 self._newest = link.window
 
-    def _check(self, stretch: Stretch) -> bool:
-        """Take the last window off the stretch. False if the disk refuses its record."""
-        key = self.paths.record(stretch.last)
-        if not self._fits(signed := self.copies.held(Record, key), stretch):
-            if not self._fits(signed := self._fetch(Record, key), stretch):
+    def _check_last(self, stretch: Stretch) -> bool:
+        """Take the last window off the stretch. Returns False if the disk refuses its record."""
+        key = self.disk.paths.record(stretch.last)
+        signed = self.disk.peek(Record, stretch.last)
+        if not self._fits(signed, stretch):
+            signed = self._download(Record, stretch.last)
+            if not self._fits(signed, stretch):
                 signed = None
-            if signed and not self.copies.keep(key, signed.data):
+            if signed and not self.store.keep(key, signed.data):
                 return False
         if signed is None:
             if stretch.digest:
                 logger.warning("{} is missing or damaged both in the bucket and in --state-dir", key)
-            stretch.last, stretch.digest = stretch.last - 1, None
+            stretch.last -= 1
+            stretch.digest = None
         elif previous := signed.doc.previous:
             stretch.last, stretch.digest = previous.window, previous.digest
         else:
@@ -83,7 +90,7 @@ class Backfill:
             and stretch.digest in (None, signed.digest)
         )
 
-    def _fetch(self, kind: type[D], key: str) -> Signed[D] | None:
+    def _download(self, kind: type[D], window: int | None = None) -> Signed[D] | None:
         with suppress(FormatError):
-            return read_own(self.copies.bucket, key, partial(read_signed, kind), kind.MAX_BYTES)
+            return self.bucket.document(kind, window)
         return None

@@ -1,4 +1,4 @@
-"""Which records to read, when a folder has several validators' or runs', or none was named."""
+"""Choosing which records to read, if a folder has those of several validators or runs, or none was named."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from pathlib import Path
 
 from neurons.common.errors import UserError
 from neurons.protocol import paths
-from neurons.records.places import Folder
-from neurons.records.sources import ADVICE, Source, Walk, find, folders
+from neurons.protocol.progress import Progress
+from neurons.records.places import Folder, Source
+from neurons.records.sources import ADVICE, Walk, find, folders
 from neurons.records.verifier import Mismatch
-from neurons.report.stalls import read_progress
 
 RUNS = Path("runs")
-LISTED = 5
+LISTED = 5  # hotkeys in a message
 
 
-@dataclass(frozen=True, repr=False)  # a bucket's address may hold a key
+@dataclass(frozen=True, repr=False)  # A bucket's address may hold credentials.
 class Wanted:
     target: str
     run: str | None = None
@@ -46,7 +46,7 @@ class Choice:
 
 
 def default_target(state_dir: Path) -> tuple[str, str]:
-    """A folder, and why it is that one."""
+    """The folder to read if the user names none, and the reason for it in words."""
     if dated := [(max(times), folder) for folder in RUNS.glob("*") if (times := _times_under(folder))]:
         return str(max(dated)[1]), f"the newest folder with records in {RUNS}/"
     if _times_under(state := state_dir.expanduser()):
@@ -55,7 +55,7 @@ def default_target(state_dir: Path) -> tuple[str, str]:
 
 
 def choose(wanted: Wanted) -> Choice:
-    """Of the run that was last written to, the longest. Raises Mismatch if none can be opened."""
+    """The longest records of the run that was last written to. Raises Mismatch if none can be opened."""
     sources = find(wanted.target, run=wanted.run, local_buckets=wanted.local_buckets)
     walks, faults = [], []
     for source in sources:
@@ -63,23 +63,23 @@ def choose(wanted: Wanted) -> Choice:
             walks.append(Walk(source))
         except Mismatch as mismatch:
             faults.append(mismatch)
-    signed = [walk for walk in walks if walk.verifier.validator.startswith(wanted.validator or "")]
-    if faults and not signed:
+    matching = [walk for walk in walks if walk.verifier.validator.startswith(wanted.validator or "")]
+    if faults and not matching:
         raise faults[0]
-    if wanted.validator and len(_validators(signed)) != 1:
-        cause = "several validators' hotkeys start" if signed else "no validator's hotkey here starts"
-        known = ", ".join(_validators(signed or walks)[:LISTED])
+    if wanted.validator and len(_validators(matching)) != 1:
+        cause = "several validators' hotkeys start" if matching else "no validator's hotkey here starts"
+        known = ", ".join(_validators(matching or walks)[:LISTED])
         raise UserError(f"{cause} with {wanted.validator}; for --validator, choose from {known}")
-    run = max(signed, key=_recency).verifier.run
-    longest = max((walk for walk in signed if walk.verifier.run == run), key=lambda walk: walk.tip.records)
+    run = max(matching, key=_recency).verifier.run
+    longest = max((walk for walk in matching if walk.verifier.run == run), key=lambda walk: walk.tip.records)
     peers = [walk.source for walk in walks if walk.verifier.run == run and walk is not longest]
     return Choice(longest, len(sources) - 1, [longest.source, *peers])
 
 
 def _recency(walk: Walk) -> tuple[bool, int, float]:
-    """The validator's own word comes before a file's time, which a copy of the folder resets."""
-    progress = read_progress(walk.source)
-    return walk.tip.records > 0, progress.written if progress else 0, _written(walk.source)
+    """The time that the validator signed counts before a file's time, which copying the folder resets."""
+    progress = walk.source.peek(Progress)
+    return walk.tip.records > 0, progress.doc.written if progress else 0, _written(walk.source)
 
 
 def _validators(walks: list[Walk]) -> list[str]:

@@ -13,23 +13,18 @@ from neurons.common.files import write_whole
 from neurons.common.threads import Item, Result
 from neurons.protocol import paths
 from neurons.protocol.amendments import Amendments
-from neurons.protocol.documents import D, Signable, Signed, read_signed
+from neurons.protocol.documents import D, Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
+from neurons.records.reading import NAMES
 from neurons.storage import Store, StoreError
 from neurons.storage.folder import FolderStore
 
-KINDS: dict[str, type[Signable]] = {
-    paths.MANIFEST: Manifest,
-    paths.AMENDMENTS: Amendments,
-    paths.ORIGIN: Origin,
-    paths.SNAPSHOT: Snapshot,
-    paths.TIP: Tip,
-}
-NAMES = "|".join(map(re.escape, KINDS))
-COPIED = re.compile(rf"runs/[0-9a-f]{{16}}/({NAMES}|{paths.RECORDS}/[0-9]+\.json)")
-# These are copied as they are written. `Repair` does the rest.
+KINDS = {NAMES[kind]: kind for kind in (Manifest, Amendments, Origin, Snapshot, Tip)}
+# These are copied as they are written or read, and `Backfill` repairs them.
+COPIED = re.compile(rf"runs/[0-9a-f]{{16}}/({'|'.join(map(re.escape, KINDS))}|{paths.RECORDS}/[0-9]+\.json)")
+# These are copied as they are written, and `Repair` repairs them.
 HISTORY = re.compile(r"runs/[0-9a-f]{16}/(steps|certificates|checkpoints|mirror|catalog|progress)[./].+")
 DISK = "disk:"  # the address at which we read our own copy
 
@@ -43,7 +38,7 @@ class LocalCopy:
 
     bucket: Store
     folder: Path
-    stale: set[str] = field(default_factory=set, compare=False)  # keys, records aside, to be copied again
+    stale: set[str] = field(default_factory=set, compare=False)  # keys of `KINDS` to be copied again
 
     @property
     def address(self) -> str:
@@ -59,14 +54,14 @@ class LocalCopy:
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
         if address == DISK:
-            with suppress(StoreError):  # a disk that cannot be read holds nothing
+            with suppress(StoreError):  # A disk that cannot be read holds nothing.
                 return self.disk.read(self.disk.address, key, limit=limit, timeout_s=timeout_s, start=start)
             return None
         data = self.bucket.read(address, key, limit=limit, timeout_s=timeout_s, start=start)
         if address != self.address or not (name := COPIED.fullmatch(key)):
             return data
         kind = KINDS.get(name[1], Record)
-        # Without a tip, `Restore` works one out from the records.
+        # The copy never stands in for the tip, since `Restore` works that out from the records.
         if data is None and kind in (Record, Origin, Snapshot) and (copy := self.held(kind, key)):
             return copy.data[start : start + limit]
         # A record is written once, so other bytes in its place are no newer version of it.
@@ -82,18 +77,18 @@ class LocalCopy:
         return self.bucket.sizes(prefix)
 
     def delete(self, keys: Iterable[str]) -> None:
-        """From the bucket alone."""
+        """It deletes from the bucket alone."""
         self.bucket.delete(keys)
 
     def keep(self, key: str, data: bytes) -> bool:
-        """Whether the copy now holds it."""
+        """Write to the copy alone. Returns whether the copy now holds the data."""
         name = COPIED.fullmatch(key)
         if not (name or HISTORY.fullmatch(key)):
             return False
         try:
             if self._bytes(key) != data:
                 write_whole(self.folder / key, data)
-        except OSError as error:  # a full disk must not cost miners a window
+        except OSError as error:  # A full disk must not cost miners a window.
             logger.warning("Could not keep a copy of {}: {}", self.folder / key, error.strerror)
             if name and name[1] in KINDS:
                 self.stale.add(key)

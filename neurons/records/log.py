@@ -23,6 +23,7 @@ from neurons.protocol.windows import Seeds
 from neurons.records.backfill import Backfill
 from neurons.records.bootstrap import Bootstrap
 from neurons.records.local_copy import LocalCopy
+from neurons.records.reading import RecordReader
 from neurons.records.recovery import Recovery
 from neurons.records.restore import Restore
 from neurons.records.verifier import RecordVerifier
@@ -41,7 +42,8 @@ class RecentRecord:
 
     @classmethod
     def of(cls, signed: Signed[Record]) -> "RecentRecord":
-        record, entries = signed.doc, signed.doc.evidence.entries
+        record = signed.doc
+        entries = record.evidence.entries
         shares = {e.identity: record.weights[e.hotkey] for e in entries if e.hotkey in record.weights}
         link = Link(window=record.window, digest=signed.digest)
         return cls(link, WindowPay(shares, record.burned), record.passed())
@@ -65,8 +67,9 @@ class RecordLog:
         self.recovered = False  # whether it has read our records since we started
         self.is_current = False  # whether the fold surely holds all that we have written
         self._restore = Restore(store, self.verifier)
-        self._recovery = Recovery(store, store.address, self.verifier, recent=True)
-        self._copied = 0  # amendments that lie beside our records
+        self._reader = RecordReader(store, store.address, run.id)
+        self._recovery = Recovery(self._reader, self.verifier, all_recent=True)
+        self._amendments_copied = 0  # how many lie beside our records
         self._tip: Tip | None = None
         self._saved_at: int | None = None  # the `next_window` of the last snapshot that we wrote
 
@@ -75,18 +78,19 @@ class RecordLog:
         self.run = run
         self.verifier.manifests = run.manifests
         self.is_current = False
-        tip, unread = self._opened(window), self._recovery.unread
+        tip = self._open(window)
+        unread = self._recovery.unread
         for signed in self._recovery.advance(tip, window):
             self.recent.append(RecentRecord.of(signed))
         if self._recovery.unread > window or (tip.last and tip.last.window >= window):
             raise Outage(f"our records are past window {window}, so our view of the chain is behind")
         self.verifier.require_reaches(tip)
-        self._inherit(tip.first_window, window)
+        self._publish_origin(tip.first_window, window)
         self._copy_amendments()
         # Without this, a long spell without records would be searched at every restart. It is not done
         # straight after a start, when `recent` may still hold every record that was folded.
         if self.recovered and unread < window:
-            self._save(tip)
+            self._save_snapshot_if_due(tip)
         self.recovered = self.is_current = True
         return self.verifier.payout
 
@@ -129,18 +133,19 @@ class RecordLog:
         self._recovery.unread = window + 1
         self.recent.append(RecentRecord.of(signed))
         tip = self._publish(self._new_tip(self.verifier.first_window))
-        _announce(record)
-        self._save(tip)
+        _log_record(record)
+        self._save_snapshot_if_due(tip)
         return record
 
     def forget_all_but(self, count: int) -> None:
         while len(self.recent) > count:
             self.recent.popleft()
 
-    def _save(self, tip: Tip) -> None:
-        """A snapshot, if one is due. After a failure it stays due."""
+    def _save_snapshot_if_due(self, tip: Tip) -> None:
+        """After a failure it stays due."""
         unread = self._recovery.unread
-        if unread < (self._saved_at or self._recovery.resumed_at or tip.first_window) + self.snapshot_windows:
+        last_saved = self._saved_at or self._recovery.resumed_at or tip.first_window
+        if unread < last_saved + self.snapshot_windows:
             return
         try:
             snapshot = Snapshot(
@@ -158,7 +163,7 @@ class RecordLog:
         else:
             self._saved_at = unread
 
-    def _inherit(self, first_window: int, window: int) -> None:
+    def _publish_origin(self, first_window: int, window: int) -> None:
         """Publish the source's standings as our origin, and keep that up to date until our first record."""
         if self.bootstrap is None:
             return
@@ -184,32 +189,33 @@ class RecordLog:
             source=source.validator,
             last=source.link,
         )
-        self.verifier.begin(None)  # if the write is left in doubt, no record is made before it is repeated
+        self.verifier.begin(None)  # If the write is left in doubt, no record is made before it is repeated.
         self.store.write(self.run.paths.origin, sign(origin, self.key).data)
         self.verifier.begin(origin)
         logger.info("Beginning from {}", origin.describe())
 
     def _copy_amendments(self) -> None:
-        """A replay needs them. Never over a longer list, since this may be the owner's own bucket."""
-        if not self.run.amendments or self._copied == (count := len(self.run.manifests.changes)):
+        """A replay needs them. A longer list is never overwritten, since this may be the owner's own bucket."""
+        count = len(self.run.manifests.changes)
+        if not self.run.amendments or self._amendments_copied == count:
             return
         held = None
         with suppress(FormatError):
-            held = self._recovery.read(Amendments, self.run.paths.amendments)
+            held = self._reader.document(Amendments)
         if held is None or len(held.doc.changes) < count:
             self.store.write(self.run.paths.amendments, self.run.amendments.data)
-        self._copied = count
+        self._amendments_copied = count
 
-    def _opened(self, window: int) -> Tip:
+    def _open(self, window: int) -> Tip:
         """Our tip. If neither the bucket nor the copy on disk has one, our records begin at this window."""
         self._tip = self._tip or self._recovery.tip()
         if self._tip:
             return self._tip
         self.store.write(self.run.paths.manifest, self.run.signed.data)
         self._copy_amendments()
-        self.verifier.begin(None)  # an attempt in an earlier window may have got as far as its origin
-        if (tip := self._restore()) is None:
-            self._inherit(window, window)
+        self.verifier.begin(None)  # An attempt in an earlier window may have got as far as its origin.
+        if (tip := self._restore.put_back()) is None:
+            self._publish_origin(window, window)
             tip = self._new_tip(window)
         return self._publish(tip)
 
@@ -228,9 +234,9 @@ class RecordLog:
         return tip
 
 
-def _announce(record: Record) -> None:
+def _log_record(record: Record) -> None:
     passed = sum(entry.verdict.ok for entry in record.evidence.entries)
-    scored, gathered = len(record.evidence.measurement.scores), len(record.proposed.updates)
+    scored = len(record.evidence.measurement.scores)
     log_event(
         "recorded",
         f"Recorded window {record.window}: loss {record.loss:.3f}, {passed} passed, {scored} scored",
@@ -238,6 +244,6 @@ def _announce(record: Record) -> None:
         held_out_loss=record.loss,
         miners_passed=passed,
         miners_scored=scored,
-        miners_gathered=gathered,
+        miners_gathered=len(record.proposed.updates),
         burned_share=record.burned,
     )

@@ -1,20 +1,22 @@
-"""Where a run's objects can be read: a folder, or a bucket. Names are relative to the run's own folder."""
+"""Readers for the two places that a user can name: a folder, which can be listed, and a bucket, which cannot."""
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from neurons.common.errors import UserError
-from neurons.common.threads import Item, Result
-from neurons.protocol.paths import RunPaths
+from neurons.protocol import paths
+from neurons.protocol.documents import Signed
+from neurons.protocol.records import Record, Tip
+from neurons.records.offline_store import OfflineStore, folder_address
+from neurons.records.reading import RecordReader, batches, name_of
+from neurons.records.verifier import Mismatch, RecordVerifier, parsing
 from neurons.storage import StoreError, guard
 from neurons.storage.addresses import Address
 from neurons.storage.reader import Reader
 
-READ_TIMEOUT_S = 60.0
+LONGEST_SEARCH = 256  # windows in a row without a record, after which the links are followed instead
 RUN_ID = re.compile("[0-9a-f]{16,64}")
 IN_A_RUN = re.compile(
     r"(?P<bucket>.+)/runs/(?P<run>[0-9a-f]{16,64})(?:/records|/tip\.json|/manifest\.json)?/?(?P<query>\?.*)?"
@@ -22,78 +24,99 @@ IN_A_RUN = re.compile(
 FORMS = "write it as https://host/path or s3://KEY:SECRET@host/bucket"
 
 
-@dataclass(frozen=True)
-class Folder:
-    folder: Path
+class Folder(RecordReader):
+    """It reads whichever run the folder holds."""
 
-    @property
-    def name(self) -> str:
-        return str(self.folder)
+    def __init__(self, folder: Path) -> None:
+        super().__init__(OfflineStore(), folder_address(folder), run="")
+        self.folder = folder
+        self.name = str(folder)
 
-    def read(self, name: str, limit: int, start: int = 0, timeout_s: float = READ_TIMEOUT_S) -> bytes | None:
-        """At most `limit` bytes, or None if there is no such file."""
-        path = self.folder / name
-        try:
-            if not path.is_file():  # opening a pipe would wait for ever
-                return None
-            with path.open("rb") as file:
-                available = max(os.fstat(file.fileno()).st_size - start, 0)
-                file.seek(start)
-                return file.read(min(limit, available))  # `read` allocates all that it is asked for
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from error
+    def windows(self, first: int, tip: Tip) -> tuple[Sequence[int], list[str]]:
+        """The windows from `first` on that have a file, and the names of files that are no window's."""
+        windows, strays = listing(self.folder / paths.RECORDS)
+        return [window for window in windows if window >= first], strays
 
-    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return [work(item) for item in items]
+    def fold(self, verifier: RecordVerifier, windows: Sequence[int]) -> Iterator[Signed[Record]]:
+        for window in windows:
+            if self.read(name_of(Record, window), limit=1) is None:
+                raise Mismatch(window, "its record is missing: what has its name is not a file")
+            yield from super().fold(verifier, [window])
 
 
-@dataclass(frozen=True)
-class Bucket:
-    address: str = field(repr=False)  # it may hold a key
-    run: str  # its id, or the first 16 or more digits of that
-    local: bool = False
-
+class Bucket(RecordReader):
     @classmethod
     def at(cls, target: str, run: str | None, local: bool) -> "Bucket":
-        """`target` may go on to the run's folder. Nothing is read yet."""
+        """`target` is a bucket's address, which may go on to the run's folder. Nothing is read yet."""
         address = target.strip()
         if inside := IN_A_RUN.fullmatch(address):
             if run and run[:16] != inside["run"][:16]:
                 raise UserError(f"the address is that of run {inside['run'][:16]}, not of run {run[:16]}")
-            address, run = inside["bucket"] + (inside["query"] or ""), run or inside["run"]
+            address = inside["bucket"] + (inside["query"] or "")
+            run = run or inside["run"]
         _require_readable(address, local)
         if run is None:
             raise UserError(
                 "a bucket cannot be searched for runs; add --run ID, or end the address in /runs/ID. "
                 "`gauntlet status` shows the id"
             )
-        return cls(address, run, local)
-
-    @cached_property
-    def reader(self) -> Reader:
-        return Reader(local=self.local)
+        return cls(OfflineStore(Reader(local=local)), address, run)
 
     @property
     def name(self) -> str:
-        """Without the key."""
+        """The address without its credentials, for messages."""
         return f"{Address.parse(self.address).root}/runs/{self.run[:16]}"
 
-    def read(self, name: str, limit: int, start: int = 0, timeout_s: float = READ_TIMEOUT_S) -> bytes | None:
-        """At most `limit` bytes, or None if there is no such object. Raises an Outage."""
-        key = RunPaths(self.run[:16]).folder(name).removesuffix("/")
-        return self.reader.read(self.address, key, limit=limit, timeout_s=timeout_s, start=start)
+    def windows(self, first: int, tip: Tip) -> tuple[Sequence[int], list[str]]:
+        """Strangers cannot list a bucket, so any window up to the tip's may have a record."""
+        return range(max(first, tip.first_window), tip.last.window + 1 if tip.last else 0), []
 
-    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return self.reader.map(work, items)
+    def fold(self, verifier: RecordVerifier, windows: Sequence[int]) -> Iterator[Signed[Record]]:
+        in_vain = 0
+        for batch in batches(windows):
+            if in_vain >= LONGEST_SEARCH:  # The validator was away for long, or its tip names a far window.
+                yield from super().fold(verifier, self._linked(batch[0], windows[-1]))
+                return
+            in_vain += len(batch)
+            for signed in super().fold(verifier, batch):
+                in_vain = 0
+                yield signed
+
+    def _linked(self, first: int, window: int) -> list[int]:
+        """The windows from `first` on that the links lead to, back from this one. The verifier checks them."""
+        windows = []
+        while window >= first:
+            with parsing(window):
+                signed = self.document(Record, window)
+            if signed is None:
+                break
+            windows.append(window)
+            previous = signed.doc.previous
+            if previous is None or previous.window >= window:
+                break
+            window = previous.window
+        return windows[::-1]
 
 
 Source = Folder | Bucket
 
 
+def listing(folder: Path) -> tuple[list[int], list[str]]:
+    """The windows that have a file here, and the names that are no window's."""
+    windows, strays = [], []
+    for path in folder.glob("[!.]*.json"):  # This skips the hidden files that macOS and editors leave.
+        if re.fullmatch("[0-9]{8,10}", path.stem) and path.name == paths.record_name(int(path.stem)):
+            windows.append(int(path.stem))
+        else:
+            strays.append(path.name)
+    return sorted(windows), sorted(strays)
+
+
 def is_address(target: str) -> bool:
-    """Also one with a key whose scheme was left off, which must not be echoed as a folder's name."""
-    scheme, login = re.match(r"\s*[A-Za-z0-9+]+:/", target), re.search(":.*@", target)
-    return bool(scheme or login) and not os.path.exists(target)  # noqa: PTH110 (it takes any text)
+    """An address with credentials counts even without its scheme, so that it is never echoed as a folder."""
+    has_scheme = re.match(r"\s*[A-Za-z0-9+]+:/", target)
+    has_credentials = re.search(":.*@", target)
+    return bool(has_scheme or has_credentials) and not os.path.exists(target)  # noqa: PTH110 (It takes any text.)
 
 
 def run_id(text: str) -> str:

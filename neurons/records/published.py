@@ -1,52 +1,44 @@
-"""What validators have published about a run, for those who only read it."""
+"""What a run's validators have published, for a caller that needs one quick answer and verifies no history."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
-from neurons.common.errors import FormatError
-from neurons.protocol.documents import read_signed
-from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.records import Record, Tip
-from neurons.storage import Store
-from neurons.storage.fetch import NotFound, fetch
+from neurons.records.reading import RecordReader
+from neurons.storage import Store, StoreError
 
 D = TypeVar("D", Record, Tip, Catalog)
 
-ASKED = 3  # validators, by stake
+VALIDATORS_ASKED = 3
 TIMEOUT_S = 10.0
 
 
 class PublishedRecords:
-    """`validators` maps hotkeys to buckets, largest stake first. The first that has an answer gives it."""
+    """`validators` maps hotkeys to addresses, largest stake first. The first that has an answer gives it."""
 
     def __init__(self, store: Store, run: str, validators: Mapping[str, str]) -> None:
-        self.store, self.run, self.paths = store, run, RunPaths(run[:16])
-        self.validators = dict(islice(validators.items(), ASKED))
+        self.run = run
+        self.readers = {
+            hotkey: RecordReader(store, address, run, TIMEOUT_S)
+            for hotkey, address in islice(validators.items(), VALIDATORS_ASKED)
+        }
 
     def record(self, window: int) -> Record | None:
-        return next((r for r in self._each(Record, self.paths.record(window)) if r.window == window), None)
+        return next((record for record in self._each(Record, window) if record.window == window), None)
 
     def latest_record(self) -> Record | None:
-        windows = {tip.last.window for tip in self._each(Tip, self.paths.tip) if tip.last}
+        windows = {tip.last.window for tip in self._each(Tip) if tip.last}
         return next(filter(None, map(self.record, sorted(windows, reverse=True))), None)
 
     def catalogs(self) -> Iterator[Catalog]:
-        return self._each(Catalog, self.paths.catalog)
+        return self._each(Catalog)
 
-    def _each(self, kind: type[D], key: str) -> Iterator[D]:
-        for hotkey, address in self.validators.items():
-            try:
-                yield self._read(kind, key, hotkey, address)
-            except NotFound:
-                continue
-
-    def _read(self, kind: type[D], key: str, hotkey: str, address: str) -> D:
-        def parse(data: bytes) -> D:
-            doc = read_signed(kind, data).doc
-            if (doc.run, doc.validator) != (self.run, hotkey):
-                raise FormatError("it is another validator's, or of another run")
-            return doc
-
-        return fetch(self.store, [(address, key)], parse, limit=kind.MAX_BYTES + 1, timeout_s=TIMEOUT_S)
+    def _each(self, kind: type[D], window: int | None = None) -> Iterator[D]:
+        for hotkey, reader in self.readers.items():
+            with suppress(StoreError):
+                signed = reader.peek(kind, window)
+                if signed and (signed.doc.run, signed.doc.validator) == (self.run, hotkey):
+                    yield signed.doc

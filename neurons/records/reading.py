@@ -1,79 +1,125 @@
-"""Reading the records of some windows, in order and a few at a time."""
+"""The one reader of a validator's records, and of the signed documents that lie beside them."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import count
 
+from neurons.common.errors import FormatError, Outage
 from neurons.protocol import paths
-from neurons.protocol.documents import Envelope, read_envelope, read_signed
-from neurons.protocol.records import Record
-from neurons.records.places import Bucket, Folder, Source
-from neurons.records.verifier import Mismatch, parsing
+from neurons.protocol.amendments import Amendments
+from neurons.protocol.documents import D, Signable, Signed, read_signed
+from neurons.protocol.manifest import Manifest
+from neurons.protocol.own_reads import READ_TIMEOUT_S, read_own
+from neurons.protocol.pointers import Catalog
+from neurons.protocol.progress import Progress
+from neurons.protocol.records import Record, Tip
+from neurons.protocol.snapshots import Origin, Snapshot
+from neurons.records.verifier import Mismatch, RecordVerifier, parsing
+from neurons.storage import Store
 
-Stored = tuple[int, bytes]  # a window and its record
+BATCH = 16  # records that are read in parallel, and so held in memory at once
+NAMES: dict[type[Signable], str] = {
+    Manifest: paths.MANIFEST,
+    Amendments: paths.AMENDMENTS,
+    Origin: paths.ORIGIN,
+    Snapshot: paths.SNAPSHOT,
+    Tip: paths.TIP,
+    Progress: paths.PROGRESS,
+    Catalog: "catalog.json",
+}
 
-BATCH = 16  # records that are read from a bucket side by side, and so held at once
-LONGEST_SEARCH = 256  # windows in a row that are asked for in vain
-
-
-def envelopes(source: Source, windows: Sequence[int]) -> Iterator[tuple[int, Envelope]]:
-    """In a bucket, a window may have none."""
-    stored = _from_folder(source, windows) if isinstance(source, Folder) else _from_bucket(source, windows)
-    for window, data in stored:
-        with parsing(window):
-            envelope = read_envelope(Record, data)
-        yield window, envelope
-
-
-def after(windows: Sequence[int], window: int) -> Sequence[int]:
-    if isinstance(windows, range):  # it may be too long to have a length
-        return range(window + 1, windows.stop)
-    return windows[bisect_right(windows, window) :]
-
-
-def _from_folder(source: Folder, windows: Sequence[int]) -> Iterator[Stored]:
-    for window in windows:
-        if (data := record(source, window)) is None:
-            raise Mismatch(window, "its record is missing: what has its name is not a file")
-        yield window, data
+Found = Signed[Record] | FormatError | None  # a record, what is wrong with it, or its absence
 
 
-def _from_bucket(source: Bucket, windows: Sequence[int]) -> Iterator[Stored]:
-    in_vain = 0
-    for batch in batches(windows):
-        if in_vain >= LONGEST_SEARCH:  # a long absence, or a tip that names a far window
-            for linked in batches(_linked(source, batch[0], windows[-1])):
-                yield from _side_by_side(source, linked)
-            return
-        found = _side_by_side(source, batch)
-        in_vain = 0 if found else in_vain + len(batch)
-        yield from found
+class RecordReader:
+    """Reads one run's documents at one address. Each method returns None for absence, and may raise an Outage.
+
+    A `window` argument selects a record. Every other kind of document exists once in a run.
+    """
+
+    def __init__(self, store: Store, address: str, run: str, timeout_s: float = READ_TIMEOUT_S) -> None:
+        """`run` is the run's id, or its first 16 or more digits. `timeout_s` is that of `read` and `peek`."""
+        self.store = store
+        self.address = address
+        self.run = run
+        self.timeout_s = timeout_s
+        self.paths = paths.RunPaths(run[:16])
+        self._fetched: dict[int, Found] = {}  # what `fetch` had read when an outage stopped it
+
+    def read(self, name: str, limit: int) -> bytes | None:
+        """At most `limit` bytes of the object that has this name within the run's folder."""
+        return self.store.read(self.address, self.paths.root + name, limit=limit, timeout_s=self.timeout_s)
+
+    def peek(self, kind: type[D], window: int | None = None) -> Signed[D] | None:
+        """Read once, and take a damaged document for an absent one."""
+        with suppress(FormatError):
+            return read_signed(kind, self.read(name_of(kind, window), kind.MAX_BYTES + 1) or b"")
+        return None
+
+    def document(self, kind: type[D], window: int | None = None) -> Signed[D] | None:
+        """Read until it is clear whether the document is whole. Raises FormatError if it is not."""
+        key = self.paths.root + name_of(kind, window)
+        return read_own(self.store, key, partial(read_signed, kind), kind.MAX_BYTES, self.address)
+
+    def intact(self, kind: type[D]) -> Signed[D] | None:
+        """For a document on which the records rest. Raises Mismatch if it is damaged."""
+        try:
+            return self.document(kind)
+        except FormatError as error:
+            raise Mismatch(None, f"{NAMES[kind]} was changed or damaged: {error}") from error
+
+    def required(self, kind: type[D]) -> Signed[D]:
+        """As `intact`, but its absence is a Mismatch too."""
+        if (signed := self.intact(kind)) is None:
+            reason = f"{NAMES[kind]} is missing beside the records, and they cannot be checked without it"
+            raise Mismatch(None, reason)
+        return signed
+
+    def fetch(self, windows: Sequence[int]) -> dict[int, Found]:
+        """These windows' records. Reads that fail are repeated for as long as others succeed.
+
+        A call after an Outage does not read again what the last one had read.
+        """
+        for batch in batches(windows):
+            while wanted := [window for window in batch if window not in self._fetched]:
+                results = dict(zip(wanted, self.store.map(self._try_record, wanted), strict=True))
+                outages = [result for result in results.values() if isinstance(result, Outage)]
+                if len(outages) == len(wanted):
+                    raise outages[0]
+                self._fetched |= {w: found for w, found in results.items() if not isinstance(found, Outage)}
+        fetched, self._fetched = self._fetched, {}
+        return {window: fetched[window] for window in windows}
+
+    def fold(self, verifier: RecordVerifier, windows: Sequence[int]) -> Iterator[Signed[Record]]:
+        """Enter these windows' records into the verifier, and yield each one then. Raises Mismatch."""
+        for batch in batches(windows):
+            for window, found in self.fetch(batch).items():
+                if isinstance(found, FormatError):
+                    with parsing(window):
+                        raise found
+                if found:
+                    verifier.enter_signed(window, found)
+                    yield found
+
+    def _try_record(self, window: int) -> Found | Outage:
+        try:
+            return self.document(Record, window)
+        except (FormatError, Outage) as error:
+            return error
+
+
+def name_of(kind: type[Signable], window: int | None = None) -> str:
+    return NAMES[kind] if window is None else f"{paths.RECORDS}/{paths.record_name(window)}"
 
 
 def batches(windows: Sequence[int]) -> Iterator[Sequence[int]]:
+    """It never asks for the length, since a false tip can give a range that is too long to have one."""
     for start in count(0, BATCH):
         if not (batch := windows[start : start + BATCH]):
             return
         yield batch
 
 
-def _side_by_side(source: Bucket, windows: Sequence[int]) -> list[Stored]:
-    read = source.map(lambda window: record(source, window), windows)
-    return [(window, data) for window, data in zip(windows, read, strict=True) if data is not None]
-
-
-def _linked(source: Bucket, first: int, window: int) -> list[int]:
-    """The windows from `first` on that the links lead to, back from this one. The ledger judges them."""
-    windows = []
-    while window >= first and (data := record(source, window)) is not None:
-        windows.append(window)
-        with parsing(window):
-            previous = read_signed(Record, data).doc.previous
-        if previous is None or previous.window >= window:
-            break
-        window = previous.window
-    return windows[::-1]
-
-
-def record(source: Source, window: int) -> bytes | None:
-    return source.read(f"{paths.RECORDS}/{paths.record_name(window)}", Record.MAX_BYTES + 1)
+def record(reader: RecordReader, window: int) -> bytes | None:
+    return reader.read(name_of(Record, window), Record.MAX_BYTES + 1)

@@ -1,118 +1,84 @@
-"""Bringing a ledger up to date from a validator's bucket, through reads that may fail at any point."""
+"""Bringing a verifier up to date from a validator's snapshot and the records after it."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 
 from loguru import logger
 
-from neurons.common.errors import FormatError, Outage
-from neurons.protocol.documents import D, Signed, read_signed
-from neurons.protocol.own_reads import read_own
-from neurons.protocol.paths import RunPaths
-from neurons.protocol.records import Link, Record, Tip
+from neurons.common.errors import FormatError
+from neurons.protocol.documents import Signed
+from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
-from neurons.records.verifier import Mismatch, RecordVerifier, parsing
-from neurons.storage import Store
-
-BATCH = 16  # windows that are read side by side
-
-Found = Signed[Record] | FormatError | None
+from neurons.records.reading import RecordReader, batches
+from neurons.records.verifier import Mismatch, RecordVerifier
 
 
 class Recovery:
-    """After an Outage, call `advance` again: nothing that was read is read again, or folded twice."""
+    """After an Outage, call `advance` again. Nothing that was read is read again, or folded twice."""
 
-    def __init__(self, store: Store, address: str, verifier: RecordVerifier, recent: bool) -> None:
-        """With `recent`, it also reads all the records that the snapshot links to, and not only the last."""
-        self.store = store
-        self.address = address
+    def __init__(self, reader: RecordReader, verifier: RecordVerifier, all_recent: bool) -> None:
+        """With `all_recent`, it yields all the records that the snapshot links to, and not only the last."""
+        self.reader = reader
         self.verifier = verifier
-        self.recent = recent
-        self.paths = RunPaths(verifier.run[:16])
-        self.unread = 0  # the first window whose record, if there is one, the ledger lacks
+        self.all_recent = all_recent
+        self.unread = 0  # the first window whose record, if there is one, the verifier lacks
         self.resumed_at: int | None = None  # the `next_window` of the snapshot that was used
-        self._snapshot: Snapshot | None = None  # while its records are being read
-        self._sought = self._begun = False
-        self._found: dict[int, Found] = {}
-
-    def read(self, kind: type[D], key: str) -> Signed[D] | None:
-        return read_own(self.store, key, partial(read_signed, kind), kind.MAX_BYTES, self.address)
+        self._snapshot: Snapshot | None = None  # held while its records are being read
+        self._has_read_snapshot = False
+        self._has_begun = False
 
     def tip(self) -> Tip | None:
-        return self._needed(Tip, self.paths.tip)
+        signed = self.reader.intact(Tip)
+        return signed.doc if signed else None
 
     def advance(self, tip: Tip, window: int) -> Iterator[Signed[Record]]:
         """Fold the records before `window`, and yield each. Raises Mismatch or an Outage."""
-        if not self._begun:
+        if not self._has_begun:
             yield from self._begin(tip)
-        while batch := range(self.unread, min(self.unread + BATCH, window)):
-            self._fetch(batch)
-            for number in batch:
-                with parsing(number):
-                    if isinstance(found := self._found.pop(number), FormatError):
-                        raise found
-                if found:
-                    self.verifier.enter_signed(number, found)
-                self.unread = number + 1
-                if found:
-                    yield found
+        for batch in batches(range(self.unread, window)):
+            for signed in self.reader.fold(self.verifier, batch):
+                self.unread = signed.doc.window + 1
+                yield signed
+            self.unread = batch[-1] + 1
 
     def _begin(self, tip: Tip) -> list[Signed[Record]]:
+        """Start from the snapshot, or else from the origin, or else from nothing."""
         recent: list[Signed[Record]] = []
         self.verifier.first_window = tip.first_window
         try:
-            if not self._sought:
-                signed = self.read(Snapshot, self.paths.snapshot)
-                self._snapshot, self._sought = signed.doc if signed else None, True
+            if not self._has_read_snapshot:
+                signed = self.reader.document(Snapshot)
+                self._snapshot = signed.doc if signed else None
+                self._has_read_snapshot = True
             if self._snapshot:
                 recent = self._resume(self._snapshot, tip)
         except (FormatError, Mismatch) as error:
-            logger.warning(
-                "Folding every record, since {} is of no use: {!a}", self.paths.snapshot, str(error)
-            )
-        self._snapshot, self._sought, self._found = None, True, {}
-        if not self.verifier.count and (origin := self._needed(Origin, self.paths.origin)):
-            self.verifier.begin(origin if origin.goes_with(tip) else None)
-        self.unread, self._begun = self.resumed_at or tip.first_window, True
+            key = self.reader.paths.snapshot
+            logger.warning("Folding every record, since {} is of no use: {!a}", key, str(error))
+        self._snapshot = None
+        self._has_read_snapshot = True
+        if not self.verifier.count and (origin := self.reader.intact(Origin)):
+            self.verifier.begin(origin.doc if origin.doc.goes_with(tip) else None)
+        self.unread = self.resumed_at or tip.first_window
+        self._has_begun = True
         return recent
 
     def _resume(self, snapshot: Snapshot, tip: Tip) -> list[Signed[Record]]:
-        """All is checked before anything is passed on, since a full fold would pass it on again."""
+        """No record is yielded until all are checked, since a full fold would yield it a second time."""
         after = snapshot.recent[-1].window if snapshot.recent else -1
         if not snapshot.goes_with(tip) or (tip.last and after < tip.last.window < snapshot.next_window):
             raise FormatError("it is that of other records")
-        links = snapshot.recent if self.recent else snapshot.recent[-1:]
-        for start in range(0, len(links), BATCH):
-            self._fetch([link.window for link in links[start : start + BATCH]])
-        if records := [self._linked(link) for link in links]:
+        links = snapshot.recent if self.all_recent else snapshot.recent[-1:]
+        fetched = self.reader.fetch([link.window for link in links])
+        records = []
+        for link in links:
+            found = fetched[link.window]
+            if not isinstance(found, Signed) or (found.doc.window, found.digest) != (
+                link.window,
+                link.digest,
+            ):
+                raise FormatError(f"the record that it names for window {link.window} is not there")
+            records.append(found)
+        if records:
             self.verifier.resume(records[-1], snapshot)
         self.resumed_at = snapshot.next_window
         return records
-
-    def _linked(self, link: Link) -> Signed[Record]:
-        found = self._found[link.window]
-        if not isinstance(found, Signed) or (found.doc.window, found.digest) != (link.window, link.digest):
-            raise FormatError(f"the record that it names for window {link.window} is not there")
-        return found
-
-    def _fetch(self, windows: Sequence[int]) -> None:
-        """Reads that fail are made again for as long as others succeed."""
-        while wanted := [window for window in windows if window not in self._found]:
-            results = dict(zip(wanted, self.store.map(self._record, wanted), strict=True))
-            outages = [result for result in results.values() if isinstance(result, Outage)]
-            if len(outages) == len(wanted):
-                raise outages[0]
-            self._found |= {w: result for w, result in results.items() if not isinstance(result, Outage)}
-
-    def _record(self, window: int) -> Found | Outage:
-        try:
-            return self.read(Record, self.paths.record(window))
-        except (FormatError, Outage) as error:
-            return error
-
-    def _needed(self, kind: type[D], key: str) -> D | None:
-        try:
-            signed = self.read(kind, key)
-        except FormatError as error:
-            raise Mismatch(None, f"{key} is damaged: {error}") from error
-        return signed.doc if signed else None

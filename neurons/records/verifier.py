@@ -50,7 +50,7 @@ class RecordVerifier:
         self.run = manifest.digest
         self.validator = validator
         self.manifest = manifest.doc  # that of the last record
-        self.manifests = ManifestHistory(manifest)  # replace it as amendments appear
+        self.manifests = ManifestHistory(manifest)  # Callers replace it as amendments appear.
         self.first_window = first_window  # in which the validator began
         self.count = 0
         self.last: Record | None = None
@@ -59,12 +59,12 @@ class RecordVerifier:
         self.origin: Origin | None = None  # if the fold began there
 
     def begin(self, origin: Origin | None) -> None:
-        """Before the first record: start from these standings, or from none."""
+        """Start from these standings, or from none. Call it only before the first record."""
         self.origin = origin
         self.payout = Payout(origin.standings if origin else {})
 
     def resume(self, signed: Signed[Record], snapshot: Snapshot) -> None:
-        """Be as after this record, the snapshot's last. Raises Mismatch, and then changes nothing."""
+        """Go on from a snapshot and its last record. Raises Mismatch, and then changes nothing."""
         record, standings = signed.doc, snapshot.standings
         identities = [entry.identity for entry in record.evidence.entries]
         if not self.owns(record, snapshot.recent[-1].window) or record.number + 1 != snapshot.records:
@@ -75,9 +75,7 @@ class RecordVerifier:
         peer_scores = manifest.policy.peer_scores(
             {hotkey: s for (hotkey, _), s in standings.items()}, record.evidence
         )
-        self.payout = Payout(standings, peer_scores, record.weights, record.burned)
-        self.count, self.last, self.manifest = snapshot.records, record, manifest
-        self.link = Link(window=record.window, digest=signed.digest)
+        self.accept(signed, Payout(standings, peer_scores, record.weights, record.burned))
 
     def owns(self, record: Record, window: int) -> bool:
         return (record.run, record.validator, record.window) == (self.run, self.validator, window)
@@ -104,7 +102,8 @@ class RecordVerifier:
 
     def require_fair_choices(self, record: Record) -> None:
         """Raises Mismatch unless the rules chose whose updates were screened, gathered and scored."""
-        manifest, evidence, seed = self._manifest_of(record), record.evidence, record.reveal_hash
+        manifest = self._manifest_of(record)
+        evidence, seed = record.evidence, record.reveal_hash
         policy, top_g = manifest.policy, manifest.outer.gathered
         gathered = selection.gather_set(evidence.entries, seed, top_g, policy.screen)
         if gathered != [part.hotkey for part in record.proposed.updates]:
@@ -124,7 +123,7 @@ class RecordVerifier:
 
     def accept(self, signed: Signed[Record], payout: Payout) -> None:
         """Fold in the next record, whose payout is known."""
-        self.count += 1
+        self.count = signed.doc.number + 1
         self.last = signed.doc
         self.payout = payout
         self.manifest = self._manifest_of(signed.doc)
@@ -151,18 +150,18 @@ class RecordVerifier:
         if (record.previous, record.number) != (self.link, self.count):
             before = f"that of window {self.link.window}" if self.link else "the start"
             raise Mismatch(window, f"its record does not follow {before}; one of the two was replaced")
-        # The length first, so that a record that names a far window cannot make us list them all.
+        # The length is checked first, so that a record that names a far window cannot make us list them all.
         if self.link and (
             len(record.missed) != window - self.link.window - 1 or record.missed != self.missed_before(window)
         ):
             raise Mismatch(window, "its record does not name the windows that were missed before it")
 
     def _manifest_of(self, record: Record) -> Manifest:
-        revision, due = record.proposed.revision, self.manifests.revision(record.window)
+        revision = record.proposed.revision
         if revision >= len(self.manifests.revisions):
             raise Mismatch(record.window, f"its record was made under amendment {revision}, which is missing")
         # Earlier is allowed: a validator must be able to read its records after an amendment that came late.
-        if revision > due:
+        if revision > self.manifests.revision(record.window):
             raise Mismatch(record.window, f"its record uses amendment {revision} before that began")
         if record.policy != self.manifests.revisions[revision].policy:
             raise Mismatch(record.window, "its record was made under another policy than the manifest's")

@@ -1,1 +1,1 @@
-"""Checking and explaining pay from records alone: no model, and no torch."""
+"""Checking and explaining pay from records alone, without a model or torch."""

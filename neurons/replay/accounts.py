@@ -35,7 +35,9 @@ class Account:
     scored: int = 0
     gathered: int = 0
     codes: Counter[Code] = field(default_factory=Counter)
-    factors: dict[str, float] = field(default_factory=dict)  # behind its pay, when it last passed stage 1
+    factors: dict[str, float] = field(
+        default_factory=dict
+    )  # behind its pay, when it last passed the fast checks
     policy: Policy | None = None  # the one that gave those factors
     scored_earlier: bool = False  # before the windows that are summed
 
@@ -61,17 +63,17 @@ class Accounts:
         self.windows = 0
         self.total = 0.0  # all weight, burn included
         self.burned = 0.0
-        self.updates = 0  # that passed stage 1
+        self.updates = 0  # that passed the fast checks
         self.update_bytes = 0
         self._all: dict[str, Account] = {}
         self._scored_earlier: set[str] = set()
 
     def inherit(self, standings: Standings) -> None:
-        """Those that the validator began from."""
+        """Note who was scored in the standings that the validator began from."""
         self._scored_earlier.update(hotkey for (hotkey, _), held in standings.items() if held != Standing())
 
     def pass_over(self, record: Record) -> None:
-        """A window that is folded, but not summed."""
+        """Note who was scored in a window that is folded, but not summed."""
         self._scored_earlier.update(score.hotkey for score in record.evidence.measurement.scores)
 
     def add(self, record: Record, payout: Payout, policy: Policy | None = None) -> None:
@@ -102,7 +104,7 @@ class Accounts:
         return self._all[hotkey]
 
     def miners(self) -> list[Account]:
-        """All who ever sealed, by uid. The owner and the validators are registered too, but never do."""
+        """All who ever committed, by uid. The owner and the validators are registered too, but never do."""
         committed = (a for a in self._all.values() if a.codes[Code.MISSED] < a.codes.total())
         return sorted(committed, key=lambda account: account.uid)
 

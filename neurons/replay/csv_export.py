@@ -24,7 +24,8 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 class Sheet:
     def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self._writer = path, csv.writer(file)
+        self.path = path
+        self._writer = csv.writer(file)
 
     def add(self, rows: Iterable[Row]) -> None:
         with _writing(self.path):
@@ -51,9 +52,9 @@ def total_columns(rules: Sequence[Rule]) -> Row:
 def total_rows(result: Replay) -> Iterator[Row]:
     if (verifier := result.verifier) is None:
         return
-    books = _in_column_order(result.accounts, [variant.accounts for variant in result.variants])
-    for miner in books[0].miners():
-        shares = [accounts.share(accounts[miner.hotkey].paid) for accounts in books]
+    columns = _in_column_order(result.accounts, [variant.accounts for variant in result.variants])
+    for miner in columns[0].miners():
+        shares = [accounts.share(accounts[miner.hotkey].paid) for accounts in columns]
         counts = miner.codes.total(), miner.codes[Code.OK], miner.scored, miner.gathered
         yield [verifier.run, verifier.validator, miner.uid, miner.hotkey, *shares, *counts, miner.why()]
 
@@ -64,7 +65,8 @@ def window_columns(rules: Sequence[Rule]) -> Row:
 
 
 def window_rows(record: Record, recorded: Payout, others: Sequence[Payout]) -> Iterator[Row]:
-    payouts, place = _in_column_order(recorded, others), (record.run, record.validator, record.window)
+    payouts = _in_column_order(recorded, others)
+    place = record.run, record.validator, record.window
     scored = {score.hotkey for score in record.evidence.measurement.scores}
     gathered = gathered_in(record)
     for entry in record.evidence.entries:

@@ -7,7 +7,7 @@ SHOWN = 12  # ranges in a message
 
 @dataclass(frozen=True)
 class Span:
-    """Both ends are in it."""
+    """The windows from `first` to `last`, both included."""
 
     first: int = 0
     last: int | None = None
@@ -24,9 +24,11 @@ class Ranges:
     pairs: list[tuple[int, int]] = field(default_factory=list)  # the first and last of each
 
     def add(self, window: int) -> None:
-        """In ascending order."""
-        follows = self.pairs and self.pairs[-1][1] == window - 1
-        self.pairs.append((self.pairs.pop()[0] if follows else window, window))
+        """Windows must be added in ascending order."""
+        if self.pairs and self.pairs[-1][1] == window - 1:
+            self.pairs[-1] = self.pairs[-1][0], window
+        else:
+            self.pairs.append((window, window))
 
     def __len__(self) -> int:
         return sum(last - first + 1 for first, last in self.pairs)

@@ -13,14 +13,14 @@ from neurons.common.errors import UserError
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.records import Record
 from neurons.records.places import Folder, Source
-from neurons.records.sources import Walk, folders
+from neurons.records.sources import Walk
 from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.replay.accounts import Accounts
 from neurons.replay.ranges import Ranges, Span
 from neurons.replay.rules import Rule
 from neurons.replay.variants import Variant
 
-Measure = Callable[[Policy], Measurement]  # one window's draw, under any policy
+Measure = Callable[[Policy], Measurement]  # It measures one window's draw under any policy.
 
 TOLERANCE = 1e-5  # of a recomputed value, or of 1 if it is smaller
 
@@ -33,9 +33,7 @@ class Recomputed:
     gone: Ranges = field(default_factory=Ranges)
     first_gone: str | None = None  # what the first of those lacks
     cut_short: Ranges = field(default_factory=Ranges)  # the validator scored only the start of the draw
-    other_norm: Ranges = field(
-        default_factory=Ranges
-    )  # it probed at the norm of a step that is not on record
+    other_norm: Ranges = field(default_factory=Ranges)  # it scored at the norm of an unrecorded step
 
 
 class Recomputer(Protocol):
@@ -45,17 +43,17 @@ class Recomputer(Protocol):
     def result(self) -> Recomputed: ...
 
     def check(self, record: Record) -> Measure | None:
-        """None if the window's data is gone. Raises Mismatch if a measurement is false."""
+        """Returns None if the window's data is gone. Raises Mismatch if a measurement is false."""
 
     def note(self, record: Record) -> None:
-        """Every record in order, after any use of it."""
+        """It must be called with every record in order, after any `check` of that record."""
 
 
 @dataclass
 class Replay:
     """One validator's records of one run. After a mismatch, the accounts cover the windows before it."""
 
-    folder: Path | str  # or a bucket's address, without its key
+    folder: Path | str  # or a bucket's address, without its credentials
     accounts: Accounts = field(default_factory=Accounts)
     verifier: RecordVerifier | None = None
     mismatch: Mismatch | None = None
@@ -71,12 +69,8 @@ class Plan:
     rules: Sequence[Rule] = ()
     span: Span = field(default_factory=Span)  # the windows that are summed and recomputed
     recomputer: Callable[[Walk], Recomputer] | None = None
-    on_summed: Callable[[Record, Payout, Sequence[Payout]], None] | None = None  # as recorded; by rule
-
-
-def find(root: Path) -> list[Path]:
-    """The folders under `root` that hold a validator's records of a run."""
-    return folders(root)
+    # This is called for each summed window, with the recorded payout and the payout under each rule.
+    on_summed: Callable[[Record, Payout, Sequence[Payout]], None] | None = None
 
 
 def replay(folder: Path) -> Replay:
@@ -84,7 +78,7 @@ def replay(folder: Path) -> Replay:
 
 
 def follow(source: Source, plan: Plan) -> Replay:
-    """All of the plan in one pass. Raises UserError if a rule needs what was not recorded."""
+    """Carry out the whole plan in one pass. Raises UserError if a rule needs what was not recorded."""
     result = Replay(source.folder if isinstance(source, Folder) else source.name)
     try:
         walk = Walk(source)
@@ -94,9 +88,9 @@ def follow(source: Source, plan: Plan) -> Replay:
         result.recomputed = recomputer.result if recomputer else None
         for record, payout in walk.advance():
             if record.number == 0 and walk.verifier.origin:
-                _inherit(result, walk.verifier.origin.standings)
+                _start_from(result, walk.verifier.origin.standings)
             if not plan.span.ends_before(record.window):
-                _take(result, plan, recomputer, record, payout, walk.verifier.manifests)
+                _add_window(result, plan, recomputer, record, payout, walk.verifier.manifests)
             result.windows += 1
             if record.proposed.revision < walk.verifier.manifests.revision(record.window):
                 result.outdated.append(record.window)
@@ -105,26 +99,26 @@ def follow(source: Source, plan: Plan) -> Replay:
     return result
 
 
-def _inherit(result: Replay, standings: Standings) -> None:
+def _start_from(result: Replay, standings: Standings) -> None:
     result.accounts.inherit(standings)
     for variant in result.variants:
         variant.accounts.inherit(standings)
         variant.payout = replace(variant.payout, standings=standings)
 
 
-def _take(
+def _add_window(
     result: Replay,
     plan: Plan,
     recomputer: Recomputer | None,
     record: Record,
     payout: Payout,
-    terms: ManifestHistory,
+    manifests: ManifestHistory,
 ) -> None:
     wanted = record.window in plan.span
     measure = recomputer.check(record) if recomputer and wanted else None
-    must = wanted and recomputer is None
+    required = wanted and recomputer is None
     # A window that one rule cannot be tried on is summed for none, so that their shares compare.
-    tried = [_try(variant, record, terms, measure, must) for variant in result.variants]
+    tried = [_fold_variant(variant, record, manifests, measure, required) for variant in result.variants]
     if recomputer:
         recomputer.note(record)
     if not (wanted and all(tried)):
@@ -139,15 +133,15 @@ def _take(
         plan.on_summed(record, payout, [variant.payout for variant in result.variants])
 
 
-def _try(
-    variant: Variant, record: Record, terms: ManifestHistory, measure: Measure | None, must: bool
+def _fold_variant(
+    variant: Variant, record: Record, manifests: ManifestHistory, measure: Measure | None, required: bool
 ) -> bool:
-    """Fold the record under the variant's rule. False if the run's own probe had to stand in."""
-    pay = variant.pay(record, terms)
+    """Fold the record under the variant's rule. Returns False if the run's own measurement had to stand in."""
+    pay = variant.pay(record, manifests)
     try:
         evidence: Evidence = pay.policy.evidence_for(record.evidence)
     except NotRecorded as missing:
-        if must:
+        if required:
             raise UserError(
                 f"{variant.rule.label} needs what was not recorded in window {record.window}: {missing}. "
                 "Add --recompute to measure that from the checkpoints and payloads"

@@ -18,8 +18,9 @@ from neurons.protocol.manifest import Manifest
 MAX_RULES = 64
 OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 CHOICE = ("name", "version")
-# Sized for the run and its validators, so another policy takes them over.
+# These are sized for the run and its validators, so another policy takes them over.
 OF_THE_RUN = ("scored", "sample", "newcomer_windows")
+# These parameters act while a run goes on, so its records cannot show the effect of another value.
 LIVE = {
     "scored": "how many miners a validator scores",
     "newcomer_windows": "whom a validator scores",
@@ -62,7 +63,7 @@ class Rule:
         return Pay(policy, parse(_Burn, {"burn": self.changes.get("burn", manifest.burn)}, "--set").burn)
 
     def check(self, revisions: Sequence[Manifest]) -> list[str]:
-        """Raises UserError if it cannot be tried on this run. Gives what to know about its result."""
+        """Raises UserError if it cannot be tried on this run. Returns notes on how to read its result."""
         pairs = [(manifest.policy, self.under(manifest).policy) for manifest in revisions]
         known = sorted({"burn", *(key for _, policy in pairs for key in type(policy).model_fields)})
         notes = []
@@ -92,10 +93,11 @@ class Rule:
 
 
 def rules(policy: str | None, settings: Sequence[str]) -> list[Rule]:
-    """One for each combination of the listed values; none if nothing is asked."""
+    """A rule for each combination of the listed values, and none if nothing is asked."""
     if policy is not None:
         policy = policy.strip().lower()
-        _released(*policy.partition("@")[::2])
+        name, _, version = policy.partition("@")
+        _released(name, version)
     elif not settings:
         return []
     lists: dict[str, list[object]] = {}
@@ -122,7 +124,7 @@ def _listed(text: str) -> tuple[str, list[object]]:
 
 
 def _value(text: str) -> object:
-    """Also a number that JSON would refuse, such as .5."""
+    """It also takes a number that JSON would refuse, such as .5."""
     if isinstance(value := assignments([f"value={text}"])["value"], str):
         with suppress(ValueError):
             return float(value)

@@ -14,18 +14,19 @@ from neurons.replay.rules import Pay, Rule
 
 
 class Variant:
-    def __init__(self, rule: Rule, terms: ManifestHistory) -> None:
+    def __init__(self, rule: Rule, manifests: ManifestHistory) -> None:
         """Raises UserError if the rule cannot be tried on this run."""
-        self.rule, self.notes = rule, rule.check(terms.revisions)
+        self.rule = rule
+        self.notes = rule.check(manifests.revisions)
         self.accounts = Accounts()
-        self.payout = Payout(standings={}, peer_scores={}, weights={}, burned=0.0)  # of the last record
-        self.stood_in = Ranges()  # windows in which the run's own probe took the place of the rule's
+        self.payout = Payout()  # of the last record
+        self.stood_in = Ranges()  # windows in which the run's own measurement took the place of the rule's
         self.policy: Policy | None = None  # the one that gave that payout
         self._pay: dict[int, Pay] = {}  # by revision
 
-    def pay(self, record: Record, terms: ManifestHistory) -> Pay:
+    def pay(self, record: Record, manifests: ManifestHistory) -> Pay:
         if (revision := record.proposed.revision) not in self._pay:
-            pay = self.rule.under(terms.revisions[revision])
+            pay = self.rule.under(manifests.revisions[revision])
             self._pay[revision] = Pay(self._fitted(pay.policy, record), pay.burn)
         return self._pay[revision]
 

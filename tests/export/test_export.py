@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparseloco
 from neurons.export import card
-from neurons.export.vocabulary import PROBE, Vocabulary
+from neurons.export.vocabulary import AWKWARD_TEXT, Vocabulary
 from neurons.protocol.manifest import ModelSpec
 from neurons.sandbox.subnet import OWNER
 from neurons.training.model import parameters
@@ -50,7 +50,7 @@ def test_plain_transformers_gives_the_loss_that_the_validator_signed(net, export
 
 def test_the_latest_model_is_the_default_and_works_as_its_card_says(net, export, out, monkeypatch, capsys):
     result = export.json(net.buckets, "--out", out)
-    loss = net.nodes["v"].judge.held_out_loss()
+    loss = net.nodes["v"].evaluator.held_out_loss()
     assert (result["step"], {hash_of(out)}) == (STEPS, net.hashes("v"))
     assert (result["loss"], result["recorded_loss"]) == (pytest.approx(loss, abs=1e-5), None)
     texts = "README.md", "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"
@@ -68,7 +68,7 @@ def test_the_latest_model_is_the_default_and_works_as_its_card_says(net, export,
 
     tokenizer = AutoTokenizer.from_pretrained(out)
     assert tokenizer.eos_token == tokenizer.bos_token == tokenizer.pad_token == "<|endoftext|>"
-    for text in PROBE, corpus().texts[0], " a . b<|endoftext|>c":
+    for text in AWKWARD_TEXT, corpus().texts[0], " a . b<|endoftext|>c":
         assert (ids := tokenizer(text)["input_ids"]) == tokenizer_of(net).encode(text).ids
         assert tokenizer.decode(ids) == text
     (written,) = transformers.pipeline("text-generation", str(out))("def ", max_new_tokens=4)
@@ -109,8 +109,8 @@ def test_other_architectures_round_trip(tmp_path, export, out, architecture, siz
     assert hash_of(out) == net.record(1).proposed.model != net.run.manifest.first_model
     assert plain_loss(out, held_out(net)) == pytest.approx(net.record(1).loss, abs=1e-5)
     loader = re.search(r"tokenizer = (\w+)", (out / "README.md").read_text())[1]
-    ids = getattr(transformers, loader).from_pretrained(out)(PROBE)["input_ids"]
-    assert ids == tokenizer_of(net).encode(PROBE).ids
+    ids = getattr(transformers, loader).from_pretrained(out)(AWKWARD_TEXT)["input_ids"]
+    assert ids == tokenizer_of(net).encode(AWKWARD_TEXT).ids
     assert (loader != "AutoTokenizer") == ("AutoTokenizer splits" in printed) == (architecture == "qwen2")
 
 

@@ -1,1 +1,1 @@
-"""Measuring a validator's losses again. The one part of an audit that needs a model, and so torch."""
+"""Measuring a validator's losses again. It is the one part of replay that needs a model, and so torch."""

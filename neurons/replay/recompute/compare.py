@@ -1,4 +1,4 @@
-"""Recorded measurements against fresh ones."""
+"""Comparing recorded measurements with fresh ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,19 +36,15 @@ class Comparison:
         self.largest = max(self.largest, float(differences[worst]))
 
     def measurements(self, recorded: Measurement, fresh: Measurement) -> None:
-        """They cover the same miners."""
-        self.values("loss on the control sample", recorded.random_before, fresh.random_before)
-        old, new = (
-            measurement.tracing.random_before if measurement.tracing else ()
-            for measurement in (recorded, fresh)
-        )
-        self.values("traced loss on the control sample", old, new)
+        """Both must cover the same miners."""
+        self.values("loss on the random sample", recorded.random_before, fresh.random_before)
+        self.values("traced loss on the random sample", _traced(recorded), _traced(fresh))
         scores = {score.hotkey: score for score in fresh.scores}
         for score in recorded.scores:
             self._scores(score, scores[score.hotkey])
 
     def _scores(self, recorded: LossScore, fresh: LossScore) -> None:
-        if _origin(recorded) != _origin(fresh):
+        if _earlier_data(recorded) != _earlier_data(fresh):
             reason = f"the earlier data of {recorded.hotkey} is not from the window that its record gives"
             raise Mismatch(self.window, reason, recorded.hotkey)
         measured = _named(fresh)
@@ -56,11 +52,15 @@ class Comparison:
             self.values(what, values, measured[what], recorded.hotkey)
 
 
+def _traced(measurement: Measurement) -> Values:
+    return measurement.tracing.random_before if measurement.tracing else ()
+
+
 def _earlier(score: LossScore) -> Earlier | None:
     return score.trace.earlier if score.trace else None
 
 
-def _origin(score: LossScore) -> tuple[int, str, int] | None:
+def _earlier_data(score: LossScore) -> tuple[int, str, int] | None:
     return (earlier.window, earlier.data_seed, earlier.slices) if (earlier := _earlier(score)) else None
 
 
@@ -69,13 +69,13 @@ def _named(score: LossScore) -> dict[str, Values]:
         "norm": score.norm,
         "assigned loss before the step": score.assigned_before,
         "assigned loss after the step": score.assigned_after,
-        "control loss after the step": score.random_after,
+        "random-sample loss after the step": score.random_after,
     }
     if trace := score.trace:
         named |= {
             "traced assigned loss before the step": trace.assigned_before,
             "traced assigned loss after the step": trace.assigned_after,
-            "traced control loss after the step": trace.random_after,
+            "traced random-sample loss after the step": trace.random_after,
             "slope by part": trace.parts,
         }
     if earlier := _earlier(score):

@@ -1,20 +1,23 @@
-"""`replay --recompute`: every window of a walk, measured again on one model."""
+"""`replay --recompute`: measuring each recorded window again, on one model that follows the run."""
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gauntlet.evidence import Identity
 from gauntlet.loss_score import MeasurementError, PastWindow
 from neurons.common.errors import UserError
-from neurons.protocol.paths import RunPaths
+from neurons.consensus.peers import Update
+from neurons.protocol.amendments import Amendments
+from neurons.protocol.documents import Signed
 from neurons.protocol.records import Record
+from neurons.protocol.run import Run
 from neurons.records.sources import Walk
 from neurons.records.verifier import Mismatch
-from neurons.replay.recompute import holdings
+from neurons.replay.recompute import buckets
 from neurons.replay.recompute.compare import Comparison
-from neurons.replay.recompute.history import History
-from neurons.replay.recompute.window import Retrial
+from neurons.replay.recompute.offline import OfflineModel
+from neurons.replay.recompute.window import WindowCheck
 from neurons.replay.replay import TOLERANCE, Measure, Recomputed
 from neurons.storage.fetch import NotFound
 from neurons.training import model
@@ -35,32 +38,45 @@ class Means:
 
 
 class Recomputer:
-    def __init__(self, means: Means, walk: Walk) -> None:
-        manifest, paths = walk.manifest.doc, RunPaths.of(walk.manifest)
-        device_config = DeviceConfig.choose(means.device, "fp32", trains=False)
-        held = holdings.locate(walk.source, walk.verifier.run, means.data_from, means.local_buckets)
-        if (owner := held.holder_of(paths.shard(manifest.data.held_out.digest))) is None:
+    def __init__(self, options: Means, walk: Walk) -> None:
+        manifest = walk.manifest.doc
+        device_config = DeviceConfig.choose(options.device, "fp32", trains=False)
+        self.walk = walk
+        self.history = buckets.locate(walk, options.data_from, options.local_buckets)
+        paths = self.history.run.paths
+        owner = next(self.history.holders(paths.shard(manifest.data.held_out.digest)), None)
+        if owner is None:
             raise UserError(
                 f"the run's training data is not at {walk.source.name} or beside it; "
                 "name the owner's bucket with --data-from DIR or --data-from ADDRESS"
             )
         network = model.build(manifest.model, device_config.device)
-        usual = default_micro_batch(manifest.data.sequence_length)
-        data = Dataset(manifest.data, held, owner, paths)
-        self.evaluator = LossEvaluator(
-            network, data, manifest.outer.lr, means.micro_batch or usual, device_config
-        )
-        self.history = History(walk, held, model.parameters(network))
+        micro_batch = options.micro_batch or default_micro_batch(manifest.data.sequence_length)
+        data = Dataset(manifest.data, self.history.store, owner, paths)
+        self.evaluator = LossEvaluator(network, data, manifest.outer.lr, micro_batch, device_config)
+        self.model = OfflineModel(model.parameters(network), self.history)
         self.past = deque[dict[Identity, PastWindow]](maxlen=PAST_RECORDS)
-        self.result = Recomputed(means.tolerance)
+        self.result = Recomputed(options.tolerance)
         self._last: Record | None = None
+        self._gathered: list[Update] = []  # of the last window checked; the next outer step needs them
 
     def check(self, record: Record) -> Measure | None:
-        result, comparison = self.result, Comparison(record.window, self.result.tolerance)
+        result = self.result
+        comparison = Comparison(record.window, result.tolerance)
         self._check_seed(record)
+        revision = len(self.walk.verifier.manifests.changes)
+        if revision != self.history.run.revision:
+            self.history.run = self._run(revision)
+        self.history.steps.clear()  # Memory must not grow with the run.
+        run = self._run(record.proposed.revision)
         try:
-            retrial = Retrial(record, self.history, self.evaluator, list(self.past))
-            retrial.check(comparison)
+            window = WindowCheck(
+                record, run, self.history, self.evaluator, self.model.master.layout, [*self.past]
+            )
+            window.check_uploads()  # This comes first, so that no checkpoint is loaded in vain.
+            self._reach(record)
+            self._gathered = window.gathered(record.proposed)
+            window.check_measurements(comparison)
         except NotFound as error:
             result.gone.add(record.window)
             result.first_gone = result.first_gone or str(error)
@@ -69,22 +85,39 @@ class Recomputer:
             raise Mismatch(record.window, f"it has a record, but cannot be measured: {error}") from error
         result.done.add(record.window)
         result.largest_difference = max(result.largest_difference, comparison.largest)
-        if retrial.taken != retrial.drawn:
+        if window.covered != window.drawn:
             result.cut_short.add(record.window)
-        if retrial.other_norm:
+        if window.other_norm:
             result.other_norm.add(record.window)
-        return retrial.measure
+        return window.measure
 
     def note(self, record: Record) -> None:
         self.past.append(record.passed())
         self._last = record
+
+    def _run(self, revision: int) -> Run:
+        """It knows no later amendment, just as a validator that made a record under this one may not have."""
+        run = self.history.run
+        if revision == run.revision:
+            return run
+        changes = self.walk.verifier.manifests.changes[:revision]
+        amendments = Amendments(run=run.id, owner=run.manifest.owner, changes=changes)
+        return replace(run, amendments=Signed(amendments, digest="", data=b""), revision=revision)
+
+    def _reach(self, record: Record) -> None:
+        try:
+            self.model.reach_start_of(record.proposed, self._gathered)
+        except NotFound as error:
+            # Otherwise each later window would walk back through the whole run again.
+            self.history.dead_ends = {record.proposed.parent: str(error)}
+            raise
 
     def _check_seed(self, record: Record) -> None:
         """On other data than it was given, a miner would prove nothing."""
         last = self._last
         if record.window == 0:
             due = record.run
-        # Across an amendment that it saw late, a validator may have had another seal block in mind.
+        # Across an amendment that it saw late, a validator may have had another commit block in mind.
         elif last and not record.missed and last.proposed.revision == record.proposed.revision:
             due = last.commit_hash
         else:

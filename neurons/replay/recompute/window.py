@@ -1,4 +1,4 @@
-"""One window's measurements, taken again and held against its record."""
+"""Taking one window's measurements again, and comparing them with its record."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,37 +14,45 @@ from gauntlet.policies import Policy
 from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.paper import PaperV1
 from neurons.common.errors import UserError
+from neurons.consensus.peers import PeerClient, Update
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.records import Record
+from neurons.protocol.run import Run
 from neurons.protocol.steps import OuterStep
 from neurons.protocol.windows import Seeds
 from neurons.records.verifier import Mismatch, require_fair_draw
 from neurons.replay.recompute.compare import Comparison
-from neurons.replay.recompute.history import History
-from neurons.replay.recompute.holdings import OWN
+from neurons.replay.recompute.offline import BLOCK_TIME_S, OfflineHistory
 from neurons.storage.fetch import NotFound
 from neurons.training.evaluator import LossEvaluator
 from neurons.validation.scoring import ScoringContext
 from sparseloco import Payload
 
-SAME_NORM = 1e-9  # a norm comes from a payload's levels and counts, so it does not vary between machines
+SAME_NORM = 1e-9  # A norm comes from a payload's levels and counts, so it does not vary between machines.
 
 
-class Retrial:
-    """Raises NotFound if the window's data is gone, and Mismatch if its record is false."""
+class WindowCheck:
+    """Its methods raise NotFound if the window's data is gone, and Mismatch if its record is false."""
 
     def __init__(
         self,
         record: Record,
-        history: History,
+        run: Run,
+        history: OfflineHistory,
         evaluator: LossEvaluator,
+        layout: sparseloco.Layout,
         past: Sequence[Mapping[Identity, PastWindow]],
     ) -> None:
-        self.record, self.history, self.evaluator, self.past = record, history, evaluator, past
-        self.run = history.peer_client(record.proposed.revision).run
+        """`run` is under the record's revision."""
+        self.record = record
+        self.run = run
+        self.history = history
+        self.evaluator = evaluator
+        self.peer_client = PeerClient(run, history.store, layout, BLOCK_TIME_S)
         self.entries = {entry.hotkey: entry for entry in record.evidence.entries}
-        self.drawn = require_fair_draw(record, self.run.manifest)
-        self.taken = self._covered(record.evidence.measurement)
+        self.screened = [entry.hotkey for entry in record.evidence.entries if entry.slope is not None]
+        self.drawn = require_fair_draw(record, run.manifest)
+        self.covered = self._covered(record.evidence.measurement)  # those that the validator had time for
         self.assignment = Assignment(self.run.manifest, record.data_seed, record.proposed.applied)
         self.context = ScoringContext(
             evaluator=evaluator,
@@ -55,34 +63,42 @@ class Retrial:
             past=past,
         )
         self.other_norm = False
-        self._scale: list[Payload] = []  # an update that has the probe's norm
-        self._measurements: dict[object, Measurement] = {}  # rules that differ only in pay share one
+        self._scale: list[Payload] = []  # an update that has the norm at which all were scored
+        self._updates: dict[str, Update] = {}  # by the header's digest
+        self._measurements: dict[object, Measurement] = {}  # Policies that differ only in pay share one.
 
-    def check(self, comparison: Comparison) -> None:
-        record, evidence = self.record, self.record.evidence
-        if missing := record.policy.lacks(evidence.measurement):
-            raise Mismatch(record.window, f"its probe lacks what its policy demands: {missing}")
+    def check_uploads(self) -> None:
+        """The checks that need no model."""
+        record = self.record
+        if missing := record.policy.lacks(record.evidence.measurement):
+            raise Mismatch(record.window, f"its measurement lacks what its policy demands: {missing}")
         self._check_phase()
-        screened = [entry for entry in evidence.entries if entry.slope is not None]
-        needed = [entry.hotkey for entry in screened] + [
-            score.hotkey for score in evidence.measurement.scores
-        ]
-        self.history.step_to(record.proposed)  # while the last window's updates are still held
-        self._require_served(list(dict.fromkeys(needed)))  # before a checkpoint is loaded in vain
-        self.history.reach(record.proposed)
+        scored = [score.hotkey for score in record.evidence.measurement.scores]
+        self._check_headers(list(dict.fromkeys(self.screened + scored)))
+
+    def check_measurements(self, comparison: Comparison) -> None:
+        """The evaluator must hold the model that the window started from."""
+        record, evidence = self.record, self.record.evidence
         self._check_faults()
         self._scale = self._find_scale()
         self._check_measurement(comparison, evidence.measurement, record.policy)
         for measurement in evidence.others:
             self._check_measurement(comparison, measurement, self._policy_of(measurement))
-        self._check_slopes(comparison, screened)
+        self._check_slopes(comparison)
         comparison.values("held-out loss", record.loss, self.evaluator.held_out_loss())
 
     def measure(self, policy: Policy) -> Measurement:
-        """For the miners that the validator got to."""
+        """Measure under another policy, for the miners that the validator had time for."""
         if policy.sample > (most := len(self.assignment.unassigned)):
             raise UserError(f"the run has too little data for sample={policy.sample}; choose at most {most}")
-        return self._measure(policy, self.taken)
+        return self._measure(policy, self.covered)
+
+    def gathered(self, step: OuterStep) -> list[Update]:
+        """The updates of any step of this window."""
+        if step.revision >= len(self.history.run.manifests.revisions):
+            raise NotFound(f"amendment {step.revision} is not beside the records")
+        peer_client = self.peer_client.under(self.history.run.under(step.revision))
+        return self._download(peer_client, [(part.hotkey, part.header) for part in step.updates])
 
     def _covered(self, measurement: Measurement) -> list[str]:
         return self.drawn[: len(measurement.scores) + len(measurement.no_shows)]
@@ -92,17 +108,16 @@ class Retrial:
         step, data = self.record.proposed, self.run.manifest.data
         if data.final is None:
             return
-        with suppress(NotFound):  # the parent of the oldest step that is kept is gone
+        with suppress(NotFound):  # The parent of the oldest step that is kept is gone.
             parent = None if step.parent == self.run.id else self.history.step(step.parent)
-            due = parent.applied + bool(parent.updates) if parent else 0
+            due = parent.applied_after if parent else 0
             if data.is_final(due) != data.is_final(step.applied):
                 reason = f"it was scored on the data of step {step.applied}, but follows {due} steps"
                 raise Mismatch(self.record.window, reason)
 
     def _measure(self, policy: Policy, hotkeys: list[str]) -> Measurement:
-        if (
-            method := (policy.step, policy.sample, policy.trace_method, len(hotkeys))
-        ) not in self._measurements:
+        method = policy.step, policy.sample, policy.trace_method, len(hotkeys)
+        if method not in self._measurements:
             served = self._payloads([hotkey for hotkey in hotkeys if self.entries[hotkey].verdict.ok])
             norm = loss_score.common_norm(self._scale, list(served.values()))
             self._measurements[method] = self.context.measure(policy, hotkeys, served, norm)
@@ -111,48 +126,49 @@ class Retrial:
     def _check_measurement(self, comparison: Comparison, measurement: Measurement, policy: Policy) -> None:
         fresh = self._measure(policy, self._covered(measurement))
         if measurement.scores and self._scale:
-            comparison.values("probe's norm", measurement.norm, fresh.norm)
+            comparison.values("common norm", measurement.norm, fresh.norm)
         comparison.measurements(measurement, fresh)
 
-    def _check_slopes(self, comparison: Comparison, screened: Sequence[Entry]) -> None:
-        if not screened:
+    def _check_slopes(self, comparison: Comparison) -> None:
+        if not self.screened:
             return
         gradient = self.evaluator.gradient(self.assignment.random_sample(self.record.commit_hash))
-        for hotkey, payload in self._payloads([entry.hotkey for entry in screened]).items():
+        for hotkey, payload in self._payloads(self.screened).items():
             recorded = self.entries[hotkey].slope or 0.0
             comparison.values("screen slope", recorded, loss_score.slope(gradient, payload), hotkey)
 
     def _check_faults(self) -> None:
         """A validator mirrors only what it has accepted, and later what the winning step holds."""
-        peer_client, window = self.history.peer_client(self.record.proposed.revision), self.record.window
+        window = self.record.window
+        own_address = self.history.sources[0]
 
         def check(entry: Entry) -> None:
             hotkey = entry.hotkey
             with suppress(NotFound, sparseloco.PayloadError):
-                peer_client.update([(OWN, self.run.paths.mirror(window, hotkey))], self._commitment(hotkey))
+                place = own_address, self.run.paths.mirror(window, hotkey)
+                self.peer_client.update([place], self._commitment(hotkey))
                 if not any(part.hotkey == hotkey for step in self._winner() for part in step.updates):
                     reason = (
                         f"{hotkey} is {entry.verdict.code}, but the validator's own mirror has its update"
                     )
                     raise Mismatch(window, reason, hotkey)
 
-        self.history.holdings.map(
-            check, [e for e in self.entries.values() if e.committed and not e.verdict.ok]
-        )
+        failed = [entry for entry in self.entries.values() if entry.committed and not entry.verdict.ok]
+        self.history.store.map(check, failed)
 
     def _find_scale(self) -> list[Payload]:
         """The norm is that of the step that the validator voted for, which a record does not name."""
         evidence = self.record.evidence
-        if (
-            measurement := next((p for p in (evidence.measurement, *evidence.others) if p.scores), None)
-        ) is None:
+        measurement = next((each for each in (evidence.measurement, *evidence.others) if each.scores), None)
+        if measurement is None:
             return []
         served = [hotkey for hotkey in self.drawn if self.entries[hotkey].verdict.ok]
 
         def scale(step: OuterStep) -> list[Payload]:
-            field = [p for p in self.history.gathered(step) if p.norm] or [*self._payloads(served).values()]
-            norm = loss_score.common_norm(field, [])
-            return [payload for payload in field if payload.norm == norm][:1]
+            payloads = [update.payload for update in self.gathered(step) if update.payload.norm]
+            payloads = payloads or [*self._payloads(served).values()]
+            norm = loss_score.common_norm(payloads, [])
+            return [payload for payload in payloads if payload.norm == norm][:1]
 
         def fits(payloads: Sequence[Payload]) -> bool:
             return math.isclose(payloads[0].norm, measurement.norm, rel_tol=SAME_NORM)
@@ -167,7 +183,7 @@ class Retrial:
                 if fits(other := [*self._payloads([hotkey]).values()]):
                     self.other_norm = True
                     return other
-        reason = f"the probe's norm is recorded as {measurement.norm:.7g}, but its gather set gives {own[0].norm:.7g}"
+        reason = f"the common norm is recorded as {measurement.norm:.7g}, but its gather set gives {own[0].norm:.7g}"
         raise Mismatch(self.record.window, reason)
 
     def _winner(self) -> list[OuterStep]:
@@ -175,39 +191,56 @@ class Retrial:
             return [self.record.proposed]
         return [self.history.step(self.record.winner)] if self.record.winner else []
 
-    def _require_served(self, hotkeys: Sequence[str]) -> None:
-        """The sealed headers must say what the entries do."""
+    def _check_headers(self, hotkeys: Sequence[str]) -> None:
+        """The committed headers must say what the entries do."""
         record = self.record
-        updates = self.history.updates(
-            record.proposed, [(hotkey, self._commitment(hotkey)) for hotkey in hotkeys]
-        )
-        for hotkey, update in zip(hotkeys, updates, strict=True):
+        for hotkey, update in self._committed_updates(hotkeys).items():
             header, entry = update.upload.header.doc, self.entries[hotkey]
             claimed = header.run, header.window, header.hotkey, header.slices, header.size
             if claimed != (record.run, record.window, hotkey, entry.slices, entry.size):
                 raise Mismatch(record.window, f"the entry of {hotkey} is not what its header says", hotkey)
 
     def _payloads(self, hotkeys: Sequence[str]) -> dict[str, Payload]:
-        updates = self.history.updates(self.record.proposed, [(h, self._commitment(h)) for h in hotkeys])
-        return {hotkey: update.payload for hotkey, update in zip(hotkeys, updates, strict=True)}
+        return {hotkey: update.payload for hotkey, update in self._committed_updates(hotkeys).items()}
+
+    def _committed_updates(self, hotkeys: Sequence[str]) -> dict[str, Update]:
+        updates = self._download(self.peer_client, [(hotkey, self._commitment(hotkey)) for hotkey in hotkeys])
+        return dict(zip(hotkeys, updates, strict=True))
+
+    def _download(self, peer_client: PeerClient, wanted: Sequence[tuple[str, str]]) -> list[Update]:
+        """`wanted` has a hotkey and a header's digest for each update."""
+
+        def download(part: tuple[str, str]) -> Update:
+            hotkey, header = part
+            if header not in self._updates:
+                key = self.run.paths.mirror(self.record.window, hotkey)
+                try:
+                    places = [(address, key) for address in self.history.sources]
+                    self._updates[header] = peer_client.update(places, header)
+                except sparseloco.PayloadError as error:
+                    reason = f"the update of {hotkey} was taken as valid, but is not: {error}"
+                    raise Mismatch(self.record.window, reason, hotkey) from error
+            return self._updates[header]
+
+        return self.history.store.map(download, wanted)
 
     def _commitment(self, hotkey: str) -> str:
         if (committed := self.entries[hotkey].committed) is None:
-            raise Mismatch(self.record.window, f"{hotkey} was measured, but sealed nothing", hotkey)
+            raise Mismatch(self.record.window, f"{hotkey} was measured, but committed nothing", hotkey)
         return committed
 
     def _policy_of(self, measurement: Measurement) -> Policy:
-        """One that measures as this second probe was measured; the record does not name it."""
+        """A policy that would take this second measurement. The record does not name the real one."""
         step, sample = measurement.step, len(measurement.random_before)
         try:
-            if (held := measurement.tracing) is None:
+            if (tracing := measurement.tracing) is None:
                 return PaperV1(step=step, sample=sample)
             return Hardened(
                 step=step,
                 sample=sample,
-                parts=held.parts,
-                memory_windows=held.memory_windows,
-                trace_sample=held.sample,
+                parts=tracing.parts,
+                memory_windows=tracing.memory_windows,
+                trace_sample=tracing.sample,
             )
         except ValidationError as error:
-            raise Mismatch(self.record.window, "its second probe is not that of any policy") from error
+            raise Mismatch(self.record.window, "its second measurement is not that of any policy") from error

@@ -1,0 +1,56 @@
+"""Finding the folders and buckets that hold a run's data, checkpoints, steps and updates.
+
+All of these are named by their digests, so it does not matter whose copy is read.
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from neurons.common.errors import UserError
+from neurons.protocol.run import Run
+from neurons.records.places import Bucket, Folder, Source, is_address
+from neurons.records.sources import Walk
+from neurons.replay.recompute.offline import OfflineHistory
+
+SUBFOLDERS = ("data", "checkpoints", "steps", "certificates", "mirror")
+
+
+def locate(
+    walk: Walk, data_from: Sequence[str], local_buckets: bool, on_chain: Sequence[str] = ()
+) -> OfflineHistory:
+    """It reads the validator's own place, those in `data_from`, the folders beside it, and then `on_chain`."""
+    source, run = walk.source, walk.verifier.run
+    places = [source, *(place for text in data_from for place in _named(text, run, local_buckets))]
+    if isinstance(source, Folder):
+        places += _with_run_data(_beside(source.folder.resolve(), run))
+    # These come from strangers, so they are only ever taken for buckets.
+    places += [Bucket.at(address, run, local_buckets) for address in on_chain]
+    # A bucket's store reads folders and other buckets too.
+    store = next((place.store for place in places if isinstance(place, Bucket)), source.store)
+    return OfflineHistory(Run(walk.manifest, source.address), store, [place.address for place in places])
+
+
+def _named(text: str, run: str, local_buckets: bool) -> Sequence[Source]:
+    if is_address(text):
+        return [Bucket.at(text, run, local_buckets)]
+    root = Path(text)
+    try:
+        found = _with_run_data([root, *sorted(root.rglob(run[:16]))])
+    except OSError as error:
+        raise UserError(f"cannot read {root}: {error.strerror}") from error
+    if not found:
+        raise UserError(f"--data-from: {root} holds nothing of run {run[:16]}; give a folder of its buckets")
+    return found
+
+
+def _beside(folder: Path, run: str) -> list[Path]:
+    """The other nodes' folders, if this one is BUCKETS/NAME/runs/ID or a local network's state/NAME/runs/ID."""
+    if folder.parent.name != "runs" or len(folder.parents) < 3:
+        return []
+    nodes = folder.parents[2]
+    roots = nodes, nodes.parent / "buckets"
+    return [found for root in roots for found in sorted(root.glob(f"*/runs/{run[:16]}"))]
+
+
+def _with_run_data(folders: Iterable[Path]) -> list[Folder]:
+    return [Folder(folder) for folder in folders if any((folder / name).is_dir() for name in SUBFOLDERS)]
