@@ -11,7 +11,7 @@ from neurons.protocol.documents import Signed
 from neurons.protocol.records import Record, Tip
 from neurons.records.offline_store import OfflineStore, folder_address
 from neurons.records.reading import RecordReader, batches, name_of
-from neurons.records.verifier import Mismatch, RecordVerifier, parsing
+from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.storage import StoreError, guard
 from neurons.storage.addresses import Address
 from neurons.storage.reader import Reader
@@ -86,12 +86,9 @@ class Bucket(RecordReader):
         """The windows from `first` on that the links lead to, back from this one. The verifier checks them."""
         windows = []
         while window >= first:
-            with parsing(window):
-                signed = self.document(Record, window)
-            if signed is None:
-                break
             windows.append(window)
-            previous = signed.doc.previous
+            found = self.fetch([window])[window]
+            previous = found.doc.previous if isinstance(found, Signed) else None
             if previous is None or previous.window >= window:
                 break
             window = previous.window

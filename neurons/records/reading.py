@@ -15,7 +15,7 @@ from neurons.protocol.pointers import Catalog
 from neurons.protocol.progress import Progress
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
-from neurons.records.verifier import Mismatch, RecordVerifier, parsing
+from neurons.records.verifier import Mismatch, RecordVerifier, damaged
 from neurons.storage import Store
 
 BATCH = 16  # records that are read in parallel, and so held in memory at once
@@ -96,8 +96,7 @@ class RecordReader:
         for batch in batches(windows):
             for window, found in self.fetch(batch).items():
                 if isinstance(found, FormatError):
-                    with parsing(window):
-                        raise found
+                    raise damaged(window, found)
                 if found:
                     verifier.enter_signed(window, found)
                     yield found
@@ -121,5 +120,12 @@ def batches(windows: Sequence[int]) -> Iterator[Sequence[int]]:
         yield batch
 
 
-def record(reader: RecordReader, window: int) -> bytes | None:
-    return reader.read(name_of(Record, window), Record.MAX_BYTES + 1)
+def require_digest(window: int, found: Found, digest: str) -> Signed[Record]:
+    """Raises Mismatch unless what `fetch` found is the record with this digest."""
+    if found is None:
+        raise Mismatch(window, "its record is missing")
+    if isinstance(found, FormatError):
+        raise damaged(window, found)
+    if found.digest != digest:
+        raise Mismatch(window, "its record was replaced by another")
+    return found

@@ -8,7 +8,7 @@ from neurons.common.errors import FormatError
 from neurons.protocol.documents import Signed
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
-from neurons.records.reading import RecordReader, batches
+from neurons.records.reading import RecordReader, batches, require_digest
 from neurons.records.verifier import Mismatch, RecordVerifier
 
 
@@ -69,15 +69,9 @@ class Recovery:
             raise FormatError("it is that of other records")
         links = snapshot.recent if self.all_recent else snapshot.recent[-1:]
         fetched = self.reader.fetch([link.window for link in links])
-        records = []
-        for link in links:
-            found = fetched[link.window]
-            if not isinstance(found, Signed) or (found.doc.window, found.digest) != (
-                link.window,
-                link.digest,
-            ):
-                raise FormatError(f"the record that it names for window {link.window} is not there")
-            records.append(found)
+        records = [require_digest(link.window, fetched[link.window], link.digest) for link in links]
+        if any(signed.doc.window != link.window for signed, link in zip(records, links, strict=True)):
+            raise FormatError("it names a record under another window than its own")
         if records:
             self.verifier.resume(records[-1], snapshot)
         self.resumed_at = snapshot.next_window

@@ -3,9 +3,6 @@
 A validator restarts by it, and replay checks a validator by it.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from gauntlet import loss_score, selection
 from gauntlet.payout import Payout, settle
 from neurons.common.errors import FormatError
@@ -21,15 +18,13 @@ class Mismatch(Exception):
 
     def __init__(self, window: int | None, reason: str, miner: str | None = None) -> None:
         super().__init__(reason if window is None else f"window {window}: {reason}")
-        self.window, self.reason, self.miner = window, reason, miner
+        self.window = window
+        self.reason = reason
+        self.miner = miner
 
 
-@contextmanager
-def parsing(window: int) -> Iterator[None]:
-    try:
-        yield
-    except FormatError as error:
-        raise Mismatch(window, f"its record was changed or damaged: {error}") from error
+def damaged(window: int, error: FormatError) -> Mismatch:
+    return Mismatch(window, f"its record was changed or damaged: {error}")
 
 
 def require_fair_draw(record: Record, manifest: Manifest) -> list[str]:
@@ -85,8 +80,10 @@ class RecordVerifier:
 
     def enter(self, window: int, data: bytes) -> Record:
         """Check that `data` is the next record, for this window, and fold it in. Raises Mismatch."""
-        with parsing(window):
+        try:
             signed = read_signed(Record, data)
+        except FormatError as error:
+            raise damaged(window, error) from error
         return self.enter_signed(window, signed)
 
     def enter_signed(self, window: int, signed: Signed[Record]) -> Record:

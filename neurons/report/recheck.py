@@ -5,12 +5,11 @@ from collections import deque
 from contextlib import suppress
 
 from neurons.protocol import paths
-from neurons.protocol.documents import read_signed
-from neurons.protocol.records import Link, Record
+from neurons.protocol.records import Link
 from neurons.records import reading
 from neurons.records.places import Folder
 from neurons.records.sources import Walk
-from neurons.records.verifier import Mismatch, parsing
+from neurons.records.verifier import Mismatch
 
 Stamp = tuple[int, int, int]  # a file's inode, size and ctime, which no program can set back
 
@@ -42,19 +41,11 @@ class Recheck:
         try:
             self._walk.require_same_documents()
             for windows in reading.batches(sorted(self._due)):
-                records = source.map(lambda window: reading.record(source, window), windows)
-                for window, data in zip(windows, records, strict=True):
-                    self._require_same(window, data)
+                for window, found in source.fetch(windows).items():
+                    reading.require_digest(window, found, self._digests[window])
                     self._due.remove(window)
         except Mismatch as mismatch:
             raise Changed(mismatch.window, mismatch.reason) from mismatch
-
-    def _require_same(self, window: int, data: bytes | None) -> None:
-        if data is None:
-            raise Mismatch(window, "its record is missing")
-        with parsing(window):
-            if read_signed(Record, data).digest != self._digests[window]:
-                raise Mismatch(window, "its record was replaced by another")
 
     def _touched(self, source: Folder) -> list[int]:
         before, self._stamps = self._stamps, {}
