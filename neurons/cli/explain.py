@@ -11,7 +11,7 @@ from neurons.common.errors import UserError
 from neurons.records.choice import Choice, Wanted, choose, default_target
 from neurons.records.places import is_address
 from neurons.records.verifier import Mismatch
-from neurons.report import telling
+from neurons.report import text_view
 from neurons.report.history import HOTKEY, UID, History
 from neurons.runtime.settings import Settings
 
@@ -38,7 +38,7 @@ def command(
             choice = _read(history, Wanted(target, run, validator, local_buckets))
         for line in choice.describe() if choice else ():
             console.print(terminal.sanitize(line), soft_wrap=True)
-        for text, style in telling.tell(history, last):
+        for text, style in text_view.styled_lines(history, last):
             console.print(terminal.sanitize(text), style=style, soft_wrap=True)
         if history.mismatch:
             message = f"Mismatch: {history.mismatch}. Only the windows before that are told of."
@@ -75,7 +75,7 @@ def _read(history: History, wanted: Wanted) -> Choice | None:
         history.read(choice.walk)
     except OSError as error:
         raise UserError(f"cannot keep a temporary file: {error.strerror}; set TMPDIR") from error
-    if not history.careers and not history.mismatch:
+    if not history.registrations and not history.mismatch:
         raise UserError(_unknown(history, choice.walk.source.name))
     return choice
 
@@ -90,13 +90,13 @@ def _unknown(history: History, source: str) -> str:
 def _print_json(history: History, choice: Choice | None, last: int) -> None:
     """The windows are written one by one, since there may be any number."""
     mismatch = history.mismatch
-    careers = [
-        {**career.totals(history.weight), **asdict(history.diagnoses[identity])}
-        for identity, career in history.careers.items()
+    registrations = [
+        {**miner.totals(history.weight), **asdict(history.diagnoses[identity])}
+        for identity, miner in history.registrations.items()
     ]
     summary = {
-        **(careers[-1] if careers else {}),
-        "earlier": careers[:-1],
+        **(registrations[-1] if registrations else {}),
+        "earlier": registrations[:-1],
         "validator_missed": history.missed,
         "matches": mismatch is None,
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},

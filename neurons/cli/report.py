@@ -59,7 +59,7 @@ def _write(console: Console, follower: Follower, out: Path, as_json: bool) -> in
     if follower.choice:
         for line in follower.choice.describe():
             console.print(terminal.sanitize(line), soft_wrap=True)
-    console.print(f"Windows    {follower.chronicle.windows:,} checked")
+    console.print(f"Windows    {follower.summary.windows:,} checked")
     console.print(f"Report     {terminal.sanitize(str(out))}", soft_wrap=True)
     if follower.mismatch:
         _warn(f"Mismatch: {follower.mismatch}. The page shows only the windows before that.")
@@ -80,7 +80,7 @@ def _serve(console: Console, follower: Follower, out: Path | None, port: int, as
                 print(json.dumps({"url": server.url, "out": out and str(out)}), flush=True)
             _follow(follower, server, out)
     except signals.Stopped as stop:
-        console.print(f"Stopped. Windows checked: {follower.chronicle.windows:,}.")
+        console.print(f"Stopped. Windows checked: {follower.summary.windows:,}.")
         return 1 if follower.mismatch else 128 + stop.signal
 
 
@@ -108,7 +108,7 @@ def _summary(follower: Follower, out: Path) -> dict[str, object]:
     mismatch, verifier = follower.mismatch, follower.verifier
     return {
         "out": str(out),
-        "windows": follower.chronicle.windows,
+        "windows": follower.summary.windows,
         "matches": mismatch is None,
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
         "stalled": follower.stall and follower.stall.as_json(),

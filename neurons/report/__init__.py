@@ -1,4 +1,4 @@
-"""Explanations and the report page, from checked records alone: no model, and no torch."""
+"""Explanations and the report page, made from verified records alone, with no model and no torch."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,12 @@ from neurons.report.follower import Follower
 
 
 def write(target: str, out: Path, names: Mapping[str, str] | None = None) -> Path:
-    """`names` label hotkeys. Raises Mismatch once the page is written, which then says so too."""
+    """Verify a run's records and write its report to `out`, as `gauntlet report` does. Returns `out`.
+
+    `target` is a folder that holds the records. `names` gives miners labels, by hotkey.
+    If the records do not hold up, the page says so, and then Mismatch is raised.
+    It raises UserError if there are no records, or if `out` cannot be written.
+    """
     page.require_writable(out)
     follower = Follower(Wanted(target), names)
     follower.read_all()

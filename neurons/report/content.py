@@ -1,25 +1,64 @@
-"""The one JSON document that a page is drawn from."""
+"""The summary of a whole run, and the JSON document that the page draws it from."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import pairwise
 
+from gauntlet.evidence import Identity
+from gauntlet.policies.base import NOTABLE
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.progress import Stall
 from neurons.records.verifier import RecordVerifier
-from neurons.report import changes
-from neurons.report.careers import RECENT
-from neurons.report.chronicle import Chronicle
-from neurons.report.diagnosis import diagnose
-from neurons.report.frames import Row
-from neurons.report.packing import pack, short
-from neurons.report.timeline import CODES
+from neurons.report.diagnosis import Diagnosis, diagnose
+from neurons.report.summary import RECENT_WINDOWS, MinerSummary, MinerWindow, WindowSummary
+from neurons.report.timeline import CODES, Timeline, rounded
 
+KEPT_AFTER_LEAVING = 5  # windows; a long run sees thousands of miners come and go
 ROW_BUDGET = 5000  # for all miners' tables of windows together
+FIGURES = "slope", "gain", "lift", "rating", "pay"  # the columns of such a table, before the factors
+
+
+class RunSummary:
+    def __init__(self) -> None:
+        self.miners: list[MinerSummary] = []  # A miner's number is its index here.
+        self.timeline = Timeline()
+        self.windows = self.missed = self.stepless = self.outdated = 0
+        self.weight = self.burned = 0.0  # The first includes the second.
+        self.first_loss = self.last_loss = 0.0
+        self.left: dict[int, Diagnosis] = {}  # the last diagnosis of each miner that has left
+        self._registered: dict[Identity, int] = {}
+
+    def add(self, window: WindowSummary, manifest: Manifest) -> None:
+        if not self.windows:
+            self.first_loss = window.loss
+        self.last_loss = window.loss
+        self.windows += 1
+        self.missed += window.missed
+        self.stepless += not window.stepped
+        self.outdated += window.outdated
+        self.burned += window.burned
+        self.weight += window.burned
+
+        registered = {}
+        for row in window.rows:
+            number = self._registered.get(row.identity, len(self.miners))
+            if number == len(self.miners):
+                self.miners.append(MinerSummary(row))
+            registered[row.identity] = number
+            self.miners[number].add(row)
+            self.weight += row.pay
+        for number in set(self._registered.values()).difference(registered.values()):
+            miner = self.miners[number]
+            self.left[number] = diagnose(miner, manifest)
+            while len(miner.recent) > KEPT_AFTER_LEAVING:
+                miner.recent.popleft()
+        self._registered = registered
+        self.timeline.add(window, list(registered.values()))
 
 
 def content(
-    chronicle: Chronicle,
+    summary: RunSummary,
     verifier: RecordVerifier | None,
     names: Mapping[str, str] | None = None,
     alert: str | None = None,
@@ -33,69 +72,84 @@ def content(
     """
     document: dict[str, object] = {"alert": alert, "changed": changed, "status": status}
     document |= {"stall": stall and stall.as_json(), "codes": CODES, "run": None}
-    if verifier and chronicle.windows:
-        seats = _seats(chronicle)
-        document |= {
-            "run": _run(chronicle, verifier),
-            "strips": [pack(strip, seats) for strip in chronicle.timeline.strips()],
-            **_miners(chronicle, seats, verifier.manifest, names or {}),
-        }
+    if verifier and summary.windows:
+        shown = [number for number, miner in enumerate(summary.miners) if miner.committed]
+        shown.sort(key=lambda number: summary.miners[number].last.uid)
+        document |= {"run": _run(summary, verifier), "ranges": summary.timeline.pack(shown)}
+        document |= _miners(summary, shown, verifier.manifest, names or {})
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
-def _seats(chronicle: Chronicle) -> list[int]:
-    careers = chronicle.careers
-    return sorted(
-        (s for s, career in enumerate(careers) if career.committed), key=lambda s: careers[s].last.uid
-    )
-
-
-def _run(chronicle: Chronicle, verifier: RecordVerifier) -> dict[str, object]:
+def _run(summary: RunSummary, verifier: RecordVerifier) -> dict[str, object]:
     manifest = verifier.manifest
+    amendments = zip(verifier.manifests.changes, pairwise(verifier.manifests.revisions), strict=True)
     return {
         "id": verifier.run,
         "name": manifest.name,
         "validator": verifier.validator,
-        "policy": changes.policy_name(manifest),
+        "policy": manifest.policy.title,
         "places": manifest.outer.gathered,
         "phases": dict(manifest.timing.phases),
-        "amendments": changes.amendments(verifier.manifests),
+        "amendments": [(amendment.window, _changes(*revisions)) for amendment, revisions in amendments],
         "final_from": manifest.data.final.from_step if manifest.data.final else None,
-        "windows": chronicle.windows,
-        "missed": chronicle.missed,
-        "stepless": chronicle.stepless,
-        "outdated": chronicle.outdated,
-        "idle": sum(not career.committed for career in chronicle.careers),
-        "burned": chronicle.share(chronicle.burned),
-        "loss": [chronicle.first_loss, chronicle.last_loss],
+        "windows": summary.windows,
+        "missed": summary.missed,
+        "stepless": summary.stepless,
+        "outdated": summary.outdated,
+        "idle": sum(not miner.committed for miner in summary.miners),
+        "burned": summary.burned / summary.weight if summary.weight else 0.0,
+        "loss": [summary.first_loss, summary.last_loss],
+    }
+
+
+def _changes(before: Manifest, after: Manifest) -> list[str]:
+    """What an amendment changed, in words."""
+    old, new = _settings(before), _settings(after)
+    # Another policy has other parameters, and listing them all would bury the change of policy.
+    if old["policy"] == new["policy"]:
+        old |= dict(before.policy)
+        new |= dict(after.policy)
+    changes = [f"{name} from {old[name]} to {new[name]}" for name in new if old[name] != new[name]]
+    return changes or ["no change"]
+
+
+def _settings(manifest: Manifest) -> dict[str, object]:
+    return {
+        "policy": manifest.policy.title,
+        "burn": f"{100 * manifest.burn:g}%",
+        "inner steps": manifest.inner.steps,
+        "k": manifest.outer.k,
+        **{name.replace("_", " "): blocks for name, blocks in manifest.timing.phases},
     }
 
 
 def _miners(
-    chronicle: Chronicle, seats: list[int], manifest: Manifest, names: Mapping[str, str]
+    summary: RunSummary, numbers: list[int], manifest: Manifest, names: Mapping[str, str]
 ) -> dict[str, object]:
-    present = sum(seat not in chronicle.closed for seat in seats)
-    shown = min(max(ROW_BUDGET // max(present, 1), 1), RECENT)
+    present = sum(number not in summary.left for number in numbers)
+    rows_each = min(max(ROW_BUDGET // max(present, 1), 1), RECENT_WINDOWS)
     layouts: dict[tuple[str, ...], int] = {}
     miners = []
-    for seat in seats:
-        career = chronicle.careers[seat]
+    for number in numbers:
+        miner = summary.miners[number]
         miners.append(
             {
-                **career.totals(chronicle.weight),
-                "name": names.get(career.hotkey),
-                "left": seat in chronicle.closed,
-                "faults": career.faults,
-                "why": asdict(chronicle.closed.get(seat) or diagnose(career, manifest)),
-                "rows": [_row(row, layouts) for row in list(career.recent)[-shown:]],
+                **miner.totals(summary.weight),
+                "name": names.get(miner.hotkey),
+                "left": number in summary.left,
+                "faults": miner.faults,
+                "why": asdict(summary.left.get(number) or diagnose(miner, manifest)),
+                "rows": [_row(row, layouts) for row in list(miner.recent)[-rows_each:]],
             }
         )
     return {"miners": miners, "layouts": list(layouts)}
 
 
-def _row(row: Row, layouts: dict[tuple[str, ...], int]) -> list[object]:
-    """The names of its factors are given once, in `layouts`."""
-    layout = layouts.setdefault(tuple(row.factors), len(layouts))
-    figures = [short(value) for value in (row.slope, row.gain, row.lift, row.rating, row.pay)]
-    factors = [short(value, 3) for value in row.factors.values()]
-    return [row.window, CODES.index(row.code), row.reason, int(row.gathered), *figures, layout, *factors]
+def _row(row: MinerWindow, layouts: dict[tuple[str, ...], int]) -> list[object]:
+    """The factors' names are given once, in `layouts`. Those that the policy penalizes are marked as low."""
+    factors = {name: rounded(value, 3) for name, value in row.factors.items() if name not in FIGURES}
+    layout = layouts.setdefault(tuple(factors), len(layouts))
+    penalties = row.policy.penalties(row.factors, row.best.factors or {}) if row.ok else []
+    low = [penalty.factor for penalty in penalties if penalty.value < NOTABLE]
+    verdict = [row.window, CODES.index(row.code), row.reason, int(row.gathered)]
+    return [*verdict, *(rounded(getattr(row, name)) for name in FIGURES), low, layout, *factors.values()]

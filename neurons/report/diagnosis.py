@@ -1,5 +1,9 @@
-"""In plain words, what most holds a miner's pay back. Lost windows and factors are weighed on one scale."""
+"""What most holds a miner's pay back, in plain words.
 
+Failed fast checks and the policy's penalties are weighed on one scale: the share of full pay that each cost.
+"""
+
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,65 +14,75 @@ from gauntlet.evidence import Code, mean
 from gauntlet.policies.base import NOTABLE, Penalty
 from neurons.protocol.manifest import Manifest
 from neurons.replay.accounts import FAULTS
-from neurons.report import costs
-from neurons.report.careers import Career
-from neurons.report.frames import Row
+from neurons.report.summary import MinerSummary, MinerWindow
 
-SETTLED = 5  # windows without a verdict, after which it counts as mended
+RESOLVED_AFTER = 5  # windows without a fault
 FEW_SCORES = 10
-LEAST_COST, SLIGHT_COST = 0.01, 0.05
+LEAST_COST = 0.01
+SLIGHT_COST = 0.05
 
 REMEDIES = {
     Code.MISSED: "Keep the miner running, on this run. `gauntlet doctor` checks that it can commit.",
-    Code.LATE: "Seal earlier: lower --slices, or use a faster device or chain endpoint.",
+    Code.LATE: "Commit earlier: lower --slices, or use a faster device or chain endpoint.",
     Code.UNSERVED: "Upload by the reveal block, to a bucket that others can read; see `gauntlet doctor`.",
     Code.MALFORMED: "Follow the manifest, with a current release of the miner.",
     Code.COPIED: "Send an update of its own, trained for this window and signed by its own hotkey.",
-    Code.STALE: "Apply every step before training. A restart catches up from the latest checkpoint.",
+    Code.STALE: "Apply every outer step before training. A restart catches up from the latest checkpoint.",
     Code.OUT_OF_SCALE: "Use the manifest's optimizer and learning rate, and do not rescale the update.",
     Code.OUT_OF_SYNC: "Restart the miner, so that it loads a checkpoint.",
 }
+UNSCORED = Penalty(
+    "unscored",
+    0.0,
+    "it had not been scored, so it had proved no work",
+    "Keep committing. Pay starts once it is drawn for scoring, and new registrations have places reserved.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cause:
-    name: str  # a verdict or a factor
+class Shortfall:
+    """One cause of lost pay."""
+
+    name: str  # of a verdict or a factor
     cost: float  # as a share of full pay
-    current: bool  # or it has been mended
+    current: bool  # or else it is resolved
     finding: str
     remedy: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
+    """Its fields, and a shortfall's, are keys of `gauntlet explain --json`."""
+
     headline: str
     comparison: str
-    causes: list[Cause]  # the current ones first, and then by cost
+    causes: list[Shortfall]  # the current ones first, and then by cost
     notes: list[str]
     weighed: int  # windows
     mean_pay: float
     full_pay: float
 
 
-def diagnose(career: Career, manifest: Manifest) -> Diagnosis:
-    rows = list(career.recent)
-    found = [*_verdicts(rows), *_factors(rows, career.first_drawn)]
+def diagnose(miner: MinerSummary, manifest: Manifest) -> Diagnosis:
+    rows = list(miner.recent)
+    found = [*_failed_checks(rows), *_penalties(rows, miner.first_drawn)]
     causes = sorted((c for c in found if c.cost >= LEAST_COST), key=lambda c: (not c.current, -c.cost))
     slices = next((row.slices for row in reversed(rows) if row.ok), 1)
-    pay, full = mean([row.pay for row in rows]), mean([_full_pay(row, slices) for row in rows])
+    pay = mean([row.pay for row in rows])
+    full_pay = mean([_full_pay(row, slices) for row in rows])
     return Diagnosis(
-        headline=_headline(causes, rows[-1]),
-        comparison=_comparison(rows, pay, full),
+        headline=_headline(causes, miner.last),
+        comparison=_comparison(rows, pay, full_pay),
         causes=causes,
-        notes=_notes(career, manifest, slices, causes),
+        notes=_notes(miner, manifest, slices, causes),
         weighed=len(rows),
         mean_pay=pay,
-        full_pay=full,
+        full_pay=full_pay,
     )
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def percent(share: float) -> str:
@@ -78,91 +92,107 @@ def percent(share: float) -> str:
     return f"{share:.2%}" if share < 0.1 else f"{share:.1%}"
 
 
-def _verdicts(rows: Sequence[Row]) -> list[Cause]:
+def _failed_checks(rows: Sequence[MinerWindow]) -> list[Shortfall]:
     causes = []
     for code in dict.fromkeys(row.code for row in rows if not row.ok):
-        places = [i for i, row in enumerate(rows) if row.code is code]
-        # A fault that comes every tenth window is not mended after five good ones.
-        usual_gap = (places[-1] - places[0]) / max(len(places) - 1, 1)
-        finding = f"it {FAULTS[code]} in {len(places)} of {counted(len(rows), 'window')}"
-        if places[-1] < len(rows) - 1:
-            finding += f", last in window {rows[places[-1]].window}"
-        if no_shows := sum(rows[i].forfeited for i in places):
-            finding += f", and so forfeited {counted(no_shows, 'scoring')}"
+        failed = [i for i, row in enumerate(rows) if row.code is code]
+        windows_since = len(rows) - 1 - failed[-1]
+        # A fault that comes every tenth window is not resolved after five good ones.
+        usual_gap = (failed[-1] - failed[0]) / max(len(failed) - 1, 1)
+        finding = f"it {FAULTS[code]} in {len(failed)} of {counted(len(rows), 'window')}"
+        if windows_since:
+            finding += f", last in window {rows[failed[-1]].window}"
+        if no_shows := sum(rows[i].no_show for i in failed):
+            finding += f", and so was a no-show at {counted(no_shows, 'scoring')}"
+        cost = sum(1 - rows[i].earned for i in failed) / len(rows)
+        current = windows_since < max(RESOLVED_AFTER, 2 * usual_gap)
         causes.append(
-            Cause(
-                name=code,
-                cost=sum(1 - costs.mark(rows[i]) for i in places) / len(rows),
-                current=len(rows) - 1 - places[-1] < max(SETTLED, 2 * usual_gap),
-                finding=finding,
-                remedy=REMEDIES[code],
-            )
+            Shortfall(name=code, cost=cost, current=current, finding=finding, remedy=REMEDIES[code])
         )
     return causes
 
 
-def _factors(rows: Sequence[Row], first_drawn: int | None) -> list[Cause]:
+def _penalties(rows: Sequence[MinerWindow], first_drawn: int | None) -> list[Shortfall]:
     passed = [row for row in rows if row.ok]
-    lost: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(passed))
-    latest: dict[str, tuple[Row, Penalty]] = {}
+    costs: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(passed))  # by factor and window
+    latest: dict[str, tuple[MinerWindow, Penalty]] = {}
     for i, row in enumerate(passed):
-        for drag, share in costs.split(1 - costs.mark(row), costs.drags(row, first_drawn)):
-            lost[drag.factor][i], latest[drag.factor] = share, (row, drag)
+        for penalty, cost in _window_costs(row, first_drawn):
+            costs[penalty.factor][i] = cost
+            latest[penalty.factor] = row, penalty
     causes = []
-    for name, (row, drag) in latest.items():
-        now = row is passed[-1]
-        # A factor that comes and goes may happen to be whole in the last window.
-        recurs = drag is not costs.UNSCORED and _recurs(lost[name])
-        finding = re.sub("^proved", "it proved", drag.finding) + f" (as of window {row.window})" * (not now)
-        cost = sum(lost[name]) / len(rows)
-        causes.append(Cause(name=name, cost=cost, current=now or recurs, finding=finding, remedy=drag.remedy))
+    for name, (row, penalty) in latest.items():
+        current = row is passed[-1]
+        finding = re.sub("^proved", "it proved", penalty.finding)
+        if not current:
+            finding += f" (as of window {row.window})"
+            # A penalty that comes and goes may happen to be absent in the last window.
+            current = penalty is not UNSCORED and _recurs(costs[name])
+        cost = sum(costs[name]) / len(rows)
+        causes.append(
+            Shortfall(name=name, cost=cost, current=current, finding=finding, remedy=penalty.remedy)
+        )
     return causes
 
 
-def _recurs(lost: list[float]) -> bool:
-    newer = lost[len(lost) // 2 :]
+def _window_costs(row: MinerWindow, first_drawn: int | None) -> list[tuple[Penalty, float]]:
+    """Factors multiply, so they share the lost pay by their logarithms. The first zero takes all of it."""
+    lost = 1 - row.earned
+    if first_drawn is None or row.window < first_drawn:
+        return [(UNSCORED, lost)] if row.earned < NOTABLE else []
+    penalties = row.policy.penalties(row.factors, row.best.factors or {})
+    if penalties and penalties[0].value <= 0:
+        return [(penalties[0], lost), *((penalty, 0.0) for penalty in penalties[1:])]
+    total = math.fsum(math.log(penalty.value) for penalty in penalties)
+    return [(penalty, lost * math.log(penalty.value) / total) for penalty in penalties]
+
+
+def _recurs(costs: list[float]) -> bool:
+    newer = costs[len(costs) // 2 :]
     spells = sum(costly for costly, _ in groupby(newer, bool))
-    return spells > 1 and any(lost[-SETTLED:]) and mean(newer) > 1 - NOTABLE
+    return spells > 1 and any(costs[-RESOLVED_AFTER:]) and mean(newer) > 1 - NOTABLE
 
 
-def _full_pay(row: Row, usual_slices: int) -> float:
-    if row.yardstick.leader is not None:
-        return row.yardstick.pay
-    return min(row.yardstick.pay * (row.slices if row.ok else usual_slices), 1.0)
+def _full_pay(row: MinerWindow, usual_slices: int) -> float:
+    if row.paid_by_rank:
+        return row.best.pay
+    return min(row.best.pay * (row.slices if row.ok else usual_slices), 1.0)
 
 
-def _headline(causes: Sequence[Cause], last: Row) -> str:
-    if not (current := [cause for cause in causes if cause.current]):
+def _headline(causes: Sequence[Shortfall], last: MinerWindow) -> str:
+    current = [cause for cause in causes if cause.current]
+    if not current:
         return f"Nothing holds its pay back{' now' if causes else ''}."
-    # A fault that has only just begun has cost little so far, but is no small thing.
-    slight = sum(cause.cost for cause in current) < SLIGHT_COST and costs.mark(last) > 0.5
+    # A fault that has only just begun has cost little so far, but it still matters.
+    slight = sum(cause.cost for cause in current) < SLIGHT_COST and last.earned > 0.5
     return f"{'Little' if slight else 'What most'} holds its pay back: {current[0].finding}."
 
 
-def _comparison(rows: Sequence[Row], pay: float, full: float) -> str:
+def _comparison(rows: Sequence[MinerWindow], pay: float, full_pay: float) -> str:
     span = f"In its last {counted(len(rows), 'window')}"
-    if not full:
+    if not full_pay:
         return f"{span} nobody was paid."
-    rival = "miner of its size" if rows[-1].yardstick.leader is None else "miner"
+    rival = "miner" if rows[-1].paid_by_rank else "miner of its size"
     return (
-        f"{span} it earned {percent(pay)} of the pay, where the best-paid {rival} earned {percent(full)}: "
-        f"{pay / full:.0%} as much."
+        f"{span} it earned {percent(pay)} of the pay, where the best-paid {rival} earned "
+        f"{percent(full_pay)}: {pay / full_pay:.0%} as much."
     )
 
 
-def _notes(career: Career, manifest: Manifest, slices: int, causes: Sequence[Cause]) -> list[str]:
+def _notes(miner: MinerSummary, manifest: Manifest, slices: int, causes: Sequence[Shortfall]) -> list[str]:
     notes = []
-    if not career.committed:
-        notes.append("It has never sealed. That is as it should be for the owner or a validator.")
-    if 0 < career.scored < FEW_SCORES and any(c.current and c.name not in REMEDIES for c in causes):
+    most = manifest.data.max_slices
+    if not miner.committed:
         notes.append(
-            f"It has been scored only {counted(career.scored, 'time')}, so its factors may yet move."
+            "It has never committed an update. That is as it should be for the owner or a validator."
         )
-    if career.last.yardstick.leader is not None:
+    if 0 < miner.scored < FEW_SCORES and any(c.current and c.name not in REMEDIES for c in causes):
+        notes.append(f"It has been scored only {counted(miner.scored, 'time')}, so its factors may yet move.")
+    if miner.last.paid_by_rank:
         notes.append(
             "This policy pays by rank, so pay is uneven even among equals, and the last gets nothing."
         )
-    elif career.last.ok and slices < (most := manifest.data.max_slices):
+    elif miner.last.ok and slices < most:
         notes.append(f"It claims {slices} of up to {most} slices. Pay grows with the slices that it proves.")
     if manifest.burn:
         notes.append(f"The owner burns {manifest.burn:.0%} of all pay, which lowers every miner's alike.")

@@ -1,25 +1,37 @@
-"""Reading a run into a chronicle, at once or as it grows."""
+"""Reading a run's records into its summary, at once or as they appear."""
 
+import os
+from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
+from neurons.protocol import paths
 from neurons.protocol.progress import Stall
+from neurons.records import reading
 from neurons.records.choice import Choice, Wanted, choose
+from neurons.records.places import Folder
+from neurons.records.sources import Walk
 from neurons.records.verifier import Mismatch, RecordVerifier
-from neurons.report.chronicle import Chronicle
-from neurons.report.content import content
-from neurons.report.frames import frame
-from neurons.report.recheck import Changed, Recheck
+from neurons.report.content import RunSummary, content
 from neurons.report.stalls import current_stall
+from neurons.report.summary import summarize
+
+Stamp = tuple[int, int, int]  # a file's inode, size and ctime, which no program can set back
+
+
+class ChangedSinceVerified(Mismatch):
+    """A document that held up when it was read no longer does."""
 
 
 class Follower:
     def __init__(self, wanted: Wanted, names: Mapping[str, str] | None = None) -> None:
-        self.wanted, self.names = wanted, names
-        self.chronicle = Chronicle()
+        self.wanted = wanted
+        self.names = names
+        self.summary = RunSummary()
         self.choice: Choice | None = None
-        self.mismatch: Mismatch | None = None  # of the last reading; the chronicle waits until it is gone
+        self.mismatch: Mismatch | None = None  # No window is added for as long as there is one.
         self.stall: Stall | None = None
-        self._recheck: Recheck | None = None
+        self._changes = ChangeDetector()
 
     @property
     def verifier(self) -> RecordVerifier | None:
@@ -30,13 +42,12 @@ class Follower:
         try:
             self.choice = self.choice or choose(self.wanted)
             walk = self.choice.walk
-            self._recheck = self._recheck or Recheck(walk)
-            self._recheck.require_unchanged()
+            self._changes.require_unchanged(walk)
             for record, payout in walk.advance():
                 self.mismatch = None
                 assert walk.verifier.link
-                self._recheck.add(walk.verifier.link)
-                self.chronicle.add(frame(record, payout, walk.verifier.manifests), walk.verifier.manifest)
+                self._changes.digests[record.window] = walk.verifier.link.digest
+                self.summary.add(summarize(record, payout, walk.verifier.manifests), walk.verifier.manifest)
                 yield record.window
             self.mismatch = None
         except Mismatch as mismatch:
@@ -51,5 +62,46 @@ class Follower:
 
     def content(self, status: str | None = None) -> str:
         alert = str(self.mismatch) if self.mismatch else None
-        changed = isinstance(self.mismatch, Changed)
-        return content(self.chronicle, self.verifier, self.names, alert, status, changed, self.stall)
+        changed = isinstance(self.mismatch, ChangedSinceVerified)
+        return content(self.summary, self.verifier, self.names, alert, status, changed, self.stall)
+
+
+class ChangeDetector:
+    """It notices a change to verified records without replaying the run.
+
+    A folder shows which files were touched. A bucket does not, so its records are read again in turn.
+    """
+
+    def __init__(self) -> None:
+        self.digests: dict[int, str] = {}  # of the verified records, by window
+        self._stamps: dict[str, Stamp] = {}  # by name, from before each file was last read
+        self._round = deque[int]()  # the windows that are left of this round through a bucket
+        self._due = set[int]()  # A changed record stays here until it is put back.
+
+    def require_unchanged(self, walk: Walk) -> None:
+        """Raises ChangedSinceVerified, UserError or an Outage."""
+        source = walk.source
+        if isinstance(source, Folder):
+            self._due.update(self._touched(source))
+        elif not self._due:
+            self._round = self._round or deque(self.digests)
+            self._due.update(self._round.popleft() for _ in range(min(reading.BATCH, len(self._round))))
+        try:
+            walk.require_same_documents()
+            for windows in reading.batches(sorted(self._due)):
+                for window, found in source.fetch(windows).items():
+                    reading.require_digest(window, found, self.digests[window])
+                    self._due.remove(window)
+        except Mismatch as mismatch:
+            raise ChangedSinceVerified(mismatch.window, mismatch.reason) from mismatch
+
+    def _touched(self, source: Folder) -> list[int]:
+        before = self._stamps
+        self._stamps = {}
+        with suppress(OSError), os.scandir(source.folder / paths.RECORDS) as files:
+            for file in files:
+                with suppress(OSError):  # A temporary file may be gone by now.
+                    stat = file.stat()
+                    self._stamps[file.name] = stat.st_ino, stat.st_size, stat.st_ctime_ns
+        names = ((window, paths.record_name(window)) for window in self.digests)
+        return [w for w, name in names if name not in before or before[name] != self._stamps.get(name)]

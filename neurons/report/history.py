@@ -1,4 +1,4 @@
-"""One hotkey's or one uid's windows, picked out of a run."""
+"""What `gauntlet explain` reads: the windows of one hotkey or one uid."""
 
 import json
 import re
@@ -10,9 +10,8 @@ from gauntlet.evidence import Entry, Identity
 from neurons.common.errors import UserError
 from neurons.records.sources import Walk
 from neurons.records.verifier import Mismatch
-from neurons.report.careers import Career
 from neurons.report.diagnosis import Diagnosis, diagnose
-from neurons.report.frames import Frame, Row, frame
+from neurons.report.summary import MinerSummary, MinerWindow, summarize
 
 Line = dict[str, Any]  # a window, as the JSON gives it
 
@@ -24,9 +23,10 @@ class History:
     """Its lines wait in `spool`, since a mismatch or a second match may come at the very end."""
 
     def __init__(self, who: str, spool: IO[str]) -> None:
-        self.who, self._spool = who, spool
+        self.who = who
+        self._spool = spool
         self.uid = int(who) if UID.fullmatch(who) else None
-        self.careers: dict[Identity, Career] = {}  # oldest first
+        self.registrations: dict[Identity, MinerSummary] = {}  # oldest first
         self.diagnoses: dict[Identity, Diagnosis] = {}
         self.mismatch: Mismatch | None = None
         self.weight = 0.0  # everyone's, burn included
@@ -39,39 +39,39 @@ class History:
             for record, payout in walk.advance():
                 self.weight += sum(payout.weights.values()) + payout.burned
                 self.last_window = record.window
-                window = frame(record, payout, walk.verifier.manifests, self._matches)
+                window = summarize(record, payout, walk.verifier.manifests, self._matches)
                 for row in window.rows:
-                    self._add(window, row)
+                    self._add(row, window.missed)
                     manifests[row.identity] = walk.verifier.manifest
         except Mismatch as mismatch:
             self.mismatch = mismatch
-        self.diagnoses = {key: diagnose(career, manifests[key]) for key, career in self.careers.items()}
+        self.diagnoses = {key: diagnose(miner, manifests[key]) for key, miner in self.registrations.items()}
 
     def last(self, count: int) -> Iterator[Line]:
-        """With 0, all."""
+        """The last `count` lines, or all of them if that is 0."""
         self._spool.seek(0)
         return map(json.loads, islice(self._spool, max(self.lines - count, 0) if count else 0, None))
 
     def _matches(self, entry: Entry) -> bool:
         return entry.hotkey.startswith(self.who) if self.uid is None else entry.uid == self.uid
 
-    def _add(self, window: Frame, row: Row) -> None:
-        missed = window.missed if row.identity in self.careers else 0
-        if row.identity not in self.careers:
+    def _add(self, row: MinerWindow, missed: int) -> None:
+        if row.identity not in self.registrations:
             self._require_one_hotkey(row.identity[0])
-            self.careers[row.identity] = Career(row)
-        self.careers[row.identity].add(row)
+            self.registrations[row.identity] = MinerSummary(row)
+            missed = 0
+        self.registrations[row.identity].add(row)
         self._spool.write(json.dumps(_line(row, missed)) + "\n")
         self.lines += 1
         self.missed += missed
 
     def _require_one_hotkey(self, hotkey: str) -> None:
-        first = next(iter(self.careers), (hotkey,))[0]
+        first = next(iter(self.registrations), (hotkey,))[0]
         if self.uid is None and first != hotkey:
             raise UserError(f"several hotkeys start with {self.who}, such as {first} and {hotkey}; give more")
 
 
-def _line(row: Row, missed: int) -> Line:
+def _line(row: MinerWindow, missed: int) -> Line:
     return {
         "window": row.window,
         "hotkey": row.identity[0],
@@ -81,7 +81,7 @@ def _line(row: Row, missed: int) -> Line:
         "verdict": row.code,
         "reason": row.reason,
         "gathered": row.gathered,
-        "forfeited": row.forfeited,
+        "forfeited": row.no_show,
         "slope": row.slope,
         "gain": row.gain,
         "lift": row.lift,

@@ -16,10 +16,12 @@ class Live:
     def __init__(
         self, follower: Follower, publish: Callable[[str], None], say: Callable[[str], None]
     ) -> None:
-        self.follower, self._publish, self._say = follower, publish, say
+        self.follower = follower
+        self._publish = publish
+        self._say = say
         self._shown: object = None
         self._trouble: str | None = None
-        self._cause: Cause | None = None  # of the stall that was last told
+        self._cause: Cause | None = None  # of the stall that was last announced
 
     def refresh(self) -> None:
         """A failure is shown and not raised, since the next try may work."""
@@ -29,11 +31,14 @@ class Live:
         except (UserError, Outage) as error:
             status = f"Waiting for records: {redact(str(error))}"
         mismatch = self.follower.mismatch
-        if (trouble := status or (f"Mismatch: {mismatch}" if mismatch else None)) != self._trouble:
+        trouble = status or (f"Mismatch: {mismatch}" if mismatch else None)
+        if trouble != self._trouble:
             self._say(trouble or "Following the records.")
         self._trouble = trouble
+
         stall = self.follower.stall
-        if (cause := stall.cause if stall else None) != self._cause:
+        cause = stall.cause if stall else None
+        if cause != self._cause:
             self._say(f"{stall.describe()}." if stall else "The run is no longer stalled.")
         self._cause = cause
         self._show(status)
@@ -46,10 +51,10 @@ class Live:
                 due = time.monotonic() + PROGRESS_S
 
     def _show(self, status: str | None) -> None:
-        follower, verifier = self.follower, self.follower.verifier
+        follower = self.follower
         state = (
-            follower.chronicle.windows,
-            verifier and len(verifier.manifests.changes),
+            follower.summary.windows,
+            follower.verifier and len(follower.verifier.manifests.changes),
             str(follower.mismatch),
             follower.stall,
             status,

@@ -1,4 +1,4 @@
-"""The page: its assets and its content in one file, under a policy that lets nothing else in or out."""
+"""The page as one HTML file, whose Content-Security-Policy allows only its own script and style."""
 
 import base64
 import hashlib
@@ -15,7 +15,8 @@ SCRIPTS = "dom", "data", "plot", "lines", "grid", "charts", "overview", "miner",
 
 def render(content: str, live: bool = False) -> bytes:
     """Only a live page may fetch, and only from where it came."""
-    style, script = _asset("page.css"), "\n".join(_asset(f"{name}.js") for name in SCRIPTS)
+    style = _asset("page.css")
+    script = "\n".join(_asset(f"{name}.js") for name in SCRIPTS)
     rules = [
         "default-src 'none'",
         f"script-src {_hash(script)}",
@@ -24,8 +25,9 @@ def render(content: str, live: bool = False) -> bytes:
         "base-uri 'none'",
         "form-action 'none'",
         "require-trusted-types-for 'script'",
-        *["connect-src 'self'"] * live,
     ]
+    if live:
+        rules.append("connect-src 'self'")
     return (
         Template(_asset("page.html"))
         .substitute(
@@ -41,7 +43,7 @@ def render(content: str, live: bool = False) -> bytes:
 
 
 def require_writable(out: Path) -> None:
-    """Asked first, since reading the records may take minutes."""
+    """Callers ask this first, since reading the records may take minutes."""
     try:
         nearest = next(path for path in (out, *out.parents) if path.exists())
         if nearest == out and not out.is_file():

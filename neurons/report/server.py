@@ -18,7 +18,7 @@ HOST = "127.0.0.1"
 OUR_NAMES = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 HEADERS = {
     "Cache-Control": "no-store",
-    "Content-Security-Policy": "frame-ancestors 'none'",  # the page holds the rest, but cannot hold this
+    "Content-Security-Policy": "frame-ancestors 'none'",  # A <meta> tag cannot set this rule.
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
@@ -36,11 +36,12 @@ class Server(socketserver.ThreadingTCPServer):
         return f"http://{HOST}:{self.server_address[1]}/"
 
     def publish(self, content: str) -> None:
-        # One assignment, so that a request never sees one version's tag on another's content.
+        # This is one assignment, so that a request never sees one version's tag on another's content.
         self.current = content, f'"{hashlib.sha256(content.encode()).hexdigest()[:32]}"'
 
     def handle_error(self, request: object, client_address: object) -> None:
-        if not isinstance(error := sys.exception(), OSError) and error:  # a closed tab is no error
+        error = sys.exception()
+        if error and not isinstance(error, OSError):  # A closed tab is no error.
             raise error
 
 
@@ -65,7 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
-        (content, tag), path = self.server.current, self.path.partition("?")[0]
+        content, tag = self.server.current
+        path = self.path.partition("?")[0]
         if not OUR_NAMES.fullmatch(self.headers.get("Host", "")):
             self._send(HTTPStatus.FORBIDDEN, "text/plain", b"Open this page as 127.0.0.1 or localhost.\n")
         elif path == "/":

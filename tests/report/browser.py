@@ -33,7 +33,7 @@ def program():
 
 @contextmanager
 def chromium(profile):
-    as_root = ["--no-sandbox"] * (os.geteuid() == 0)
+    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
     # It reads descriptor 3 and writes descriptor 4.
     piped = ["sh", "-c", 'exec "$0" "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', program()]
     command = [*piped, *FLAGS.split(), *as_root, f"--user-data-dir={profile}", "about:blank"]
@@ -46,7 +46,11 @@ def chromium(profile):
 
 class Browser:
     def __init__(self, process):
-        self.process, self.unread, self.count, self.session, self.events = process, b"", 0, None, []
+        self.process = process
+        self.unread = b""
+        self.count = 0
+        self.session = None
+        self.events = []
         target = self.call("Target.createTarget", url="about:blank")
         self.session = self.call("Target.attachToTarget", **target, flatten=True)["sessionId"]
         for domain in "Page", "Runtime", "Log", "Network":
@@ -103,7 +107,11 @@ class Browser:
 
     def press(self, *keys):
         for key in keys:
-            typed = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key], "text": "\r" * (key == "Enter")}
+            typed = {
+                "key": key,
+                "windowsVirtualKeyCode": KEY_CODES[key],
+                "text": "\r" if key == "Enter" else "",
+            }
             self.call("Input.dispatchKeyEvent", type="keyDown", **typed)
             self.call("Input.dispatchKeyEvent", type="keyUp", **typed)
 

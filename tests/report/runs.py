@@ -6,6 +6,7 @@ import shutil
 
 from gauntlet import selection
 from gauntlet.evidence import Code, Evidence, Verdict
+from gauntlet.payout import settle
 from neurons.protocol.documents import sign
 from neurons.protocol.steps import Contribution
 from neurons.records.sources import Walk, find
@@ -52,8 +53,10 @@ def rewritten(folder, change=lambda window, evidence: evidence, windows=5, valid
     shutil.copy(GOLDEN / "hardened" / "manifest.json", folder)
     for old in records(GOLDEN / "hardened")[:windows]:
         evidence = change(old.window, old.evidence)
-        payout, places = verifier.settle(evidence), manifest.outer.gathered
-        chosen = selection.gather_set(evidence.entries, old.reveal_hash, places, manifest.policy.screen)
+        payout = settle(manifest.policy, verifier.payout.standings, evidence, manifest.burn)
+        chosen = selection.gather_set(
+            evidence.entries, old.reveal_hash, manifest.outer.gathered, manifest.policy.screen
+        )
         updates = tuple(Contribution(hotkey=each, header="0" * 64) for each in chosen)
         changes = {
             "validator": key.ss58_address,

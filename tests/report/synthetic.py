@@ -6,10 +6,10 @@ import random
 from pathlib import Path
 
 from gauntlet.evidence import Code
+from gauntlet.policies import DEFAULT, LATEST
 from neurons.records.sources import Walk, find
-from neurons.report.careers import Career
-from neurons.report.chronicle import Chronicle
-from neurons.report.frames import Frame, Row, Yardstick
+from neurons.report.content import RunSummary
+from neurons.report.summary import BestPaid, MinerSummary, MinerWindow, WindowSummary
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "v1"
 FULL = {"slices": 1, "worth": 1.0, "memory": 1.0, "standing": 1.0, "clear": 1.0}
@@ -24,7 +24,7 @@ def hotkey(uid, registered_at=0):
     return "5" + hashlib.sha256(f"{uid}/{registered_at}".encode()).hexdigest()[:47]
 
 
-def row(window, uid=0, code=Code.OK, factors=None, rate=0.25, registered_at=0, **changes):
+def row(window, uid=0, code=Code.OK, factors=None, full_pay=0.25, registered_at=0, **changes):
     """A scored miner, whose points are the product of its factors."""
     factors = FULL | (factors or {}) | ({} if code is Code.OK else {"slices": 0})
     points = math.prod(factors.values())
@@ -38,41 +38,44 @@ def row(window, uid=0, code=Code.OK, factors=None, rate=0.25, registered_at=0, *
         "size": 1000,
         "margin": {Code.MISSED: None, Code.LATE: -2}.get(code, 3),
         "gathered": False,
-        "forfeited": False,
+        "no_show": False,
         "slope": None,
         "gain": 0.01 if code is Code.OK else None,
         "lift": 0.7 if code is Code.OK else None,
+        "policy": LATEST[DEFAULT],
         "factors": factors | {"coverage": factors["worth"], "rating": 5.0},
         "points": points,
         "rating": 5.0,
-        "pay": rate * points,
-        "yardstick": Yardstick(rate),
+        "pay": full_pay * points,
+        "best": BestPaid(full_pay),
     }
-    return Row(**fields | changes)
+    return MinerWindow(**fields | changes)
 
 
-def career(rows):
-    made = Career(rows[0])
+def miner_summary(rows):
+    made = MinerSummary(rows[0])
     for each in rows:
         made.add(each)
     return made
 
 
-def frame(window, rows, missed=0):
-    loss, burned = 2.5 + 8 * (window + 1) ** -0.3, 1 - sum(each.pay for each in rows)
-    return Frame(
+def window_summary(window, rows, missed=0):
+    loss = 2.5 + 8 * (window + 1) ** -0.3
+    burned = 1 - sum(each.pay for each in rows)
+    return WindowSummary(
         window=window, missed=missed, loss=loss, burned=burned, stepped=True, outdated=False, rows=rows
     )
 
 
-def chronicle(frames):
-    made, manifest = Chronicle(), verifier().manifest
-    for each in frames:
+def run_summary(windows):
+    made = RunSummary()
+    manifest = verifier().manifest
+    for each in windows:
         made.add(each, manifest)
     return made
 
 
-def field(miners, windows, seed=0):
+def long_run(miners, windows, seed=0):
     """Miners that break down for a while, work in part and lose their uids; and one long outage."""
     luck = random.Random(seed)
     worth = [luck.choice([1.0, 1.0, 1.0, luck.random()]) for _ in range(miners)]
@@ -92,4 +95,4 @@ def field(miners, windows, seed=0):
             gathered = code is Code.OK and worth[uid] == 1 and (uid + window // 900) % 10 == 0
             more = {"rating": ratings[uid], "gathered": gathered, "size": 9 * 10**7}
             rows.append(row(window, uid, code, factors, 1 / miners, since[uid], **more))
-        yield frame(window, rows, len(absent) if window == absent.stop else 0)
+        yield window_summary(window, rows, len(absent) if window == absent.stop else 0)

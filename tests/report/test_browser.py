@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from gauntlet.evidence import Code
 from neurons.records.choice import Wanted
+from neurons.replay.accounts import FAULTS
 from neurons.report import page, write
 from neurons.report.content import content
 from neurons.report.follower import Follower
@@ -83,23 +85,32 @@ def test_a_touch_reads_a_cell_and_opens_the_explanation(browser, url):
     browser.open(url, PHONE).tap("#verdicts-plot", across=0.43, down=0.03)
     browser.shows("#verdicts-readout", "Window 1: ")
     browser.tap("#verdicts-readout a")
-    browser.shows("#why", "it sealed after the deadline in 1 of 5 windows")
-    assert "Seal earlier" in browser.text("#why")
+    browser.shows("#why", f"it {FAULTS[Code.LATE]} in 1 of 5 windows")
+    assert "Commit earlier" in browser.text("#why")
 
 
 def test_a_long_run_says_what_a_cell_covers(browser, tmp_path):
-    told = synthetic.chronicle(synthetic.field(40, 600))
-    page.save(out := tmp_path / "long.html", content(told, synthetic.verifier("amended")))
+    summary = synthetic.run_summary(synthetic.long_run(40, 600))
+    page.save(out := tmp_path / "long.html", content(summary, synthetic.verifier("amended")))
     browser.open(out.as_uri(), PHONE)
     assert "covers 4 windows" in browser.text("#range") and browser.ask(OVERFLOW) <= PHONE[0]
     assert browser.text("#pay-readout").startswith("Windows 596 to 599: median")
     assert "paper v1" in browser.text("#amendments")
     browser.tap("#range-1")
     browser.shows("#range", "Each cell is one window")
-    last = next(career.last for career in told.careers if career.last.window == 599)
+    last = next(miner.last for miner in summary.miners if miner.last.window == 599)
     drawn = browser.ask(f"MEANS.map((figure) => along(findMiner('{last.uid}'), figure)[119])")
     assert drawn == pytest.approx([last.pay, last.rating, last.margin], rel=1e-3)
     assert browser.errors() == []
+
+
+def test_a_miners_table_marks_the_factors_that_the_policy_penalizes(browser, tmp_path):
+    row = synthetic.row(0, factors={"memory": 0.5, "standing": 0.95})
+    summary = synthetic.run_summary([synthetic.window_summary(0, [row])])
+    page.save(out := tmp_path / "r.html", content(summary, synthetic.verifier()))
+    browser.open(out.as_uri() + "#miner=0")
+    assert browser.ask("[...document.querySelectorAll('td.low')].map((cell) => cell.innerText)") == ["0.5"]
+    assert browser.text("#window-list").lower().count("rating") == 1
 
 
 def test_a_mismatch_is_announced(browser, tmp_path):

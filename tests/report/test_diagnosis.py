@@ -1,15 +1,16 @@
 import pytest
 
 from gauntlet.evidence import Code
+from gauntlet.policies import LATEST
 from neurons.report.diagnosis import diagnose
-from neurons.report.frames import Yardstick
-from tests.report.synthetic import FAULTS, career, row, verifier
+from neurons.report.summary import BestPaid
+from tests.report.synthetic import FAULTS, miner_summary, row, verifier
 
 MANIFEST = verifier().manifest
 
 
 def diagnosed(rows):
-    return diagnose(career(rows), MANIFEST)
+    return diagnose(miner_summary(rows), MANIFEST)
 
 
 def current(diagnosis):
@@ -44,15 +45,9 @@ def test_factors_share_a_loss_and_a_zero_takes_all_of_it():
     assert current(diagnosed([row(0, factors={"worth": 0.0, "memory": 0.5})])) == {"coverage": 1.0}
 
 
-def test_a_factor_that_a_zero_hides_is_not_mended():
+def test_a_factor_that_a_zero_hides_is_not_resolved():
     rows = [row(w, factors={"worth": float(w < 5), "memory": 0.5}) for w in range(20)]
     assert current(diagnosed(rows)) == pytest.approx({"coverage": 0.75, "memory": 0.125})
-
-
-def test_a_factor_without_words_is_still_named():
-    found = diagnosed([row(0, factors={"novelty": 0.3, "memory": 0.8})])
-    assert list(current(found)) == ["novelty", "memory"]
-    assert "novelty is 0.30" in found.headline
 
 
 def test_a_figure_that_does_not_multiply_pay_is_not_blamed():
@@ -60,13 +55,13 @@ def test_a_figure_that_does_not_multiply_pay_is_not_blamed():
 
 
 @pytest.mark.parametrize("fault", [{"code": Code.STALE}, {"factors": {"clear": 0.0}}])
-def test_what_has_stopped_is_mended(fault):
+def test_what_has_stopped_is_resolved(fault):
     found = diagnosed([row(w, **fault if w < 20 else {}) for w in range(30)])
     assert found.headline == "Nothing holds its pay back now."
     assert found.causes[0].cost == pytest.approx(2 / 3) and "window 19" in found.causes[0].finding
 
 
-def test_a_factor_that_comes_and_goes_is_not_mended():
+def test_a_factor_that_comes_and_goes_is_not_resolved():
     assert list(current(diagnosed([row(w, factors={"clear": w % 2}) for w in range(20)]))) == ["clear"]
 
 
@@ -86,9 +81,11 @@ def test_full_pay_is_for_as_many_slices():
     assert (diagnosed(rows).mean_pay, diagnosed(rows).full_pay) == (0.25, 0.5)
 
 
-def test_a_ranked_policy_is_compared_with_its_leader():
-    yardstick = Yardstick(0.8, {"own_work": 0.5, "rating": 10.0})
-    ranked = row(0, pay=0.2, yardstick=yardstick)._replace(factors={"own_work": 0.25, "rating": 11.0})
+def test_a_ranked_policy_is_compared_with_its_best_paid_miner():
+    best = BestPaid(0.8, {"own_work": 0.5, "rating": 10.0})
+    ranked = row(0, pay=0.2, best=best, policy=LATEST["paper"])._replace(
+        factors={"own_work": 0.25, "rating": 11.0}
+    )
     found = diagnosed([ranked])
     assert current(found) == {"own_work": pytest.approx(0.75)}
     assert "0.25, against the best-paid miner's 0.5" in found.headline

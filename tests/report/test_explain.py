@@ -3,9 +3,11 @@ import os
 
 import pytest
 
+from gauntlet.evidence import Code
 from gauntlet.policies.base import loss_scores
 from neurons.cli import explain
 from neurons.common.errors import UserError
+from neurons.replay.accounts import FAULTS
 from neurons.replay.replay import replay
 from scripts import bench_replay
 from tests.cli.cli import gauntlet, modules_after
@@ -29,17 +31,17 @@ def ask(capsys):
 def test_it_tells_what_the_records_hold(ask, name):
     records, accounts = runs.records(GOLDEN / name), replay(GOLDEN / name).accounts
     for miner in accounts.miners():
-        told, _ = ask(miner.hotkey[:12], GOLDEN / name)
-        assert told["pay_share"] == pytest.approx(accounts.share(miner.paid))
-        assert (told["scored"], told["gathered"]) == (miner.scored, miner.gathered)
-        assert [(w["window"], w["verdict"], w["slope"], w["pay"]) for w in told["windows"]] == [
+        explained, _ = ask(miner.hotkey[:12], GOLDEN / name)
+        assert explained["pay_share"] == pytest.approx(accounts.share(miner.paid))
+        assert (explained["scored"], explained["gathered"]) == (miner.scored, miner.gathered)
+        assert [(w["window"], w["verdict"], w["slope"], w["pay"]) for w in explained["windows"]] == [
             (r.window, r.entry(miner.hotkey).verdict.code, r.entry(miner.hotkey).slope, pay)
             for r in records
             for pay in [r.weights.get(miner.hotkey, 0)]
         ]
 
 
-def test_under_the_default_policy_the_best_paid_miner_is_the_yardstick(ask, tmp_path):
+def test_under_the_default_policy_the_best_paid_miner_is_the_reference(ask, tmp_path):
     (record,) = runs.records(bench_replay.write(tmp_path, 1, 8, scored=6))
     slices, gains = (
         {e.hotkey: e.slices for e in record.evidence.entries},
@@ -47,37 +49,41 @@ def test_under_the_default_policy_the_best_paid_miner_is_the_yardstick(ask, tmp_
     )
     best = max(weight / slices[hotkey] for hotkey, weight in record.weights.items())
     for hotkey in record.weights:
-        told, _ = ask(hotkey, tmp_path)
-        assert told["full_pay"] == pytest.approx(min(best * slices[hotkey], 1))
-        assert told["windows"][0]["gain"] == gains[hotkey] and told["windows"][0]["lift"] > 0
+        explained, _ = ask(hotkey, tmp_path)
+        assert explained["full_pay"] == pytest.approx(min(best * slices[hotkey], 1))
+        assert explained["windows"][0]["gain"] == gains[hotkey] and explained["windows"][0]["lift"] > 0
 
 
 def test_the_text_fits_80_columns_and_names_the_cause(ask, eventful):
-    told, text = ask(2, eventful)
-    assert told["causes"][0]["name"] == "late" and told["windows"][1]["reason"] == runs.HOSTILE
+    explained, text = ask(2, eventful)
+    assert explained["causes"][0]["name"] == "late" and explained["windows"][1]["reason"] == runs.HOSTILE
     assert "[red]" in text and "The validator missed window 3." in text
-    assert "sealed after the deadline in 1 of 5 windows" in " ".join(text.split())
+    assert f"{FAULTS[Code.LATE]} in 1 of 5 windows" in " ".join(text.split())
     assert max(len(line) for line in text.splitlines() if str(eventful) not in line) <= 80
 
 
 def test_a_uid_that_changed_hands_is_two_miners(ask, eventful):
-    told, text = ask(3, eventful)
-    assert (told["hotkey"], told["first_window"], told["verdicts"]) == ("5Newcomer", 4, {"ok": 2})
-    assert [(e["hotkey"], e["last_window"]) for e in told["earlier"]] == [(runs.hotkey(3), 2)]
+    explained, text = ask(3, eventful)
+    assert (explained["hotkey"], explained["first_window"], explained["verdicts"]) == (
+        "5Newcomer",
+        4,
+        {"ok": 2},
+    )
+    assert [(e["hotkey"], e["last_window"]) for e in explained["earlier"]] == [(runs.hotkey(3), 2)]
     assert "The uid changed hands" in text
     assert "no longer registered" in " ".join(ask(runs.hotkey(3), eventful)[1].split())
 
 
 def test_a_hotkey_that_registered_again_starts_anew(ask, eventful):
-    told, text = ask(runs.hotkey(4), eventful)
-    assert (told["registered_at"], told["weighed"], len(told["earlier"])) == (98, 2, 1)
+    explained, text = ask(runs.hotkey(4), eventful)
+    assert (explained["registered_at"], explained["weighed"], len(explained["earlier"])) == (98, 2, 1)
     assert "The hotkey registered again" in text
 
 
 def test_last_cuts_the_list_and_not_the_totals(ask, eventful):
-    told, _ = ask(2, eventful, last=2)
-    assert [w["window"] for w in told["windows"]] == [4, 5]
-    assert told["verdicts"] == {"ok": 4, "late": 1}
+    explained, _ = ask(2, eventful, last=2)
+    assert [w["window"] for w in explained["windows"]] == [4, 5]
+    assert explained["verdicts"] == {"ok": 4, "late": 1}
 
 
 def test_the_arguments_go_in_either_order(ask, eventful):
@@ -114,25 +120,25 @@ def test_without_a_folder_it_takes_the_newest_run_or_else_the_state(ask, tmp_pat
 def test_of_several_validators_it_takes_the_longest_or_the_one_named(ask, tmp_path):
     short = runs.records(runs.rewritten(tmp_path / "a", windows=2, validator="w"))[0].validator
     runs.rewritten(tmp_path / "b")
-    told, text = ask(2, tmp_path)
-    assert len(told["windows"]) == 5 and "not read: 1" in text
+    explained, text = ask(2, tmp_path)
+    assert len(explained["windows"]) == 5 and "not read: 1" in text
     assert len(ask(2, tmp_path, validator=short[:9])[0]["windows"]) == 2
     with pytest.raises(UserError, match=short):
         ask(2, tmp_path, validator="5Zz")
 
 
-def test_a_mismatch_ends_the_story_and_exits_1(tmp_path):
+def test_a_mismatch_ends_the_explanation_and_exits_1(tmp_path):
     runs.damage(run := runs.copied(tmp_path / "run"), 2)
     done = gauntlet("explain", 2, run, "--json")
-    told = json.loads(done.stdout)
-    assert (done.returncode, told["matches"], told["mismatch"]["window"]) == (1, False, 2)
-    assert [w["window"] for w in told["windows"]] == [0, 1] and "Mismatch: window 2" in done.stderr
+    explained = json.loads(done.stdout)
+    assert (done.returncode, explained["matches"], explained["mismatch"]["window"]) == (1, False, 2)
+    assert [w["window"] for w in explained["windows"]] == [0, 1] and "Mismatch: window 2" in done.stderr
 
 
 def test_records_that_cannot_be_opened_are_a_mismatch(ask, tmp_path):
     (runs.copied(tmp_path / "run") / "manifest.json").unlink()
-    told, text = ask(2, tmp_path, code=1)
-    assert told["windows"] == [] and "manifest.json is missing" in text
+    explained, text = ask(2, tmp_path, code=1)
+    assert explained["windows"] == [] and "manifest.json is missing" in text
 
 
 def test_it_needs_no_torch(eventful):

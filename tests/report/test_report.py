@@ -32,7 +32,7 @@ def test_its_totals_are_those_of_replay(tmp_path, name):
     assert page["run"]["burned"] == pytest.approx(accounts.share(accounts.burned))
 
 
-def test_an_amendment_is_told_by_what_it_changed(tmp_path):
+def test_an_amendment_is_described_by_what_it_changed(tmp_path):
     ((window, changes),) = embedded(write(str(GOLDEN / "amended"), tmp_path / "r.html"))["run"]["amendments"]
     assert (window, changes[:2]) == (2, ["policy from hardened v1 to paper v1", "burn from 0% to 50%"])
 
@@ -42,8 +42,8 @@ def test_bins_lose_no_window(stride):
     def rows(n):
         return [synthetic.row(n * stride, 0, Code.OK if n % 7 else Code.LATE, gathered=n % 7 == 1)]
 
-    told = synthetic.chronicle(synthetic.frame(n * stride, rows(n)) for n in range(700))
-    whole, latest = json.loads(content(told, synthetic.verifier()))["strips"]
+    summary = synthetic.run_summary(synthetic.window_summary(n * stride, rows(n)) for n in range(700))
+    whole, latest = json.loads(content(summary, synthetic.verifier()))["ranges"]
     assert MAX_BINS // 2 <= len(whole["records"]) <= MAX_BINS and sum(whole["records"]) == 700
     counts = np.frombuffer(base64.b64decode(whole["tracks"][0][1]), f"<u{whole['countBytes']}").reshape(-1, 4)
     assert counts[:, [0, 1, 3]].sum(0).tolist() == [700, 600, 100]
@@ -53,9 +53,9 @@ def test_bins_lose_no_window(stride):
 def test_a_mismatch_is_on_the_page_and_in_the_exit_code(tmp_path, capsys):
     runs.damage(run := runs.copied(tmp_path / "run"), 4)
     assert report.command(Wanted(str(run)), None, False, None, True) == 1
-    told, page = json.loads(capsys.readouterr().out), embedded(run / "report.html")
-    assert (told["windows"], told["mismatch"]["window"], page["run"]["windows"]) == (3, 4, 3)
-    assert page["alert"] == told["mismatch"]["message"]
+    printed, page = json.loads(capsys.readouterr().out), embedded(run / "report.html")
+    assert (printed["windows"], printed["mismatch"]["window"], page["run"]["windows"]) == (3, 4, 3)
+    assert page["alert"] == printed["mismatch"]["message"]
     with pytest.raises(Mismatch):
         write(str(run), tmp_path / "r.html")
 

@@ -24,8 +24,7 @@ function banners() {
         { id: "stall" },
         el("strong", null, `The run is stalled in window ${whole(stall.window)}. `),
         `${sentence(stall.reason)}. `,
-        // A remedy puts its commands between backticks.
-        `${stall.remedy}.`.split("`").map((part, i) => (i % 2 ? el("code", null, part) : part)),
+        withCode(`${stall.remedy}.`),
       ),
     status && el("p.banner", { id: "status" }, status),
     state.offline &&
@@ -54,7 +53,7 @@ function footer() {
     live && "This page follows the run. ",
     "These are one validator's records.",
     !report.alert && " Signatures and weights were checked; losses are as it measured them.",
-    idle > 0 && ` Not shown: ${counted(idle, "hotkey")} that never sealed, such as the validators'.`,
+    idle > 0 && ` Not shown: ${counted(idle, "hotkey")} that never committed an update, such as the validators'.`,
   );
 }
 
@@ -67,7 +66,7 @@ function render() {
 
 const drawPlots = () => Plot.shown.forEach((plot) => plot.draw());
 
-// What is at the top of the screen, by id, since what lies above it may grow.
+// The element at the top of the screen. It is kept in place, although what lies above it may grow.
 function anchor() {
   const node = [...page.querySelectorAll("section[id], tr[id]")].find((each) => {
     const { top, bottom } = each.getBoundingClientRect();
@@ -113,7 +112,7 @@ async function poll(tag) {
     offline = true;
   }
   setTimeout(poll, POLL_MS, tag);
-  // As page.py wrote it into the page, so that the first answer is not taken for news.
+  // page.py escapes the embedded content in this way, and the first answer must compare equal to that.
   text = text.replaceAll("<", "\\u003c");
   if (text === report.text && offline === state.offline) return;
   load(text);

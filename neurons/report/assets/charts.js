@@ -9,16 +9,16 @@ const FIGURES = {
 };
 
 function rangeControls() {
-  const { width } = strip(),
-    latest = report.strips[1];
+  const { width } = range(),
+    latest = report.ranges[1];
   if (!latest) return null;
   const choice = (index, text) =>
     el(
       "button",
       {
         id: `range-${index}`,
-        "aria-pressed": String(state.strip === index),
-        onclick: () => change({ strip: index }),
+        "aria-pressed": String(state.range === index),
+        onclick: () => change({ range: index }),
       },
       text,
     );
@@ -59,7 +59,7 @@ function spread(figure) {
   };
 }
 
-function fieldChart(figure, label) {
+function allMinersChart(figure, label) {
   const miners = onShow(),
     chart = { id: figure, label, ...FIGURES[figure] };
   if (miners.length <= MOST_LINES) return lineChart({ ...chart, lines: minerLines(miners, figure) });
@@ -77,7 +77,7 @@ function ownChart(miner, figure, label) {
 function seriesChart(id, label, look, named) {
   const lines = Object.entries(named).map(([name, text], i) => ({
     label: text,
-    values: strip().series[name],
+    values: range().series[name],
     colour: `line-${i}`,
   }));
   return lineChart({ id, label, lines, ...look });
@@ -90,7 +90,7 @@ function verdictGrid(id, miners, left) {
     label: "Verdicts by miner and window",
     miners,
     left,
-    // The root, so that a fault in a few of many windows still shows.
+    // The exponent keeps a fault visible when it is in only a few of many windows.
     colours: ({ windows, passed, fault }) =>
       passed < windows
         ? [
@@ -111,7 +111,7 @@ function verdictGrid(id, miners, left) {
 
 function verdictWords(miner, bin) {
   const { windows, passed, fault, pay } = cell(miner, bin);
-  if (strip().width > 1) {
+  if (range().width > 1) {
     const faults = passed < windows ? `, otherwise most often ${codeName(fault)}` : "";
     return `ok in ${whole(passed)} of ${counted(windows, "window")}${faults}; mean pay ${percent(pay)}`;
   }
@@ -120,7 +120,7 @@ function verdictWords(miner, bin) {
 }
 
 function verdictKey(miners) {
-  const { width } = strip();
+  const { width } = range();
   return [
     width > 1 && `A cell covers ${whole(width)} windows, tinted by its commonest fault and how many failed.`,
     byUid(miners).length < miners.length && "A tick is a new registration.",
@@ -145,12 +145,12 @@ function gatherGrid(id, miners, left) {
 }
 
 function gatherWords({ windows, gathered }) {
-  if (strip().width > 1) return ` was gathered in ${whole(gathered)} of ${counted(windows, "window")}. `;
+  if (range().width > 1) return ` was gathered in ${whole(gathered)} of ${counted(windows, "window")}. `;
   return gathered ? " was gathered. " : " was not gathered. ";
 }
 
 function setWords(bin) {
-  const { records, steps, series, width } = strip(),
+  const { records, steps, series, width } = range(),
     stepless = records[bin] - steps[bin];
   const uids = onShow()
     .filter((miner) => cell(miner, bin)?.gathered)

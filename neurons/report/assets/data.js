@@ -1,4 +1,4 @@
-// The content, unpacked. packing.py and content.py are the other half of this format.
+// The content, unpacked. timeline.py and content.py write this format.
 
 const LETTERS = {
   missed: "M",
@@ -15,27 +15,28 @@ const MEANS = ["pay", "rating", "margin"];
 const POWERS = Array.from({ length: 31 }, (_, exponent) => 2 ** (exponent - 15));
 
 // All that the reader has chosen. It outlives the elements, which are made anew whenever the content changes.
-const state = { strip: 0, sort: "pay", filter: "", listed: 15, cursors: {}, offline: false };
+const state = { range: 0, sort: "pay", filter: "", listed: 15, cursors: {}, offline: false };
 let report;
 
 function load(text) {
   report = { ...JSON.parse(text), text };
-  report.miners?.forEach((miner, seat) => {
-    miner.seat = seat;
+  report.miners?.forEach((miner, index) => {
+    miner.index = index;
     miner.label = `#${miner.uid} ${miner.name ?? miner.hotkey.slice(0, 6)}`;
     miner.href = `#miner=${miner.hotkey}@${miner.registered_at}`;
     miner.windows = sum(Object.values(miner.verdicts));
     miner.rows = miner.rows.map(unpackRow);
   });
-  for (const each of report.strips ?? []) {
+  for (const each of report.ranges ?? []) {
     each.length = each.records.length;
     each.tracks = each.tracks.map((track) => track && unpackTrack(track, each.countBytes));
   }
 }
 
-function unpackRow([window, code, reason, gathered, slope, gain, lift, rating, pay, layout, ...values]) {
+function unpackRow([window, verdict, reason, gathered, slope, gain, lift, rating, pay, low, layout, ...values]) {
+  const code = report.codes[verdict];
   const factors = new Map(report.layouts[layout].map((name, i) => [name, values[i]]));
-  return { window, code: report.codes[code], reason, gathered, slope, gain, lift, rating, pay, factors };
+  return { window, code, reason, gathered, slope, gain, lift, rating, pay, low, factors };
 }
 
 function unpackTrack([start, counts, means], countBytes) {
@@ -50,7 +51,7 @@ function buffer(base64) {
   return raw.buffer;
 }
 
-// An IEEE half, with null for NaN.
+// A float16's value, or null for NaN.
 function half(bits) {
   const sign = bits >> 15 ? -1 : 1,
     exponent = (bits >> 10) & 31,
@@ -59,11 +60,12 @@ function half(bits) {
   return sign * (exponent ? (1 + fraction) * POWERS[exponent] : fraction * POWERS[1]);
 }
 
-const strip = () => report.strips[state.strip] ?? report.strips[0];
+// The range of windows on show: the whole run, or its last windows.
+const range = () => report.ranges[state.range] ?? report.ranges[0];
 
-// A miner in one bin of the strip on show, or null if it has no record there.
+// A miner in one bin of the range on show, or null if it has no record there.
 function cell(miner, bin) {
-  const track = strip().tracks[miner.seat],
+  const track = range().tracks[miner.index],
     at = bin - track?.start;
   if (!track?.counts[4 * at]) return null;
   const { counts, means } = track;
@@ -76,15 +78,15 @@ function cell(miner, bin) {
   };
 }
 
-const bins = () => strip().records.map((_, bin) => bin);
-const onShow = () => report.miners.filter((miner) => strip().tracks[miner.seat]);
-const firstOf = (bin) => strip().first + bin * strip().width;
-const binOf = (window) => clamp(Math.floor((window - strip().first) / strip().width), 0, strip().length - 1);
+const bins = () => range().records.map((_, bin) => bin);
+const onShow = () => report.miners.filter((miner) => range().tracks[miner.index]);
+const firstOf = (bin) => range().first + bin * range().width;
+const binOf = (window) => clamp(Math.floor((window - range().first) / range().width), 0, range().length - 1);
 
 // One of a miner's means in every bin, with null where it has none.
 function along(miner, figure) {
-  const { start, means } = strip().tracks[miner.seat];
-  const values = Array(strip().length).fill(null);
+  const { start, means } = range().tracks[miner.index];
+  const values = Array(range().length).fill(null);
   for (let at = MEANS.indexOf(figure), bin = start; at < means.length; at += MEANS.length) {
     values[bin++] = half(means[at]);
   }
@@ -93,12 +95,12 @@ function along(miner, figure) {
 
 function binName(bin) {
   const first = firstOf(bin),
-    last = Math.min(first + strip().width - 1, strip().last);
+    last = Math.min(first + range().width - 1, range().last);
   return first === last ? `Window ${whole(first)}` : `Windows ${whole(first)} to ${whole(last)}`;
 }
 
 const minerLink = (miner, place) =>
-  el("a.name", { href: miner.href, id: `${place}-${miner.seat}` }, miner.label);
+  el("a.name", { href: miner.href, id: `${place}-${miner.index}` }, miner.label);
 const codeName = (code) => code.replaceAll("_", " ");
 
 function swatch(code) {

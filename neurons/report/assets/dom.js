@@ -16,6 +16,8 @@ function el(tag, attributes, ...children) {
 
 const present = (children) => children.flat(3).filter((child) => child != null && child !== false);
 const muted = (...text) => el("p.muted", null, text);
+// Commands are set off by backticks, as in the terminal.
+const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? el("code", null, part) : part));
 const pair = (...cards) => el("div.pair", null, cards);
 const joined = (items, between) => items.flatMap((item, i) => (i ? [between, item] : [item]));
 const items = (rows) =>

@@ -1,4 +1,4 @@
-// Miners by windows. A row is a uid, so there are never more rows than the subnet has places.
+// Miners by windows. A row is a uid, so there are never more rows than the subnet has uids.
 
 const GRID_HEIGHT = 520,
   LABELLED_ROW = 13,
@@ -37,12 +37,12 @@ function byUid(miners) {
   return [...rows.values()];
 }
 
-// To whole device pixels, or thin cells would blur into stripes.
+// Edges go on whole device pixels, or thin cells would blur into stripes.
 const snap = (x) => Math.round(x * devicePixelRatio) / devicePixelRatio;
 
-// Without gaps, like neighbours are painted as one: there may be 65,000 cells.
+// Without gaps, equal neighbours are painted as one, since there may be 65,000 cells.
 function spans(miner, apart) {
-  const { start, counts } = strip().tracks[miner.seat];
+  const { start, counts } = range().tracks[miner.index];
   const repeats = (at) => [0, 1, 2, 3].every((i) => counts[4 * at + i] === counts[4 * at + i - 4]);
   const found = [];
   for (let at = 0; at < counts.length / 4; at++) {
@@ -78,7 +78,7 @@ function paintCells(context, lane, miner, colours, letter) {
 function paintHandover(context, lane, miner) {
   context.fillStyle = lane.toneOf("ink");
   context.fillRect(
-    snap(lane.left + strip().tracks[miner.seat].start * lane.step) - 1,
+    snap(lane.left + range().tracks[miner.index].start * lane.step) - 1,
     lane.top,
     2,
     lane.tall,

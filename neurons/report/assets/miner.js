@@ -1,7 +1,5 @@
 // The view of one miner.
 
-const NOTABLE = 0.9;
-
 // A uid, a hotkey or its start, and then perhaps @ and the block of one registration.
 function findMiner(text) {
   const [who, block] = text.split("@");
@@ -15,7 +13,7 @@ function findMiner(text) {
 }
 
 function minerView(miner) {
-  const shown = strip().tracks[miner.seat];
+  const shown = range().tracks[miner.index];
   return [
     minerHeader(miner),
     banners(),
@@ -35,7 +33,7 @@ function unknownView() {
       null,
       el("nav", null, backLink()),
       title("No such miner"),
-      muted("This link fits no one miner. A hotkey that has never sealed is not in the report."),
+      muted("This link fits no one miner. A hotkey that has never committed an update is not in the report."),
     ),
     banners(),
   ];
@@ -45,7 +43,7 @@ const backLink = () => el("a", { id: "back", href: "#" }, "← Whole run");
 
 function minerHeader(miner) {
   const step = (by, id, text) => {
-    const other = report.miners[miner.seat + by];
+    const other = report.miners[miner.index + by];
     return other && el("a", { id, href: other.href }, text);
   };
   const span = `windows ${whole(miner.first_window)} to ${whole(miner.last_window)}`;
@@ -65,8 +63,8 @@ function minerHeader(miner) {
       ` · registered in block ${whole(miner.registered_at)} · ${span}`,
       miner.left && " · no longer registered",
     ),
-    kin("This hotkey's other registrations: ", miner, (other) => other.hotkey === miner.hotkey),
-    kin(
+    relatives("This hotkey's other registrations: ", miner, (other) => other.hotkey === miner.hotkey),
+    relatives(
       "Others that held this uid: ",
       miner,
       (other) => other.uid === miner.uid && other.hotkey !== miner.hotkey,
@@ -74,21 +72,18 @@ function minerHeader(miner) {
   );
 }
 
-function kin(lead, miner, related) {
+function relatives(lead, miner, related) {
   const links = report.miners
     .filter((other) => other !== miner && related(other))
-    .map((other) => el("span", null, minerLink(other, "kin"), ` from window ${whole(other.first_window)}`));
+    .map((other) => el("span", null, minerLink(other, "relatives"), ` from window ${whole(other.first_window)}`));
   return links.length > 0 && muted(lead, joined(links, ", "));
 }
-
-// Commands are set off by backticks, as in the terminal.
-const withCode = (text) => text.split("`").map((part, i) => (i % 2 ? el("code", null, part) : part));
 
 function whyCard(miner) {
   const { headline, comparison, causes, notes } = miner.why;
   const rows = causes.map(({ cost, current, finding, remedy }) => [
     `Cost ${Math.round(100 * cost)}%`,
-    el("p", null, current ? `${sentence(finding)}.` : `Mended: ${finding}.`),
+    el("p", null, current ? `${sentence(finding)}.` : `Resolved: ${finding}.`),
     current && muted(withCode(remedy)),
   ]);
   const node = card(
@@ -113,7 +108,7 @@ function minerTiles(miner) {
   const passed = miner.verdicts.ok ?? 0,
     of = `of ${counted(miner.windows, "window")}`;
   return tiles([
-    ["Share of all pay", percent(miner.pay_share), `place ${whole(rank)} of ${whole(report.miners.length)}`],
+    ["Share of all pay", percent(miner.pay_share), `rank ${whole(rank)} of ${whole(report.miners.length)}`],
     ["Passed", whole(passed), of],
     ["Gathered", whole(miner.gathered), of],
     ["Rating", miner.rating.toFixed(1), `scored ${counted(miner.scored, "time")}`],
@@ -139,10 +134,10 @@ function minerCharts(miner) {
       card(
         "own-margin",
         "Timing",
-        "Blocks from its seal to the deadline. Under 0 is late.",
+        "Blocks from its commitment to the deadline. Under 0 is late.",
         timed()
-          ? ownChart(miner, "margin", "Seal margin")
-          : el("p", null, "These records do not say when it sealed."),
+          ? ownChart(miner, "margin", "Commit margin")
+          : el("p", null, "These records do not say when it committed."),
       ),
     ),
   ];
@@ -154,13 +149,11 @@ function faultsCard(miner) {
     el("p", null, `In ${counted(miner.verdicts[code], "window")}, last in window ${whole(window)}.`),
     muted(reason),
   ]);
-  return rows.length > 0 && card("faults", "Failed checks", "Over the whole run.", items(rows));
+  return rows.length > 0 && card("faults", "Failed fast checks", "Over the whole run.", items(rows));
 }
 
 function windowsCard(miner) {
-  const names = [...new Set(miner.rows.flatMap((row) => [...row.factors.keys()]))].filter(
-    (n) => n !== "rating",
-  );
+  const names = [...new Set(miner.rows.flatMap((row) => [...row.factors.keys()]))];
   const heading = (kind) => (text) => el(`th${kind}`, { scope: "col" }, text);
   const head = [
     ["Window", "Verdict"].map(heading("")),
@@ -180,10 +173,8 @@ function windowsCard(miner) {
 function windowRow(row, names) {
   const figure = (value, format) => el("td.number", null, value == null ? "–" : format(value));
   const factor = (name) => {
-    const value = row.factors.get(name),
-      node = figure(value, (x) => brief(x, 2));
-    // A policy that only ranks has no full mark to fall short of.
-    node.classList.toggle("low", row.code === "ok" && row.factors.has("slices") && value < NOTABLE);
+    const node = figure(row.factors.get(name), (x) => brief(x, 2));
+    node.classList.toggle("low", row.low.includes(name));
     return node;
   };
   return el(

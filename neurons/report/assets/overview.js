@@ -52,13 +52,13 @@ function overview() {
           { loss: "loss" },
         ),
       ),
-      card("pay", "Pay", "A miner's share of each window's weight.", fieldChart("pay", "Pay")),
+      card("pay", "Pay", "A miner's share of each window's weight.", allMinersChart("pay", "Pay")),
     ),
     card(
       "verdicts",
       "Verdicts",
       `Every miner is checked in every window. ${verdictKey(miners)}`,
-      miners.length ? verdictGrid("verdicts", miners) : muted("No miner has sealed."),
+      miners.length ? verdictGrid("verdicts", miners) : muted("No miner has committed an update."),
     ),
     minersCard(),
     gatherCard(miners.filter((miner) => miner.gathered)),
@@ -66,8 +66,8 @@ function overview() {
       card(
         "rating",
         "Ratings",
-        "OpenSkill's μ − 3σ, from how far each scored update lowered the loss.",
-        fieldChart("rating", "Ratings"),
+        "OpenSkill's μ − 3σ, from each scored update's LossScore.",
+        allMinersChart("rating", "Ratings"),
       ),
       card(
         "burned",
@@ -106,7 +106,7 @@ function runLine() {
 
 function runTiles() {
   const { run, miners } = report,
-    [{ first, last }] = report.strips;
+    [{ first, last }] = report.ranges;
   const here = miners.filter((miner) => !miner.left),
     gone = miners.length - here.length;
   const paid = here.filter((miner) => miner.rows.at(-1).pay).length;
@@ -184,9 +184,9 @@ function minerList() {
 
 function gatherCard(miners) {
   const { places, stepless } = report.run,
-    { width } = strip();
+    { width } = range();
   const about = [
-    `Whose updates this validator proposed for each step; there are ${counted(places, "place")}.`,
+    `Whose updates this validator proposed for each outer step: the top ${whole(places)}.`,
     width > 1 ? `A cell covers ${whole(width)} windows: the stronger its colour, the more often.` : "",
     stepless ? `No step won the vote in ${counted(stepless, "window")}.` : "",
   ];
@@ -198,7 +198,7 @@ function gatherCard(miners) {
   );
 }
 
-const timed = () => strip().series.margin.some((value) => value != null);
+const timed = () => range().series.margin.some((value) => value != null);
 
 function timingCard() {
   const {
@@ -210,10 +210,10 @@ function timingCard() {
   return card(
     "timing",
     "Timing",
-    "Blocks from a seal to its deadline. Under 0 is late.",
+    "Blocks from a commitment to its deadline. Under 0 is late.",
     timed()
-      ? seriesChart("timing", "Seal margins", FIGURES.margin, { margin: "mean", leastMargin: "last to seal" })
-      : el("p", null, "These records do not say when miners sealed."),
+      ? seriesChart("timing", "Commit margins", FIGURES.margin, { margin: "mean", leastMargin: "last to commit" })
+      : el("p", null, "These records do not say when miners committed."),
     muted(
       `A window has ${whole(train + upload + propose + vote)} blocks: `,
       `train ${train}, upload ${upload}, propose ${propose}, vote ${vote}.`,
@@ -223,7 +223,7 @@ function timingCard() {
 
 function amendmentsCard() {
   const { amendments, outdated } = report.run,
-    { last } = report.strips[0];
+    { last } = report.ranges[0];
   const rows = amendments.map(([window, changes]) => [
     `Window ${whole(window)}`,
     `${sentence(changes.join("; "))}.`,
@@ -236,6 +236,6 @@ function amendmentsCard() {
     about,
     rows.length ? items(rows) : muted("The owner has not amended this run."),
     outdated > 0 &&
-      el("p.low", null, `This validator kept to older terms in ${counted(outdated, "window")}.`),
+      el("p.low", null, `This validator had not yet applied an amendment in ${counted(outdated, "window")}.`),
   );
 }

@@ -58,21 +58,21 @@ class Plot {
     context.scale(scale, scale);
     context.font = FONT;
     context.textBaseline = "middle";
-    this.box = { left: chart.left, width: inner, height: chart.height, step: inner / strip().length };
+    this.box = { left: chart.left, width: inner, height: chart.height, step: inner / range().length };
     chart.paint(context, this.box);
     windowAxis(context, this.box);
     this.show();
   }
 
-  // Kept as a window and a uid, which mean the same after the bins widen or a row is added.
+  // The cursor is kept as a window and a uid, which mean the same after the bins widen or a row is added.
   place() {
     const kept = state.cursors[this.chart.id];
-    return [binOf(kept?.window ?? strip().last), Math.max(this.chart.uids?.indexOf(kept?.uid) ?? 0, 0)];
+    return [binOf(kept?.window ?? range().last), Math.max(this.chart.uids?.indexOf(kept?.uid) ?? 0, 0)];
   }
 
   move(bin, row) {
     const uids = this.chart.uids ?? [];
-    const window = firstOf(clamp(bin, 0, strip().length - 1));
+    const window = firstOf(clamp(bin, 0, range().length - 1));
     state.cursors[this.chart.id] = { window, uid: uids[clamp(row, 0, uids.length - 1)] };
     this.show();
   }
@@ -97,8 +97,8 @@ class Plot {
     const [bin, row] = this.place(),
       { box, chart } = this,
       tall = box.height / (chart.uids?.length || 1);
-    const told = strip().records[bin] ? chart.read(bin, row) : NO_RECORD;
-    this.readout.replaceChildren(...present([el("strong", null, binName(bin)), ": ", told]));
+    const reading = range().records[bin] ? chart.read(bin, row) : NO_RECORD;
+    this.readout.replaceChildren(...present([el("strong", null, binName(bin)), ": ", reading]));
     this.cursor.hidden = !state.cursors[chart.id];
     Object.assign(this.cursor.style, {
       left: `${box.left + (bin + (chart.uids ? 0 : 0.5)) * box.step}px`,
@@ -119,7 +119,7 @@ function ticks(low, high, count, least = 0) {
 }
 
 function windowAxis(context, box) {
-  const { first, last, width } = strip(),
+  const { first, last, width } = range(),
     edge = (window) => box.left + ((window - first) / width) * box.step;
   context.fillStyle = context.strokeStyle = tone("muted");
   context.textAlign = "center";

@@ -1,0 +1,186 @@
+"""The figures that explanations and pages are made of: for each window, and for each miner."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gauntlet.evidence import Code, Entry, Identity, mean
+from gauntlet.payout import Payout
+from gauntlet.policies import Policy
+from gauntlet.policies.base import Factors
+from gauntlet.policies.lifts import lift
+from neurons.protocol.amendments import ManifestHistory
+from neurons.protocol.records import Record
+from neurons.replay.accounts import gathered_in
+
+RECENT_WINDOWS = 50  # that an explanation covers
+
+
+class BestPaid(NamedTuple):
+    """The reference for full pay: one window's best-paid miner."""
+
+    pay: float  # for one slice, unless the policy only ranks
+    factors: Factors | None = None  # given only if the policy only ranks
+
+
+class MinerWindow(NamedTuple):
+    """One miner in one window."""
+
+    window: int
+    identity: Identity
+    uid: int
+    code: Code
+    reason: str
+    slices: int
+    size: int
+    margin: int | None  # blocks from its commitment to the deadline; under 0 is late
+    gathered: bool
+    no_show: bool
+    slope: float | None
+    gain: float | None
+    lift: float | None
+    policy: Policy
+    factors: Factors
+    points: float
+    rating: float
+    pay: float
+    best: BestPaid
+
+    @property
+    def ok(self) -> bool:
+        return self.code is Code.OK
+
+    @property
+    def paid_by_rank(self) -> bool:
+        return self.best.factors is not None
+
+    @property
+    def earned(self) -> float:
+        """Its share of full pay."""
+        if not self.paid_by_rank:
+            return min(self.points / max(self.slices, 1), 1.0)
+        return self.pay / self.best.pay if self.best.pay else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowSummary:
+    window: int
+    missed: int  # windows just before it of which the validator has no record
+    loss: float
+    burned: float
+    stepped: bool  # an outer step won the vote
+    outdated: bool  # the validator had not yet applied an amendment that was due
+    rows: list[MinerWindow]
+
+
+def summarize(
+    record: Record, payout: Payout, manifests: ManifestHistory, keep: Callable[[Entry], bool] | None = None
+) -> WindowSummary:
+    """The summary has a row for each miner, or for each that `keep` accepts."""
+    measurement = record.evidence.measurement
+    scores = {score.hotkey: score for score in measurement.scores}
+    deadline = manifests.window(record.window).commit
+    gathered = gathered_in(record)
+    best = _best_paid(record, payout)
+
+    def row(entry: Entry) -> MinerWindow:
+        peer_score = payout.peer_scores[entry.hotkey]
+        gain = assigned_lift = None
+        if entry.hotkey in scores:
+            assigned, random = measurement.gains(scores[entry.hotkey])
+            gain = mean(random)
+            assigned_lift = lift(assigned, random)
+        return MinerWindow(
+            window=record.window,
+            identity=entry.identity,
+            uid=entry.uid,
+            code=entry.verdict.code,
+            reason=entry.verdict.reason,
+            slices=entry.slices,
+            size=entry.size,
+            margin=None if entry.committed_at is None else deadline - entry.committed_at,
+            gathered=entry.hotkey in gathered,
+            no_show=entry.hotkey in measurement.no_shows,
+            slope=entry.slope,
+            gain=gain,
+            lift=assigned_lift,
+            policy=record.policy,
+            factors=peer_score.factors,
+            points=peer_score.points,
+            rating=payout.standings[entry.identity].rating.ordinal,
+            pay=payout.weights.get(entry.hotkey, 0.0),
+            best=best,
+        )
+
+    return WindowSummary(
+        window=record.window,
+        missed=len(record.missed),
+        loss=record.loss,
+        burned=payout.burned,
+        stepped=record.winner is not None,
+        outdated=record.proposed.revision < manifests.revision(record.window),
+        rows=[row(entry) for entry in filter(keep, record.evidence.entries)],
+    )
+
+
+def _best_paid(record: Record, payout: Payout) -> BestPaid:
+    weights, peer_scores = payout.weights, payout.peer_scores
+    if not record.policy.full_pay_points:
+        best = max(weights, key=weights.__getitem__, default=None)
+        return BestPaid(weights[best], peer_scores[best].factors) if best else BestPaid(0.0, {})
+    # Points beyond the slices are a bonus, which is no part of full pay.
+    paid = (entry for entry in record.evidence.entries if entry.hotkey in weights)
+    per_slice = (weights[e.hotkey] / max(e.slices, peer_scores[e.hotkey].points) for e in paid)
+    return BestPaid(max(per_slice, default=0.0))
+
+
+class MinerSummary:
+    """One registration of one hotkey: its exact totals, and its last windows."""
+
+    def __init__(self, first: MinerWindow) -> None:
+        self.hotkey, self.registered_at = first.identity
+        self.first_window = first.window
+        self.recent: deque[MinerWindow] = deque(maxlen=RECENT_WINDOWS)
+        self.codes: Counter[Code] = Counter()
+        self.faults: dict[Code, tuple[int, str]] = {}  # the last window with each verdict, and its reason
+        self.first_drawn: int | None = None  # the first window in which it was drawn for scoring
+        self.paid = 0.0
+        self.gathered = self.scored = self.sent_bytes = 0
+
+    def add(self, row: MinerWindow) -> None:
+        self.recent.append(row)
+        self.codes[row.code] += 1
+        self.paid += row.pay
+        self.gathered += row.gathered
+        self.scored += row.gain is not None
+        if row.ok:
+            self.sent_bytes += row.size
+        else:
+            self.faults[row.code] = row.window, row.reason
+        if self.first_drawn is None and (row.gain is not None or row.no_show):
+            self.first_drawn = row.window
+
+    @property
+    def last(self) -> MinerWindow:
+        return self.recent[-1]
+
+    @property
+    def committed(self) -> bool:
+        """The owner and the validators are registered too, but never commit an update."""
+        return self.codes[Code.MISSED] < self.codes.total()
+
+    def totals(self, all_weight: float) -> dict[str, object]:
+        return {
+            "hotkey": self.hotkey,
+            "uid": self.last.uid,
+            "registered_at": self.registered_at,
+            "first_window": self.first_window,
+            "last_window": self.last.window,
+            "pay_share": self.paid / all_weight if all_weight else 0.0,
+            "verdicts": dict(self.codes.most_common()),
+            "gathered": self.gathered,
+            "scored": self.scored,
+            "bytes": self.sent_bytes,
+            "rating": self.last.rating,
+        }

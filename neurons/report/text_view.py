@@ -1,0 +1,121 @@
+"""The text of `gauntlet explain`, for 80 columns. It is made line by line, since a run may be long."""
+
+import textwrap
+from collections.abc import Iterator
+
+from gauntlet.evidence import Code, Identity
+from gauntlet.policies.base import Factors
+from neurons.report.diagnosis import Diagnosis, counted, percent
+from neurons.report.history import History, Line
+from neurons.report.summary import MinerSummary
+
+StyledLines = Iterator[tuple[str, str]]  # each line, and its style
+
+WIDTH = 80
+COLUMNS = "{:>6}  {:<12}  {:<8} {:>10} {:>10} {:>7} {:>8} {:>8}"
+FIGURES = {"slope": ".3g", "gain": ".3g", "lift": ".2f", "rating": ".1f"}  # with their formats
+UNDER = " " * 8
+LEGEND = (
+    "Slope: how steeply the update points downhill. Gain: its LossScore, which is how far it lowered the "
+    "loss on the random sample. Lift: how much more it did for the assigned data, from -1 to 1. "
+    "Factors that are not listed are 1."
+)
+
+
+def styled_lines(history: History, last: int) -> StyledLines:
+    if not history.registrations:
+        return
+    yield from _windows(history, last)
+    newest = list(history.registrations)[-1]
+    for identity, miner in history.registrations.items():
+        who = f"uid {miner.last.uid}, {miner.hotkey}"
+        yield "", ""
+        yield from _wrapped(who if identity == newest else f"Earlier: {who}", "bold")
+        yield from _wrapped(_totals(miner, history))
+        if identity == newest:
+            yield from _wrapped(f"Its last factors: {_factors(miner.last.factors)}.")
+            yield from _diagnosis(history.diagnoses[identity])
+        else:
+            yield from _wrapped(history.diagnoses[identity].headline)
+
+
+def _windows(history: History, last: int) -> StyledLines:
+    yield "", ""
+    if 0 < last < history.lines:
+        yield f"The last {last:,} of {history.lines:,} windows. --last 0 lists all.", "dim"
+    yield COLUMNS.format("window", "verdict", "gathered", *FIGURES, "pay"), "bold"
+    before: Identity | None = None
+    for line in history.last(last):
+        identity = line["hotkey"], line["registered_at"]
+        if identity != before and len(history.registrations) > 1:
+            yield from _wrapped(_arrival(line, before), "cyan", UNDER)
+        if missed := line["validator_missed"]:
+            yield from _wrapped(_gap(line["window"], missed), "dim", UNDER)
+        yield from _window(line)
+        before = identity
+    yield "", ""
+    yield from _wrapped(LEGEND, "dim")
+
+
+def _arrival(line: Line, before: Identity | None) -> str:
+    who = f"uid {line['uid']}, {line['hotkey']}, registered in block {line['registered_at']}"
+    if before is None:
+        return who
+    event = "The hotkey registered again" if before[0] == line["hotkey"] else "The uid changed hands"
+    return f"{event}, and nothing carries over: {who}"
+
+
+def _gap(window: int, missed: int) -> str:
+    which = f"window {window - 1}" if missed == 1 else f"windows {window - missed} to {window - 1}"
+    return f"The validator missed {which}. That counts against nobody."
+
+
+def _window(line: Line) -> StyledLines:
+    ok = line["verdict"] == Code.OK
+    cells = ["-" if line[name] is None else format(line[name], form) for name, form in FIGURES.items()]
+    gathered = "yes" if line["gathered"] else "-"
+    text = COLUMNS.format(line["window"], line["verdict"], gathered, *cells, percent(line["pay"]))
+    yield text, "" if ok else "red"
+    if line["reason"]:
+        yield from _wrapped(line["reason"], "red", UNDER)
+    if line["forfeited"]:
+        yield UNDER + "drawn for scoring, and was a no-show", "red"
+    if ok or line["pay"]:
+        shown = {name: value for name, value in line["factors"].items() if f"{value:.2f}" != "1.00"}
+        yield from _wrapped(_factors(shown), "dim", UNDER)
+
+
+def _factors(factors: Factors) -> str:
+    """A factor that has a column of its own is left out."""
+    return ", ".join(f"{name}={round(value, 2):g}" for name, value in factors.items() if name not in FIGURES)
+
+
+def _totals(miner: MinerSummary, history: History) -> str:
+    verdicts = ", ".join(f"{count:,} {code}" for code, count in miner.codes.most_common())
+    left = " It is no longer registered." if miner.last.window != history.last_window else ""
+    return (
+        f"Windows {miner.first_window} to {miner.last.window}: {verdicts}. "
+        f"Scored {counted(miner.scored, 'time')}, and gathered {counted(miner.gathered, 'time')}. "
+        f"It has {percent(miner.paid / history.weight)} of all the run's pay.{left}"
+    )
+
+
+def _diagnosis(diagnosis: Diagnosis) -> StyledLines:
+    yield from _wrapped(diagnosis.comparison)
+    yield "", ""
+    current = [cause for cause in diagnosis.causes if cause.current]
+    yield from _wrapped(diagnosis.headline, "bold yellow" if current else "bold green")
+    for cause in diagnosis.causes:
+        if cause not in current[:1]:
+            yield from _wrapped(f"{'Also' if cause.current else 'Resolved'}: {cause.finding}.")
+        remedy = cause.remedy if cause.current else ""
+        yield from _wrapped(f"That cost it {cause.cost:.0%} of full pay. {remedy}", indent="  ")
+    for note in diagnosis.notes:
+        yield from _wrapped(note, "dim")
+
+
+def _wrapped(text: str, style: str = "", indent: str = "") -> StyledLines:
+    lines = textwrap.wrap(
+        text, WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+    )
+    return ((line, style) for line in lines)
