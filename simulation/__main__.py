@@ -22,10 +22,13 @@ def main() -> int:
     options = parser.parse_args()
     if min(options.seeds, options.windows, options.jobs) < 1:
         parser.error("--seeds, --windows and --jobs must be at least 1")
-    seeds, began = range(options.seed, options.seed + options.seeds), time.monotonic()
-    fired, outcomes, failed, cpu_s = Counter[str](), Counter[str](), [], 0.0
+    seeds = range(options.seed, options.seed + options.seeds)
+    began = time.monotonic()
+    fired, outcomes = Counter[str](), Counter[str]()
+    failed = []
+    cpu_s = 0.0
     play = partial(attempt, windows=options.windows, log=options.log)
-    gc.freeze()  # or each full collection walks through all of torch
+    gc.freeze()  # Otherwise each full collection walks through all of torch.
     gc.set_threshold(50_000)
     with multiprocessing.get_context("fork").Pool(min(options.jobs, len(seeds))) as pool:
         for done, result in enumerate(pool.imap(play, seeds), 1):

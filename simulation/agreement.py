@@ -16,9 +16,9 @@ SETTLING_WINDOWS = 6  # until weights are revealed
 def kept_weights(played: Trial, windows: int) -> list[float]:
     """For each validator, the share of its weights on chain that clipping leaves, as a mean over windows."""
     chain, shares = played.world.chain, []
-    played.play(SETTLING_WINDOWS, storms=False, must_move=False)
+    played.play(SETTLING_WINDOWS, faults=False, must_move=False)
     for _ in range(windows - SETTLING_WINDOWS):
-        played.play(1, storms=False, must_move=False)
+        played.play(1, faults=False, must_move=False)
         rows, stakes = chain.weights(), {n.uid: n.stake for n in chain.state(chain.head).neurons.values()}
         limits = yuma.consensus(rows, stakes)
         validators = [uid for uid, stake in stakes.items() if stake]
@@ -39,7 +39,7 @@ def main() -> None:
             for member in played.members[: len(STAKES)]:
                 member.site.health.reads_lost = options.lost
             kept = kept_weights(played, max(options.windows, SETTLING_WINDOWS + 1))
-            records = [auditor.verifier.count for auditor in played.auditors]
+            records = [checker.verifier.count for checker in played.checkers]
         print(f"Seed {seed}: kept", *(f"{share:.1%}" for share in kept), "with records", *records, flush=True)
 
 

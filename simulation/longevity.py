@@ -21,8 +21,8 @@ from simulation.trial import Trial, trial
 
 WARM_WINDOWS = 70  # until the caches are full, and there is a snapshot
 EVERY = 23  # windows; a prime, so that samples fall at all points between checkpoints and snapshots
-FLAT = 1.15  # the most that a figure may grow from the run's first third to its last
-CLOCKED = 1.5  # the same, for times
+MOST_GROWTH = 1.15  # of a figure, from the run's first third to its last
+MOST_TIME_GROWTH = 1.5  # Times are noisier.
 # The oldest checkpoint that is kept lies up to one interval before the cut, and pruning lags by a window.
 RETAINED_WINDOWS = KEEP_WINDOWS + 2 * CHECKPOINT_STEPS + 3
 KEPT_FOR_GOOD = "records", "steps", "certificates"
@@ -51,10 +51,10 @@ class Sample:
 def samples(played: Trial, windows: int, every: int) -> Iterator[Sample]:
     """One validator and one miner never stop, so that a leak shows. Another of each is restarted."""
     validator, restarted_validator, miner, restarted_miner, *_ = played.members
-    played.play(WARM_WINDOWS, storms=False)
+    played.play(WARM_WINDOWS, faults=False)
     while played.number < windows:
         began = time.process_time()
-        played.play(every, storms=False)
+        played.play(every, faults=False)
         window_ms = 1000 * (time.process_time() - began) / every
         validator_ms, validator_reads = _restart(played, restarted_validator)
         miner_ms, miner_reads = _restart(played, restarted_miner)
@@ -96,7 +96,7 @@ def oldest_window(member: Member) -> int:
 def _restart(played: Trial, member: Member) -> tuple[float, int]:
     """From a kill until it holds the head again. No time passes, so no other node has a turn."""
     member.stop()
-    member.tend()
+    member.supervise()
     began = time.process_time()
     played.world.clock.pass_time(1e-9)
     assert member.node and member.node.up_to_date
@@ -144,7 +144,8 @@ def main() -> int:
     grown = []
     for name, (first, last) in growth(taken).items():
         print(f"{name:26}{first:14,.1f}{last:14,.1f}{last / first:8.2f}")
-        grown += [name] * (last > first * (CLOCKED if name.endswith("_ms") else FLAT))
+        if last > first * (MOST_TIME_GROWTH if name.endswith("_ms") else MOST_GROWTH):
+            grown.append(name)
     oldest = max(sample.oldest_upload_windows for sample in taken)
     print(f"The oldest upload kept was {oldest} windows old; the retention allows {RETAINED_WINDOWS}.")
     if oldest > RETAINED_WINDOWS:

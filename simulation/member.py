@@ -32,7 +32,10 @@ class Member:
     """With `miner`, it mines as that class. Without, it validates."""
 
     def __init__(self, world: World, name: str, disks: Path, miner: type[Miner] | None = None) -> None:
-        self.world, self.name, self.miner, self.folder = world, name, miner, disks / name
+        self.world = world
+        self.name = name
+        self.miner = miner
+        self.folder = disks / name
         self.key = throwaway_key(0, name)
         self.hotkey: str = self.key.ss58_address
         upload_blocks = 0 if name == OWNER else world.draws("upload", name).choice(UPLOAD_BLOCKS)
@@ -48,8 +51,8 @@ class Member:
     def honest(self) -> bool:
         return self.miner in (None, Miner)
 
-    def tend(self) -> None:
-        """Once a block."""
+    def supervise(self) -> None:
+        """Start the node if it should run and does not. Call it once a block."""
         head = self.world.chain.head
         if self.node is None or self.site.health != Health():
             self.troubled_at = head
@@ -58,9 +61,10 @@ class Member:
 
     def stop(self, blocks: int = 0, gently: bool = False) -> None:
         if self._task is not None:
-            with suppress(Stopped, Killed):  # if it had not begun
+            with suppress(Stopped, Killed):  # They come out here if it had not begun.
                 self._task.throw(Stopped(SIGTERM) if gently else Killed())
-        self._task, self.down_until = None, self.world.chain.head + blocks
+        self._task = None
+        self.down_until = self.world.chain.head + blocks
 
     def _process(self) -> None:
         self.bucket = ToyBucket(self.world, self.site)

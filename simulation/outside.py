@@ -16,7 +16,7 @@ SCHEME = "toy:"
 
 
 class Killed(BaseException):
-    """kill -9."""
+    """The process is killed, as by SIGKILL."""
 
 
 class Hang(Exception):
@@ -64,7 +64,7 @@ class World:
         self.random = self.draws("calls")
 
     def draws(self, *purpose: object) -> Random:
-        """Each purpose has its own, so that a seed keeps its storms when the nodes' calls change."""
+        """Each purpose has its own, so that a seed keeps its faults when the nodes' calls change."""
         return Random(repr((self.seed, *purpose)))
 
     def happens(self, rate: float, fault: str) -> bool:
@@ -92,9 +92,11 @@ class World:
 
 class ToyBucket:
     def __init__(self, world: World, site: Site) -> None:
-        self.world, self.site, self.address = world, site, SCHEME + site.name
+        self.world = world
+        self.site = site
+        self.address = SCHEME + site.name
         self.reads = 0
-        self._owed: float | None = None  # within `map`: the time that this item has taken so far
+        self._item_blocks: float | None = None  # within `map`: the time that this item has taken so far
 
     def write(self, key: str, data: bytes) -> None:
         def land() -> None:
@@ -106,7 +108,7 @@ class ToyBucket:
         if self.world.happens(self.site.health.full, "full disk"):
             raise StoreError("no space left")
         if key.endswith(".safetensors"):
-            self._take(self.world.random.uniform(0, self.site.upload_blocks))
+            self._spend(self.world.random.uniform(0, self.site.upload_blocks))
         self.world.writing(self.site, self.site.health.writes_lost, land, StoreError)
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
@@ -120,32 +122,35 @@ class ToyBucket:
             if world.happens(health.reads_lost, "lost read") or world.happens(
                 host.health.serves_lost, "bucket down"
             ):
-                data = self._spoil(data)
+                data = self._fail_read(data)
             if health.read_blocks:
                 world.fired["slow read"] += 1
                 took = world.random.uniform(0, health.read_blocks)
                 if took * world.chain.limits.block_time_s > timeout_s:
                     raise Hang
-                self._take(took)
+                self._spend(took)
         except Hang:
-            self._take(timeout_s / world.chain.limits.block_time_s)
+            self._spend(timeout_s / world.chain.limits.block_time_s)
             raise StoreError("timed out") from None
         return data
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Side by side: it takes as long as the slowest item."""
-        outer, slowest, results = self._owed, 0.0, []
+        """The items run in parallel, so it takes as long as the slowest."""
+        outer = self._item_blocks
+        slowest = 0.0
+        results = []
         try:
             for item in items:
-                self._owed = 0.0
+                self._item_blocks = 0.0
                 results.append(work(item))
-                slowest = max(slowest, self._owed)
+                slowest = max(slowest, self._item_blocks)
         except Exception:
-            slowest, self._owed = max(slowest, self._owed or 0.0), outer
-            self._take(slowest)
+            slowest = max(slowest, self._item_blocks or 0.0)
+            self._item_blocks = outer
+            self._spend(slowest)
             raise
-        self._owed = outer
-        self._take(slowest)
+        self._item_blocks = outer
+        self._spend(slowest)
         return results
 
     def sizes(self, prefix: str) -> dict[str, int]:
@@ -163,7 +168,7 @@ class ToyBucket:
 
         return remove
 
-    def _spoil(self, data: bytes | None) -> bytes:
+    def _fail_read(self, data: bytes | None) -> bytes:
         how = self.world.random.random()
         if how < 0.2:
             raise Hang
@@ -172,9 +177,9 @@ class ToyBucket:
         self.world.fired["cut-off read"] += 1
         return data[: self.world.random.randrange(len(data))]
 
-    def _take(self, blocks: float) -> None:
-        if self._owed is not None:
-            self._owed += blocks
+    def _spend(self, blocks: float) -> None:
+        if self._item_blocks is not None:
+            self._item_blocks += blocks
         elif blocks:
             self.world.clock.sleep(blocks)
 
@@ -182,7 +187,8 @@ class ToyBucket:
 class ToyChain(Connection):
     def __init__(self, world: World, site: Site, hotkey: str) -> None:
         super().__init__(world.chain, hotkey)
-        self.world, self.site = world, site
+        self.world = world
+        self.site = site
 
     def head(self) -> int:
         self._call()

@@ -16,9 +16,9 @@ from neurons.protocol.steps import OuterStep
 from neurons.protocol.windows import Window
 from neurons.training.master_params import MasterParams
 from simulation import toy
-from simulation.checks import Violation
 from simulation.member import Member
 from simulation.outside import Site, ToyBucket, World
+from simulation.record_checks import Violation
 
 
 class Referee:
@@ -35,8 +35,8 @@ class Referee:
 
     def close(self, run: Run, window: Window) -> None:
         voters, votes = run.manifests.voters(window.number), Counter[str]()
-        board = Commitments.read(self.world.chain.state(window.close).slots, run.paths.run)
-        for hotkey, vote in board.of(Kind.VOTE, window.number).items():
+        commitments = Commitments.read(self.world.chain.state(window.close).slots, run.paths.run)
+        for hotkey, vote in commitments.of(Kind.VOTE, window.number).items():
             votes[vote.digest] += voters.get(hotkey, 0)
         won = [digest for digest, weight in votes.items() if 2 * weight > sum(voters.values())]
         if won:

@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 
 from neurons.protocol.documents import sha256
-from simulation.checks import Violation
+from simulation.record_checks import Violation
 from simulation.trial import Trial, trial
 
 WINDOWS = 50
@@ -41,10 +41,10 @@ def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result
                 f"Seed {seed} fails in window {played.number}: {cause}\n"
                 f"  To repeat it: .venv/bin/python -m simulation --seed {seed} --windows {windows} --log info"
             )
-        digests = [played.referee.head.step, *(auditor.digest for auditor in played.auditors)]
+        digests = [played.referee.head.step, *(checker.digest for checker in played.checkers)]
         result.fingerprint = sha256("".join(digests).encode())[:16]
         result.fired, result.outcomes = played.world.fired, played.referee.outcomes
-        result.outcomes["records"] = sum(auditor.verifier.count for auditor in played.auditors)
+        result.outcomes["records"] = sum(checker.verifier.count for checker in played.checkers)
     logger.remove()
     result.cpu_s = time.process_time() - began
     return result

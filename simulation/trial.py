@@ -1,4 +1,4 @@
-"""One seed's network: who is in it, and its windows of storm and calm."""
+"""One seed's network: who is in it, and its windows, in fault periods and quiet periods by turns."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -27,13 +27,13 @@ from neurons.protocol.run import Run
 from neurons.protocol.windows import Window
 from neurons.sandbox.subnet import OWNER, hotkeys, throwaway_key
 from simulation import toy
-from simulation.checks import Auditor, Violation
-from simulation.hostile import Rogue
+from simulation.faults import FaultSchedule
+from simulation.hostile_miner import HostileMiner
+from simulation.hostile_validator import HostileValidator
 from simulation.member import NETUID, Member
 from simulation.outside import Health, Site, ToyBucket, World
+from simulation.record_checks import RecordChecker, Violation
 from simulation.referee import Referee
-from simulation.saboteur import Saboteur
-from simulation.weather import Weather
 
 # The honest validators' stakes, and a hostile one's. They are also the first voters' weights.
 Stakes = tuple[tuple[int, ...], int]
@@ -49,16 +49,17 @@ STAKES: list[Stakes] = [
     ((30, 28, 27), 15),
     ((25, 22, 20), 33),
 ]
-SABOTEUR = "saboteur"
+HOSTILE_VALIDATOR = "hostile"
 IDLE_STAKE = 1000  # of each permit holder that runs no validator
 MINERS = 3  # honest ones
-RECOVERY_WINDOWS, CALM_WINDOWS = 3, 5
-MEMORY = Path("/dev/shm")  # where there is one: state files are synced to disk, which is slow
+QUIET_WINDOWS = 5
+RECOVERY_WINDOWS = 3  # of a quiet period, after which the run must move again
+RAM_DISK = Path("/dev/shm")  # State files are synced as they are written, which is slow on a real disk.
 
 
 class Trial:
     def __init__(
-        self, seed: int, disks: Path, stakes: Stakes | None = None, rogues: int = 1, **changes: Any
+        self, seed: int, disks: Path, stakes: Stakes | None = None, hostile_miners: int = 1, **changes: Any
     ) -> None:
         """With `stakes`, nothing else is drawn that would disturb them. `changes` go to `toy.draft`."""
         random = Random(seed)
@@ -66,36 +67,42 @@ class Trial:
         idle = 0 if stakes else random.choice([0, 0, 1, 2])
         voters = {f"v{i}": stake for i, stake in enumerate(honest)}
         if hostile:
-            voters[SABOTEUR] = hostile
+            voters[HOSTILE_VALIDATOR] = hostile
         elif not stakes and random.random() < 0.5:
-            hostile = IDLE_STAKE  # it has most of the stake, and no vote
+            hostile = IDLE_STAKE  # It has most of the stake, and no vote.
         steps = random.randint(4, 25) if not stakes and random.random() < 0.15 else toy.ENDLESS
         limits = Limits(
             tempo_blocks=72,
             weights_interval_blocks=30,
             immunity_blocks=100,
             finality_blocks=random.choice([2, 3]),
-            max_uids=2 + len(honest) + bool(hostile) + idle + MINERS + rogues,
+            max_uids=2 + len(honest) + bool(hostile) + idle + MINERS + hostile_miners,
         )
         chain = EmbeddedChain(throwaway_key(0, OWNER).ss58_address, limits, seed)
-        self.world, self.disks = World(chain, seed), disks
+        self.world = World(chain, seed)
+        self.disks = disks
         self.owner = Member(self.world, OWNER, disks)
         sizes = {"gathered": random.choice([3, 5]), "scored": random.choice([1, 2])}
         self.run = self._publish({"voters": voters, "steps": steps, **sizes, **changes})
         self.members: list[Member] = []
         validators = [self._join(f"v{i}", None, stake) for i, stake in enumerate(honest)]
-        self.auditors = [Auditor(member, lambda: self.run, self.miners) for member in validators]
-        for i in range(MINERS + rogues):
-            self._join(f"m{i}", Miner if i < MINERS else Rogue)
-        self.saboteur = Saboteur(self.world, SABOTEUR, [v.name for v in validators]) if hostile else None
-        if self.saboteur:
-            chain.register(self.saboteur.hotkey, hostile)
+        self.checkers = [RecordChecker(member, lambda: self.run, self.miners) for member in validators]
+        for i in range(MINERS + hostile_miners):
+            self._join(f"m{i}", Miner if i < MINERS else HostileMiner)
+        self.hostile_validator = (
+            HostileValidator(self.world, HOSTILE_VALIDATOR, [v.name for v in validators]) if hostile else None
+        )
+        if self.hostile_validator:
+            chain.register(self.hostile_validator.hotkey, hostile)
         for i in range(idle):
             chain.register(throwaway_key(0, f"idle{i}").ss58_address, IDLE_STAKE)
-        self.referee, self.weather = Referee(self.world, self.run), Weather(self)
+        self.referee = Referee(self.world, self.run)
+        events = self.register, self.amend, self.change_voters, self.roll_back
+        self.faults = FaultSchedule(self.world, self.members, self.owner, events)
         self.on_block: Callable[[int], None] = lambda head: None
         self.number = 0  # of the window
-        self._stormy, self._storm_left, self._calm_since = False, 0, -CALM_WINDOWS + 2
+        self._fault_windows_left = 0  # of the fault period, this one among them
+        self._quiet_since = 2 - QUIET_WINDOWS  # so that the first fault period begins in window 2
         chain.advance(toy.TIMING.start_block)
         self.world.final = chain.head - limits.finality_blocks
 
@@ -105,12 +112,12 @@ class Trial:
     def validators(self) -> list[Member]:
         return [member for member in self.members if member.miner is None]
 
-    def play(self, windows: int, storms: bool = True, must_move: bool = True) -> None:
+    def play(self, windows: int, faults: bool = True, must_move: bool = True) -> None:
         """Raises Violation, or whatever a node did not survive."""
         for _ in range(windows):
             window = self.run.manifests.window(self.number)
-            if storms:
-                self._turn_weather()
+            if faults:
+                self._advance_period()
             self._play(window, everyone=must_move and self._recovered(RECOVERY_WINDOWS))
             self.referee.close(self.run, window)
             due = must_move and self._recovered(RECOVERY_WINDOWS - 1)
@@ -124,11 +131,11 @@ class Trial:
         chain = self.world.chain
         registered, immune_since = chain.state(chain.head).neurons, chain.head - chain.limits.immunity_blocks
         if not any(n.registered_at <= immune_since and not n.permit for n in registered.values()):
-            return  # it would evict a validator, which the real chain spares for its dividends
+            return  # It would evict a validator, which the real chain spares for its dividends.
         self.world.fired["registration"] += 1
         gone = [member for member in self.members if not member.wanted and member.hotkey not in registered]
         with suppress(ChainError):
-            if gone and self.weather.random.random() < 0.5:
+            if gone and self.faults.random.random() < 0.5:
                 self.world.chain.register(gone[0].hotkey)
                 gone[0].wanted = True
             else:
@@ -136,17 +143,17 @@ class Trial:
 
     def amend(self, train_blocks: int | None = None) -> None:
         self.world.fired["amendment"] += 1
-        random, phases = self.weather.random, self.run.manifests.revisions[-1].timing.phases
+        random, phases = self.faults.random, self.run.manifests.revisions[-1].timing.phases
         phases = phases.model_copy(update={"train_blocks": train_blocks or random.choice([18, 20, 22])})
         self.sign_amendment(burn=random.uniform(0.05, 0.5), k=random.choice([256, 384, 512]), phases=phases)
 
     def change_voters(self) -> None:
-        """To some of the honest validators, and perhaps the saboteur, which stays a minority."""
+        """To some of the honest validators, and perhaps the hostile one, which stays a minority."""
         self.world.fired["change of voters"] += 1
-        random, names = self.weather.random, [member.name for member in self.validators()]
+        random, names = self.faults.random, [member.name for member in self.validators()]
         voters = {name: random.randint(2, 5) for name in random.sample(names, random.randint(1, len(names)))}
-        if self.saboteur and random.random() < 0.5:
-            voters[SABOTEUR] = random.randint(1, sum(voters.values()) - 1)
+        if self.hostile_validator and random.random() < 0.5:
+            voters[HOSTILE_VALIDATOR] = random.randint(1, sum(voters.values()) - 1)
         self.sign_amendment(voters=hotkeys(0, voters))
 
     def roll_back(self, most: int = 3) -> None:
@@ -155,10 +162,10 @@ class Trial:
         store = ToyBucket(self.world, Site(OWNER))
         peers = [member.bucket.address for member in self.validators() if member.site.health == Health()]
         offered = HistoryReader(self.run.at(self.number), store, peers=peers).final_checkpoints()
-        self.sign_amendment(back_to=self.weather.random.choice(list(islice(offered, most))))
+        self.sign_amendment(back_to=self.faults.random.choice(list(islice(offered, most))))
 
     def _rollback_is_lost(self) -> bool:
-        """Whether a storm has destroyed every copy of the checkpoint that the owner went back to."""
+        """Whether faults have destroyed every copy of the checkpoint that the owner went back to."""
         head, validators = self.referee.head, self.validators()
         if head.window + 1 not in self.run.manifests.rollbacks or any(
             v.node and v.node.up_to_date for v in validators
@@ -168,51 +175,51 @@ class Trial:
         return not any(index in v.site.objects or (v.folder / index).exists() for v in validators)
 
     def _end_stall(self) -> None:
-        """The run has not moved in a calm. That is a violation, unless only the owner can mend it."""
+        """The run has not moved in a quiet period. That is a violation, unless only the owner can end it."""
         if not self._rollback_is_lost():
-            raise Violation(f"the run has not moved since the faults ended, in window {self._calm_since}")
+            raise Violation(f"the run has not moved since the faults ended, in window {self._quiet_since}")
         self.referee.outcomes["a rollback's checkpoint was lost"] += 1
         store, peers = ToyBucket(self.world, Site(OWNER)), [v.bucket.address for v in self.validators()]
         history = HistoryReader(self.run.at(self.number), store, peers=peers)
         self.sign_amendment(back_to=next(rollback_targets(history)))
-        self._calm_since = self.number + NOTICE_WINDOWS
+        self._quiet_since = self.number + NOTICE_WINDOWS
 
-    def sign_amendment(self, **terms: object) -> None:
+    def sign_amendment(self, **changes: object) -> None:
         run, window = self.run, self.number + NOTICE_WINDOWS
         last = Amendment.restating(run.manifests.revisions[-1], window)
-        change = last.model_copy(update={"back_to": run.manifests.rollbacks.get(window), **terms})
+        change = last.model_copy(update={"back_to": run.manifests.rollbacks.get(window), **changes})
         amendments = Amendments(run=run.id, owner=self.owner.hotkey, changes=(*run.manifests.changes, change))
         signed = sign(amendments, self.owner.key)
-        self.run, self.owner.site.objects[run.paths.amendments] = replace(run, amendments=signed), signed.data
+        self.run = replace(run, amendments=signed)
+        self.owner.site.objects[run.paths.amendments] = signed.data
 
     def _recovered(self, after: int) -> bool:
-        return not self._stormy and self.number >= max(self._calm_since, 0) + after
+        return not self._fault_windows_left and self.number >= max(self._quiet_since, 0) + after
 
-    def _turn_weather(self) -> None:
-        if self._stormy:
-            if (left := self._storm_left - 1) == 0:
-                logger.warning("CALM from window {}", self.number)
-                self._stormy, self._calm_since = False, self.number
-                self.weather.clear()
-            self._storm_left = left
-        elif self.number >= self._calm_since + CALM_WINDOWS:
-            self._stormy, self._storm_left = True, self.weather.random.randint(2, 12)
+    def _advance_period(self) -> None:
+        if self._fault_windows_left:
+            self._fault_windows_left -= 1
+            if not self._fault_windows_left:
+                logger.warning("NO FAULTS from window {}", self.number)
+                self._quiet_since = self.number
+                self.faults.clear()
+        elif self.number >= self._quiet_since + QUIET_WINDOWS:
+            self._fault_windows_left = self.faults.random.randint(2, 12)
 
     def _play(self, window: Window, everyone: bool) -> None:
         world, chain = self.world, self.world.chain
         while chain.head < window.close:
             self.on_block(chain.head)
-            if self._stormy:
-                self.weather.strike()
+            if self._fault_windows_left:
+                self.faults.inject()
             for member in self.members:
-                member.tend()
-            if (
-                self.owner.site.health != Health()
-            ):  # without the data, a miner's failure is no validator's fault
+                member.supervise()
+            # Without the owner's data, a miner's failure is no validator's fault.
+            if self.owner.site.health != Health():
                 for miner in self.miners():
                     miner.troubled_at = chain.head
-            if self.saboteur and chain.head == window.propose - 1:
-                self.saboteur.act(self.run, window, self.referee.head)
+            if self.hostile_validator and chain.head == window.propose - 1:
+                self.hostile_validator.act(self.run, window, self.referee.head)
             world.clock.pass_time(1)
             members = [member for member in self.members if member.honest and member.wanted]
             self.referee.require_final_history(members)
@@ -221,17 +228,17 @@ class Trial:
                     self._end_stall()
                     everyone = False
                 self.referee.require_one_model(members, window, everyone)
-                if everyone and self.number == self._calm_since + CALM_WINDOWS - 1:
+                if everyone and self.number == self._quiet_since + QUIET_WINDOWS - 1:
                     for validator in self.validators():
                         self.referee.require_whole_bucket(self.run.at(self.number), validator)
             chain.advance()
-            if not self.weather.final_held:
+            if not self.faults.final_held:
                 world.final = chain.head - chain.limits.finality_blocks
 
     def _join(self, name: str, miner: type[Miner] | None, stake: int = 0) -> Member:
         self.world.chain.register(throwaway_key(0, name).ss58_address, stake)
         self.members.append(member := Member(self.world, name, self.disks, miner))
-        member.down_until = self.world.chain.head + 4  # its registration must be final
+        member.down_until = self.world.chain.head + 4  # Its registration must be final first.
         return member
 
     def _publish(self, settings: dict[str, Any]) -> Run:
@@ -249,9 +256,13 @@ class Trial:
 
 
 @contextmanager
-def trial(seed: int, stakes: Stakes | None = None, rogues: int = 1, **changes: Any) -> Iterator[Trial]:
-    with tempfile.TemporaryDirectory(prefix="gauntlet-", dir=MEMORY if MEMORY.is_dir() else None) as disks:
-        made = Trial(seed, Path(disks), stakes, rogues, **changes)
+def trial(
+    seed: int, stakes: Stakes | None = None, hostile_miners: int = 1, **changes: Any
+) -> Iterator[Trial]:
+    with tempfile.TemporaryDirectory(
+        prefix="gauntlet-", dir=RAM_DISK if RAM_DISK.is_dir() else None
+    ) as disks:
+        made = Trial(seed, Path(disks), stakes, hostile_miners, **changes)
         try:
             yield made
         finally:

@@ -60,7 +60,7 @@ class PeerClient:
     def update(
         self, places: Iterable[Place], digest: str, timeout_s: float = math.inf, tries: int = 1
     ) -> Update:
-        """Raises PayloadError if the committed bytes themselves are bad, which no other place can mend."""
+        """Raises PayloadError if the committed bytes themselves are bad, since no other place can have better ones."""
         upload = fetch(
             self.store,
             places,

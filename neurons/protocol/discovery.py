@@ -37,7 +37,7 @@ class RunFinder:
         return paths.pointer(self.chain.block_hash(0), self.netuid)
 
     def run(self, named: str | None = None) -> Run:
-        """The current run, or one named as ID or ID@ADDRESS, under the terms that hold now."""
+        """The current run, or one named as ID or ID@ADDRESS, under the amendment that holds now."""
         block = self.chain.finalized()
         owner = self.chain.metagraph(block).owner_hotkey
         if named is None:

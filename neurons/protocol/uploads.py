@@ -1,6 +1,6 @@
 """A miner's upload: the length of its signed header, that header, and the payload.
 
-The header comes first and is small, so stage 1 costs one short range read for each miner.
+The header comes first and is small, so the fast checks cost one short range read for each miner.
 """
 
 import struct
@@ -63,5 +63,5 @@ def read_header(data: bytes, digest: str) -> Signed[Header]:
         raise FormatError("the upload does not start with a header")
     header = read_signed(Header, data[LENGTH.size : LENGTH.size + length])
     if header.digest != digest:
-        raise FormatError("the header is not the one that was sealed")
+        raise FormatError("the header is not the one that was committed")
     return header

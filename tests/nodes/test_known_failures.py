@@ -1,4 +1,4 @@
-"""Faults that operators of other subnets have met. docs/simulation.md says which test covers each kind."""
+"""Faults that operators of other subnets have met."""
 
 import gc
 import math
@@ -23,6 +23,7 @@ from gauntlet.policies.paper import PaperState
 from neurons.arena.player import Player
 from neurons.chain import ChainError
 from neurons.consensus.peers import Update
+from neurons.protocol.assignment import Assignment
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import AgreementSpec
 from neurons.protocol.uploads import Upload
@@ -238,15 +239,15 @@ def test_a_validator_that_runs_out_of_memory_in_a_probe_costs_no_miner_pay(tmp_p
     assert (records[-1].window, len(net.hashes())) == (4, 1)
 
 
-def test_an_empty_scoring_sample_reaches_no_rating(tmp_path, log):
-    policy = ToyNet.draft().manifest.doc.policy.model_copy(update={"sample": 0})
+def test_an_empty_scoring_sample_reaches_no_rating(tmp_path, log, monkeypatch):
     net = ToyNet(tmp_path).finish(1)
-    validator, standings = net.nodes["v"], net.nodes["v"].records.verifier.payout.standings
-    validator.policy, real = policy, validator.policy
-    net.finish(2)
+    verifier = net.nodes["v"].records.verifier
+    standings = verifier.payout.standings
+    with monkeypatch.context() as patch:
+        patch.setattr(Assignment, "assigned_sample", lambda *_: [])
+        net.finish(2)
     assert "a scoring sample is empty" in "".join(log)
-    assert validator.records.verifier.payout.standings == standings
-    validator.policy = real
+    assert verifier.payout.standings == standings
     assert net.finish(3).record(3).missed == (2,)
 
 

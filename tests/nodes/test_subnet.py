@@ -177,7 +177,7 @@ def test_a_miner_cannot_change_its_update_after_the_seal(tmp_path):
 
     net = Net(tmp_path, "a")
     net.add("x", Switcher)
-    assert "not the one that was sealed" in net.finish(0).entry(0, "x").verdict.reason
+    assert "not the one that was committed" in net.finish(0).entry(0, "x").verdict.reason
 
 
 def test_a_commitment_that_is_not_ours_harms_nobody_else(tmp_path):

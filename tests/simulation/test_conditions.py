@@ -31,52 +31,52 @@ def after_the_header(site):
 
 @pytest.mark.parametrize("server", [lambda site: hang, lambda site: refuse, after_the_header])
 def test_a_bucket_that_hangs_or_refuses_affects_its_miner_alone_and_every_deadline_holds(server):
-    with trial(0, ((60, 40), 0), rogues=0) as played:
+    with trial(0, ((60, 40), 0), hostile_miners=0) as played:
         bad, *good = played.miners()
         bad.site.serve, bad.troubled_at = server(bad.site), 10**6
-        played.auditors[0].miners = played.auditors[1].miners = lambda: good
-        played.play(5, storms=False)
+        played.checkers[0].miners = played.checkers[1].miners = lambda: good
+        played.play(5, faults=False)
         assert played.referee.outcomes == {"step": 5}
-        for auditor in played.auditors:
-            assert [record.window for record in auditor.recent] == [0, 1, 2, 3]
-            for record in auditor.recent:
+        for checker in played.checkers:
+            assert [record.window for record in checker.recent] == [0, 1, 2, 3]
+            for record in checker.recent:
                 assert record.entry(bad.hotkey).verdict.code is Code.UNSERVED
                 assert {part.hotkey for part in record.proposed.updates} == {m.hotkey for m in good}
                 assert record.evidence.measurement.scores or record.evidence.measurement.no_shows
 
 
 def test_a_leader_whose_mirror_hangs_costs_the_others_no_vote():
-    with trial(0, ((40, 35, 25), 0), rogues=0) as played:
+    with trial(0, ((40, 35, 25), 0), hostile_miners=0) as played:
         leader, miner = played.members[0], played.miners()[0]
         leader.site.serve = lambda reader, key: (
             hang(reader, key) if "/mirror/" in key else leader.site.objects.get(key)
         )
         miner.site.serve = lambda reader, key: miner.site.objects.get(key) if reader == leader.name else None
-        for auditor in played.auditors:
-            auditor.miners = list
-        played.play(3, storms=False)
-        assert [record.winner == record.proposed.digest for record in played.auditors[1].recent] == [True] * 2
+        for checker in played.checkers:
+            checker.miners = list
+        played.play(3, faults=False)
+        assert [record.winner == record.proposed.digest for record in played.checkers[1].recent] == [True] * 2
 
 
 @pytest.mark.parametrize(("held_from", "held_to"), [("propose", "commit"), ("commit", "reveal")])
 def test_late_finality_costs_no_miner_pay(held_from, held_to):
-    with trial(0, ((100,), 0), rogues=0) as played:
+    with trial(0, ((100,), 0), hostile_miners=0) as played:
         first = getattr(played.run.manifests.window(1 if held_from == "propose" else 2), held_from) - 1
         held = range(first, getattr(played.run.manifests.window(2), held_to) + 3)
-        played.on_block = lambda head: setattr(played.weather, "final_held", head in held)
-        played.play(5, storms=False)  # the auditor raises if a miner is blamed
-        assert played.auditors[0].recent[-1].missed == (2,)
+        played.on_block = lambda head: setattr(played.faults, "final_held", head in held)
+        played.play(5, faults=False)  # the checker raises if a miner is blamed
+        assert played.checkers[0].recent[-1].missed == (2,)
 
 
 def test_an_amendment_that_is_first_seen_after_it_began_is_waited_for():
     """Longer windows open later than the node, which could not read the amendments, expects."""
-    with trial(0, ((100,), 0), rogues=0) as played:
+    with trial(0, ((100,), 0), hostile_miners=0) as played:
         miner, unamended = played.miners()[0], played.run.manifests.window(4).open
-        played.play(1, storms=False)
+        played.play(1, faults=False)
         played.amend(train_blocks=26)
         played.on_block = lambda head: setattr(miner.site.health, "reads_lost", float(head < unamended))
-        played.play(5, storms=False, must_move=False)  # reading a block that is not final raises
-        assert played.auditors[0].recent[-1].entry(miner.hotkey).verdict.ok
+        played.play(5, faults=False, must_move=False)  # reading a block that is not final raises
+        assert played.checkers[0].recent[-1].entry(miner.hotkey).verdict.ok
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -91,28 +91,28 @@ def test_validators_that_each_lose_a_tenth_of_their_reads_keep_95_percent_of_the
 
 @pytest.mark.parametrize("idle", ["no miners", "no quorum"])
 def test_a_run_that_stands_still_fills_no_bucket_and_can_be_joined(idle):
-    with trial(0, ((95, 5), 0), rogues=0) as played:
-        played.play(4, storms=False)
+    with trial(0, ((95, 5), 0), hostile_miners=0) as played:
+        played.play(4, faults=False)
         resting = played.miners() if idle == "no miners" else played.members[:1]
         for member in resting:
             member.wanted = False
             member.stop()
         validator, counts = played.members[1], []
         for _ in range(2):
-            played.play(21, storms=False, must_move=False)
+            played.play(21, faults=False, must_move=False)
             folders = [key.split("/")[2] for key in validator.site.objects]
             counts.append(sum(folder not in longevity.KEPT_FOR_GOOD for folder in folders))
         assert counts[0] == counts[1]
         for member in resting:
             member.wanted = True
-        played.play(2, storms=False, must_move=False)
-        played.play(1, storms=False)
+        played.play(2, faults=False, must_move=False)
+        played.play(1, faults=False)
         assert played.referee.moved_in == played.number - 1
 
 
 @pytest.mark.slow
 def test_nothing_grows_as_a_run_gets_old():
-    with trial(0, ((60, 40), 0), rogues=0) as played:
+    with trial(0, ((60, 40), 0), hostile_miners=0) as played:
         taken = list(longevity.samples(played, longevity.WARM_WINDOWS + 72, every=24))
     assert max(sample.oldest_upload_windows for sample in taken) <= longevity.RETAINED_WINDOWS
     assert min(sample.spare_checkpoints for sample in taken) >= 0

@@ -1,4 +1,4 @@
-"""Stalls of finality that a validator sees only in part. The auditor raises if it blames an honest miner."""
+"""Stalls of finality that a validator sees only in part. The checker raises if it blames an honest miner."""
 
 import pytest
 
@@ -15,7 +15,7 @@ UPLOAD_BLOCKS = 1.5  # within the half of the phase that a miner is promised
 
 def play(stall: range, away: range, with_bucket: bool):
     """Both ranges count from the window's open. Returns the validator's records."""
-    with trial(0, ((100,), 0), rogues=0) as played:
+    with trial(0, ((100,), 0), hostile_miners=0) as played:
         validator, slow = played.members[0], played.miners()[0]
 
         def upload_slowly(key, data):
@@ -23,7 +23,7 @@ def play(stall: range, away: range, with_bucket: bool):
 
         def on_block(head):
             block = head - WINDOW.open
-            played.weather.final_held = block in stall
+            played.faults.final_held = block in stall
             validator.site.health.serves_lost = float(with_bucket and block in away)
             if block == away.start:
                 validator.stop(len(away))
@@ -33,8 +33,8 @@ def play(stall: range, away: range, with_bucket: bool):
         played.on_block = on_block
         # Until a whole window has followed the stall, and has been recorded.
         last = TIMING.at(WINDOW.open + max(stall.stop, 0)).number + 1
-        played.play(last + 2, storms=False, must_move=False)
-        records = list(played.auditors[0].recent)
+        played.play(last + 2, faults=False, must_move=False)
+        records = list(played.checkers[0].recent)
     assert records[-1].window == last
     assert all(entry.verdict.ok for entry in records[-1].evidence.entries if entry.committed)
     return records
@@ -71,18 +71,18 @@ def test_a_restart_that_misses_nothing_still_records_a_miner_that_failed():
     def refuse(reader, key):
         raise StoreError("HTTP 503")
 
-    with trial(0, ((100,), 0), rogues=0) as played:
+    with trial(0, ((100,), 0), hostile_miners=0) as played:
         validator, (bad, *good) = played.members[0], played.miners()
         bad.site.serve = refuse
-        played.auditors[0].miners = lambda: good
+        played.checkers[0].miners = lambda: good
         played.on_block = lambda head: validator.stop(2) if head == WINDOW.open + 4 else None
-        played.play(4, storms=False)
-        record = played.auditors[0].recent[-1]
+        played.play(4, faults=False)
+        record = played.checkers[0].recent[-1]
         assert (record.window, record.entry(bad.hotkey).verdict.code) == (2, Code.UNSERVED)
 
 
 def test_a_validator_that_is_always_busy_gives_failing_miners_no_way_to_stop_its_records():
-    with trial(0, ((100,), 0), rogues=0) as played:
+    with trial(0, ((100,), 0), hostile_miners=0) as played:
         validator, bad = played.members[0], played.miners()[1:]
         audit = validator.site.on_write
 
@@ -94,6 +94,6 @@ def test_a_validator_that_is_always_busy_gives_failing_miners_no_way_to_stop_its
         for miner in bad:
             miner.site.serve = lambda reader, key: None
         validator.site.on_write = record_slowly
-        played.auditors[0].miners = list
-        played.play(6, storms=False, must_move=False)
-        assert [record.window for record in played.auditors[0].recent] == [0, 2, 4]
+        played.checkers[0].miners = list
+        played.play(6, faults=False, must_move=False)
+        assert [record.window for record in played.checkers[0].recent] == [0, 2, 4]

@@ -2,7 +2,7 @@ import pytest
 
 from simulation.soak import attempt
 
-# Each of these has failed within this many windows. A change to the simulation can give a seed other storms,
+# Each of these has failed within this many windows. A change to the simulation can give a seed other faults,
 # so most of the faults that they found have a test of their own too.
 FAILED = {
     4: 40,

@@ -16,7 +16,7 @@ from neurons.training.master_params import MasterParams
 from neurons.validation import read_failures, weight_setter
 from neurons.validation.health import HealthMonitor
 from neurons.validation.repair import Repair
-from simulation.checks import Violation
+from simulation.record_checks import Violation
 from simulation.soak import attempt
 from simulation.trial import trial
 
@@ -47,7 +47,7 @@ def weights_are_the_last_records_alone(patch):
 
 
 def any_signature_makes_a_certificate(patch):
-    patch.setattr(Certificate, "is_complete", lambda certificate, terms: bool(certificate.signatures))
+    patch.setattr(Certificate, "is_complete", lambda certificate, changes: bool(certificate.signatures))
 
 
 def any_vote_wins(patch):
@@ -78,9 +78,9 @@ def test_a_broken_rule_is_caught_with_the_command_that_repeats_it(monkeypatch, f
 
 def test_blaming_a_miner_for_one_failed_read_is_caught(monkeypatch):
     def play_on_a_lossy_link():
-        with trial(0, ((100,), 0), rogues=0) as played:
+        with trial(0, ((100,), 0), hostile_miners=0) as played:
             played.validators()[0].site.health.reads_lost = 0.3
-            played.play(8, storms=False, must_move=False)
+            played.play(8, faults=False, must_move=False)
 
     play_on_a_lossy_link()
     monkeypatch.setattr(

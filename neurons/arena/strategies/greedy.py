@@ -27,7 +27,7 @@ class Scaled(Player, name="scaled"):
 
 
 class Tuned(Player, name="tuned"):
-    """Sends the gradient on all of its data, which is what the probe rewards most."""
+    """Sends the gradient on all of its data, which is what LossScore rewards most."""
 
     def gradient(self, window: Window) -> Params:
         trainer, inner = self.trainer, self.manifest.inner

@@ -27,8 +27,8 @@ TRICKS = (
 )
 
 
-class Saboteur:
-    """It sees into every bucket, and holds no model but one of random weights: it bends others' proposals."""
+class HostileValidator:
+    """It sees into every bucket, and holds no model but one of random weights: it alters others' proposals."""
 
     def __init__(self, world: World, name: str, readers: list[str]) -> None:
         self.world = world
@@ -49,8 +49,10 @@ class Saboteur:
     def act(self, run: Run, window: Window, head: Final) -> None:
         """Just before the others look for proposals. `head` is the true one."""
         random = self.world.draws(self.site.name, window.number)
-        self._trick, self._friend = random.choice(self.tricks), random.choice(self.readers)
-        self._shown, self._proposal = {}, run.paths.proposal(window.number)
+        self._trick = random.choice(self.tricks)
+        self._friend = random.choice(self.readers)
+        self._shown = {}
+        self._proposal = run.paths.proposal(window.number)
         self.world.fired[f"validator: {self._trick}"] += 1
         if self._trick == "silent":
             return
@@ -59,7 +61,7 @@ class Saboteur:
             digest = self._serve_own_model(run.at(window.number), window, head)
         elif seen := [OuterStep.decode(data) for data in self._copies(self._proposal)]:
             fair = random.choice(seen)
-            self._shown = {reader: self._bent(fair, random) for reader in self.readers}
+            self._shown = {reader: self._altered(fair, random) for reader in self.readers}
             if self._trick not in ("withholds", "equivocates"):
                 digest = (step := self._shown[self._friend]).digest
                 self.site.objects[run.paths.step(digest)] = step.encode()
@@ -90,7 +92,7 @@ class Saboteur:
         self._shown = dict.fromkeys(self.readers, step)
         return step.digest
 
-    def _bent(self, step: OuterStep, random: Random) -> OuterStep:
+    def _altered(self, step: OuterStep, random: Random) -> OuterStep:
         shuffled = tuple(random.sample(step.updates, len(step.updates)))
         changes: dict[str, dict[str, object]] = {
             "equivocates": {"updates": shuffled},

@@ -20,16 +20,19 @@ class Violation(BaseException):
     """It passes through the nodes' handlers, since some checks are made within their calls."""
 
 
-class Auditor:
+class RecordChecker:
     """Replays one validator's records as they are written."""
 
     def __init__(self, validator: Member, run: Callable[[], Run], miners: Callable[[], list[Member]]) -> None:
-        self.validator, self.run, self.miners = validator, run, miners
+        self.validator = validator
+        self.run = run
+        self.miners = miners
         self.verifier = RecordVerifier(run().signed, validator.hotkey)
         self.recent: deque[Record] = deque(maxlen=REMEMBERED)
         self.digest = ""  # of all that it has recorded
         self._written_digests: dict[str, str] = {}  # by key, since a bucket may lose them
-        validator.site.on_write, validator.site.on_weights = self._written, self._weights_set
+        validator.site.on_write = self._written
+        validator.site.on_weights = self._weights_set
 
     def _written(self, key: str, data: bytes) -> None:
         run, name = self.run(), self.validator.name
@@ -52,13 +55,11 @@ class Auditor:
         self.digest = sha256(f"{self.digest}{self.verifier.link}".encode())
 
     def _require_fair(self, record: Record) -> None:
-        """A miner with no trouble of its own must pass, once it has sealed or has passed the last time."""
+        """A miner with no trouble of its own must pass, once it has committed or has passed the last time."""
         since = self.run().manifests.window(max(record.window - 1, 0)).open
         for miner in self.miners():
-            entry, last = (
-                record.entry(miner.hotkey),
-                self.recent[-1].entry(miner.hotkey) if self.recent else None,
-            )
+            entry = record.entry(miner.hotkey)
+            last = self.recent[-1].entry(miner.hotkey) if self.recent else None
             if (
                 entry is None
                 or miner.troubled_at >= since
@@ -85,12 +86,12 @@ class Auditor:
             ]
             for r in self.recent
         ]
-        if (
-            node.tracker.final.applied >= node.manifest.outer.steps
-        ):  # each window since the last record burns all
+        if node.tracker.final.applied >= node.manifest.outer.steps:
+            # Each window since the last record is burned whole.
             idle = node.window.number - (self.recent[-1].window + 1 if self.recent else 0)
             windows += [[(owner, 1.0)]] * idle
-        windows, due = windows[-epoch:], dict[int, float]()
+        windows = windows[-epoch:]
+        due = dict[int, float]()
         for uid, share in chain.from_iterable(windows):
             if uid is not None and share:
                 due[uid] = due.get(uid, 0.0) + share / len(windows)

@@ -20,7 +20,7 @@ MINER_TRICKS = (
 )
 
 
-class Rogue(Player):
+class HostileMiner(Player):
     trick = "honest"
 
     def run_window(self, window: Window) -> BlockWaits:
@@ -34,12 +34,10 @@ class Rogue(Player):
             self.chain.commit(random.randbytes(random.randrange(384)), window.commit)
         elif trick == "copy":
             yield window.open + 4
-            for commit in list(
-                self.run.commitments(self.chain, window.open + 4).of(Kind.UPDATE, window.number).values()
-            )[:1]:
-                self.chain.commit(
-                    self.run.commitment(Kind.UPDATE, window, commit.digest, commit.address), window.commit
-                )
+            others = self.run.commitments(self.chain, window.open + 4).of(Kind.UPDATE, window.number)
+            if first := next(iter(others.values()), None):
+                copy = self.run.commitment(Kind.UPDATE, window, first.digest, first.address)
+                self.chain.commit(copy, window.commit)
         elif trick == "late":
             yield window.commit
             self.chain.commit(
@@ -64,7 +62,7 @@ class Rogue(Player):
         self.chain.commit(
             self.run.commitment(Kind.UPDATE, window, upload.header.digest, address), window.commit
         )
-        yield from ()  # it never tries again
+        yield from ()  # It never tries again.
 
 
 def _server(site: Site, trick: str, chosen: str) -> Callable[[str, str], bytes | None]:
