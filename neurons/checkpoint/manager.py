@@ -20,12 +20,12 @@ from neurons.common.background import Background
 from neurons.common.errors import Outage
 from neurons.common.events import log_event
 from neurons.protocol.documents import Signer, sha256, sign
-from neurons.protocol.own_reads import read_own_document
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.run import Run
 from neurons.protocol.steps import Head
 from neurons.records.local_copy import DISK, LocalCopy
+from neurons.records.reader import read_own_document
 from neurons.storage import StoreError
 from neurons.storage.fetch import NotFound
 from neurons.training.master_params import MasterParams
@@ -67,7 +67,7 @@ class CheckpointManager:
     def saved(self) -> tuple[CheckpointInfo, ...]:
         """Those in the catalog, oldest first."""
         if self._saved is None:
-            catalog = read_own_document(self.store, [DISK], self.model.run.paths.catalog, Catalog)
+            catalog = read_own_document(self.store, [DISK], self.model.run.id, Catalog)
             self._saved = catalog.checkpoints if catalog else ()
         return self._saved
 

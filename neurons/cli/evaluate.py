@@ -14,13 +14,12 @@ from neurons.cli.report import BUCKET_POLL_S, FOLDER_POLL_S
 from neurons.common import signals
 from neurons.corpus.text import Corpus
 from neurons.export import texts
-from neurons.export.evaluation import Evaluation, Examiner
+from neurons.export.evaluation import Evaluation, ModelEvaluator
 from neurons.export.following import follow
 from neurons.export.harness import Harness, Tasks
-from neurons.export.losses import perplexity
-from neurons.export.model import Trained, Whence
+from neurons.export.model import RunLocation, TrainedModel, perplexity
 from neurons.export.sampling import Sampling
-from neurons.records.places import Bucket
+from neurons.records.sources import BucketReader
 from neurons.records.verifier import Mismatch
 
 NOTABLE = 0.01  # a relative difference from the record that no device or precision explains
@@ -37,18 +36,18 @@ class Request:
     micro_batch: int | None
 
 
-def command(whence: Whence, request: Request, as_json: bool) -> int:
+def command(location: RunLocation, request: Request, as_json: bool) -> int:
     console = terminal.console(as_json)
     with view.guarded():
         corpus = _read(request.data) if request.data else None
         harness = Harness(request.tasks) if request.tasks else None
-        trained = Trained(whence, request.device)
-        examiner = Examiner.of(trained, corpus, request.sampling, harness, request.micro_batch)
+        trained = TrainedModel(location, request.device)
+        evaluator = ModelEvaluator.of(trained, corpus, request.sampling, harness, request.micro_batch)
         view.reach(console, trained, request.step)
         if request.follow:
-            code, result = _follow(console, examiner)
+            code, result = _follow(console, evaluator)
         else:
-            code, result = 0, _once(console, examiner)
+            code, result = 0, _once(console, evaluator)
     if as_json:
         print(json.dumps(view.identity(trained) | result))
     return code
@@ -65,8 +64,8 @@ def _read(path: Path) -> Corpus:
     return corpus
 
 
-def _examine(examiner: Examiner) -> Evaluation:
-    found = examiner.examine()
+def _examine(evaluator: ModelEvaluator) -> Evaluation:
+    found = evaluator.evaluate()
     if found.recorded_loss is not None and not math.isclose(found.loss, found.recorded_loss, rel_tol=NOTABLE):
         view.warn(
             f"The validator recorded another loss for step {found.step}; check it with replay --recompute."
@@ -74,9 +73,9 @@ def _examine(examiner: Examiner) -> Evaluation:
     return found
 
 
-def _once(console: Console, examiner: Examiner) -> dict[str, object]:
-    view.describe(console, examiner.trained)
-    found = _examine(examiner)
+def _once(console: Console, evaluator: ModelEvaluator) -> dict[str, object]:
+    view.describe(console, evaluator.trained)
+    found = _examine(evaluator)
     recorded = (
         "no record has it yet" if found.recorded_loss is None else f"recorded {found.recorded_loss:.4f}"
     )
@@ -84,23 +83,23 @@ def _once(console: Console, examiner: Examiner) -> dict[str, object]:
     if found.final_loss is not None:
         view.line(console, "Final data", _loss(found.final_loss))
     if found.data_loss is not None:
-        view.line(console, "Your text", f"{_loss(found.data_loss)}; {_predicted(examiner):,} tokens")
+        view.line(console, "Your text", f"{_loss(found.data_loss)}; {_predicted(evaluator):,} tokens")
     for task in _tasks(found):
         view.line(console, "Task", task)
     if found.sample is not None:
         # Every line is marked, so that the model's text cannot pass for ours.
         for number, text in enumerate(found.sample.expandtabs(4).split("\n")):
             view.line(console, "" if number else "Sample", f"| {text}")
-    return _json(found, examiner)
+    return _json(found, evaluator)
 
 
-def _follow(console: Console, examiner: Examiner) -> tuple[int, dict[str, object]]:
-    trained, rows, code = examiner.trained, list[dict[str, object]](), 0
-    poll_s = BUCKET_POLL_S if isinstance(trained.walk.source, Bucket) else FOLDER_POLL_S
+def _follow(console: Console, evaluator: ModelEvaluator) -> tuple[int, dict[str, object]]:
+    trained, rows, code = evaluator.trained, list[dict[str, object]](), 0
+    poll_s = BUCKET_POLL_S if isinstance(trained.records.source, BucketReader) else FOLDER_POLL_S
 
     def tell() -> None:
-        found = _examine(examiner)
-        rows.append(_json(found, examiner))
+        found = _examine(evaluator)
+        rows.append(_json(found, evaluator))
         console.print(terminal.sanitize(_row(found, trained.manifest.outer.steps)), soft_wrap=True)
 
     def wait() -> None:
@@ -145,11 +144,11 @@ def _tasks(found: Evaluation) -> list[str]:
     ]
 
 
-def _predicted(examiner: Examiner) -> int:
-    return sum(tokens_BT[:, 1:].numel() for tokens_BT in examiner.own)
+def _predicted(evaluator: ModelEvaluator) -> int:
+    return sum(tokens_BT[:, 1:].numel() for tokens_BT in evaluator.own)
 
 
-def _json(found: Evaluation, examiner: Examiner) -> dict[str, object]:
+def _json(found: Evaluation, evaluator: ModelEvaluator) -> dict[str, object]:
     def figures(loss: float) -> dict[str, float | None]:
         return {"loss": _finite(loss), "perplexity": _finite(perplexity(loss))}
 
@@ -161,7 +160,7 @@ def _json(found: Evaluation, examiner: Examiner) -> dict[str, object]:
         "final_data": None if found.final_loss is None else figures(found.final_loss),
         "data": None
         if found.data_loss is None
-        else {**figures(found.data_loss), "tokens": _predicted(examiner)},
+        else {**figures(found.data_loss), "tokens": _predicted(evaluator)},
         "sample": found.sample,
         "tasks": {task: {k: _finite(v) for k, v in metrics.items()} for task, metrics in found.tasks.items()},
     }

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from neurons.cli import terminal
 from neurons.common.errors import UserError
-from neurons.records.choice import Choice, Wanted, choose, default_target
-from neurons.records.places import is_address
+from neurons.records.choice import Choice, RecordQuery, choose, default_target
+from neurons.records.sources import is_address
 from neurons.records.verifier import Mismatch
 from neurons.report import text_view
 from neurons.report.history import HOTKEY, UID, History
@@ -35,7 +35,7 @@ def command(
     with tempfile.SpooledTemporaryFile(SPOOL_BYTES, "w+", encoding="utf-8") as spool:
         history = History(who, spool)
         with console.status("Checking the records"):
-            choice = _read(history, Wanted(target, run, validator, local_buckets))
+            choice = _read(history, RecordQuery(target, run, validator, local_buckets))
         for line in choice.describe() if choice else ():
             console.print(terminal.sanitize(line), soft_wrap=True)
         for text, style in text_view.styled_lines(history, last):
@@ -65,18 +65,18 @@ def _is_place(text: str) -> bool:
     return is_address(text) or os.path.isdir(text)  # noqa: PTH112 (it takes any text)
 
 
-def _read(history: History, wanted: Wanted) -> Choice | None:
+def _read(history: History, wanted: RecordQuery) -> Choice | None:
     try:
         choice = choose(wanted)
     except Mismatch as mismatch:
         history.mismatch = mismatch
         return None
     try:
-        history.read(choice.walk)
+        history.read(choice.records)
     except OSError as error:
         raise UserError(f"cannot keep a temporary file: {error.strerror}; set TMPDIR") from error
     if not history.registrations and not history.mismatch:
-        raise UserError(_unknown(history, choice.walk.source.name))
+        raise UserError(_unknown(history, choice.records.source.name))
     return choice
 
 
@@ -100,9 +100,9 @@ def _print_json(history: History, choice: Choice | None, last: int) -> None:
         "validator_missed": history.missed,
         "matches": mismatch is None,
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
-        "source": choice and choice.walk.source.name,
-        "run": choice and choice.walk.verifier.run,
-        "validator": choice and choice.walk.verifier.validator,
+        "source": choice and choice.records.source.name,
+        "run": choice and choice.records.verifier.run,
+        "validator": choice and choice.records.verifier.validator,
     }
     # Through a console, which exits as the other commands do when its reader goes away.
     out = terminal.console(as_json=False)

@@ -10,9 +10,9 @@ from rich.console import Console
 from neurons.cli import terminal
 from neurons.cli import trained_view as view
 from neurons.common.errors import UserError
-from neurons.export import huggingface, losses
+from neurons.export import huggingface
 from neurons.export.card import Loss
-from neurons.export.model import Trained, Whence
+from neurons.export.model import RunLocation, TrainedModel
 from neurons.export.vocabulary import Vocabulary
 from neurons.storage.fetch import NotFound
 
@@ -27,14 +27,14 @@ class Request:
     micro_batch: int | None
 
 
-def command(whence: Whence, out: Path, request: Request, as_json: bool) -> int:
+def command(location: RunLocation, out: Path, request: Request, as_json: bool) -> int:
     console = terminal.console(as_json)
     with view.guarded():
-        trained = Trained(whence, request.device)
+        trained = TrainedModel(location, request.device)
         vocabulary = Vocabulary.of(trained.tokenizer_json, trained.manifest.model)
         if request.tokenizer_from is not None:
-            vocabulary = vocabulary.dressed(request.tokenizer_from)
-        with huggingface.drafting(out) as draft:
+            vocabulary = vocabulary.with_special_tokens_of(request.tokenizer_from)
+        with huggingface.atomic_folder(out) as draft:
             view.reach(console, trained, request.step)
             loss = _loss(console, trained, request)
             with console.status("Writing the folder"):
@@ -56,19 +56,19 @@ def command(whence: Whence, out: Path, request: Request, as_json: bool) -> int:
     return 0
 
 
-def _loss(console: Console, trained: Trained, request: Request) -> Loss:
+def _loss(console: Console, trained: TrainedModel, request: Request) -> Loss:
     if trained.recorded_loss is not None or not request.measure:
         return Loss(trained.recorded_loss, recorded=True)
     try:
         with console.status("Measuring the held-out loss; --no-measure skips this"):
-            value = losses.loss(trained, [trained.held_out()], request.micro_batch)
+            value = trained.loss([trained.held_out()], request.micro_batch)
     except (UserError, NotFound) as error:  # the model is whole without it
         view.warn(f"The held-out loss is not measured: {error}")
         return Loss(None, recorded=False)
     return Loss(value if math.isfinite(value) else None, recorded=False)
 
 
-def _advise(trained: Trained, vocabulary: Vocabulary, loader: str, request: Request) -> None:
+def _advise(trained: TrainedModel, vocabulary: Vocabulary, loader: str, request: Request) -> None:
     if loader != huggingface.AUTO:
         view.warn(
             f"For a {trained.manifest.model.architecture} model, AutoTokenizer splits text by rules that are "

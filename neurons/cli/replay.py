@@ -2,10 +2,9 @@
 
 import gc
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from rich.console import Console
@@ -14,12 +13,13 @@ from gauntlet.payout import Payout
 from neurons.cli import replay_json, replay_view, terminal
 from neurons.common.errors import UserError
 from neurons.protocol.records import Record
-from neurons.records.places import Folder, Source
-from neurons.records.sources import Walk, find
+from neurons.records.sources import FolderReader, Source, find
+from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 from neurons.replay import csv_export
 from neurons.replay.ranges import Span
-from neurons.replay.replay import TOLERANCE, Plan, Recomputer, Replay, follow
+from neurons.replay.recompute.options import TOLERANCE, RecomputeOptions
+from neurons.replay.replay import Plan, Replay, replay_source
 from neurons.replay.rules import rules
 
 
@@ -60,7 +60,7 @@ def command(root: Path | str, as_json: bool, request: Request | None = None) -> 
     plan = Plan(rules(request.policy, request.settings), Span(request.from_window, request.to_window))
     sources = find(str(root), run=request.run, local_buckets=request.local_buckets)
     if request.recompute:
-        plan = replace(plan, recomputer=_recomputer(request))
+        plan = replace(plan, recompute=_recompute_options(request))
     gc.freeze()  # else each full collection goes through all that was imported
     results = _exporting(sources, plan, request)
     for result in results:
@@ -80,7 +80,7 @@ def _exporting(sources: Sequence[Source], plan: Plan, request: Request) -> list[
     results: list[Replay] = []
     with suppress(_Unsound), ExitStack() as stack, replay_view.progress() as at_window:
         totals, windows = (
-            stack.enter_context(csv_export.sheet(path, columns(plan.rules))) if path else None
+            stack.enter_context(csv_export.open_csv(path, columns(plan.rules))) if path else None
             for path, columns in (
                 (request.csv, csv_export.total_columns),
                 (request.csv_windows, csv_export.window_columns),
@@ -95,7 +95,7 @@ def _exporting(sources: Sequence[Source], plan: Plan, request: Request) -> list[
         copies = _copies(sources)
         for source in sources:
             own = Plan(span=plan.span) if source in copies else replace(plan, on_summed=on_summed)
-            results.append(follow(source, own))
+            results.append(replay_source(source, own))
             if totals and source not in copies:
                 totals.add(csv_export.total_rows(results[-1]))
         _require_windows(results, plan.span)
@@ -110,10 +110,10 @@ def _copies(sources: Sequence[Source]) -> set[Source]:
         return set()
     seen, copies = set(), set[Source]()
     for source in sorted(
-        sources, key=lambda s: not (isinstance(s, Folder) and (s.folder / "mirror").is_dir())
+        sources, key=lambda s: not (isinstance(s, FolderReader) and (s.folder / "mirror").is_dir())
     ):
         with suppress(Mismatch):
-            if (tip := Walk(source).tip) in seen:
+            if (tip := VerifiedRecords(source).tip) in seen:
                 copies.add(source)
             seen.add(tip)
     return copies
@@ -142,14 +142,11 @@ def _tell_of_exports(console: Console, request: Request, written: bool) -> None:
         )
 
 
-def _recomputer(request: Request) -> Callable[[Walk], Recomputer]:
-    from neurons.replay.recompute import recomputer
-
-    means = recomputer.Means(
+def _recompute_options(request: Request) -> RecomputeOptions:
+    return RecomputeOptions(
         data_from=request.data_from,
         local_buckets=request.local_buckets,
         device=request.device or "auto",
         micro_batch=request.micro_batch,
         tolerance=TOLERANCE if request.tolerance is None else request.tolerance,
     )
-    return partial(recomputer.Recomputer, means)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from neurons.protocol.snapshots import Origin
 from neurons.replay.accounts import Accounts
-from neurons.replay.replay import Recomputed, Replay
+from neurons.replay.recompute.options import Recomputed
+from neurons.replay.replay import Replay
 from neurons.replay.variants import Variant
 
 Json = dict[str, object]

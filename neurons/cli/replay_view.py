@@ -9,7 +9,8 @@ from rich.table import Table
 from neurons.cli import terminal
 from neurons.protocol.amendments import describe_voters
 from neurons.replay.accounts import Accounts
-from neurons.replay.replay import Recomputed, Replay
+from neurons.replay.recompute.options import Recomputed
+from neurons.replay.replay import Replay
 from neurons.replay.rules import title
 from neurons.replay.variants import Variant
 

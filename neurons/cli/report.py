@@ -10,9 +10,8 @@ from rich.console import Console
 from neurons.cli import terminal
 from neurons.common import signals
 from neurons.common.errors import UserError
-from neurons.records.choice import Wanted
-from neurons.records.places import Bucket, is_address, run_id
-from neurons.records.sources import folders
+from neurons.records.choice import RecordQuery
+from neurons.records.sources import BucketReader, folders, is_address, run_id
 from neurons.report import page
 from neurons.report.follower import Follower
 from neurons.report.live import READING, Live
@@ -23,7 +22,7 @@ PORT = 8377
 FOLDER_POLL_S, BUCKET_POLL_S = 1.0, 12.0  # the second is a block, and each look at a bucket is billed
 
 
-def command(wanted: Wanted, out: Path | None, serve: bool, port: int | None, as_json: bool) -> int:
+def command(wanted: RecordQuery, out: Path | None, serve: bool, port: int | None, as_json: bool) -> int:
     if port is not None and not serve:
         raise UserError("--port is for --serve; add that, or leave it out")
     _require_target(wanted)
@@ -34,11 +33,11 @@ def command(wanted: Wanted, out: Path | None, serve: bool, port: int | None, as_
     return _write(console, Follower(wanted), out or beside / NAME, as_json)
 
 
-def _require_target(wanted: Wanted) -> None:
+def _require_target(wanted: RecordQuery) -> None:
     """A live run may have no records yet, but waiting would never mend a mistyped option."""
     run = run_id(wanted.run) if wanted.run is not None else None
     if is_address(wanted.target):
-        Bucket.at(wanted.target, run, wanted.local_buckets)
+        BucketReader.at(wanted.target, run, wanted.local_buckets)
     elif not _is_folder(Path(wanted.target)):
         folders(Path(wanted.target))
 
@@ -112,7 +111,7 @@ def _summary(follower: Follower, out: Path) -> dict[str, object]:
         "matches": mismatch is None,
         "mismatch": mismatch and {"window": mismatch.window, "message": str(mismatch)},
         "stalled": follower.stall and follower.stall.as_json(),
-        "source": follower.choice and follower.choice.walk.source.name,
+        "source": follower.choice and follower.choice.records.source.name,
         "run": verifier and verifier.run,
         "validator": verifier and verifier.validator,
     }

@@ -63,6 +63,8 @@ def _report(
     Exits 1 if the records do not hold up. The page then says so, and shows the windows before the fault.
     """
     from neurons.cli import report
-    from neurons.records.choice import Wanted
+    from neurons.records.choice import RecordQuery
 
-    raise typer.Exit(report.command(Wanted(target, run, validator, local_buckets), out, serve, port, as_json))
+    raise typer.Exit(
+        report.command(RecordQuery(target, run, validator, local_buckets), out, serve, port, as_json)
+    )

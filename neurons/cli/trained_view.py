@@ -10,7 +10,7 @@ from rich.console import Console
 from neurons.cli import terminal
 from neurons.common import signals
 from neurons.common.errors import Outage
-from neurons.export.model import Trained
+from neurons.export.model import TrainedModel
 from neurons.records.verifier import Mismatch
 from neurons.runtime.logs import redact
 
@@ -29,28 +29,28 @@ def guarded() -> Iterator[None]:
         sys.exit(128 + stop.signal)
 
 
-def reach(console: Console, trained: Trained, step: int | None) -> None:
+def reach(console: Console, trained: TrainedModel, step: int | None) -> None:
     with console.status("Checking the records"):
-        trained.lineage.refresh()
+        trained.step_index.refresh()
     with console.status("Loading the model"):
         trained.reach(step)
-    if mismatch := trained.lineage.mismatch:
+    if mismatch := trained.step_index.mismatch:
         warn(f"The records do not hold up: {mismatch}. Step {trained.step} does not rest on that.")
     for model, fault in trained.history.damaged.items():
         warn(f"Passed over a copy of checkpoint {model[:8]}: {fault}")
 
 
-def describe(console: Console, trained: Trained) -> None:
+def describe(console: Console, trained: TrainedModel) -> None:
     line(console, "Run", f"{trained.manifest.name} ({trained.run[:16]})")
     line(console, "Step", f"{trained.step} of {trained.manifest.outer.steps}, model {trained.hash[:16]}")
 
 
-def identity(trained: Trained) -> dict[str, object]:
+def identity(trained: TrainedModel) -> dict[str, object]:
     return {
         "run": trained.run,
         "name": trained.manifest.name,
-        "validator": trained.walk.verifier.validator,
-        "latest_step": trained.lineage.latest,
+        "validator": trained.records.verifier.validator,
+        "latest_step": trained.step_index.latest,
     }
 
 

@@ -65,10 +65,12 @@ def _export(
     folders.require_free(out)  # before torch, which takes seconds to load
 
     from neurons.cli import export
-    from neurons.export.model import Whence
-    from neurons.records.choice import Wanted
+    from neurons.export.model import RunLocation
+    from neurons.records.choice import RecordQuery
 
-    whence = Whence(Wanted(target, run, validator, settings.local_buckets), data_from or (), settings)
+    location = RunLocation(
+        RecordQuery(target, run, validator, settings.local_buckets), data_from or (), settings
+    )
     request = export.Request(
         step=step,
         tokenizer_from=tokenizer_from,
@@ -77,7 +79,7 @@ def _export(
         device=device,
         micro_batch=micro_batch,
     )
-    raise typer.Exit(export.command(whence, out, request, as_json))
+    raise typer.Exit(export.command(location, out, request, as_json))
 
 
 @app.command("eval")
@@ -125,11 +127,13 @@ def _eval(
 
     from neurons.cli import evaluate
     from neurons.export.harness import Tasks
-    from neurons.export.model import Whence
+    from neurons.export.model import RunLocation
     from neurons.export.sampling import Sampling
-    from neurons.records.choice import Wanted
+    from neurons.records.choice import RecordQuery
 
-    whence = Whence(Wanted(target, run, validator, settings.local_buckets), data_from or (), settings)
+    location = RunLocation(
+        RecordQuery(target, run, validator, settings.local_buckets), data_from or (), settings
+    )
     request = evaluate.Request(
         step=step,
         data=data,
@@ -139,4 +143,4 @@ def _eval(
         device=device,
         micro_batch=micro_batch,
     )
-    raise typer.Exit(evaluate.command(whence, request, as_json))
+    raise typer.Exit(evaluate.command(location, request, as_json))

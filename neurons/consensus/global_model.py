@@ -104,7 +104,7 @@ class GlobalModel:
                 self.position = None
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
-        """The parameters at places that are drawn anew for each hotkey and step, for the fast check of sync."""
+        """For the fast check of sync: the parameters at places drawn anew for each hotkey and step."""
         shapes = self.master.layout.shapes
         names = list(shapes)
         firsts = [0, *accumulate(map(math.prod, shapes.values()))]

@@ -39,7 +39,7 @@ def read_step(
 
 
 class HistoryReader:
-    """`own_addresses` are the reader's own places, and `peers` the other buckets that may hold the history."""
+    """`own_addresses` are the reader's own copies, and `peers` other buckets that may hold the history."""
 
     def __init__(
         self,

@@ -6,8 +6,8 @@ import time
 from neurons.common.events import log_outage
 from neurons.consensus.fork_choice import HeadTracker
 from neurons.protocol.documents import Signer, sign
-from neurons.protocol.own_reads import read_own_document
 from neurons.protocol.progress import FRESH_WINDOWS, Cause, Progress, Stall
+from neurons.records.reader import read_own_document
 
 
 class ProgressLog:
@@ -22,7 +22,7 @@ class ProgressLog:
         if self._resumed:
             return
         run, store = self.history.run, self.history.store
-        progress = read_own_document(store, self.history.own_addresses, run.paths.progress, Progress)
+        progress = read_own_document(store, self.history.own_addresses, run.id, Progress)
         if progress and (progress.run, progress.validator) == (run.id, self.key.ss58_address):
             self.tracker.resume(progress)
         self._resumed = True

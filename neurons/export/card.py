@@ -1,10 +1,9 @@
-"""The model card. It needs no escaping, since the names, hotkeys and hashes in it all match strict patterns."""
+"""The model card. It needs no escaping, since its names, hotkeys and hashes all match strict patterns."""
 
 import json
 from dataclasses import dataclass
 
-from neurons.export.losses import perplexity
-from neurons.export.model import Trained
+from neurons.export.model import TrainedModel, perplexity
 
 NAME = "README.md"
 
@@ -21,7 +20,7 @@ class Loss:
         return f"{self.value:.4f} nats a token (perplexity {perplexity(self.value):,.2f}), {source}"
 
 
-def card(trained: Trained, loss: Loss, tokenizer_class: str, has_chat_template: bool) -> str:
+def card(trained: TrainedModel, loss: Loss, tokenizer_class: str, has_chat_template: bool) -> str:
     manifest, data = trained.manifest, trained.manifest.data
     # JSON is YAML, and its quotes keep a name such as `no` or `1e3` a text.
     front = {
@@ -40,7 +39,7 @@ def card(trained: Trained, loss: Loss, tokenizer_class: str, has_chat_template: 
         "Held-out data": f"{data.held_out.sequences:,} sequences of {data.sequence_length:,} tokens",
         "Architecture": f"`{manifest.model.architecture}`, with {parameters:,} parameters in float32",
         "Owner": f"`{manifest.owner}`",
-        "Validator": f"`{trained.walk.verifier.validator}`",
+        "Validator": f"`{trained.records.verifier.validator}`",
     }
     header = "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items())
     rows = "".join(f"| {key} | {value} |\n" for key, value in facts.items())

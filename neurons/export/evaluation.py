@@ -8,8 +8,7 @@ from torch import Tensor
 from neurons.corpus.text import Corpus
 from neurons.export import texts
 from neurons.export.harness import Harness, Scores
-from neurons.export.losses import batch_size, loss
-from neurons.export.model import Trained
+from neurons.export.model import TrainedModel
 from neurons.export.sampling import Sampler, Sampling
 from neurons.export.vocabulary import Vocabulary
 
@@ -27,10 +26,10 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Examiner:
+class ModelEvaluator:
     """Making one reads all that it needs from the buckets, so that an outage cannot stop it later."""
 
-    trained: Trained
+    trained: TrainedModel
     vocabulary: Vocabulary
     held_out: list[Tensor]
     final: list[Tensor]
@@ -42,7 +41,7 @@ class Examiner:
     @classmethod
     def of(
         cls,
-        trained: Trained,
+        trained: TrainedModel,
         corpus: Corpus | None,
         sampling: Sampling,
         harness: Harness | None,
@@ -55,17 +54,17 @@ class Examiner:
         final = [trained.held_out(final=True)] if data.final else []
         return cls(trained, vocabulary, [trained.held_out()], final, own, sampler, harness, micro_batch)
 
-    def examine(self) -> Evaluation:
+    def evaluate(self) -> Evaluation:
         """Evaluate the model that `trained` holds now."""
         trained = self.trained
-        size = batch_size(trained, self.micro_batch)
+        size = trained.batch_size(self.micro_batch)
         return Evaluation(
             step=trained.step,
             model_hash=trained.hash,
-            loss=loss(trained, self.held_out, size),
+            loss=trained.loss(self.held_out, size),
             recorded_loss=trained.recorded_loss,
-            final_loss=loss(trained, self.final, size) if self.final else None,
-            data_loss=loss(trained, self.own, size) if self.own else None,
+            final_loss=trained.loss(self.final, size) if self.final else None,
+            data_loss=trained.loss(self.own, size) if self.own else None,
             sample=self.sampler.sample() if self.sampler else None,
             tasks=self.harness.scores(trained, self.vocabulary, size) if self.harness else {},
         )

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from neurons.common.errors import Outage
-from neurons.export.model import Damaged, Gone, Trained
+from neurons.export.model import StepDamaged, StepUnavailable, TrainedModel
 
 
-def follow(trained: Trained, wait: Callable[[], None], say: Callable[[str], None]) -> Iterator[int]:
+def follow(trained: TrainedModel, wait: Callable[[], None], say: Callable[[str], None]) -> Iterator[int]:
     """Move `trained` to each later step and yield its number, until the schedule's last.
 
     Raises Mismatch if the records stop holding up.
@@ -15,7 +15,7 @@ def follow(trained: Trained, wait: Callable[[], None], say: Callable[[str], None
     while trained.step < trained.manifest.outer.steps:
         try:
             moved = _advance(trained, say)
-        except (Outage, Gone) as error:
+        except (Outage, StepUnavailable) as error:
             if trouble is None:
                 say(f"Waiting: {error}")
             moved = False
@@ -30,18 +30,18 @@ def follow(trained: Trained, wait: Callable[[], None], say: Callable[[str], None
             wait()
 
 
-def _advance(trained: Trained, say: Callable[[str], None]) -> bool:
-    lineage = trained.lineage
+def _advance(trained: TrainedModel, say: Callable[[str], None]) -> bool:
+    step_index = trained.step_index
     due = trained.step + 1
-    # This is needed even when we are behind, since a record may now have the loss, and a catalog a checkpoint.
-    lineage.refresh()
-    if lineage.mismatch and due not in lineage.stages:
-        raise lineage.mismatch
-    if due > lineage.latest:
+    # Even when we are behind, a record may by now have the loss, and a catalog a checkpoint.
+    step_index.refresh()
+    if step_index.mismatch and due not in step_index.entries:
+        raise step_index.mismatch
+    if due > step_index.latest:
         return False
     try:
         trained.reach(due)
-    except (Gone, Damaged):
+    except (StepUnavailable, StepDamaged):
         # Only a checkpoint leads past a gap.
         if (later := next((step for step in trained.checkpoints() if step > due), None)) is None:
             raise

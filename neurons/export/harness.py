@@ -14,7 +14,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from neurons.common.errors import UserError
-from neurons.export.model import Trained
+from neurons.export.model import TrainedModel
 from neurons.export.vocabulary import Vocabulary
 
 Scores = dict[str, dict[str, float]]  # by task, and then by metric
@@ -45,7 +45,7 @@ class Harness:
         self._wrap = HFLM
         self._manager = _manager(tasks)
 
-    def scores(self, trained: Trained, vocabulary: Vocabulary, micro_batch: int) -> Scores:
+    def scores(self, trained: TrainedModel, vocabulary: Vocabulary, micro_batch: int) -> Scores:
         tasks = self.tasks
         with TemporaryDirectory() as folder:
             vocabulary.save(Path(folder), trained.context)

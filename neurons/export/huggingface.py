@@ -12,14 +12,16 @@ import safetensors
 from neurons.common import signals
 from neurons.common.errors import UserError
 from neurons.export import card
-from neurons.export.model import Trained
+from neurons.export.model import TrainedModel
 from neurons.export.vocabulary import Vocabulary
 
 CONFIG = "config.json"
 AUTO, EXACT = "AutoTokenizer", "PreTrainedTokenizerFast"
 
 
-def write(trained: Trained, vocabulary: Vocabulary, loss: card.Loss, folder: Path, shard_bytes: int) -> str:
+def write(
+    trained: TrainedModel, vocabulary: Vocabulary, loss: card.Loss, folder: Path, shard_bytes: int
+) -> str:
     """`folder` must be empty. Returns the name of the class that loads the tokenizer as the run used it."""
     trained.network.generation_config = vocabulary.generation()
     trained.network.save_pretrained(folder, max_shard_size=shard_bytes)
@@ -33,7 +35,7 @@ def write(trained: Trained, vocabulary: Vocabulary, loss: card.Loss, folder: Pat
 
 
 @contextmanager
-def drafting(out: Path) -> Iterator[Path]:
+def atomic_folder(out: Path) -> Iterator[Path]:
     """A hidden folder, whose files become those of `out` if the block ends well. `out` is new or empty."""
     # A folder that exists may be a mount point or somebody's working directory, and must stay the same one.
     home = out if out.is_dir() else out.parent

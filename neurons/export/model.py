@@ -1,6 +1,7 @@
 """One model in memory, which can be moved to any step of its run that the buckets still lead to."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
@@ -12,11 +13,12 @@ from loguru import logger
 from torch import Tensor, nn
 
 from neurons.common.errors import FormatError, Outage, UserError
-from neurons.export.lineage import Stage, StepIndex
+from neurons.export.step_index import StepEntry, StepIndex
+from neurons.protocol.discovery import posts
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import ModelSpec
 from neurons.protocol.steps import OuterStep
-from neurons.records.choice import Wanted, choose
+from neurons.records.choice import RecordQuery, choose
 from neurons.replay.ranges import Ranges
 from neurons.replay.recompute import buckets
 from neurons.replay.recompute.offline import OfflineHistory, OfflineModel
@@ -25,42 +27,42 @@ from neurons.storage.fetch import NotFound, fetch
 from neurons.training import model
 from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
-from neurons.training.memory_estimate import size
+from neurons.training.memory_estimate import default_micro_batch, size
 
 TOKENIZER_BYTES = 256 * 2**20
 
 
-class Gone(UserError):
+class StepUnavailable(UserError):
     """A step that the run never had, or whose checkpoints and updates are not here."""
 
 
-class Damaged(Outage):
+class StepDamaged(Outage):
     """What leads to a step is here, but no copy of it passes its check."""
 
 
 @dataclass(frozen=True, repr=False)  # A bucket's address may hold credentials.
-class Whence:
+class RunLocation:
     """Where a run's records and buckets are."""
 
-    records: Wanted
+    records: RecordQuery
     data_from: Sequence[str] = ()
     settings: Settings | None = None  # If they name a network, its chain knows where the buckets are.
 
 
-class Trained:
+class TrainedModel:
     """Making one, and its methods, raise a UserError, an Outage or a Mismatch."""
 
-    def __init__(self, location: Whence, device: str = "cpu") -> None:
+    def __init__(self, location: RunLocation, device: str = "cpu") -> None:
         self.device_config = DeviceConfig.choose(device, "fp32", trains=False)
-        self.walk = choose(location.records).walk
-        self.run = self.walk.verifier.run
-        self.manifest = self.walk.manifest.doc
+        self.records = choose(location.records).records
+        self.run = self.records.verifier.run
+        self.manifest = self.records.manifest.doc
         self.history = self._locate(location)
         self.paths = self.history.run.paths
         self.tokenizer_json = self._read_tokenizer()  # It comes first, since building a model takes minutes.
         self.network: Any = _build(self.manifest.model, self.device_config.device)
         self.model = OfflineModel(model.parameters(self.network), self.history)
-        self.lineage = StepIndex(self.walk, self.history)
+        self.step_index = StepIndex(self.records, self.history)
         self.step = 0  # of `network`, once `reach` has been called
 
     @property
@@ -70,7 +72,7 @@ class Trained:
     @property
     def recorded_loss(self) -> float | None:
         """A record has the loss of the model that its window started from, so the newest model has none."""
-        return self.lineage.losses.get(self.hash)
+        return self.step_index.losses.get(self.hash)
 
     @property
     def context(self) -> int:
@@ -93,71 +95,91 @@ class Trained:
                 return read(address)
         return read(last)
 
+    def batch_size(self, micro_batch: int | None) -> int:
+        return micro_batch or default_micro_batch(self.manifest.data.sequence_length)
+
+    @torch.no_grad()
+    def loss(self, batches: Iterable[Tensor], micro_batch: int | None) -> float:
+        """The mean loss in nats per token. The sequences may differ in length from one batch to the next."""
+        total = 0.0
+        count = 0
+        for tokens_BT in batches:
+            for part_BT in tokens_BT.split(self.batch_size(micro_batch)):
+                losses_BT = model.token_losses(self.network, part_BT, self.device_config)
+                total += losses_BT.double().sum().item()
+                count += losses_BT.numel()
+        return total / count
+
     def reach(self, step: int | None = None) -> None:
-        """Hold the model after this many applied steps, or else the latest. Refresh the lineage first."""
-        lineage = self.lineage
-        if lineage.mismatch and step not in lineage.stages:
-            raise Damaged(f"the records do not hold up: {lineage.mismatch}. {self._choices()}")
-        if step is None and lineage.latest == 0 and lineage.recorded > 1:
-            raise Gone(
-                f"the records at {self.walk.source.name} reach step {lineage.recorded}, but no certificate "
-                "of the run's voters is there, so no model can be shown to be final; name a voter's bucket"
+        """Hold the model after this many applied steps, or else the latest. Refresh the index first."""
+        step_index = self.step_index
+        if step_index.mismatch and step not in step_index.entries:
+            raise StepDamaged(f"the records do not hold up: {step_index.mismatch}. {self._choices()}")
+        if step is None and step_index.latest == 0 and step_index.recorded > 1:
+            raise StepUnavailable(
+                f"the records at {self.records.source.name} reach step {step_index.recorded}, but no "
+                "certificate of the run's voters is there, so no model can be shown to be final; "
+                "name a voter's bucket"
             )
-        if step is None and lineage.latest < lineage.recorded:
+        if step is None and step_index.latest < step_index.recorded:
             logger.warning(
                 "The records reach step {}, but the voters have signed only up to step {}",
-                lineage.recorded,
-                lineage.latest,
+                step_index.recorded,
+                step_index.latest,
             )
-        step = lineage.latest if step is None else step
-        if step > lineage.latest:
-            raise Gone(f"the run has no step {step}: its latest is {lineage.latest}. {self._choices()}")
+        step = step_index.latest if step is None else step
+        if step > step_index.latest:
+            raise StepUnavailable(
+                f"the run has no step {step}: its latest is {step_index.latest}. {self._choices()}"
+            )
         try:
-            self._hold(step, lineage.stages.get(step, Stage()))
+            self._hold(step, step_index.entries.get(step, StepEntry()))
         except NotFound as error:
             raise self._failure(step, error) from error
         self.step = step
 
     def checkpoints(self) -> list[int]:
         """The steps that have a checkpoint here, without those that have proved damaged."""
-        return [step for step in self._saved() if self.lineage.stages[step].model not in self.history.damaged]
+        return [
+            step for step in self._saved() if self.step_index.entries[step].model not in self.history.damaged
+        ]
 
     def _saved(self) -> list[int]:
         def saved(step: int) -> bool:
-            named = self.lineage.stages[step].model
+            named = self.step_index.entries[step].model
             return named is not None and self.history.has(self.paths.checkpoint_index(named))
 
-        steps = sorted(self.lineage.stages)
+        steps = sorted(self.step_index.entries)
         return list(compress(steps, self.history.store.map(saved, steps)))
 
     def _reachable(self, saved: Sequence[int], failed: OuterStep | None = None) -> list[int]:
         """The steps that these checkpoints lead to, judged by which files exist and without loading any."""
         found: list[int] = []
         starts = set(saved)
-        for count, stage in sorted(self.lineage.stages.items()):
-            step = stage.result_of if found[-1:] == [count - 1] else None
+        for count, entry in sorted(self.step_index.entries.items()):
+            step = entry.result_of if found[-1:] == [count - 1] else None
             if count in starts or (step and step != failed and self._has_updates(step)):
                 found.append(count)
         return found
 
-    def _hold(self, applied: int, stage: Stage) -> None:
-        if stage.model and stage.model == self.model.hash:
+    def _hold(self, applied: int, entry: StepEntry) -> None:
+        if entry.model and entry.model == self.model.hash:
             return
-        if stage.result_of:
-            self.model.reach_result_of(stage.result_of, stage.model)
-        elif stage.model:
-            self.model.load(stage.model, applied)
+        if entry.result_of:
+            self.model.reach_result_of(entry.result_of, entry.model)
+        elif entry.model:
+            self.model.load(entry.model, applied)
         else:
             raise NotFound("no step that leads to it is here")
 
     def _failure(self, step: int, error: NotFound) -> Exception:
         # The step that failed is the one that starts from the model that we are left with.
-        steps = (stage.result_of for stage in self.lineage.stages.values())
+        steps = (entry.result_of for entry in self.step_index.entries.values())
         failed = next((each for each in steps if each and each.model == self.model.hash), None)
         if step in self._reachable(self._saved()):
             cause = next(iter(self.history.damaged.values()), error)
-            return Damaged(f"step {step} cannot be reached: {cause}. {self._choices(failed)}")
-        return Gone(
+            return StepDamaged(f"step {step} cannot be reached: {cause}. {self._choices(failed)}")
+        return StepUnavailable(
             f"step {step} cannot be reached: the checkpoints and updates that lead to it were pruned, or are "
             f"in another bucket, which you can name with --data-from. {self._choices(failed)}"
         )
@@ -172,17 +194,15 @@ class Trained:
         """A window's updates are pruned together, so the first speaks for all."""
         return self.history.has(self.paths.mirror(step.window, step.updates[0].hotkey))
 
-    def _locate(self, location: Whence) -> OfflineHistory:
+    def _locate(self, location: RunLocation) -> OfflineHistory:
         """The chain is asked only if the owner's bucket is not at hand."""
         local, settings = location.records.local_buckets, location.settings
-        history = buckets.locate(self.walk, location.data_from, local)
+        history = buckets.locate(self.records, location.data_from, local)
         names_a_chain = settings and (settings.network or settings.chain_endpoint)
         if history.has(history.run.paths.tokenizer) or not (settings and names_a_chain):
             return history
-        from neurons.export import addresses  # The SDK is slow to load.
-
-        on_chain = addresses.on_chain(settings, self.walk.verifier.validator)
-        return buckets.locate(self.walk, location.data_from, local, on_chain)
+        on_chain = _addresses_on_chain(settings, self.records.verifier.validator)
+        return buckets.locate(self.records, location.data_from, local, on_chain)
 
     def _read_tokenizer(self) -> bytes:
         def parse(data: bytes) -> bytes:
@@ -197,11 +217,25 @@ class Trained:
     def _holders(self, key: str, what: str) -> list[str]:
         if not (found := list(self.history.holders(key))):
             raise UserError(
-                f"the run's {what} is not at {self.walk.source.name} or beside it; "
+                f"the run's {what} is not at {self.records.source.name} or beside it; "
                 "name the owner's bucket with --data-from DIR or ADDRESS, or the subnet with --network and "
                 "--netuid, or with a node's --env-file"
             )
         return found
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def _addresses_on_chain(settings: Settings, validator: str) -> list[str]:
+    """The validator's bucket and the owner's. All that is read from them is checked against the records."""
+    from neurons.runtime.context import NodeContext  # The SDK is slow to load.
+
+    with NodeContext(settings) as context:
+        block = context.chain.finalized()
+        post = posts(context.chain, block).get(validator)
+        return [*([post.address] if post else []), context.finder.owner_address(block)]
 
 
 def _build(spec: ModelSpec, device: str) -> nn.Module:

@@ -6,7 +6,7 @@ import torch
 
 from gauntlet import draws
 from neurons.common.errors import UserError
-from neurons.export.model import Trained
+from neurons.export.model import TrainedModel
 from neurons.export.vocabulary import Vocabulary
 
 TOP_K = 50
@@ -21,7 +21,7 @@ class Sampling:
 
 
 class Sampler:
-    def __init__(self, trained: Trained, vocabulary: Vocabulary, sampling: Sampling) -> None:
+    def __init__(self, trained: TrainedModel, vocabulary: Vocabulary, sampling: Sampling) -> None:
         self.trained = trained
         self.vocabulary = vocabulary
         self.sampling = sampling

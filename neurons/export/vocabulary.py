@@ -59,7 +59,7 @@ class Vocabulary:
             bos_token_id=self.id("bos"), eos_token_id=ends, pad_token_id=self.id("pad")
         )
 
-    def dressed(self, name: str) -> Self:
+    def with_special_tokens_of(self, name: str) -> Self:
         """With the special tokens and chat template of a model or folder that has the same tokens."""
         try:
             other = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

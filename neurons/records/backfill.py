@@ -9,7 +9,7 @@ from neurons.common.errors import FormatError
 from neurons.protocol.documents import D, Signed
 from neurons.protocol.records import Record
 from neurons.records.local_copy import DISK, KINDS, LocalCopy
-from neurons.records.reading import RecordReader
+from neurons.records.reader import RecordReader
 from neurons.records.verifier import RecordVerifier
 
 AT_A_TIME = 16  # records

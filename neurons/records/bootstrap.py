@@ -9,7 +9,7 @@ from neurons.common.sanitize import sanitize
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.run import Run
 from neurons.protocol.snapshots import rows
-from neurons.records.reading import RecordReader
+from neurons.records.reader import RecordReader
 from neurons.records.recovery import Recovery
 from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.storage import Store

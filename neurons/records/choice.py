@@ -7,8 +7,8 @@ from pathlib import Path
 from neurons.common.errors import UserError
 from neurons.protocol import paths
 from neurons.protocol.progress import Progress
-from neurons.records.places import Folder, Source
-from neurons.records.sources import ADVICE, Walk, find, folders
+from neurons.records.sources import ADVICE, FolderReader, Source, find, folders
+from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 
 RUNS = Path("runs")
@@ -16,7 +16,7 @@ LISTED = 5  # hotkeys in a message
 
 
 @dataclass(frozen=True, repr=False)  # A bucket's address may hold credentials.
-class Wanted:
+class RecordQuery:
     target: str
     run: str | None = None
     validator: str | None = None  # its hotkey, or the start of that
@@ -25,14 +25,14 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Choice:
-    walk: Walk
+    records: VerifiedRecords
     others: int  # sets of records that were passed over
     sources: list[Source]  # of every validator of the same run, this one first
 
     def describe(self) -> list[str]:
-        verifier = self.walk.verifier
+        verifier = self.records.verifier
         lines = [
-            f"Records    {self.walk.source.name}",
+            f"Records    {self.records.source.name}",
             f"Run        {verifier.manifest.name} ({verifier.run[:16]})",
             f"Validator  {verifier.validator}",
         ]
@@ -54,46 +54,49 @@ def default_target(state_dir: Path) -> tuple[str, str]:
     raise UserError(f"there are no records in {RUNS}/ or {state_dir}; as DIR, {ADVICE}")
 
 
-def choose(wanted: Wanted) -> Choice:
+def choose(query: RecordQuery) -> Choice:
     """The longest records of the run that was last written to. Raises Mismatch if none can be opened."""
-    sources = find(wanted.target, run=wanted.run, local_buckets=wanted.local_buckets)
-    walks, faults = [], []
+    sources = find(query.target, run=query.run, local_buckets=query.local_buckets)
+    opened: list[VerifiedRecords] = []
+    faults: list[Mismatch] = []
     for source in sources:
         try:
-            walks.append(Walk(source))
+            opened.append(VerifiedRecords(source))
         except Mismatch as mismatch:
             faults.append(mismatch)
-    matching = [walk for walk in walks if walk.verifier.validator.startswith(wanted.validator or "")]
+    matching = [each for each in opened if each.verifier.validator.startswith(query.validator or "")]
     if faults and not matching:
         raise faults[0]
-    if wanted.validator and len(_validators(matching)) != 1:
+    if query.validator and len(_validators(matching)) != 1:
         cause = "several validators' hotkeys start" if matching else "no validator's hotkey here starts"
-        known = ", ".join(_validators(matching or walks)[:LISTED])
-        raise UserError(f"{cause} with {wanted.validator}; for --validator, choose from {known}")
+        known = ", ".join(_validators(matching or opened)[:LISTED])
+        raise UserError(f"{cause} with {query.validator}; for --validator, choose from {known}")
     run = max(matching, key=_recency).verifier.run
-    longest = max((walk for walk in matching if walk.verifier.run == run), key=lambda walk: walk.tip.records)
-    peers = [walk.source for walk in walks if walk.verifier.run == run and walk is not longest]
+    longest = max((each for each in matching if each.verifier.run == run), key=lambda each: each.tip.records)
+    peers = [each.source for each in opened if each.verifier.run == run and each is not longest]
     return Choice(longest, len(sources) - 1, [longest.source, *peers])
 
 
-def _recency(walk: Walk) -> tuple[bool, int, float]:
+def _recency(records: VerifiedRecords) -> tuple[bool, int, float]:
     """The time that the validator signed counts before a file's time, which copying the folder resets."""
-    progress = walk.source.peek(Progress)
-    return walk.tip.records > 0, progress.doc.written if progress else 0, _written(walk.source)
+    progress = records.source.peek(Progress)
+    return records.tip.records > 0, progress.doc.written if progress else 0, _written(records.source)
 
 
-def _validators(walks: list[Walk]) -> list[str]:
-    return sorted({walk.verifier.validator for walk in walks})
+def _validators(opened: list[VerifiedRecords]) -> list[str]:
+    return sorted({each.verifier.validator for each in opened})
 
 
 def _times_under(root: Path) -> list[float]:
     with suppress(UserError):
-        return [_written(Folder(folder)) for folder in folders(root) if (folder / paths.RECORDS).is_dir()]
+        return [
+            _written(FolderReader(folder)) for folder in folders(root) if (folder / paths.RECORDS).is_dir()
+        ]
     return []
 
 
 def _written(source: Source) -> float:
     with suppress(OSError):
-        if isinstance(source, Folder):
+        if isinstance(source, FolderReader):
             return (source.folder / paths.RECORDS).stat().st_mtime
     return 0.0

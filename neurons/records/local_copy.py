@@ -17,7 +17,7 @@ from neurons.protocol.documents import D, Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
-from neurons.records.reading import NAMES
+from neurons.records.reader import NAMES
 from neurons.storage import Store, StoreError
 from neurons.storage.folder import FolderStore
 

@@ -23,7 +23,7 @@ from neurons.protocol.windows import Seeds
 from neurons.records.backfill import Backfill
 from neurons.records.bootstrap import Bootstrap
 from neurons.records.local_copy import LocalCopy
-from neurons.records.reading import RecordReader
+from neurons.records.reader import RecordReader
 from neurons.records.recovery import Recovery
 from neurons.records.restore import Restore
 from neurons.records.verifier import RecordVerifier
@@ -74,7 +74,7 @@ class RecordLog:
         self._saved_at: int | None = None  # the `next_window` of the last snapshot that we wrote
 
     def load(self, run: Run, window: int) -> Payout:
-        """The last payout before `window`. It reads what we lack: after a start, or after a write in doubt."""
+        """The last payout before `window`. After a start, or a write in doubt, it reads what we lack."""
         self.run = run
         self.verifier.manifests = run.manifests
         self.is_current = False
@@ -195,7 +195,7 @@ class RecordLog:
         logger.info("Beginning from {}", origin.describe())
 
     def _copy_amendments(self) -> None:
-        """A replay needs them. A longer list is never overwritten, since this may be the owner's own bucket."""
+        """Replay needs them. A longer list is never overwritten, since this may be the owner's bucket."""
         count = len(self.run.manifests.changes)
         if not self.run.amendments or self._amendments_copied == count:
             return

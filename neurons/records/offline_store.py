@@ -6,7 +6,7 @@ from pathlib import Path
 
 from neurons.common.errors import Outage, UserError
 from neurons.common.threads import Item, Result
-from neurons.protocol.own_reads import READ_TIMEOUT_S
+from neurons.records.reader import READ_TIMEOUT_S
 from neurons.storage import ReadOnly, Store, StoreError
 
 RUN_FOLDER = "run-folder:"

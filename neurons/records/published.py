@@ -1,4 +1,4 @@
-"""What a run's validators have published, for a caller that needs one quick answer and verifies no history."""
+"""What validators have published, for a caller that needs one quick answer and verifies no history."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.records import Record, Tip
-from neurons.records.reading import RecordReader
+from neurons.records.reader import RecordReader
 from neurons.storage import Store, StoreError
 
 D = TypeVar("D", Record, Tip, Catalog)

@@ -8,7 +8,7 @@ from neurons.common.errors import FormatError
 from neurons.protocol.documents import Signed
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
-from neurons.records.reading import RecordReader, batches, require_digest
+from neurons.records.reader import RecordReader, batches, require_digest
 from neurons.records.verifier import Mismatch, RecordVerifier
 
 

@@ -6,8 +6,8 @@ from neurons.protocol.documents import Signed
 from neurons.protocol.records import Link, Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot, Table
 from neurons.records.local_copy import DISK, LocalCopy
-from neurons.records.places import listing
-from neurons.records.reading import RecordReader, batches
+from neurons.records.reader import RecordReader, batches
+from neurons.records.sources import listing
 from neurons.records.verifier import RecordVerifier
 
 

@@ -35,9 +35,7 @@ class Account:
     scored: int = 0
     gathered: int = 0
     codes: Counter[Code] = field(default_factory=Counter)
-    factors: dict[str, float] = field(
-        default_factory=dict
-    )  # behind its pay, when it last passed the fast checks
+    factors: dict[str, float] = field(default_factory=dict)  # of its pay, when its update last passed
     policy: Policy | None = None  # the one that gave those factors
     scored_earlier: bool = False  # before the windows that are summed
 

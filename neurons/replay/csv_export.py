@@ -22,7 +22,7 @@ T = TypeVar("T")
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-class Sheet:
+class CsvFile:
     def __init__(self, path: Path, file: TextIO) -> None:
         self.path = path
         self._writer = csv.writer(file)
@@ -33,13 +33,13 @@ class Sheet:
 
 
 @contextmanager
-def sheet(path: Path, columns: Row) -> Iterator[Sheet]:
+def open_csv(path: Path, columns: Row) -> Iterator[CsvFile]:
     """The file appears only if the block ends well."""
     with _writing(path):
         if path.exists() and not path.is_file():
             raise UserError(f"{path} is not a file; give a file's name, such as pay.csv")
         with replacing(path.resolve()) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            opened = Sheet(path, file)
+            opened = CsvFile(path, file)
             opened.add([columns])
             yield opened
 

@@ -3,50 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from gauntlet.evidence import Evidence, Measurement
+from gauntlet.evidence import Evidence
 from gauntlet.payout import Payout
-from gauntlet.policies import Policy
 from gauntlet.policies.base import NotRecorded, Standings
 from neurons.common.errors import UserError
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.records import Record
-from neurons.records.places import Folder, Source
-from neurons.records.sources import Walk
+from neurons.records.sources import FolderReader, Source
+from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.replay.accounts import Accounts
 from neurons.replay.ranges import Ranges, Span
+from neurons.replay.recompute.options import Measure, Recomputed, RecomputeOptions
 from neurons.replay.rules import Rule
 from neurons.replay.variants import Variant
 
-Measure = Callable[[Policy], Measurement]  # It measures one window's draw under any policy.
-
-TOLERANCE = 1e-5  # of a recomputed value, or of 1 if it is smaller
-
-
-@dataclass
-class Recomputed:
-    tolerance: float
-    largest_difference: float = 0.0  # in the tolerance's unit
-    done: Ranges = field(default_factory=Ranges)
-    gone: Ranges = field(default_factory=Ranges)
-    first_gone: str | None = None  # what the first of those lacks
-    cut_short: Ranges = field(default_factory=Ranges)  # the validator scored only the start of the draw
-    other_norm: Ranges = field(default_factory=Ranges)  # it scored at the norm of an unrecorded step
-
-
-class Recomputer(Protocol):
-    """It needs a model, so it is made elsewhere, and only on request."""
-
-    @property
-    def result(self) -> Recomputed: ...
-
-    def check(self, record: Record) -> Measure | None:
-        """Returns None if the window's data is gone. Raises Mismatch if a measurement is false."""
-
-    def note(self, record: Record) -> None:
-        """It must be called with every record in order, after any `check` of that record."""
+if TYPE_CHECKING:
+    from neurons.replay.recompute.recomputer import Recomputer
 
 
 @dataclass
@@ -68,31 +43,35 @@ class Replay:
 class Plan:
     rules: Sequence[Rule] = ()
     span: Span = field(default_factory=Span)  # the windows that are summed and recomputed
-    recomputer: Callable[[Walk], Recomputer] | None = None
+    recompute: RecomputeOptions | None = None
     # This is called for each summed window, with the recorded payout and the payout under each rule.
     on_summed: Callable[[Record, Payout, Sequence[Payout]], None] | None = None
 
 
 def replay(folder: Path) -> Replay:
-    return follow(Folder(folder), Plan())
+    return replay_source(FolderReader(folder), Plan())
 
 
-def follow(source: Source, plan: Plan) -> Replay:
+def replay_source(source: Source, plan: Plan) -> Replay:
     """Carry out the whole plan in one pass. Raises UserError if a rule needs what was not recorded."""
-    result = Replay(source.folder if isinstance(source, Folder) else source.name)
+    result = Replay(source.folder if isinstance(source, FolderReader) else source.name)
     try:
-        walk = Walk(source)
-        result.verifier = walk.verifier
-        result.variants = [Variant(rule, walk.verifier.manifests) for rule in plan.rules]
-        recomputer = plan.recomputer(walk) if plan.recomputer else None
-        result.recomputed = recomputer.result if recomputer else None
-        for record, payout in walk.advance():
-            if record.number == 0 and walk.verifier.origin:
-                _start_from(result, walk.verifier.origin.standings)
+        records = VerifiedRecords(source)
+        result.verifier = records.verifier
+        result.variants = [Variant(rule, records.verifier.manifests) for rule in plan.rules]
+        recomputer = None
+        if plan.recompute:
+            from neurons.replay.recompute.recomputer import Recomputer  # It loads torch.
+
+            recomputer = Recomputer(plan.recompute, records)
+            result.recomputed = recomputer.result
+        for record, payout in records.advance():
+            if record.number == 0 and records.verifier.origin:
+                _start_from(result, records.verifier.origin.standings)
             if not plan.span.ends_before(record.window):
-                _add_window(result, plan, recomputer, record, payout, walk.verifier.manifests)
+                _add_window(result, plan, recomputer, record, payout, records.verifier.manifests)
             result.windows += 1
-            if record.proposed.revision < walk.verifier.manifests.revision(record.window):
+            if record.proposed.revision < records.verifier.manifests.revision(record.window):
                 result.outdated.append(record.window)
     except Mismatch as mismatch:
         result.mismatch = mismatch
@@ -109,7 +88,7 @@ def _start_from(result: Replay, standings: Standings) -> None:
 def _add_window(
     result: Replay,
     plan: Plan,
-    recomputer: Recomputer | None,
+    recomputer: "Recomputer | None",
     record: Record,
     payout: Payout,
     manifests: ManifestHistory,
@@ -136,7 +115,7 @@ def _add_window(
 def _fold_variant(
     variant: Variant, record: Record, manifests: ManifestHistory, measure: Measure | None, required: bool
 ) -> bool:
-    """Fold the record under the variant's rule. Returns False if the run's own measurement had to stand in."""
+    """Fold the record under the variant's rule. Returns False if the run's own measurement stood in."""
     pay = variant.pay(record, manifests)
     try:
         evidence: Evidence = pay.policy.evidence_for(record.evidence)

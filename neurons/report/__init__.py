@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from neurons.records.choice import Wanted
+from neurons.records.choice import RecordQuery
 from neurons.report import page
 from neurons.report.follower import Follower
 
@@ -16,7 +16,7 @@ def write(target: str, out: Path, names: Mapping[str, str] | None = None) -> Pat
     It raises UserError if there are no records, or if `out` cannot be written.
     """
     page.require_writable(out)
-    follower = Follower(Wanted(target), names)
+    follower = Follower(RecordQuery(target), names)
     follower.read_all()
     page.save(out, follower.content())
     if follower.mismatch:

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from neurons.protocol import paths
 from neurons.protocol.progress import Stall
-from neurons.records import reading
-from neurons.records.choice import Choice, Wanted, choose
-from neurons.records.places import Folder
-from neurons.records.sources import Walk
+from neurons.records import reader
+from neurons.records.choice import Choice, RecordQuery, choose
+from neurons.records.sources import FolderReader
+from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.report.content import RunSummary, content
 from neurons.report.stalls import current_stall
@@ -24,7 +24,7 @@ class ChangedSinceVerified(Mismatch):
 
 
 class Follower:
-    def __init__(self, wanted: Wanted, names: Mapping[str, str] | None = None) -> None:
+    def __init__(self, wanted: RecordQuery, names: Mapping[str, str] | None = None) -> None:
         self.wanted = wanted
         self.names = names
         self.summary = RunSummary()
@@ -35,25 +35,27 @@ class Follower:
 
     @property
     def verifier(self) -> RecordVerifier | None:
-        return self.choice.walk.verifier if self.choice else None
+        return self.choice.records.verifier if self.choice else None
 
     def read(self) -> Iterator[int]:
         """Take in the windows not yet seen, and yield each one's number. Raises UserError or an Outage."""
         try:
             self.choice = self.choice or choose(self.wanted)
-            walk = self.choice.walk
-            self._changes.require_unchanged(walk)
-            for record, payout in walk.advance():
+            records = self.choice.records
+            self._changes.require_unchanged(records)
+            for record, payout in records.advance():
                 self.mismatch = None
-                assert walk.verifier.link
-                self._changes.digests[record.window] = walk.verifier.link.digest
-                self.summary.add(summarize(record, payout, walk.verifier.manifests), walk.verifier.manifest)
+                assert records.verifier.link
+                self._changes.digests[record.window] = records.verifier.link.digest
+                self.summary.add(
+                    summarize(record, payout, records.verifier.manifests), records.verifier.manifest
+                )
                 yield record.window
             self.mismatch = None
         except Mismatch as mismatch:
             self.mismatch = mismatch
         if self.choice:
-            verifier = self.choice.walk.verifier
+            verifier = self.choice.records.verifier
             self.stall = current_stall(self.choice.sources, verifier.run, verifier.manifests)
 
     def read_all(self) -> None:
@@ -78,24 +80,24 @@ class ChangeDetector:
         self._round = deque[int]()  # the windows that are left of this round through a bucket
         self._due = set[int]()  # A changed record stays here until it is put back.
 
-    def require_unchanged(self, walk: Walk) -> None:
+    def require_unchanged(self, records: VerifiedRecords) -> None:
         """Raises ChangedSinceVerified, UserError or an Outage."""
-        source = walk.source
-        if isinstance(source, Folder):
+        source = records.source
+        if isinstance(source, FolderReader):
             self._due.update(self._touched(source))
         elif not self._due:
             self._round = self._round or deque(self.digests)
-            self._due.update(self._round.popleft() for _ in range(min(reading.BATCH, len(self._round))))
+            self._due.update(self._round.popleft() for _ in range(min(reader.BATCH, len(self._round))))
         try:
-            walk.require_same_documents()
-            for windows in reading.batches(sorted(self._due)):
+            records.require_same_documents()
+            for windows in reader.batches(sorted(self._due)):
                 for window, found in source.fetch(windows).items():
-                    reading.require_digest(window, found, self.digests[window])
+                    reader.require_digest(window, found, self.digests[window])
                     self._due.remove(window)
         except Mismatch as mismatch:
             raise ChangedSinceVerified(mismatch.window, mismatch.reason) from mismatch
 
-    def _touched(self, source: Folder) -> list[int]:
+    def _touched(self, source: FolderReader) -> list[int]:
         before = self._stamps
         self._stamps = {}
         with suppress(OSError), os.scandir(source.folder / paths.RECORDS) as files:

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from gauntlet.evidence import Entry, Identity
 from neurons.common.errors import UserError
-from neurons.records.sources import Walk
+from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 from neurons.report.diagnosis import Diagnosis, diagnose
 from neurons.report.summary import MinerSummary, MinerWindow, summarize
@@ -33,16 +33,16 @@ class History:
         self.lines = self.missed = 0
         self.last_window: int | None = None  # of the run
 
-    def read(self, walk: Walk) -> None:
+    def read(self, records: VerifiedRecords) -> None:
         manifests = {}
         try:
-            for record, payout in walk.advance():
+            for record, payout in records.advance():
                 self.weight += sum(payout.weights.values()) + payout.burned
                 self.last_window = record.window
-                window = summarize(record, payout, walk.verifier.manifests, self._matches)
+                window = summarize(record, payout, records.verifier.manifests, self._matches)
                 for row in window.rows:
                     self._add(row, window.missed)
-                    manifests[row.identity] = walk.verifier.manifest
+                    manifests[row.identity] = records.verifier.manifest
         except Mismatch as mismatch:
             self.mismatch = mismatch
         self.diagnoses = {key: diagnose(miner, manifests[key]) for key, miner in self.registrations.items()}

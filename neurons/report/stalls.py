@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.progress import Cause, Progress, Stall
-from neurons.records.places import Source
+from neurons.records.sources import Source
 
 
 def current_stall(sources: Iterable[Source], run: str, manifests: ManifestHistory) -> Stall | None:

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 import torch
+from neurons.replay.recompute.history import History
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import sparseloco
 from neurons.cli import evaluate as command
 from neurons.corpus.text import Corpus
-from neurons.records.places import Folder
-from neurons.replay.recompute.history import History
+from neurons.records.sources import FolderReader
 from neurons.storage import StoreError
 from tests.export.runs import QUICK, STEPS, flip, plain_loss, record_from
 from tests.nodes.harness import TINY, Net, corpus
@@ -103,7 +103,9 @@ class Live(Run):
         super().__init__(net, shutil.copytree(net.moments[0], folder))
         self.events, self.down = [], False
         monkeypatch.setattr(command, "sleep", lambda _: self.events.pop(0)())
-        monkeypatch.setattr(Folder, "read", lambda *args, real=Folder.read: self._read(real, *args))
+        monkeypatch.setattr(
+            FolderReader, "read", lambda *args, real=FolderReader.read: self._read(real, *args)
+        )
 
     def _read(self, real, *args):
         if self.down:

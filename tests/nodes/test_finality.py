@@ -6,13 +6,13 @@ import pytest
 
 import sparseloco
 from neurons.checkpoint import checkpoint_files
-from neurons.export.model import Trained, Whence
+from neurons.export.model import RunLocation, TrainedModel
 from neurons.protocol.certificates import Certificate, Certificates, Final, Result
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import sign, signature_of
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.steps import OuterStep
-from neurons.records.choice import Wanted
+from neurons.records.choice import RecordQuery
 from neurons.training.master_params import MasterParams
 from neurons.validator import Validator
 from simulation import toy
@@ -28,8 +28,8 @@ def overwrite_vote(net, name, window, head=None):
 
 
 def exported(net):
-    trained = Trained(Whence(Wanted(str(net.buckets))))
-    trained.lineage.refresh()
+    trained = TrainedModel(RunLocation(RecordQuery(str(net.buckets))))
+    trained.step_index.refresh()
     trained.reach()
     return trained.hash
 

@@ -8,8 +8,8 @@ from loguru import logger
 from neurons.chain import ChainError
 from neurons.chain.head_clock import WORK_PER_WAIT, HeadClock
 from neurons.protocol.manifest import InnerSpec
-from neurons.records.places import Folder
-from neurons.records.sources import Walk
+from neurons.records.sources import FolderReader
+from neurons.records.verified import VerifiedRecords
 from neurons.report.history import History
 from tests.nodes.harness import Failing, Through, ToyNet
 
@@ -123,7 +123,7 @@ def test_a_miner_is_not_told_gathered_of_a_proposal_that_did_not_win(tmp_path, e
     assert net.replay().accounts[net.hotkey("a")].gathered == 3  # of four windows
 
     explained = History(net.hotkey("a"), io.StringIO())
-    explained.read(Walk(Folder(net.path("v", net.run.paths.tip).parent)))
+    explained.read(VerifiedRecords(FolderReader(net.path("v", net.run.paths.tip).parent)))
     assert [line["gathered"] for line in explained.last(0)] == [True, False, True, True]
 
 

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import fields, replace
 
 import pytest
+from neurons.protocol.own_reads import read_own
 from neurons.runtime.validating import Validating
 
 from gauntlet.policies.base import Lifts, Standing, Traces
@@ -16,10 +17,9 @@ from neurons.common.errors import FormatError, Outage, UserError
 from neurons.node.resources import NodeResources
 from neurons.protocol.amendments import Amendment, Amendments
 from neurons.protocol.documents import read_signed, sign
-from neurons.protocol.own_reads import read_own
 from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.records.backfill import AT_A_TIME
-from neurons.records.choice import Wanted
+from neurons.records.choice import RecordQuery
 from neurons.records.recovery import BATCH
 from neurons.records.verifier import Mismatch
 from neurons.replay.replay import replay
@@ -495,7 +495,7 @@ def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin
     with pytest.raises(SystemExit):
         cli.main()
     assert json.loads(capsys.readouterr().out)["matches"]
-    follower = Follower(Wanted(str(folder)))
+    follower = Follower(RecordQuery(str(folder)))
     assert (list(follower.read()), follower.mismatch) == ([4], None)
     (folder / "origin.json").unlink()
     assert "weights are not those" in run(folder, code=1)

@@ -5,7 +5,7 @@ import pytest
 
 from gauntlet.evidence import Code, Verdict
 from neurons.checkpoint import checkpoint_files
-from neurons.replay.replay import TOLERANCE
+from neurons.replay.recompute.options import TOLERANCE
 from neurons.validator import Validator
 from tests.nodes.harness import Net
 from tests.replay.conftest import V1, V2

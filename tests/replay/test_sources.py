@@ -10,8 +10,8 @@ from neurons.common.errors import Outage
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.records import Link, Tip
 from neurons.records import ahead, reading
-from neurons.records.places import Bucket, Folder
-from neurons.records.sources import Walk, find
+from neurons.records.sources import BucketReader, FolderReader, find
+from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 from neurons.storage import StoreError
 from neurons.storage.s3 import S3Store
@@ -20,8 +20,8 @@ from tests.cli.test_replay import GOLDEN
 from tests.replay.tools import LAST, Run, changed, shares
 
 
-def windows(walk):
-    return [record.window for record, _ in walk.advance()]
+def windows(records):
+    return [record.window for record, _ in records.advance()]
 
 
 def test_a_walk_follows_a_live_run_through_an_amendment(amended, copy, tmp_path):
@@ -32,12 +32,12 @@ def test_a_walk_follows_a_live_run_through_an_amendment(amended, copy, tmp_path)
     early = changed(tip, records=2, last=amended.record(2).previous)
     (run.folder / "tip.json").write_bytes(sign(early, amended.key("v")).data)
     (source,) = find(str(run.buckets), run=amended.run.id)
-    walk = Walk(source)
-    assert [record.window for record, _ in islice(walk.advance(), 1)] == [0]
-    assert (windows(walk), windows(walk)) == ([1], [])
+    records = VerifiedRecords(source)
+    assert [record.window for record, _ in islice(records.advance(), 1)] == [0]
+    assert (windows(records), windows(records)) == ([1], [])
     shutil.copytree(whole, run.folder, dirs_exist_ok=True)
-    assert windows(walk) == [2, 3, LAST]
-    assert walk.verifier.payout.weights == amended.record(LAST).weights
+    assert windows(records) == [2, 3, LAST]
+    assert records.verifier.payout.weights == amended.record(LAST).weights
 
 
 @pytest.fixture(scope="module")
@@ -62,15 +62,15 @@ def test_a_second_process_reads_until_a_fault_which_the_first_then_names(
     (folder / "records" / "00000012.json").write_text("{")
     read, real = [], reading.record
     monkeypatch.setattr(reading, "record", lambda source, window: read.append(window) or real(source, window))
-    walk = Walk(Folder(folder))
+    records = VerifiedRecords(FolderReader(folder))
     with pytest.raises(Mismatch, match="window 12: its record was changed"):
-        windows(walk)
-    assert (walk.verifier.count, read) == (12, [12])
+        windows(records)
+    assert (records.verifier.count, read) == (12, [12])
     assert children[0].poll() is not None
 
 
 def test_the_synthetic_records_hold_and_vary(synthetic):
-    records = [record for record, _ in Walk(Folder(synthetic)).advance()]
+    records = [record for record, _ in VerifiedRecords(FolderReader(synthetic)).advance()]
     assert len({entry.verdict.code for record in records for entry in record.evidence.entries}) > 5
     assert records[-1].weights
     assert all(score.trace for score in records[-1].evidence.measurement.scores)
@@ -119,12 +119,12 @@ def test_a_bucket_is_recomputed_with_the_owners(v2, address, settings, replay, m
     assert "--data-from" in replay(*options, code=2)
     assert replay.json(*options, "--data-from", owner)["recompute"]["windows"] == 2
 
-    def read(self, name, *more, real=Bucket.read):
+    def read(self, name, *more, real=BucketReader.read):
         if name.startswith("mirror"):
             raise StoreError("injected")
         return real(self, name, *more)
 
-    monkeypatch.setattr(Bucket, "read", read)
+    monkeypatch.setattr(BucketReader, "read", read)
     assert replay(*options, "--data-from", owner, code=1) == "Error: injected\n"
 
 
@@ -135,28 +135,31 @@ def test_a_bucket_that_refuses_is_an_outage(v2, address, settings):
 
 
 def test_a_second_process_reads_a_bucket(v2, address, children, monkeypatch):
-    walk = Walk(*find(address, run=v2.run.id, local_buckets=True))
+    records = VerifiedRecords(*find(address, run=v2.run.id, local_buckets=True))
     monkeypatch.setattr(reading, "record", None)
-    assert windows(walk) == list(range(LAST + 1))
+    assert windows(records) == list(range(LAST + 1))
 
 
 @pytest.mark.parametrize("search", [1, 256])
 def test_a_missed_window_is_passed_but_a_missing_record_is_not(settings, tmp_path, monkeypatch, search):
     monkeypatch.setattr(reading, "BATCH", 1)
     monkeypatch.setattr(reading, "LONGEST_SEARCH", search)
-    folder, run = shutil.copytree(GOLDEN, tmp_path / "run"), Walk(Folder(GOLDEN)).verifier.run
+    folder, run = (
+        shutil.copytree(GOLDEN, tmp_path / "run"),
+        VerifiedRecords(FolderReader(GOLDEN)).verifier.run,
+    )
     whole = upload(settings["public"], f"whole{search}", folder, run)
-    assert windows(Walk(*find(whole, run=run, local_buckets=True))) == [0, 1, 2, 4, 5]
+    assert windows(VerifiedRecords(*find(whole, run=run, local_buckets=True))) == [0, 1, 2, 4, 5]
     (folder / "records" / "00000001.json").unlink()
     holed = upload(settings["public"], f"holed{search}", folder, run)
     with pytest.raises(Mismatch, match="window 1: its record is missing"):
-        windows(Walk(*find(holed, run=run, local_buckets=True)))
+        windows(VerifiedRecords(*find(holed, run=run, local_buckets=True)))
 
 
 def test_a_tip_that_names_a_far_window_ends_the_search(v2, settings, tmp_path):
     folder = shutil.copytree(Run(v2).folder, tmp_path / "run", ignore=shutil.ignore_patterns("mirror"))
-    tip = changed(Walk(Folder(folder)).tip, last=Link(window=2**63 - 1, digest="0" * 64))
+    tip = changed(VerifiedRecords(FolderReader(folder)).tip, last=Link(window=2**63 - 1, digest="0" * 64))
     (folder / "tip.json").write_bytes(sign(tip, v2.key("v")).data)
     far = upload(settings["public"], "far", folder, v2.run.id)
     with pytest.raises(Mismatch, match="missing"):
-        windows(Walk(*find(far, run=v2.run.id, local_buckets=True)))
+        windows(VerifiedRecords(*find(far, run=v2.run.id, local_buckets=True)))

@@ -9,7 +9,8 @@ from gauntlet.evidence import Code, Evidence, Verdict
 from gauntlet.payout import settle
 from neurons.protocol.documents import sign
 from neurons.protocol.steps import Contribution
-from neurons.records.sources import Walk, find
+from neurons.records.sources import find
+from neurons.records.verified import VerifiedRecords
 from neurons.sandbox.subnet import throwaway_key
 from tests.report.synthetic import GOLDEN
 
@@ -21,7 +22,7 @@ def copied(folder, name="hardened"):
 
 
 def records(folder):
-    return [record for record, _ in Walk(find(str(folder))[0]).advance()]
+    return [record for record, _ in VerifiedRecords(find(str(folder))[0]).advance()]
 
 
 def hotkey(uid):
@@ -46,8 +47,8 @@ def change_a_digit(path):
 
 def rewritten(folder, change=lambda window, evidence: evidence, windows=5, validator="v"):
     """The first `windows` records, with what `change` makes of their evidence."""
-    walk, key = Walk(find(str(GOLDEN / "hardened"))[0]), throwaway_key(0, validator)
-    verifier, manifest = walk.verifier, walk.verifier.manifest
+    records, key = VerifiedRecords(find(str(GOLDEN / "hardened"))[0]), throwaway_key(0, validator)
+    verifier, manifest = records.verifier, records.verifier.manifest
     verifier.validator = key.ss58_address
     (folder / "records").mkdir(parents=True, exist_ok=True)
     shutil.copy(GOLDEN / "hardened" / "manifest.json", folder)
@@ -70,7 +71,7 @@ def rewritten(folder, change=lambda window, evidence: evidence, windows=5, valid
         verifier.enter(old.window, data)
         record_file(folder, old.window).write_bytes(data)
     tip = {"validator": key.ss58_address, "records": verifier.count, "last": verifier.link}
-    (folder / "tip.json").write_bytes(sign(walk.tip.model_copy(update=tip), key).data)
+    (folder / "tip.json").write_bytes(sign(records.tip.model_copy(update=tip), key).data)
     return folder
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from gauntlet.evidence import Code
 from gauntlet.policies import DEFAULT, LATEST
-from neurons.records.sources import Walk, find
+from neurons.records.sources import find
+from neurons.records.verified import VerifiedRecords
 from neurons.report.content import RunSummary
 from neurons.report.summary import BestPaid, MinerSummary, MinerWindow, WindowSummary
 
@@ -17,7 +18,7 @@ FAULTS = [code for code in Code if code is not Code.OK]
 
 
 def verifier(name="hardened"):
-    return Walk(find(str(GOLDEN / name))[0]).verifier
+    return VerifiedRecords(find(str(GOLDEN / name))[0]).verifier
 
 
 def hotkey(uid, registered_at=0):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from gauntlet.evidence import Code
-from neurons.records.choice import Wanted
+from neurons.records.choice import RecordQuery
 from neurons.replay.accounts import FAULTS
 from neurons.report import page, write
 from neurons.report.content import content
@@ -115,7 +115,7 @@ def test_a_miners_table_marks_the_factors_that_the_policy_penalizes(browser, tmp
 
 def test_a_mismatch_is_announced(browser, tmp_path):
     runs.damage(run := runs.copied(tmp_path / "run"), 2)
-    (follower := Follower(Wanted(str(run)))).read_all()
+    (follower := Follower(RecordQuery(str(run)))).read_all()
     page.save(out := tmp_path / "r.html", follower.content())
     assert "Window 2: its record was changed" in browser.open(out.as_uri()).text("#alert")
     assert "checked against" not in browser.text("header")
@@ -163,7 +163,7 @@ def test_a_changed_digit_shows_where_the_reader_is(browser, tmp_path, name, size
 
 
 def test_a_live_page_keeps_the_readers_place(browser, tmp_path):
-    follower = Follower(Wanted(str(runs.rewritten(tmp_path, windows=2))))
+    follower = Follower(RecordQuery(str(runs.rewritten(tmp_path, windows=2))))
     follower.read_all()
     top = "Math.round(document.getElementById('verdicts').getBoundingClientRect().top)"
     with serving(0, follower.content()) as server:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from neurons.common.errors import UserError
-from neurons.records.choice import Wanted
+from neurons.records.choice import RecordQuery
 from neurons.report.follower import Follower
 from neurons.report.live import Live
 from neurons.report.server import serving
@@ -59,7 +59,7 @@ def test_content_is_sent_only_when_it_is_new():
 
 
 def test_it_waits_for_records_and_reads_each_once(tmp_path):
-    refresh, pages = watching(Wanted(str(tmp_path)))
+    refresh, pages = watching(RecordQuery(str(tmp_path)))
     assert "no records" in refresh()["status"]
     runs.rewritten(tmp_path, windows=2)
     assert refresh()["run"]["windows"] == 2
@@ -99,10 +99,12 @@ def swap(path):
 def test_a_change_to_what_was_checked_shows_until_it_is_undone(
     tmp_path, bucket, monkeypatch, in_bucket, name, change, words
 ):
-    monkeypatch.setattr("neurons.records.reading.BATCH", 2)  # so that a round takes several looks
+    monkeypatch.setattr("neurons.records.reader.BATCH", 2)  # so that a round takes several looks
     run = runs.records(runs.GOLDEN / "amended")[0].run
     path = runs.copied(tmp_path / "runs" / run[:16], "amended") / name
-    refresh, _ = watching(Wanted(bucket.url, run, local_buckets=True) if in_bucket else Wanted(str(tmp_path)))
+    refresh, _ = watching(
+        RecordQuery(bucket.url, run, local_buckets=True) if in_bucket else RecordQuery(str(tmp_path))
+    )
     whole, before = path.read_bytes(), refresh()
     assert refresh() == before and before["alert"] is None
     change(path)
@@ -132,7 +134,7 @@ def bucket(tmp_path):
 def test_it_outlasts_a_bucket_that_fails(tmp_path, bucket):
     run = runs.records(runs.GOLDEN / "hardened")[0].run[:16]
     folder = runs.rewritten(tmp_path / "runs" / run, windows=2)
-    refresh, _ = watching(Wanted(bucket.url, run, local_buckets=True))
+    refresh, _ = watching(RecordQuery(bucket.url, run, local_buckets=True))
     assert refresh()["run"]["windows"] == 2
     runs.rewritten(folder)
     bucket.refusing = True

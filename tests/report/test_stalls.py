@@ -7,7 +7,7 @@ import pytest
 
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.progress import Cause, Progress, Stall
-from neurons.records.choice import Wanted, choose
+from neurons.records.choice import RecordQuery, choose
 from neurons.validator import Validator
 from tests.cli.cli import GAUNTLET
 from tests.nodes.harness import ToyNet
@@ -44,7 +44,7 @@ def test_a_stall_shows_with_its_cause_and_remedy_until_it_ends(browser, tmp_path
 
 def test_steps_that_come_up_empty_are_a_stall(tmp_path):
     net = ToyNet(tmp_path, miners="").finish(1)
-    refresh, _ = watching(Wanted(str(tmp_path)))
+    refresh, _ = watching(RecordQuery(str(tmp_path)))
     assert refresh()["stall"]["reason"] == "no miner committed an update"
     net.add("a")
     net.finish(4)
@@ -59,14 +59,14 @@ def test_the_only_voters_silence_is_a_stall_unless_the_run_has_ended(
     monkeypatch.setattr("time.time", lambda: now[0])
     net = ToyNet(tmp_path, steps=steps).finish(3)
     now[0] += windows * net.run.manifest.timing.window_blocks * net.chain.limits.block_time_s
-    refresh, _ = watching(Wanted(str(tmp_path)))
+    refresh, _ = watching(RecordQuery(str(tmp_path)))
     assert (refresh()["stall"] or {}).get("cause") == cause
 
 
 def test_neither_a_slow_non_voter_nor_a_damaged_file_is_a_stall(tmp_path):
     net = ToyNet(tmp_path, stakes=(100, 10), voters={"v": 1}).finish(1)
     path = net.path("w", net.run.paths.progress)
-    refresh, _ = watching(Wanted(str(path.parent)))
+    refresh, _ = watching(RecordQuery(str(path.parent)))
     progress = read_signed(Progress, path.read_bytes()).doc
     for name, shown in ("w", False), ("v", True):
         stall = Stall(window=1, cause=Cause.TOO_SLOW, voters=(net.hotkey(name),))
@@ -81,4 +81,4 @@ def test_the_latest_run_is_chosen_whatever_the_times_of_its_files(tmp_path, monk
     for name, now in ("later", 2000), ("earlier", 1000):
         monkeypatch.setattr("time.time", lambda now=now: now)
         nets[name] = ToyNet(tmp_path / name, "a", name=name).finish(1)
-    assert choose(Wanted(str(tmp_path))).walk.verifier.run == nets["later"].run.id
+    assert choose(RecordQuery(str(tmp_path))).records.verifier.run == nets["later"].run.id

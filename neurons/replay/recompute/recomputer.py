@@ -1,8 +1,7 @@
 """`replay --recompute`: measuring each recorded window again, on one model that follows the run."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gauntlet.evidence import Identity
 from gauntlet.loss_score import MeasurementError, PastWindow
@@ -12,13 +11,13 @@ from neurons.protocol.amendments import Amendments
 from neurons.protocol.documents import Signed
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
-from neurons.records.sources import Walk
+from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 from neurons.replay.recompute import buckets
 from neurons.replay.recompute.compare import Comparison
 from neurons.replay.recompute.offline import OfflineModel
+from neurons.replay.recompute.options import Measure, Recomputed, RecomputeOptions
 from neurons.replay.recompute.window import WindowCheck
-from neurons.replay.replay import TOLERANCE, Measure, Recomputed
 from neurons.storage.fetch import NotFound
 from neurons.training import model
 from neurons.training.dataset import Dataset
@@ -28,26 +27,17 @@ from neurons.training.memory_estimate import default_micro_batch
 from neurons.validation.scoring import PAST_RECORDS
 
 
-@dataclass(frozen=True, kw_only=True)
-class Means:
-    data_from: Sequence[str] = ()
-    local_buckets: bool = False
-    device: str = "auto"
-    micro_batch: int | None = None
-    tolerance: float = TOLERANCE
-
-
 class Recomputer:
-    def __init__(self, options: Means, walk: Walk) -> None:
-        manifest = walk.manifest.doc
+    def __init__(self, options: RecomputeOptions, records: VerifiedRecords) -> None:
+        manifest = records.manifest.doc
         device_config = DeviceConfig.choose(options.device, "fp32", trains=False)
-        self.walk = walk
-        self.history = buckets.locate(walk, options.data_from, options.local_buckets)
+        self.records = records
+        self.history = buckets.locate(records, options.data_from, options.local_buckets)
         paths = self.history.run.paths
         owner = next(self.history.holders(paths.shard(manifest.data.held_out.digest)), None)
         if owner is None:
             raise UserError(
-                f"the run's training data is not at {walk.source.name} or beside it; "
+                f"the run's training data is not at {records.source.name} or beside it; "
                 "name the owner's bucket with --data-from DIR or --data-from ADDRESS"
             )
         network = model.build(manifest.model, device_config.device)
@@ -61,10 +51,11 @@ class Recomputer:
         self._gathered: list[Update] = []  # of the last window checked; the next outer step needs them
 
     def check(self, record: Record) -> Measure | None:
+        """Returns None if the window's data is gone. Raises Mismatch if a measurement is false."""
         result = self.result
         comparison = Comparison(record.window, result.tolerance)
         self._check_seed(record)
-        revision = len(self.walk.verifier.manifests.changes)
+        revision = len(self.records.verifier.manifests.changes)
         if revision != self.history.run.revision:
             self.history.run = self._run(revision)
         self.history.steps.clear()  # Memory must not grow with the run.
@@ -92,6 +83,7 @@ class Recomputer:
         return window.measure
 
     def note(self, record: Record) -> None:
+        """Call it with every record in order, after any `check` of that record."""
         self.past.append(record.passed())
         self._last = record
 
@@ -100,7 +92,7 @@ class Recomputer:
         run = self.history.run
         if revision == run.revision:
             return run
-        changes = self.walk.verifier.manifests.changes[:revision]
+        changes = self.records.verifier.manifests.changes[:revision]
         amendments = Amendments(run=run.id, owner=run.manifest.owner, changes=changes)
         return replace(run, amendments=Signed(amendments, digest="", data=b""), revision=revision)
 

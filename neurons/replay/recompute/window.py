@@ -183,7 +183,8 @@ class WindowCheck:
                 if fits(other := [*self._payloads([hotkey]).values()]):
                     self.other_norm = True
                     return other
-        reason = f"the common norm is recorded as {measurement.norm:.7g}, but its gather set gives {own[0].norm:.7g}"
+        due = own[0].norm
+        reason = f"the common norm is recorded as {measurement.norm:.7g}, but its gather set gives {due:.7g}"
         raise Mismatch(self.record.window, reason)
 
     def _winner(self) -> list[OuterStep]:

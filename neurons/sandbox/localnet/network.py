@@ -13,7 +13,7 @@ from typing import NoReturn, Self, TypeVar
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.chain.sdk import SdkChain
 from neurons.common import signals
-from neurons.common.errors import Outage
+from neurons.common.errors import FormatError, Outage
 from neurons.common.events import log_outage
 from neurons.consensus.fork_choice import HeadTracker
 from neurons.consensus.global_model import GlobalModel
@@ -24,6 +24,7 @@ from neurons.owner.publish import Publisher
 from neurons.protocol.discovery import RunFinder
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
+from neurons.records.reader import RecordReader
 from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.replay.accounts import Accounts
 from neurons.sandbox.fake_subtensor import LoopbackNode
@@ -240,15 +241,13 @@ class Localnet:
             raise Replaced
         self.run = self._despite_kills(lambda: self.finder.run(self.run.id))
         verifier.manifests = self.run.manifests
-        read = partial(
-            self.bucket.read, self.bucket.address, limit=Record.MAX_BYTES, timeout_s=COPY_TIMEOUT_S
-        )
+        reader = RecordReader(self.bucket, self.bucket.address, self.run.id)
         for number in range(verifier.link.window + 1 if verifier.link else 0, stop):
-            if (data := self._despite_kills(partial(read, self.run.paths.record(number)))) is None:
-                continue
             try:
-                record = verifier.enter(number, data)
-            except Mismatch as error:
+                if (signed := self._despite_kills(partial(reader.document, Record, number))) is None:
+                    continue
+                record = verifier.enter_signed(number, signed)
+            except (FormatError, Mismatch) as error:
                 raise Outage(f"the records of {self.validators[0].name} do not replay: {error}") from error
             self.accounts.add(record, verifier.payout)
             if (entry := record.entry(self.guest.hotkey)) and entry.committed:

@@ -12,15 +12,15 @@ from neurons.protocol.amendments import Amendments
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.records import Record
 from neurons.protocol.steps import OuterStep
-from neurons.records.reading import RecordReader
-from neurons.records.sources import Walk
+from neurons.records.reader import RecordReader
+from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 from neurons.replay.recompute.offline import OfflineHistory
 from neurons.storage.fetch import NotFound
 
 
 @dataclass(frozen=True)
-class Stage:
+class StepEntry:
     """The model after some count of applied steps."""
 
     model: str | None = None  # its hash, which nothing names yet if its step has only just won
@@ -28,46 +28,51 @@ class Stage:
 
 
 class StepIndex:
-    def __init__(self, walk: Walk, history: OfflineHistory) -> None:
-        self.walk = walk
+    def __init__(self, records: VerifiedRecords, history: OfflineHistory) -> None:
+        self.records = records
         self.history = history
         self._readers = [RecordReader(history.store, address, history.run.id) for address in history.sources]
-        self.stages: dict[int, Stage] = {}  # by count of applied steps
+        self.entries: dict[int, StepEntry] = {}  # by count of applied steps
         self.losses: dict[str, float] = {}  # held out, as recorded, by the model's hash
         self.mismatch: Mismatch | None = None  # If set, no record after it was used.
         self._proposed: dict[int, OuterStep] = {}  # the last for each count, in rising order
 
     @property
     def latest(self) -> int:
-        return max(self.stages)
+        return max(self.entries)
 
     @property
     def recorded(self) -> int:
         """How far the validator's records say that the run has come, if the owner has not gone back since."""
-        last = self.walk.verifier.last
-        if last is None or any(window > last.window for window in self.walk.verifier.manifests.rollbacks):
+        last = self.records.verifier.last
+        if last is None or any(window > last.window for window in self.records.verifier.manifests.rollbacks):
             return 0
         return last.proposed.applied_after if last.winner == last.proposed.digest else last.proposed.applied
 
     def refresh(self) -> None:
         """Take in what is new. Call it again after an Outage."""
         try:
-            for record, _ in self.walk.advance():
+            for record, _ in self.records.advance():
                 self._note(record)
             self.mismatch = None
         except Mismatch as mismatch:
             self.mismatch = mismatch
         self._read_amendments()
-        self.stages = self._certified_stages() if self.walk.manifest.doc.voters else self._recorded_stages()
+        self.entries = (
+            self._certified_entries() if self.records.manifest.doc.voters else self._recorded_entries()
+        )
 
-    def _certified_stages(self) -> dict[int, Stage]:
-        latest = self.history.as_of_progress([self.walk.source.address]).latest_model()
-        stages = {0: Stage(self.walk.manifest.doc.first_model), latest.applied: Stage(latest.model)}
+    def _certified_entries(self) -> dict[int, StepEntry]:
+        latest = self.history.as_of_progress([self.records.source.address]).latest_model()
+        entries = {
+            0: StepEntry(self.records.manifest.doc.first_model),
+            latest.applied: StepEntry(latest.model),
+        }
         for step in self._ancestors(latest.step):
             if step.updates:
-                stages[step.applied + 1] = replace(stages[step.applied + 1], result_of=step)
-                stages[step.applied] = Stage(step.model)
-        return stages
+                entries[step.applied + 1] = replace(entries[step.applied + 1], result_of=step)
+                entries[step.applied] = StepEntry(step.model)
+        return entries
 
     def _read_amendments(self) -> None:
         """The longest list at hand counts, since a voter that was removed would show a shorter one."""
@@ -78,16 +83,18 @@ class StepIndex:
                     if len(run.manifests.changes) > len(self.history.run.manifests.changes):
                         self.history.run = run
 
-    def _recorded_stages(self) -> dict[int, Stage]:
+    def _recorded_entries(self) -> dict[int, StepEntry]:
         won = self._won()
-        stages = {0: Stage(self.walk.manifest.doc.first_model)}
-        stages |= {saved.applied: Stage(saved.model) for saved in self._catalog() if self._stands(saved)}
+        entries = {0: StepEntry(self.records.manifest.doc.first_model)}
+        entries |= {saved.applied: StepEntry(saved.model) for saved in self._catalog() if self._stands(saved)}
         # The winners come last, since a proposal may be from a branch that was given up.
-        stages |= {step.applied: Stage(step.model) for step in (*self._proposed.values(), *won)}
+        entries |= {step.applied: StepEntry(step.model) for step in (*self._proposed.values(), *won)}
         for step in won:
             if step.updates:
-                stages[step.applied + 1] = replace(stages.get(step.applied + 1, Stage()), result_of=step)
-        return stages
+                entries[step.applied + 1] = replace(
+                    entries.get(step.applied + 1, StepEntry()), result_of=step
+                )
+        return entries
 
     def _note(self, record: Record) -> None:
         step = record.proposed
@@ -98,8 +105,8 @@ class StepIndex:
         self.losses[step.model] = record.loss
 
     def _won(self) -> list[OuterStep]:
-        """The steps that won, oldest first. A winner that another validator proposed may not have been mirrored yet."""
-        if (last := self.walk.verifier.last) is None:
+        """The steps that won, oldest first. The last may not have been mirrored yet, and is then left out."""
+        if (last := self.records.verifier.last) is None:
             return []
         steps = list(self._ancestors(last.winner)) if last.winner else []
         return (steps or list(self._ancestors(last.proposed.parent)))[::-1]
@@ -111,12 +118,12 @@ class StepIndex:
 
     def _stands(self, saved: CheckpointInfo) -> bool:
         """A checkpoint no longer stands if the validator has since gone back behind it."""
-        last = self.walk.verifier.last
+        last = self.records.verifier.last
         return last is None or saved.window > last.window or saved.applied <= last.proposed.applied
 
     def _catalog(self) -> tuple[CheckpointInfo, ...]:
         """It may be ahead of the records. Without it, checkpoints are still found by their hashes."""
-        verifier = self.walk.verifier
+        verifier = self.records.verifier
         for reader in self._readers:
             catalog = reader.peek(Catalog)
             if catalog and (catalog.doc.run, catalog.doc.validator) == (verifier.run, verifier.validator):

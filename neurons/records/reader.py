@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import count
+
+from loguru import logger
 
 from neurons.common.errors import FormatError, Outage
 from neurons.protocol import paths
 from neurons.protocol.amendments import Amendments
 from neurons.protocol.documents import D, Signable, Signed, read_signed
 from neurons.protocol.manifest import Manifest
-from neurons.protocol.own_reads import READ_TIMEOUT_S, read_own
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.progress import Progress
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Origin, Snapshot
 from neurons.records.verifier import Mismatch, RecordVerifier, damaged
-from neurons.storage import Store
+from neurons.storage import Store, StoreError
 
+READ_TIMEOUT_S = 60.0
+READS = 8  # of one document, before we give up
+FAILED_READS = 3  # fewer, since each may have taken the whole timeout
+ALIKE = 3  # reads in a row that must give the same bad bytes before we call them damage
 BATCH = 16  # records that are read in parallel, and so held in memory at once
 NAMES: dict[type[Signable], str] = {
     Manifest: paths.MANIFEST,
@@ -33,13 +37,13 @@ Found = Signed[Record] | FormatError | None  # a record, what is wrong with it, 
 
 
 class RecordReader:
-    """Reads one run's documents at one address. Each method returns None for absence, and may raise an Outage.
+    """Reads one run's documents at one address. A method returns None for absence, and may raise an Outage.
 
     A `window` argument selects a record. Every other kind of document exists once in a run.
     """
 
     def __init__(self, store: Store, address: str, run: str, timeout_s: float = READ_TIMEOUT_S) -> None:
-        """`run` is the run's id, or its first 16 or more digits. `timeout_s` is that of `read` and `peek`."""
+        """`run` is the run's id, or its first 16 or more digits."""
         self.store = store
         self.address = address
         self.run = run
@@ -47,9 +51,10 @@ class RecordReader:
         self.paths = paths.RunPaths(run[:16])
         self._fetched: dict[int, Found] = {}  # what `fetch` had read when an outage stopped it
 
-    def read(self, name: str, limit: int) -> bytes | None:
+    def read(self, name: str, limit: int, start: int = 0) -> bytes | None:
         """At most `limit` bytes of the object that has this name within the run's folder."""
-        return self.store.read(self.address, self.paths.root + name, limit=limit, timeout_s=self.timeout_s)
+        key = self.paths.root + name
+        return self.store.read(self.address, key, limit=limit, timeout_s=self.timeout_s, start=start)
 
     def peek(self, kind: type[D], window: int | None = None) -> Signed[D] | None:
         """Read once, and take a damaged document for an absent one."""
@@ -58,9 +63,37 @@ class RecordReader:
         return None
 
     def document(self, kind: type[D], window: int | None = None) -> Signed[D] | None:
-        """Read until it is clear whether the document is whole. Raises FormatError if it is not."""
-        key = self.paths.root + name_of(kind, window)
-        return read_own(self.store, key, partial(read_signed, kind), kind.MAX_BYTES, self.address)
+        """Read until it is clear whether bad bytes are damage, or a read that was cut off.
+
+        Raises FormatError for damage, and an Outage if the reads left that in doubt.
+        """
+        name = name_of(kind, window)
+        failures = 0
+        longest = 0  # the most bytes that any read has given
+        last: bytes | None = None
+        alike = 0  # reads in a row that have given `last`
+        damage: FormatError | None = None
+        for _ in range(READS):
+            try:
+                data = self.read(name, kind.MAX_BYTES + 1)
+                return None if data is None else read_signed(kind, data)
+            except StoreError:
+                failures += 1
+                if failures == FAILED_READS:
+                    raise
+            except FormatError as error:
+                assert data is not None
+                alike = alike + 1 if data == last else 1
+                last = data
+                if len(data) > longest:  # All reads before it were cut off.
+                    longest = len(data)
+                    damage = None
+                if alike >= ALIKE and len(data) == longest:
+                    damage = error
+        # A proxy may cut every read at the same place, so we ask whether any bytes come after it.
+        if damage and (longest > kind.MAX_BYTES or not self.read(name, kind.MAX_BYTES + 1, start=longest)):
+            raise damage
+        raise Outage(f"reads of {self.paths.root}{name} keep being cut off")
 
     def intact(self, kind: type[D]) -> Signed[D] | None:
         """For a document on which the records rest. Raises Mismatch if it is damaged."""
@@ -106,6 +139,17 @@ class RecordReader:
             return self.document(Record, window)
         except (FormatError, Outage) as error:
             return error
+
+
+def read_own_document(store: Store, own_addresses: Sequence[str], run: str, kind: type[D]) -> D | None:
+    """From our bucket or, if it is missing or damaged there, from our other copies."""
+    for address in dict.fromkeys([store.address, *own_addresses]):
+        try:
+            if signed := RecordReader(store, address, run).document(kind):
+                return signed.doc
+        except FormatError as error:
+            logger.warning("A copy of our {} is damaged: {}", NAMES[kind], error)
+    return None
 
 
 def name_of(kind: type[Signable], window: int | None = None) -> str:
