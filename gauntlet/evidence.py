@@ -168,7 +168,7 @@ class Evidence(Recorded):
     entries: tuple[Entry, ...]
     measurement: Measurement
     others: tuple[Measurement, ...] = ()  # the same miners, measured for another policy
-    # The hotkeys that had passed the fast checks when the gather set was chosen. Records before version 3 lack it.
+    # Who had passed the fast checks when the gather set was chosen. Records before version 3 lack it.
     candidates: tuple[Hotkey, ...] | None = None
 
     @model_validator(mode="after")

@@ -132,7 +132,7 @@ def memory_window(past: Sequence[PastWindow], method: TraceMethod, same_data: ra
     """The window whose data a miner's error feedback should still show. `past` is its own, latest first.
 
     Only its own windows count, since error feedback does not age while a miner sits out. `same_data` has
-    the steps that use today's data: against a random sample of other data, a miner would seem to have forgotten.
+    the steps that use today's data, since against a sample of other data a miner would seem to forget.
     """
     if len(past) < method.memory_windows:
         return None

@@ -37,7 +37,7 @@ def fill_slots(
     screen: float | None,
     slopes_of: Callable[[Sequence[str]], dict[str, float]],
 ) -> dict[str, float]:
-    """Screen updates down the ranking until G have passed. `slopes_of` leaves out those that it cannot get."""
+    """Screen updates down the ranking until G have passed. `slopes_of` omits those that it cannot get."""
     slopes: dict[str, float] = {}
     asked = 0
     while asked < len(ranking) and (free := top_g - len(choose(ranking, slopes, top_g, screen))):

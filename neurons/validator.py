@@ -1,5 +1,6 @@
-"""The validator: Gauntlet (arXiv 2505.21684). `run_window` is the whole algorithm, and its rules are in `gauntlet/`.
+"""The validator: Gauntlet (arXiv 2505.21684). `run_window` is the whole algorithm.
 
+The rules are in `gauntlet/`, and the parts behind each step in `validation/`.
 A method that must wait for the chain yields the block that it waits for, as `node/waits.py` explains.
 """
 
@@ -337,7 +338,7 @@ class Validator(Node):
                 raise Outage(stall.reason)
 
     def _note_sync_values(self, window: Window) -> None:
-        """They are noted now, since a policy may accept a miner that is on this step after we have left it."""
+        """They are kept, since a policy may accept a miner that is still on this step after we leave it."""
         if window.number in self.run.manifests.rollbacks:
             self._sync_values.clear()
         hotkeys = self.chain.metagraph(window.open).neurons

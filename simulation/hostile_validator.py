@@ -28,7 +28,7 @@ TRICKS = (
 
 
 class HostileValidator:
-    """It sees into every bucket, and holds no model but one of random weights: it alters others' proposals."""
+    """It sees into every bucket, and alters others' proposals. Its only model has random parameters."""
 
     def __init__(self, world: World, name: str, readers: list[str]) -> None:
         self.world = world

@@ -137,7 +137,7 @@ class Rules(Frozen):
     def rank_penalty(
         self, standing: Standing | None, peer_score: PeerScore | None, incentive: float
     ) -> float:
-        """How far down the ranking for the gather set a miner's record puts it. At 0 its incentive decides."""
+        """How far down the ranking a miner's standing puts it. At 0 its incentive decides."""
         return 0.0
 
     def suspends(self, standing: Standing) -> bool:

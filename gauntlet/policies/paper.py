@@ -77,7 +77,7 @@ class PaperV1(Rules):
         return f"own-work score {factors['own_work']:.2f}, rating {factors['rating']:.1f}"
 
     def penalties(self, factors: Factors, best: Factors) -> list[Penalty]:
-        """This rule has no full mark, so a factor is named if it is nothing, or else if it trails the best."""
+        """This rule has no full mark, so it names the factors that are 0, or else those below the best."""
         found = []
         if factors["own_work"] <= 0:
             found.append(Penalty("own_work", 0.0, base.NO_PROOF, base.FINISH_TRAINING))

@@ -15,7 +15,7 @@ from neurons.common.threads import Result
 
 class Background(Protocol):
     def submit(self, work: Callable[[], Result]) -> Future[Result]:
-        """Begin the work. It must touch neither the model nor anything else that the node changes meanwhile."""
+        """Begin the work. It must touch nothing that the node changes meanwhile, such as the model."""
 
     def wait(self, future: Future[Result]) -> Result:
         """The work's result, once it has ended. Raises what the work raised."""

@@ -60,7 +60,7 @@ class PeerClient:
     def update(
         self, places: Iterable[Place], digest: str, timeout_s: float = math.inf, tries: int = 1
     ) -> Update:
-        """Raises PayloadError if the committed bytes themselves are bad, since no other place can have better ones."""
+        """Raises PayloadError if the committed bytes themselves are bad. No other place is then tried."""
         upload = fetch(
             self.store,
             places,
@@ -98,7 +98,7 @@ class PeerClient:
         return {hotkey: step for hotkey, step in steps if step and step.window == window}
 
     def canary_losses(self, reads: int = CANARY_READS) -> int:
-        """How many of these reads of our canary fail. It is a small object that tests our own link and bucket."""
+        """How many reads of our canary fail. That small object tests our own link and bucket."""
 
         def lost(_: int) -> bool:
             place = self.store.address, self.run.paths.canary

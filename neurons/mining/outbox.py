@@ -55,7 +55,7 @@ class Outbox:
             ours = run.commitments(self.chain, window.commit).of(Kind.UPDATE, window.number)
             if (held := ours.get(upload.header.doc.hotkey)) and held.digest != upload.header.digest:
                 logger.error(
-                    "Another node is mining with this hotkey, and has replaced our commitment; stop one of the two"
+                    "Another node is mining with this hotkey, and has replaced our commitment; stop one"
                 )
 
     def is_due(self, run: Run) -> bool:
@@ -67,7 +67,7 @@ class Outbox:
         return True
 
     def abandon(self, run: Run) -> None:
-        """Give up an update whose window has passed. It may have arrived just before a kill or a lost answer."""
+        """Give up an update whose window has passed. It may have arrived without our knowing."""
         if self.unsent is None:
             return
         window = self.unsent.header.doc.window

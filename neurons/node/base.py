@@ -56,9 +56,7 @@ class Node(ABC):
         )
         self.window = run.manifests.window(0)  # the one that it is in, or waits for
         self.up_to_date = False  # whether it reached the head when it last tried
-        self.stop: int | None = (
-            None  # the loop ends as this window opens, on the step that the last one chose
-        )
+        self.stop: int | None = None  # the window in which the loop ends, once the model is at the head
         self._amendments_known_before = 0  # a window
 
     @abstractmethod
@@ -98,8 +96,8 @@ class Node(ABC):
     def catch_up(self, sync: Callable[[Window], object]) -> WaitsFor[Stall | None]:
         """Enter the window that is open, and `sync` the model to the head. Sets `up_to_date`.
 
-        After a window that went well, the model is there already. Otherwise this is tried at every block until
-        the commitments are due, so that a short outage costs no window. Returns the run's stall, if any.
+        After a window that went well, the model is there already. Otherwise this is tried at every block
+        until the commitments are due, so that a short outage costs no window. Returns the stall, if any.
         """
         yield self.window.open
         try:
@@ -149,8 +147,9 @@ class Node(ABC):
             yield block
 
     def _enter(self, block: int) -> None:
-        """Read the amendments. A node that starts late or has fallen behind goes to the window that is open."""
-        run, failure = self.run, None
+        """Read the amendments. A node that starts late or falls behind goes to the open window."""
+        run = self.run
+        failure = None
         try:
             run = run.refreshed(self.store)
             self._amendments_known_before = run.manifests.at(block).number + NOTICE_WINDOWS

@@ -70,7 +70,7 @@ class HealthMonitor:
             self._blind_in = window.number
 
     def watch(self, window: Window, peer_client: PeerClient) -> Iterator[int]:
-        """Wait for the reveal block. Meanwhile miners need our bucket for the step, and finality to train and to upload."""
+        """Wait for the reveal block, and check meanwhile what miners depend on: our bucket, and finality."""
         for block in (window.open + window.midway) // 2, window.midway, window.commit:
             yield block
             if 2 * peer_client.canary_losses() > CANARY_READS:  # miners' retries make up for fewer

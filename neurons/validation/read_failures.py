@@ -33,5 +33,5 @@ class ReadFailures:
 
     @property
     def likely(self) -> bool:
-        """This is enough once time has run out. Otherwise a miner whose bucket hangs could void every window."""
+        """This is enough once time has run out, or a miner whose bucket hangs could void every window."""
         return self.p_value <= LIKELY

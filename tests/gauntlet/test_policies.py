@@ -147,7 +147,7 @@ def test_weights_are_always_valid(policy, fields, burn):
         st.sampled_from("abcd"),
         st.tuples(
             st.builds(Rating, st.floats(-50, 100), st.floats(0.5, 9)),
-            st.sampled_from([ratings.FORFEIT, 0.0, 1.0]),
+            st.sampled_from([ratings.NO_SHOW, 0.0, 1.0]),
         ),
     )
 )
@@ -155,6 +155,6 @@ def test_a_forfeit_never_raises_a_rating(players):
     before = {name: rating for name, (rating, _) in players.items()}
     after = ratings.play(before, {name: gain for name, (_, gain) in players.items()}, beta=7.0, tau=0.1)
     for name, (rating, gain) in players.items():
-        assert gain != ratings.FORFEIT or (
+        assert gain != ratings.NO_SHOW or (
             after[name].mu <= rating.mu and after[name].ordinal <= rating.ordinal
         )

@@ -1,4 +1,4 @@
-"""The strategies of the arena, the demo and the local network. Each class's first line is what `--list` shows."""
+"""The strategies of the arena, the demo and the local network. `--list` shows each class's first line."""
 
 from neurons.arena.player import STRATEGIES
 from neurons.arena.strategies import greedy, harmful, honest, idle, skimping, sybil
