@@ -25,7 +25,7 @@ class RunArtifacts:
 
 
 def publish_run(store: Store, artifacts: RunArtifacts, owner: Signer) -> Run:
-    """Fill an empty bucket, for nodes that are handed the run. `publish.py` also lets nodes find it on chain."""
+    """Fill an empty bucket, for nodes that are handed the run. `Publisher` also names it on chain."""
     run = Run(artifacts.manifest, store.address)
     write_shards(store, run, artifacts.shards, artifacts.shards.keys())
     store.write(run.paths.tokenizer, artifacts.tokenizer)

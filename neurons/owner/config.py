@@ -3,9 +3,7 @@
 import json
 import math
 import os
-import re
 import tomllib
-import unicodedata
 from collections.abc import Container
 from importlib import resources
 from pathlib import Path
@@ -158,7 +156,7 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
 
 
 def suited(policy: Policy, inner: InnerSpec, outer: OuterSpec, given: Container[str] = ()) -> Policy:
-    """The policy with limits that this run's honest updates stay within. Those `given` are left as they are."""
+    """The policy with limits that this run's honest updates stay within, except for those `given`."""
     limits: dict[str, object] = {}
     if inner.optimizer == "muon" and policy.tensor_ratio and not policy.tensor_drift:
         limits["max_tensor"] = MUON_MAX_TENSOR
@@ -219,11 +217,10 @@ def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:
 
 
 def _read(path: Path) -> Table:
-    text = read_small(path)
     try:
-        table = _lowered(tomllib.loads(text), path)
+        table = _lowered(tomllib.loads(read_small(path)), path)
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}{_hint(text, str(error))}") from error
+        raise UserError(f"{path} is not valid TOML: {error}") from error
     # Unlike pathlib, os.path takes any text without raising.
     data = _table(table, "data")
     for part in data, _table(data, "final"):
@@ -248,16 +245,6 @@ def _lowered(table: Table, path: Path, above: str = "") -> Table:
             value = _lowered(value, path, f"{place}.")
         lowered[key.lower()] = value.lower() if place in CASELESS and isinstance(value, str) else value
     return lowered
-
-
-def _hint(text: str, error: str) -> str:
-    """The parser gives only a place, and a curly quote or a no-break space there looks right."""
-    if not (place := re.search(r"line (\d+), column (\d+)", error)):
-        return ""
-    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
-    if character.isascii():
-        return ""
-    return f"; replace the {unicodedata.name(character, 'character').lower()} there with plain ASCII"
 
 
 def _table(table: Table, name: str) -> Table:

@@ -1,4 +1,4 @@
-"""The model that a run starts from, if that is not a new one: a pretrained model, or another run's checkpoint."""
+"""Starting a run from a pretrained model, or from another run's checkpoint."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence

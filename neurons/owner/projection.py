@@ -79,7 +79,7 @@ class Projection:
 
     @classmethod
     def of_preset(cls, name: str, link_mbps: float) -> "Projection":
-        """The cost on a new subnet that is full. Unlike `run create`, it accepts a window that is too long."""
+        """The cost on a full subnet. Unlike `run create`, this accepts a window that is too long."""
         run = config.load(None, name, {"timing": {"link_mbps": link_mbps}})
         limits = sizing.ChainLimits()
         estimate = preset_estimate(run)

@@ -1,4 +1,4 @@
-"""Publishes a run where nodes find it, or restores its lost files. It can be stopped at any point and run again."""
+"""Publishes a run, or restores its lost files. It can be stopped at any point and run again."""
 
 import dataclasses
 import time
@@ -141,7 +141,7 @@ class Publisher:
         return dataclasses.replace(run, amendments=amendments)
 
     def _new_manifest(self, intent: Intent) -> Signed[Manifest]:
-        """A draft of it stays in the bucket, so that a second try has the same run id and resumes the upload."""
+        """A draft stays in the bucket, so that a second try has the same run id and resumes the upload."""
         plan = intent.plan
         owner = self.key.ss58_address
         first_model = intent.first_model
@@ -228,7 +228,7 @@ def _is_cut_from_longer(held: bytes | None, amendments: Signed[Amendments]) -> b
 def _no_first_model(run: Run, written: list[str]) -> UserError:
     restored = f" Restored {', '.join(written)}." if written else ""
     return UserError(
-        f"the first checkpoint of run {run.paths.run} is lost: these settings make another model here, and no "
-        f"copy is in --state-dir or a validator's bucket.{restored} Run this where the run was created, or "
-        "with a validator's --state-dir. To end the run and start anew, add --replace"
+        f"the first checkpoint of run {run.paths.run} is lost: these settings make another model here, and "
+        f"no copy is in --state-dir or a validator's bucket.{restored} Run this where the run was created, "
+        "or with a validator's --state-dir. To end the run and start anew, add --replace"
     )

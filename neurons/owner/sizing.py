@@ -80,8 +80,8 @@ def phases(timing: TimingTable, estimate: MemoryEstimate, limits: ChainLimits) -
 def check_data(data: DataSpec, inner: InnerSpec, sample: int, limits: ChainLimits) -> None:
     if data.uids < limits.registered:
         raise UserError(
-            f"data.uids is {data.uids}, but {limits.registered} hotkeys are registered, and each needs data of "
-            "its own; raise it, or leave it out"
+            f"data.uids is {data.uids}, but {limits.registered} hotkeys are registered, and each needs "
+            "data of its own; raise it, or leave it out"
         )
     needed = least_sequences(data.uids * data.max_slices, inner, sample)
     for name, part in ("data", data), ("final data", data.final):
@@ -94,7 +94,7 @@ def check_data(data: DataSpec, inner: InnerSpec, sample: int, limits: ChainLimit
 
 
 def fast_phases(block_time_s: float, margin_blocks: int = 1) -> dict[str, int]:
-    """The shortest phases that leave time for their work on a chain with fast blocks, whatever the payload."""
+    """The shortest phases that leave time for their work when blocks are fast, whatever the payload."""
     work = math.ceil(LEAST_WORK_S / block_time_s)
     margin = max(margin_blocks, work)
     train = FINALITY_BLOCKS + math.ceil(LEAST_TRAINING_S / block_time_s) + margin

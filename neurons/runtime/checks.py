@@ -1,6 +1,6 @@
 """The checks of the wallet, the chain, the bucket and the run. They need no torch, so they answer at once.
 
-A check returns what it found. It raises Caution to warn, and UserError or Outage to fail, each with the remedy.
+A check returns what it found. It raises Caution to warn, and UserError or Outage to fail, with the remedy.
 `gauntlet doctor` lists every result, and a starting node stops at the first failure.
 """
 

@@ -1,4 +1,4 @@
-"""Runs a node in real time: it waits for the blocks that the node yields, and watches the subnet meanwhile."""
+"""Runs a node in real time. It waits for each block that the node yields, and watches the subnet."""
 
 import gc
 import time
@@ -72,9 +72,10 @@ class Driver:
                     break
         except Mismatch as error:
             raise UserError(
-                f"our own records do not hold up ({error}); to restore runs/{run.paths.run}/ from the copy in "
-                "--state-dir, delete its tip.json in the bucket and start again. If that fails too, delete "
-                "its tip.json, origin.json and records in both places, and start with --standings-from HOTKEY"
+                f"our own records do not hold up ({error}); to restore runs/{run.paths.run}/ from the copy "
+                "in --state-dir, delete its tip.json in the bucket and start again. If that fails too, "
+                "delete its tip.json, origin.json and records in both places, and start with "
+                "--standings-from HOTKEY"
             ) from error
         except BaseException:
             node.close()

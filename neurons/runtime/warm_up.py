@@ -10,7 +10,7 @@ from neurons.validator import Validator
 
 
 def warm_up(node: Node) -> None:
-    """It changes neither the model nor the optimizer. A slow node goes on, since the estimate may be wrong."""
+    """The model and the optimizer stay as they are. A slow node goes on, as the estimate may be wrong."""
     assert isinstance(node, Miner | Validator)
     if isinstance(node, Miner) and node.outbox.is_due(node.run):
         return  # The process that made that update has just done all this, and left the kernels cached.

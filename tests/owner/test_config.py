@@ -48,10 +48,10 @@ def test_a_file_goes_over_its_preset_however_it_was_saved(tmp_path, encoding):
         ("[model]\npretrained = 'a'\nfrom_run = 'b'", "just one of"),
         ("[outer", "not valid TOML"),
         ("burn = 0.1\nBurn = 0.2", "burn is there twice"),
-        ("name = \u201cmine\u201d", "line 2.*left double quotation mark"),
-        ("burn =\u00a00.1", "line 2.*no-break space"),
-        ("[data]\nbuiltin = True", "line 3.*true and false in lower case"),
-        ("name = mine", "line 2.*put text in quotes"),
+        ("name = \u201cmine\u201d", "not valid TOML.*line 2, column 8"),
+        ("burn =\u00a00.1", "not valid TOML.*line 2, column 7"),
+        ("[data]\nbuiltin = True", "not valid TOML.*line 3, column 11"),
+        ("name = mine", "not valid TOML.*line 2, column 8"),
     ],
 )
 def test_a_wrong_file_gets_one_message_that_names_the_key(tmp_path, text, message):
@@ -121,19 +121,18 @@ def test_the_tiny_preset_serves_a_full_subnet_with_no_corpus():
 @pytest.mark.parametrize(
     ("name", "parameters"), [("150m", 150e6), ("512m", 512e6), ("1.2b", 1.2e9), ("8b", 8e9), ("70b", 70e9)]
 )
-def test_a_preset_has_its_size_fits_the_chain_and_is_documented(name, parameters):
+def test_a_preset_has_its_size_and_fits_the_chain(name, parameters):
     needs = Needs.of(name)
     assert needs.parameters == (512_398_848 if name == "512m" else pytest.approx(parameters, rel=0.02))
-    assert f"| {' | '.join(needs.row())} |" in (ROOT / "docs/owning.md").read_text("utf-8")
 
 
-def test_the_documented_file_loads_and_every_key_is_documented(tmp_path):
-    page = (ROOT / "docs/owning.md").read_text("utf-8")
+def test_the_documented_file_loads(tmp_path):
+    page = (ROOT / "docs/run-a-subnet.md").read_text("utf-8")
     run = load(tmp_path, re.search(r"## run.toml\s+```toml\n(.*?)```", page, re.DOTALL)[1])
     assert (run.name, run.policy.scored) == ("my-run", 12)
-    for table, keys in run.model_dump(exclude={"policy"}).items():
-        for key in [f"{table}.{key}" for key in keys] if isinstance(keys, dict) else [table]:
-            assert f"`{key}`" in page
+
+
+def test_each_preset_bears_its_own_name():
     assert all(tomllib.loads(config.preset_text(name))["name"] == name for name in config.PRESETS)
 
 

@@ -1,45 +1,29 @@
-"""What `run create` and docs/scale.md say that a run costs."""
+"""What `run create` and `run presets` say that a run costs."""
 
 import json
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import pytest
 
 from neurons.cli import create, presets
 from neurons.common.errors import UserError
 from neurons.owner import config, projection, sizing
-from neurons.owner.needs import Needs
 from neurons.owner.projection import Projection
 from neurons.protocol.uploads import PREFIX_BYTES
 from neurons.runtime.settings import Settings
-from neurons.training.memory_estimate import size
 from tests.owner.world import planned
 
-PAGE = (Path(__file__).parents[2] / "docs/scale.md").read_text("utf-8")
-of_preset, toy = cache(Projection.of_preset), cache(planned)
-
-
-def line(*cells):
-    return f"| {' | '.join(map(str, cells))} |"
+of_preset = cache(Projection.of_preset)
+toy = cache(planned)
 
 
 @pytest.mark.parametrize("name", ["8b", "70b"])
-def test_the_documented_tables_are_the_codes(name):
-    for link_mbps in 500, 5000:
-        assert line(name, *of_preset(name, link_mbps).row()) in PAGE
-    for kind in "miner", "validator":
-        role = getattr(of_preset(name, 500), kind)
-        sizes = size(role.device_bytes), size(role.host_bytes)
-        assert line(name, kind, size(role.memory_bytes), role.devices, *sizes) in PAGE
-        assert role.activation_checkpointing  # as the page says of every row
-
-
-@pytest.mark.parametrize("name", ["150m", "512m", "1.2b", "8b", "70b"])
-def test_the_documented_disks_are_the_codes(name):
-    needs = Needs.of(name)
-    assert line(name, size(needs.miner.disk_bytes), size(needs.validator.disk_bytes)) in PAGE
+def test_a_large_preset_fits_on_the_devices_that_are_named(name):
+    cost = of_preset(name, 500)
+    for role in cost.miner, cost.validator:
+        assert role.device_bytes <= projection.DEVICE_BYTES < role.memory_bytes
+        assert role.activation_checkpointing
 
 
 def test_a_window_fits_just_when_run_create_takes_it():

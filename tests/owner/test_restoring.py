@@ -21,7 +21,7 @@ from neurons.storage import StoreError
 from neurons.training import model
 from tests.nodes.harness import LIMITS, Failing, Through
 from tests.owner.world import World, planned
-from tests.runtime.test_driver import Stage
+from tests.runtime.stage import Stage
 
 SHORT = {"outer": {"k": 256, "steps": 2}}
 
@@ -180,9 +180,9 @@ def test_an_emptied_bucket_gets_its_run_back_with_the_validators_amendments(stag
     again = stage.publish(settle=False, **SHORT)
     assert (again.run.id, again.is_new, again.committed) == (run.id, False, False)
     assert stage.finder().run().amendments == run.amendments
-    node = stage.roles[OWNER].node
+    node = stage.nodes[OWNER]
     stage.until(run.manifests.window(node.window.number + 2).close)
-    assert (stage.roles[OWNER].node, node.global_model.head.applied) == (node, 2)
+    assert (stage.nodes[OWNER], node.global_model.head.applied) == (node, 2)
 
 
 def test_the_latest_run_is_restored_though_the_chain_names_an_earlier_one(world):

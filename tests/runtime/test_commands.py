@@ -118,7 +118,8 @@ def test_doctor_finds_a_machine_that_cannot_keep_up(published, gauntlet, monkeyp
     for name in "miner", "owner":
         found = doctor(gauntlet, published(name))
         assert all(found[check].startswith("fail") for check in ("disk", "speed", "link")), found
-    monkeypatch.setattr(machine, "_host_memory", lambda: 10**8)
+    Path("memory.max").write_text(f"{10**8}\n")
+    monkeypatch.setattr(machine, "CGROUP_LIMIT", Path("memory.max"))
     found = doctor(gauntlet, published("owner"))
     assert (found["memory"][:4], found["speed"]) == ("fail", "skip: needs: memory")
 

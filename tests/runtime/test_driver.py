@@ -5,79 +5,16 @@ from dataclasses import replace
 
 import pytest
 from loguru import logger
-from neurons.runtime.roles import Mining
-from neurons.runtime.validating import Validating
 
 from neurons.chain import ChainError
 from neurons.common.errors import UserError
 from neurons.common.signals import Stopped
-from neurons.node.resources import NodeResources
-from neurons.protocol.discovery import RunFinder
-from neurons.runtime.driver import Driver
+from neurons.consensus.history import HistoryReader
 from neurons.runtime.status import look
 from neurons.sandbox.subnet import OWNER
-from tests.nodes.harness import LIMITS, Failing, Through
-from tests.owner.world import World
-
-
-class Stage(World):
-    """Each driver has a thread, but only one runs at a time, and a block is made when all are asleep."""
-
-    def __init__(self, folder, limits=LIMITS):
-        super().__init__(folder, limits)
-        self.roles, self.ended, self._turns, self._asleep, self._stopping = (
-            {},
-            {},
-            {},
-            threading.Semaphore(0),
-            False,
-        )
-        self.run, self.before_build = self.publish().run, Failing(lambda: False)
-
-    def start(self, name, pinned=None, **hooks):
-        chain, turn = Through(self.chain.connect(self.hotkey(name)), **hooks), threading.Semaphore(0)
-        means = NodeResources(
-            key=self.key(name), chain=chain, bucket=self.store(name), folder=self.folder / "state" / name
-        )
-
-        def build(run):
-            self.before_build(lambda: None)
-            self.roles[name] = Validating(run, means) if name == OWNER else Mining(run, means, 1)
-            return self.roles[name]
-
-        def sleep(_):
-            self._asleep.release()
-            turn.acquire()
-            if self._stopping:
-                raise Stopped(15)
-
-        def serve():
-            try:
-                Driver(RunFinder(chain, self.store(name), 1), build, pinned, sleep).serve(
-                    self.finder().run(pinned)
-                )
-            except BaseException as error:  # noqa: BLE001 - the tests look at it
-                self.ended[name] = error
-            self._asleep.release()
-
-        self._turns[name] = turn
-        threading.Thread(target=serve, daemon=True).start()
-        self._asleep.acquire()
-
-    def until(self, block):
-        while self.chain.head < block + 2:
-            self.chain.advance()
-            self._wake()
-
-    def stop(self):
-        self._stopping = True
-        self._wake()
-
-    def _wake(self):
-        for name, turn in self._turns.items():
-            if name not in self.ended:
-                turn.release()
-                self._asleep.acquire()
+from neurons.validator import Validator
+from tests.nodes.harness import LIMITS, Failing
+from tests.runtime.stage import Stage
 
 
 @pytest.fixture
@@ -100,18 +37,18 @@ def test_nodes_follow_the_owner_to_a_new_run_after_finishing_their_window(stage)
     for name in OWNER, "a":
         stage.start(name)
     stage.until(stage.run.manifests.window(1).open + 1)
-    old, new = stage.roles[OWNER].node, stage.publish(settle=False, name="next", replace=True).run
+    old, new = stage.nodes[OWNER], stage.publish(settle=False, name="next", replace=True).run
     stage.until(stage.chain.head + 1)
     status = look(new, stage.finder().chain, stage.store("a"))
     assert status["quorum"]["met"] and status["weights_age_blocks"] is not None
     stage.until(new.manifests.window(0).close)
-    assert stage.roles[OWNER].node.records.verifier.last.entry(stage.hotkey("a")).verdict.ok
+    assert stage.nodes[OWNER].records.verifier.last.entry(stage.hotkey("a")).verdict.ok
     stage.until(new.manifests.window(2).close)
     assert (old.records.verifier.last.window, old.checkpoints.saved[-1].applied) == (1, 2)
-    assert [role.node.run.id for role in stage.roles.values()] == [new.id] * 2
-    record = stage.roles[OWNER].node.records.verifier.last
+    assert [node.run.id for node in stage.nodes.values()] == [new.id] * 2
+    record = stage.nodes[OWNER].records.verifier.last
     assert (record.window, record.entry(stage.hotkey("a")).verdict.ok) == (2, True)
-    assert len({role.node.global_model.head.model for role in stage.roles.values()}) == 1
+    assert len({node.global_model.head.model for node in stage.nodes.values()}) == 1
 
 
 def test_a_run_that_has_not_begun_is_left_at_once_and_a_pinned_one_never(stage):
@@ -120,7 +57,7 @@ def test_a_run_that_has_not_begun_is_left_at_once_and_a_pinned_one_never(stage):
     stage.start(OWNER, pinned=far.id)
     new = stage.publish(settle=False, name="near", replace=True).run
     stage.until(stage.chain.head + 20)
-    assert [role.node.run.id for role in stage.roles.values()] == [new.id, far.id]
+    assert [node.run.id for node in stage.nodes.values()] == [new.id, far.id]
 
 
 def test_an_outage_while_changing_runs_does_not_end_a_node(stage, log):
@@ -129,7 +66,7 @@ def test_an_outage_while_changing_runs_does_not_end_a_node(stage, log):
     new = stage.publish(settle=False, name="next", replace=True).run
     stage.until(new.manifests.window(2).open)
     assert "Could not join run" in "".join(log)
-    assert (fault.fired, stage.roles["a"].node.run.id) == (2, new.id)
+    assert (fault.fired, stage.nodes["a"].run.id) == (2, new.id)
 
 
 def test_an_old_pointer_leads_nobody_back(stage):
@@ -138,7 +75,7 @@ def test_an_old_pointer_leads_nobody_back(stage):
     stage.start("a")
     store.write(key, old)
     stage.until(new.manifests.window(2).close)
-    assert stage.roles["a"].node.run.id == new.id
+    assert stage.nodes["a"].run.id == new.id
 
 
 def test_a_miner_logs_each_verdict_and_status_shows_the_last(stage, log):
@@ -178,12 +115,67 @@ def test_a_node_outlasts_a_chain_outage_and_saves_when_stopped(stage, log):
     stage.start(OWNER, finalized=down)
     stage.start("a", finalized=down)
     stage.until(window(12).close)  # by when the state of window 0 has been pruned
-    record = stage.roles[OWNER].node.records.verifier.last
+    record = stage.nodes[OWNER].records.verifier.last
     assert (record.window, record.entry(stage.hotkey("a")).verdict.ok) == (12, True)
     assert "Could not reach the chain" in "".join(log)
-    stage.roles["a"].disk.state_path.unlink(missing_ok=True)
+    stage.nodes["a"].disk.state_path.unlink(missing_ok=True)
     stage.stop()
-    assert stage.roles["a"].disk.state_path.exists()
+    assert stage.nodes["a"].disk.state_path.exists()
+
+
+class SlowUpload:
+    """A hook under which a checkpoint's parts are written only once `may_end` is set."""
+
+    def __init__(self):
+        self.began = threading.Event()
+        self.may_end = threading.Event()
+
+    def __call__(self, real, key, data):
+        if "/checkpoints/" in key and not key.endswith(".json"):
+            self.began.set()
+            self.may_end.wait()
+        real(key, data)
+
+
+@pytest.fixture
+def uploading(stage):
+    """The validator has begun to upload the checkpoint of step 2, which does not end by itself."""
+    stage.run = stage.publish(replace=True, agreement={"checkpoint_steps": 2}).run
+    upload = SlowUpload()
+    upload.may_end.set()
+    stage.start(OWNER, store={"write": upload})
+    stage.start("a")
+    stage.until(stage.run.manifests.window(1).reveal)
+    upload.began.clear()
+    upload.may_end.clear()
+    stage.waits_for_background = False
+    stage.until(stage.run.manifests.window(2).open + 1)
+    assert upload.began.wait(60)
+    yield upload
+    upload.may_end.set()
+
+
+def listed_steps(stage):
+    history = HistoryReader(stage.run, stage.store("a"), peers=[stage.store(OWNER).address])
+    return [checkpoint.applied for checkpoint in history.final_checkpoints()]
+
+
+def test_a_validator_works_on_while_a_checkpoint_is_uploaded(stage, uploading):
+    stage.until(stage.run.manifests.window(2).close)
+    assert stage.nodes[OWNER].global_model.head.applied == 3 and listed_steps(stage) == [0]
+    uploading.may_end.set()
+    stage.waits_for_background = True
+    stage.until(stage.run.manifests.window(3).close - 1)
+    assert listed_steps(stage) == [2, 0]
+
+
+def test_a_stop_does_not_wait_for_an_upload_and_the_next_start_publishes_the_checkpoint(stage, uploading):
+    stage.stop()
+    assert isinstance(stage.ended[OWNER], Stopped) and listed_steps(stage) == [0]
+    stage.clear()
+    stage.start(OWNER)
+    stage.until(stage.run.manifests.window(2).close)
+    assert listed_steps(stage) == [2, 0]
 
 
 def test_a_validator_with_damaged_records_stops_with_the_remedy(stage):
@@ -200,10 +192,10 @@ def test_the_remedy_for_a_damaged_record_works(stage, log):
     stage.stop()
     bucket.write(paths.record(0), b"{}")
     bucket.delete([paths.tip])
-    means = replace(stage.roles[OWNER].means, chain=stage.finder().chain)
-    record_log = Validating(stage.run, means, standings_from=stage.hotkey("a")).node.records
+    resources = replace(stage.nodes[OWNER].resources, chain=stage.finder().chain)
+    record_log = Validator(stage.run, resources, standings_from=stage.hotkey("a")).records
     record_log.recover(2)
-    assert record_log.verifier.payout == stage.roles[OWNER].node.records.verifier.payout
+    assert record_log.verifier.payout == stage.nodes[OWNER].records.verifier.payout
     assert record_log.verifier.count == 2 and "--standings-from is ignored" in "".join(log)
 
 

@@ -13,7 +13,6 @@ from neurons.common.errors import UserError
 from neurons.common.signals import Stopped
 from neurons.miner import Miner
 from neurons.runtime import machine
-from neurons.runtime.driver import Driver
 from neurons.runtime.warm_up import warm_up
 from neurons.training import gpus, throughput
 from neurons.training.devices import CPU, DeviceConfig
@@ -111,12 +110,12 @@ class Clock:
         network.register_forward_hook(lambda _, __, output: self.spend(output.logits.shape[:2].numel()))
 
 
-def rehearsed(node):
+def warmed_up(node):
     lines = []
     handler = logger.add(
         lambda line: lines.append((line.record["level"].name, line.record["message"])), level="INFO"
     )
-    warm_up(node, ONE_RANK)
+    warm_up(node)
     logger.remove(handler)
     (line,) = lines
     return line
@@ -129,21 +128,21 @@ def test_a_slow_node_says_so_and_goes_on_and_the_setting_that_it_names_helps(
     net, clock = ToyNet(tmp_path, "a"), Clock(monkeypatch, 0.01)
     node = net.nodes[name]
     clock.slow_down(node)
-    assert rehearsed(node)[0] == "INFO"
+    assert warmed_up(node)[0] == "INFO"
 
     clock.token_s = token_s
-    level, message = rehearsed(node)
+    level, message = warmed_up(node)
     assert level == "WARNING" and "too slow" in message and "faster --device" in message
     phase, blocks = re.search(r"gauntlet run amend --(\w+)-blocks (\d+)", message).groups()
     assert phase == ("train" if kind is Miner else "propose")
 
     net.amend(phases={f"{phase}_blocks": int(blocks)}, link_mbps=100.0).finish(3)
     assert net.applied() >= 3
-    net.run_until(net.window(4).reveal)  # A miner that has an update to deliver skips the rehearsal.
-    assert f"--{phase}-blocks" not in rehearsed(node)[1]
+    net.run_until(net.window(4).reveal)  # A miner that has an update to deliver skips the warm-up.
+    assert f"--{phase}-blocks" not in warmed_up(node)[1]
 
     clock.token_s = 1000.0
-    assert f"no --{phase}-blocks that the owner can set" in rehearsed(node)[1]
+    assert f"no --{phase}-blocks that the owner can set" in warmed_up(node)[1]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +153,7 @@ def test_the_commands_say_so_before_they_join(published, gauntlet, monkeypatch, 
         raise Stopped(signal.SIGTERM)
 
     monkeypatch.setattr(throughput, "measure", lambda *_: 60.0)
-    monkeypatch.setattr(Driver, "_wait", stop)
+    monkeypatch.setattr(Miner if role == "miner" else Validator, "loop", stop)
     done = gauntlet(role, published(name))
     before, joined, _ = done.err.partition("Joined run")
     assert done.code == 0 and joined
@@ -165,27 +164,29 @@ def test_a_miner_that_claims_more_slices_than_it_can_finish_is_told(monkeypatch,
     data = ToyNet.draft().manifest.doc.data.model_copy(update={"max_slices": 2, "uids": 4})
     node = ToyNet(tmp_path, "", data=data).add("a", slices=2)
     Clock(monkeypatch, 1.5).slow_down(node)
-    assert "2 slices would not be finished; use --slices 1" in rehearsed(node)[1]
+    assert "2 slices would not be finished; use --slices 1" in warmed_up(node)[1]
 
 
 @pytest.mark.parametrize("in_time", [True, False])
-def test_a_rehearsal_does_not_delay_a_saved_update(tmp_path, in_time):
+def test_the_warm_up_does_not_delay_a_saved_update(tmp_path, in_time):
     net, compiled = ToyNet(tmp_path, "a"), []
+    factory = Through(ONE_RANK, compile_kernels=lambda *_: compiled.append(True))
+    net.boot("a", resources={"factory": factory})
     net.run_until(net.window(0).commit - 1)
     net.stop("a")
     if not in_time:
         net.finish(0)
     assert net.nodes["a"].outbox.unsent
-    warm_up(net.nodes["a"], Through(ONE_RANK, compile_kernels=lambda *_: compiled.append(True)))
+    warm_up(net.nodes["a"])
     assert bool(compiled) != in_time
 
 
-def test_a_rehearsal_changes_no_update(tmp_path):
+def test_the_warm_up_changes_no_update(tmp_path):
     hashes = []
-    for rehearses in False, True:
-        net = ToyNet(tmp_path / str(rehearses), "a").finish(0)
-        for node in net.nodes.values() if rehearses else ():
-            warm_up(node, ONE_RANK)
+    for warms_up in False, True:
+        net = ToyNet(tmp_path / str(warms_up), "a").finish(0)
+        for node in net.nodes.values() if warms_up else ():
+            warm_up(node)
         hashes.append(net.finish(2).hashes())
         assert net.applied() >= 2
     assert hashes[0] == hashes[1]
@@ -204,7 +205,7 @@ def test_no_second_model_is_built(tmp_path):
     hook = torch.nn.modules.module.register_module_parameter_registration_hook(lambda *_: built.append(1))
     try:
         for node in net.nodes.values():
-            warm_up(node, ONE_RANK)
+            warm_up(node)
     finally:
         hook.remove()
     assert not built

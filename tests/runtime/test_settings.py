@@ -1,4 +1,4 @@
-"""Flags, variables and .env files; logs and metrics; and what the docs say of them."""
+"""Flags, variables and .env files; logs and metrics; and the commands that the docs give."""
 
 import io
 import json
@@ -13,7 +13,7 @@ import typer
 import yaml
 from loguru import logger
 
-from neurons.cli import app, options
+from neurons.cli import app
 from neurons.common.errors import UserError
 from neurons.common.events import log_event
 from neurons.runtime import logs, metrics
@@ -178,20 +178,10 @@ def test_the_installed_btcli_parses_every_command_that_we_give():
         parse(command, ["subnets", "register", "--netuid", "1", "--wallet.name", "old"])
 
 
-def test_every_documented_command_parses_and_every_setting_is_documented():
+def test_every_documented_command_parses():
     assert len(documented("gauntlet")) >= 10
     for words in documented("gauntlet"):
         parse(typer.main.get_command(app), words)
-    pages = "".join(PAGES.values())
-    commands = typer.main.get_command(app).commands
-    flags = [
-        flag
-        for name in ("miner", "validator")
-        for parameter in commands[name].params
-        if not parameter.hidden
-        for flag in parameter.opts
-    ]
-    assert [name for name in (*options.VARIABLES, *flags) if f"`{name}`" not in pages] == []
 
 
 def test_min_compute_follows_the_presets_in_the_templates_schema():

@@ -1,7 +1,6 @@
 """What `run create` says of voters, and `run amend --voters` and `--back-to`, on the SDK and MinIO."""
 
 import json
-import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -14,9 +13,9 @@ from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Pointer
 from neurons.sandbox.subnet import OWNER
 from neurons.storage.s3 import S3Store
-from tests.nodes.harness import Failing, Through
+from tests.nodes.harness import Through
+from tests.runtime.stage import Stage
 from tests.runtime.test_commands import RUN_TOML, one_message, published  # noqa: F401 - a fixture
-from tests.runtime.test_driver import Stage
 from tests.runtime.test_owning import bucket, create  # noqa: F401 - a fixture
 
 pytestmark = pytest.mark.usefixtures("published")
@@ -127,8 +126,7 @@ class Nodes(Stage):
 
         self.subnet, self.folder, self.stack = subnet, folder, stack
         self.chain = Through(subnet.chain, connect=connect)
-        self.roles, self.ended, self._turns, self._stopping = {}, {}, {}, False
-        self._asleep, self.before_build = threading.Semaphore(0), Failing(lambda: False)
+        self.clear()
         stack.callback(self.stop)
         for name in OWNER, "miner":
             self.start(name)
@@ -145,11 +143,11 @@ class Nodes(Stage):
     def until(self, block):
         while self.chain.head < block + 1:
             self.subnet.node.advance()
-            self._wake()
+            self.wake()
 
     def heads(self):
         return {
-            (head.applied, head.model) for head in (r.node.global_model.head for r in self.roles.values())
+            (head.applied, head.model) for head in (node.global_model.head for node in self.nodes.values())
         }
 
     def reach(self, step):
