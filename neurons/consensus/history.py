@@ -96,8 +96,15 @@ class HistoryReader:
 
     def latest_model(self) -> Checkpoint:
         """The last that the voters have signed, or else the one from which the owner had them start."""
+        return self.certified_model() or self.starting_model()
+
+    def certified_model(self) -> Checkpoint | None:
         for result in self.certified():
             return Checkpoint(step=result.final.step, applied=result.final.applied, model=result.model)
+        return None
+
+    def starting_model(self) -> Checkpoint:
+        """The target of the last rollback, or else the run's first model."""
         manifests = self.run.manifests
         if first := manifests.revisions_since_rollback(self.run.revision).start:
             return manifests.rollbacks[manifests.changes[first - 1].window]
@@ -105,7 +112,9 @@ class HistoryReader:
 
     def final_checkpoints(self) -> Iterator[Checkpoint]:
         """Those on the final history that a voter offers, or failing that anyone; latest first."""
-        latest = self.latest_model()
+        return self.checkpoints_up_to(self.latest_model())
+
+    def checkpoints_up_to(self, latest: Checkpoint) -> Iterator[Checkpoint]:
         catalogs = self._catalogs().values()
         voters = {hotkey for revision in self.run.manifests.revisions for hotkey in revision.voters}
         trusted = [catalog for catalog in catalogs if catalog.validator in voters] or catalogs

@@ -102,11 +102,13 @@ def rollback_targets(history: HistoryReader) -> Iterator[Checkpoint]:
     If the last rollback's target was lost before any voter reached it, those that it undid are offered too.
     """
     run = history.run
-    if revision := run.manifests.revisions_since_rollback(run.revision).start:
-        window = run.manifests.changes[revision - 1].window
-        if run.manifests.rollbacks[window].model not in history.checkpoints() and not history.certified():
-            yield from rollback_targets(HistoryReader(run.at(window - 1), history.store, peers=history.peers))
-    yield from history.final_checkpoints()
+    certified = history.certified_model()
+    latest = certified or history.starting_model()
+    revision = run.manifests.revisions_since_rollback(run.revision).start
+    if revision and not certified and latest.model not in history.checkpoints():
+        before = run.at(run.manifests.changes[revision - 1].window - 1)
+        yield from rollback_targets(HistoryReader(before, history.store, peers=history.peers))
+    yield from history.checkpoints_up_to(latest)
 
 
 def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) -> Checkpoint | None:

@@ -91,7 +91,7 @@ def test_a_miner_logs_each_verdict_and_status_shows_the_last(stage, log):
     verdicts = [line.split(";")[0] for line in log if line.startswith("Verdict")]
     assert verdicts == [
         "Verdict on window 0: ok",
-        f"Verdict on window 1: missed (no seal on chain by block {window(1).commit})",
+        f"Verdict on window 1: missed (no commitment on chain by block {window(1).commit})",
     ]
     status = look(stage.run, stage.finder().chain, stage.store("a"))
     assert (status["window"], status["phase"], status["phase_ends_in_blocks"]) == (2, "propose", 6)
@@ -194,7 +194,7 @@ def test_the_remedy_for_a_damaged_record_works(stage, log):
     bucket.delete([paths.tip])
     resources = replace(stage.nodes[OWNER].resources, chain=stage.finder().chain)
     record_log = Validator(stage.run, resources, standings_from=stage.hotkey("a")).records
-    record_log.recover(2)
+    record_log.load(stage.run, 2)
     assert record_log.verifier.payout == stage.nodes[OWNER].records.verifier.payout
     assert record_log.verifier.count == 2 and "--standings-from is ignored" in "".join(log)
 
