@@ -1,7 +1,7 @@
 """What a position costs on real updates: in the Rice code, and in codes that learn rows and columns.
 
 Trains the demo's model, or a pretrained one, on Python's standard library. The adaptive figures are what an
-ideal arithmetic coder would spend, side information included. docs/performance.md has the results.
+ideal arithmetic coder would spend, side information included. docs/results.md has the results.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Train with seven honest miners, then with three more that send poison, and compare the held-out loss.
 
-Exits 1 if a poison costs more than the target under the default policy. docs/limits.md has the figures.
+Exits 1 if a poison costs more than the target under the default policy. docs/results.md has the figures.
 """
 
 import argparse

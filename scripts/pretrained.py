@@ -1,6 +1,6 @@
 """Continue a pretrained model through a local subnet of honest and cheating miners.
 
-Exits 1 unless the loss falls and the proof of own work separates them. docs/pretrained.md has the figures.
+Exits 1 unless the loss falls and the proof of own work separates them. docs/results.md has the figures.
 """
 
 import argparse

@@ -28,7 +28,9 @@ def command(name: str | None, as_json: bool, link_mbps: float | None = None) -> 
         table.add_row(*needs.row())
     console = terminal.console(as_json)
     console.print(table)
-    console.print("\nThese are estimates from the shapes, for one slice. docs/owning.md has the method.")
+    console.print(
+        "\nThese are estimates from the shapes, for one slice. docs/run-a-subnet.md has the method."
+    )
     projected = {} if link_mbps is None else _project(console, link_mbps)
     if as_json:
         print(json.dumps({"presets": [asdict(needs) for needs in presets]} | projected))
@@ -43,5 +45,5 @@ def _project(console: Console, link_mbps: float) -> dict[str, object]:
         table.add_row(name, *cost.row())
     console.print()
     terminal.show(console, table)
-    console.print("\nThis is a projection, for one window. docs/scale.md has the formulas.")
+    console.print("\nThis is a projection, for one window. docs/run-a-subnet.md has the formulas.")
     return {"projections": {name: asdict(cost) for name, cost in costs.items()}}

@@ -1,1 +1,1 @@
-"""A seeded, structure-aware fuzzer for every parser of ours. docs/limits.md has the method and figures."""
+"""A seeded, structure-aware fuzzer for every parser of ours. docs/results.md has the method and figures."""
