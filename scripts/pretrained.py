@@ -17,7 +17,7 @@ import sparseloco
 from gauntlet.payout import Payout
 from gauntlet.policies import lifts
 from neurons.cli import folders, terminal
-from neurons.cli.demo import MAX_CHARACTERS, parse_field
+from neurons.cli.demo import MAX_CHARACTERS, parse_miners
 from neurons.common.errors import Outage, UserError
 from neurons.corpus.prepare import Options, prepare
 from neurons.corpus.text import read_corpus
@@ -157,7 +157,7 @@ def play(arena: Arena) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> list[str]:
-    field = parse_field(args.miners, STRATEGIES)
+    field = parse_miners(args.miners, STRATEGIES)
     if HONEST not in field or set(field) == {HONEST}:
         raise UserError(f"--miners needs an honest miner and a cheat, as in {FIELD}")
     if args.sequence_length < 2:

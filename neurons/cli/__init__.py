@@ -1,167 +1,93 @@
-"""The `gauntlet` command. A command imports what it needs only when it runs, so that --help is quick."""
+"""The `gauntlet` command. Each subcommand is the function `command` in the module of its name.
+
+Only the module of the subcommand that is asked for is imported. A module imports torch inside its functions,
+so that --help and the refusal of a bad option are quick.
+"""
 
 import sys
+from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from neurons.cli import auditing, operate, own, reporting, using
-from neurons.cli import data as corpus
-from neurons.cli.options import Json
 from neurons.common.errors import Outage, UserError, exit_code
 from neurons.common.sanitize import sanitize
 
-DEFAULT_FIELD = "honest=4,noise=1,copier=1,late=1,stale=1,lazy=1"
+COMMANDS = {
+    "demo": "Run a whole subnet here: train a model and pay its miners.",
+    "localnet": "Run a subnet of real processes here.",
+    "arena": "Play cheats against the real validator.",
+    "replay": "Check a validator's records, and work out the pay again.",
+    "explain": "Tell a miner what it was paid, and what holds its pay back.",
+    "report": "Write one HTML page about a run, from its records.",
+    "export": "Write a run's model as a Hugging Face folder.",
+    "eval": "Measure a run's model.",
+    "miner": "Train on a subnet's run, and be paid for it.",
+    "validator": "Check and score the miners, vote, and set weights.",
+    "doctor": "Check that this wallet, bucket and machine can take part.",
+    "status": "Show the run, the window, and each miner's verdict and pay.",
+}
+RUN_COMMANDS = {
+    "create": "Check a run.toml, and publish it with its data.",
+    "amend": "Change the run's settings, or go back to a checkpoint.",
+    "presets": "List the presets, with what each asks of a machine.",
+}
+DATA_COMMANDS = {"prepare": "Tokenize a corpus into shards."}
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+
+def load(name: str) -> Any:
+    """Import a subcommand, and return its parser."""
+    single = typer.Typer(add_completion=False, rich_markup_mode=None)
+    single.command(name)(import_module(f"neurons.cli.{name}").command)
+    return typer.main.get_command(single)
+
+
+class LazyGroup(TyperGroup):
+    """Its subcommands are placeholders for --help to list. The real one is loaded once it is chosen."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, chosen, rest = super().resolve_command(ctx, args)
+        if name and not isinstance(chosen, TyperGroup):
+            chosen = load(name)
+        return name, chosen, rest
+
+
+def _group(text: str, commands: dict[str, str]) -> typer.Typer:
+    group = typer.Typer(
+        cls=LazyGroup,
+        help=text,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, summary in commands.items():
+        group.command(name, help=summary)(lambda: None)
+    return group
+
+
+app = _group(
+    "Strangers train one language model together, and are paid for the work that they prove.", COMMANDS
 )
+app.add_typer(_group("Publish or amend a run, as the subnet's owner.", RUN_COMMANDS), name="run")
+app.add_typer(_group("Make training data.", DATA_COMMANDS), name="data")
 
 
-def _version(asked: bool) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         print(version("gauntlet-subnet"))
         raise typer.Exit
 
 
+VERSION = typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+
+
 @app.callback()
-def _root(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Strangers train one language model together, and are paid for the work that they prove."""
-
-
-Windows = Annotated[int, typer.Option(metavar="N", min=1, max=100_000, help="How many windows to run.")]
-Text = Annotated[
-    Path | None,
-    typer.Option(metavar="PATH", help="A text file, or a folder of them.  [default: Python's own library]"),
-]
-Field = Annotated[
-    str,
-    typer.Option(metavar="NAME=COUNT,...", help="The field, from: honest, noise, copier, late, stale, lazy."),
-]
-PolicyName = Annotated[
-    str, typer.Option(metavar="P", parser=str.lower, help="The pay rule: hardened or paper.")
-]
-
-
-@app.command("demo")
-def _demo(
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="A new or empty folder for the run.  [default: the next runs/demo-N]"
-        ),
-    ] = None,
-    windows: Windows = 30,
-    seed: Annotated[int, typer.Option(metavar="S", help="The same seed gives the same losses and pay.")] = 0,
-    data: Text = None,
-    miners: Field = DEFAULT_FIELD,
-    policy: PolicyName = "hardened",
-    as_json: Json = False,
-) -> None:
-    """Run a whole subnet here: train a model and pay its miners."""
-    from neurons.cli import demo
-
-    raise typer.Exit(demo.command(out, windows, seed, data, miners, policy, as_json))
-
-
-@app.command("localnet")
-def _localnet(
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="A new or empty folder for it.  [default: the next runs/localnet-N]"
-        ),
-    ] = None,
-    windows: Windows = 12,
-    seed: Annotated[int, typer.Option(metavar="S", help="Gives the wallets and the first model.")] = 0,
-    data: Text = None,
-    miners: Field = "honest=3",
-    validators: Annotated[int, typer.Option(metavar="N", min=1, max=16, help="The first is the owner.")] = 1,
-    policy: PolicyName = "hardened",
-    block_time: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", min=0.25, max=12, help="[default: by the count of nodes and cores]"),
-    ] = None,
-    kill: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME@WINDOW,...",
-            show_default=False,
-            help="Kill and restart these mid-window, as in miner@0,validator@1,minio@2.",
-        ),
-    ] = "",
-    install: Annotated[
-        bool, typer.Option("--install", help="First download MinIO and the chain's metadata, if missing.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
-    """Run a subnet of real processes here, on the real SDK and a real S3 server."""
-    from neurons.cli import localnet
-
-    plan = localnet.Request(windows, seed, data, miners, validators, policy, block_time, kill)
-    raise typer.Exit(localnet.command(plan, out, install, as_json))
-
-
-@app.command("arena")
-def _arena(
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep the records in this new or empty folder.")
-    ] = None,
-    windows: Annotated[
-        int, typer.Option(metavar="N", min=2, max=100_000, help="Pay counts over the second half of them.")
-    ] = 24,
-    seed: Annotated[int, typer.Option(metavar="S", help="The same seed gives the same game.")] = 0,
-    data: Text = None,
-    miners: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME=COUNT,...", help="The field; see --list.  [default: 5 honest, and 1 of each]"
-        ),
-    ] = None,
-    policy: PolicyName = "hardened",
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A parameter of the policy.")
-    ] = None,
-    files: Annotated[
-        list[Path] | None,
-        typer.Option(
-            "--strategies", metavar="FILE", help="A Python file with strategies of your own. It is run."
-        ),
-    ] = None,
-    show_list: Annotated[bool, typer.Option("--list", help="Only list the strategies.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Play cheats against the real validator, and see what each earns for its compute."""
-    from neurons.cli import arena
-
-    request = arena.Request(
-        windows=windows,
-        seed=seed,
-        data=data,
-        miners=miners,
-        policy=policy,
-        settings=settings or [],
-        files=files or [],
-    )
-    raise typer.Exit(arena.command(request, out, show_list, as_json))
-
-
-app.add_typer(auditing.app)
-app.add_typer(reporting.app)
-app.add_typer(using.app)
-app.add_typer(operate.app)
-app.add_typer(own.app, name="run")
-app.add_typer(corpus.app, name="data")
+def _root(_: Annotated[bool, VERSION] = False) -> None:
+    pass
 
 
 def main() -> None:

@@ -2,13 +2,18 @@
 
 import json
 from dataclasses import replace
+from typing import Annotated, Any
 
-from neurons.cli import terminal, voters_view
+import typer
+
+from neurons.cli import options, terminal, voters_view
+from neurons.cli.options import option
+from neurons.cli.terminal import say
+from neurons.common.config_files import assignments
 from neurons.common.errors import Outage, UserError
 from neurons.consensus.history import HistoryReader
 from neurons.consensus.tally import Ballot
-from neurons.owner import sizing, voters
-from neurons.owner.amend import Request, amended, checkpoint_at, handover
+from neurons.owner import voters
 from neurons.owner.backups import Backups
 from neurons.protocol.amendments import Amendment, Amendments, differences
 from neurons.protocol.run import Run
@@ -17,16 +22,66 @@ from neurons.runtime.context import NodeContext
 from neurons.runtime.settings import Settings
 
 
+@options.with_settings(options.CHAIN | options.WALLET | options.BUCKET | options.RUN | options.OWNER_STATE)
 def command(
     settings: Settings,
-    request: Request,
-    named_voters: list[str] | None,
-    back_to: int | None,
-    dry_run: bool,
-    as_json: bool,
+    window: Annotated[
+        int | None, option("--window N", "The first window under it.  [default: the next but one]")
+    ] = None,
+    policy: Annotated[str | None, option("--policy P", "hardened or paper, with its defaults.")] = None,
+    changes: options.PolicyChanges = None,
+    burn: Annotated[float | None, option("--burn SHARE", "Of the pay, from 0 to 1.")] = None,
+    inner_steps: Annotated[int | None, option("--inner-steps N", "H, a miner's steps in a window.")] = None,
+    k: Annotated[int | None, option("--k N", "Values sent of every 4,096.")] = None,
+    train_blocks: Annotated[int | None, option("--train-blocks N", "The train phase's length.")] = None,
+    upload_blocks: Annotated[int | None, option("--upload-blocks N", "The upload phase's length.")] = None,
+    propose_blocks: Annotated[int | None, option("--propose-blocks N", "The propose phase's length.")] = None,
+    vote_blocks: Annotated[int | None, option("--vote-blocks N", "The vote phase's length.")] = None,
+    margin_blocks: Annotated[
+        int | None, option("--margin-blocks N", "How long before the commit deadline a miner stops training.")
+    ] = None,
+    link_mbps: Annotated[
+        float | None, option("--link-mbps N", "Size the last three phases anew, for this link.")
+    ] = None,
+    hotkeys: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--voters",
+            metavar="HOTKEY[=WEIGHT] ...",
+            help="All who vote from then on; or `stake`, for the permit holders by their stake now.",
+        ),
+    ] = None,
+    # An option takes one value, so the hotkeys after the first arrive as arguments.
+    more_hotkeys: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    back_to: Annotated[
+        int | None, option("--back-to STEP", "Go back to the checkpoint of this step.", min=0)
+    ] = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
 ) -> None:
-    """The voters and the checkpoint are added to the request here, since they need the chain."""
-    console = terminal.console(as_json)
+    """Change the policy, burn, window lengths, H, k or the voters, or go back to a checkpoint.
+
+    The standings carry over, and so does the model unless it goes back.
+    """
+    if more_hotkeys and not hotkeys:
+        raise typer.BadParameter(f"{more_hotkeys[0]!r:.60} follows no option that takes it")
+    from neurons.owner import sizing
+    from neurons.owner.amend import Request, amended, checkpoint_at, handover
+
+    request = Request(
+        window=window,
+        policy=policy,
+        parameters=assignments(changes or []),
+        terms=_given(burn=burn, inner_steps=inner_steps, k=k),
+        phases=_given(
+            train_blocks=train_blocks,
+            upload_blocks=upload_blocks,
+            propose_blocks=propose_blocks,
+            vote_blocks=vote_blocks,
+            margin_blocks=margin_blocks,
+        ),
+        link_mbps=link_mbps,
+    )
     with NodeContext(settings) as context:
         checks.require_owner(context)
         run, chain = context.run, context.chain
@@ -34,10 +89,10 @@ def command(
         if not context.bucket.sizes(run.paths.manifest):
             raise UserError(f"run {run.paths.run} is not in this bucket; give the one that `run create` used")
         backups = Backups(context.finder, context.bucket, context.folder)
-        held = _whole_list(run, backups)
+        held = _amendments_so_far(run, backups)
         notes = []
-        if named_voters is not None:
-            chosen = voters.choose(named_voters, "--voters", context.graph)
+        if hotkeys:
+            chosen = voters.choose([*hotkeys, *(more_hotkeys or ())], "--voters", context.graph)
             request = replace(request, voters=chosen)
             notes += voters_view.describe(chosen, context.hotkey)
             notes += voters_view.describe_non_voters(voters_view.non_voters(chosen, chain))
@@ -54,44 +109,44 @@ def command(
                 f"The old voters have stopped at step {head.applied}. The amendment names that model, "
                 "so that they can sign no other."
             )
-        room = sizing.ChainLimits.on(chain, chain.commitment_budget_bytes())
-        result = amended(run, request, context.key, chain.head(), room)
+        limits = sizing.ChainLimits.on(chain, chain.commitment_budget_bytes())
+        result = amended(run, request, context.key, chain.head(), limits)
         assert result.amendments
         if not dry_run:
             backups.keep(run.paths.manifest, run.signed.data)
-            backups.keep(run.paths.amendments, held)  # so that a bad --state-dir stops us before the write
+            backups.keep(run.paths.amendments, held)  # A bad --state-dir stops us here, before the write.
             context.bucket.write(run.paths.amendments, result.amendments.data)
             backups.keep(run.paths.amendments, result.amendments.data)
     change = result.manifests.changes[-1]
-    for line in differences(Amendment.restating(run.at(change.window).manifest, change.window), change):
-        console.print(line, soft_wrap=True)
-    for withdrawn in (other for other in run.manifests.effective if other.window > change.window):
-        console.print(f"This withdraws the amendment that was due in window {withdrawn.window}.")
+    block = result.manifests.window(change.window).open
+    console = terminal.console(as_json)
+    say(console, *differences(Amendment.restating(run.at(change.window).manifest, change.window), change))
+    for other in run.manifests.effective:
+        if other.window > change.window:
+            say(console, f"This withdraws the amendment that was due in window {other.window}.")
     if notes:
-        console.print("\n".join(["", *notes]), soft_wrap=True, markup=False)
-    block, done = (
-        result.manifests.window(change.window).open,
-        "would hold" if dry_run else "is published, and holds",
-    )
-    console.print(
-        f"\nAmendment {result.revision} {done} from window {change.window}, at block {block:,}.",
-        soft_wrap=True,
-    )
+        say(console, "", *notes)
+    done = "would hold" if dry_run else "is published, and holds"
+    say(console, "", f"Amendment {result.revision} {done} from window {change.window}, at block {block:,}.")
     if as_json:
         summary = {"run": run.id, "revision": result.revision, "block": block, "published": not dry_run}
         print(json.dumps(summary | change.model_dump(mode="json")))
 
 
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def _history(context: NodeContext) -> HistoryReader:
-    """In the buckets in which nodes will look for it."""
+    """Read the run's history from the buckets in which nodes will look for it."""
     run, chain = context.run, context.chain
     ballot = Ballot.read(run, chain, chain.finalized())
     buckets = [*ballot.addresses.values(), run.address]
     return HistoryReader(run.at(ballot.window), context.finder.store, peers=buckets)
 
 
-def _whole_list(run: Run, backups: Backups) -> bytes:
-    """The run's amendments so far. Adding to a shorter list would silently undo the ones that it lacks."""
+def _amendments_so_far(run: Run, backups: Backups) -> bytes:
+    """The list must be whole, since adding to a shorter one would silently undo the ones that it lacks."""
     held = backups.in_bucket(run.paths.amendments, Amendments.MAX_BYTES + 1)
     if held is not None and held != (run.amendments.data if run.amendments else None):
         raise Outage("the bucket's address still serves an older list of amendments; try again in a minute")

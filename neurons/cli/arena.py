@@ -3,22 +3,23 @@
 import json
 import runpy
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
-from rich.progress import track
 from rich.text import Text
 
 from gauntlet.policies import LATEST, Policy
 from gauntlet.schema import Frozen, Share
-from neurons.cli import demo, folders, terminal
+from neurons.cli import demo, folders, options, terminal
+from neurons.cli.options import option
+from neurons.cli.terminal import say
 from neurons.common.config_files import assignments
 from neurons.common.errors import UserError
 from neurons.common.files import write_whole
+from neurons.common.sanitize import sanitize
 from neurons.corpus.text import read_corpus
 from neurons.owner.config import parse
 
@@ -26,8 +27,9 @@ if TYPE_CHECKING:
     from neurons.sandbox.arena import Arena
 
 DEFAULT_HONEST = 5
-# The demo's, and variations that would make the default game too long.
+# These are the demo's strategies, and variations that would make the default game too long.
 NOT_BY_DEFAULT = ("late", "stale", "lazy", "burst", "spliced_sequences", "fading", "no_momentum")
+# A cheat's row is marked if it earns more than both of these, where an honest miner earns 1.
 FAIR_PAY = 1.1  # for each unit of compute
 IDLE_PAY = 0.02
 RESULTS = "arena.json"
@@ -38,113 +40,106 @@ class Rule(Frozen):
     burn: Share
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    windows: int
-    seed: int
-    data: Path | None
-    miners: str | None
-    policy: str
-    settings: Sequence[str]
-    files: Sequence[Path]
-
-
-def command(request: Request, out: Path | None, show_list: bool, as_json: bool) -> int:
-    demo.require_policy(request.policy)
+def command(
+    out: Annotated[Path | None, option("--out DIR", "Keep the records in this new or empty folder.")] = None,
+    windows: Annotated[
+        int, option("--windows N", "Pay counts over the second half of them.", min=2, max=100_000)
+    ] = 24,
+    seed: Annotated[int, option("--seed S", "The same seed gives the same game.")] = 0,
+    data: demo.Data = None,
+    miners: Annotated[
+        str | None,
+        option("--miners NAME=COUNT,...", "The miners; see --list.  [default: 5 honest, and 1 of each]"),
+    ] = None,
+    policy: demo.PolicyName = "hardened",
+    changes: options.PolicyChanges = None,
+    files: Annotated[
+        list[Path] | None,
+        option("--strategies FILE", "A Python file with strategies of your own. It is run."),
+    ] = None,
+    only_list: Annotated[bool, option("--list", "Only list the strategies.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Play cheats against the real validator, and see what each earns for its compute."""
+    demo.require_policy(policy)
     if out is not None:
         folders.require_free(out)
     console = terminal.console(as_json)
-    with console.status("Loading torch and tokenizing"):
+    with console.status("Loading torch"):
         import torch
 
         from neurons.sandbox import arena
 
         torch.set_num_threads(min(torch.get_num_threads(), demo.MAX_THREADS))
-        known = _strategies(request.files)
-        if not show_list:
-            names = _field(request.miners, list(known))
-            rule = _rule(request, hotkeys=sum(arena.Seat(name).kind.hotkeys for name in names))
-            corpus = read_corpus(request.data, demo.MAX_CHARACTERS)
-            draft = arena.draft(corpus, names, request.windows, request.seed, rule.policy, rule.burn)
-    if show_list:
-        return _list(console, known, as_json)
+        known = _strategies(files or ())
+    if only_list:
+        _list(console, known, as_json)
+        return
+
+    names = _default_miners(known) if miners is None else demo.parse_miners(miners, list(known))
+    rule = _rule(policy, changes or (), hotkeys=sum(arena.Seat(name).kind.hotkeys for name in names))
+    with console.status("Tokenizing"):
+        corpus = read_corpus(data, demo.MAX_CHARACTERS)
+        draft = arena.draft(corpus, names, windows, seed, rule.policy, rule.burn)
     with ExitStack() as stack:
         folder = folders.claim(out or Path(stack.enter_context(tempfile.TemporaryDirectory())), "arena")
         stack.enter_context(folders.logging_to(folder, "arena"))
-        other = next(policy for name, policy in LATEST.items() if name != request.policy)
-        game = arena.Arena(folder, draft, names, request.seed, also=other if out else None)
-        summary = _play(console, game, terminal.sanitize(corpus.name))
-        if out:
-            write_whole(out / RESULTS, json.dumps(summary).encode())
-            console.print(
-                f"To try other rules on these records: {terminal.pasteable('replay', out)} --set KEY=VALUE",
-                soft_wrap=True,
-            )
+        other_policy = next(other for name, other in LATEST.items() if name != policy)
+        game = arena.Arena(folder, draft, names, seed, also=other_policy if out else None)
+        summary = _play(console, game, corpus.name)
+    if out:
+        write_whole(out / RESULTS, json.dumps(summary).encode())
+        say(
+            console,
+            f"To try other rules on these records: {terminal.pasteable('replay', out)} --set KEY=VALUE",
+        )
     if as_json:
         print(json.dumps(summary))
-    return 0
 
 
 def _strategies(files: Sequence[Path]) -> dict[str, str]:
-    """The built-in ones and the user's, each with its first line."""
-    import neurons.arena.strategies  # noqa: F401 (defining a strategy enters it)
+    """The built-in strategies and the user's, each with the first line of its docstring."""
     from neurons.arena.strategies import STRATEGIES
 
     for path in files:
         if not path.is_file():
             raise UserError(f"--strategies: {path} is not a file")
         before = dict(STRATEGIES)
-        runpy.run_path(str(path))  # a fault in it is the user's own bug, for which a traceback is the help
+        runpy.run_path(str(path))  # An error in it is the user's own bug, so they get the traceback.
         if before == STRATEGIES:
             raise UserError(f'{path} enters no strategy; write class Mine(Player, name="mine")')
-    # Honest ones first, so that they hold the first uids.
+    # The honest ones come first, so that they hold the first uids.
     names = sorted(STRATEGIES, key=lambda name: not name.startswith("honest"))
     return {name: (STRATEGIES[name].__doc__ or "").strip().partition("\n")[0] for name in names}
 
 
-def _field(text: str | None, known: list[str]) -> list[str]:
-    if text is not None:
-        return demo.parse_field(text, known)
+def _default_miners(known: Iterable[str]) -> list[str]:
     return ["honest"] * (DEFAULT_HONEST - 1) + [name for name in known if name not in NOT_BY_DEFAULT]
 
 
-def _rule(request: Request, hotkeys: int) -> Rule:
+def _rule(policy: str, changes: Sequence[str], hotkeys: int) -> Rule:
     """Unless told otherwise, the validator scores everyone, so that a short game measures each well."""
-    changes = assignments(request.settings)
-    burn, chosen = (
-        changes.pop("burn", 0.0),
-        {"name": request.policy, "version": LATEST[request.policy].version},
-    )
-    return parse(Rule, {"policy": chosen | {"scored": hotkeys} | changes, "burn": burn}, "--set")
+    parameters = {"name": policy, "version": LATEST[policy].version, "scored": hotkeys} | assignments(changes)
+    burn = parameters.pop("burn", 0.0)
+    return parse(Rule, {"policy": parameters, "burn": burn}, "--set")
 
 
-def _list(console: Console, known: dict[str, str], as_json: bool) -> int:
+def _list(console: Console, known: dict[str, str], as_json: bool) -> None:
     table = terminal.table("strategy", "what it does", numbers=())
     for name, line in known.items():
-        table.add_row(terminal.sanitize(name), terminal.sanitize(line))
+        table.add_row(sanitize(name), sanitize(line))
     console.print(table)
     if as_json:
         print(json.dumps({"strategies": known}))
-    return 0
 
 
 def _play(console: Console, arena: "Arena", corpus: str) -> dict[str, Any]:
-    policy, game = arena.run.manifest.policy, arena.game
-    console.print(
-        f"{len(arena.seats)} miners play {game.windows} windows under {policy.name} v{policy.version}, "
-        f"on {corpus}.",
-        soft_wrap=True,
-    )
-    playing = track(
-        arena.play(),
-        "Playing",
-        game.windows,
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
+    policy = arena.run.manifest.policy
+    game = arena.game
+    rule = f"{policy.name} v{policy.version}"
+    say(console, f"{len(arena.seats)} miners play {game.windows} windows under {rule}, on {corpus}.")
     losses = []
-    for record in playing:
+    for record in terminal.track(console, arena.play(), "Playing", game.windows):
         losses.append(record.loss)
         if not console.is_terminal:
             console.print(f"window {record.window + 1}/{game.windows}  loss {record.loss:.3f}")
@@ -172,7 +167,7 @@ def _show(console: Console, miners: Sequence[dict[str, Any]], counted: int) -> N
         compute, pay = miner["compute"], miner["pay"]
         beats = not miner["strategy"].startswith("honest") and pay > max(FAIR_PAY * compute, IDLE_PAY)
         table.add_row(
-            terminal.sanitize(miner["strategy"]),
+            sanitize(miner["strategy"]),
             f"{compute:.2f}",
             f"{pay:.2f}",
             Text(f"{pay / compute:.2f}" if compute else "-", "bold red" if beats else ""),

@@ -1,16 +1,19 @@
-"""`gauntlet demo`: check the options, run the demo, and report."""
+"""`gauntlet demo`, and the options that `localnet` and `arena` share with it."""
 
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from rich.console import Console
 
 from gauntlet.policies import LATEST
 from neurons import report
-from neurons.cli import demo_view, folders, terminal
+from neurons.cli import demo_view, folders, options, terminal
+from neurons.cli.options import option
+from neurons.cli.terminal import say
 from neurons.common.errors import Outage, UserError
 from neurons.corpus.text import Corpus, read_corpus
 
@@ -21,15 +24,30 @@ STRATEGY_NAMES = ("honest", "noise", "copier", "late", "stale", "lazy")
 MAX_MINERS = 254  # a subnet's 256 uids, less the owner and the validator
 MAX_CHARACTERS = 8_000_000  # more than the demo can train on
 MAX_THREADS = 4  # its model is too small for more
-RUNS = folders.RUNS
-REPORT = "report.html"
-LOG = "demo.log"
+DEFAULT_MINERS = "honest=4,noise=1,copier=1,late=1,stale=1,lazy=1"
+
+Windows = Annotated[int, option("--windows N", "How many windows to run.", min=1, max=100_000)]
+Data = Annotated[
+    Path | None, option("--data PATH", "A text file, or a folder of them.  [default: Python's own library]")
+]
+Miners = Annotated[str, option("--miners NAME=COUNT,...", f"The miners, from: {', '.join(STRATEGY_NAMES)}.")]
+PolicyName = Annotated[str, option("--policy P", "The pay rule: hardened or paper.", parser=str.lower)]
 
 
 def command(
-    out: Path | None, windows: int, seed: int, data: Path | None, miners: str, policy: str, as_json: bool
-) -> int:
-    strategies = parse_field(miners)
+    out: Annotated[
+        Path | None,
+        option("--out DIR", "A new or empty folder for the run.  [default: the next runs/demo-N]"),
+    ] = None,
+    windows: Windows = 30,
+    seed: Annotated[int, option("--seed S", "The same seed gives the same losses and pay.")] = 0,
+    data: Data = None,
+    miners: Miners = DEFAULT_MINERS,
+    policy: PolicyName = "hardened",
+    as_json: options.Json = False,
+) -> None:
+    """Run a whole subnet here: train a model and pay its miners."""
+    strategies = parse_miners(miners)
     require_policy(policy)
     if out is not None:
         folders.require_free(out)
@@ -37,7 +55,7 @@ def command(
 
     console = terminal.console(as_json)
     with console.status("Loading torch and tokenizing"):
-        import torch  # only now, so that a bad option is refused at once
+        import torch
 
         from neurons.sandbox.demo import Demo, draft
 
@@ -47,14 +65,16 @@ def command(
     out = folders.claim(out, "demo")
     with folders.logging_to(out, "demo"):
         try:
-            return _play(console, Demo(out, drafted, strategies, seed), corpus, out, as_json)
+            summary = _play(console, Demo(out, drafted, strategies, seed), corpus, out)
         except Outage as error:
-            raise Outage(f"{error}; {out / LOG} has the cause") from error
+            raise Outage(f"{error}; {out / 'demo.log'} has the cause") from error
         except KeyboardInterrupt:
-            console.print(
-                f"Stopped. To see the pay so far: {terminal.pasteable('replay', out)}", soft_wrap=True
-            )
-            return 130
+            say(console, f"Stopped. To see the pay so far: {terminal.pasteable('replay', out)}")
+            raise typer.Exit(130) from None
+    if as_json:
+        print(json.dumps(summary))
+    if not summary["in_sync"]:
+        raise typer.Exit(1)
 
 
 def require_policy(policy: str) -> None:
@@ -62,7 +82,7 @@ def require_policy(policy: str) -> None:
         raise UserError(f"--policy is {policy!r}; choose {' or '.join(LATEST)}")
 
 
-def parse_field(text: str, names: Sequence[str] = STRATEGY_NAMES) -> list[str]:
+def parse_miners(text: str, names: Sequence[str] = STRATEGY_NAMES) -> list[str]:
     """'honest=2,noise' is two honest miners and one that sends noise."""
     strategies: list[str] = []
     for part in filter(str.strip, text.split(",")):
@@ -81,15 +101,12 @@ def parse_field(text: str, names: Sequence[str] = STRATEGY_NAMES) -> list[str]:
     return strategies
 
 
-def _play(console: Console, demo: "Demo", corpus: Corpus, out: Path, as_json: bool) -> int:
+def _play(console: Console, demo: "Demo", corpus: Corpus, out: Path) -> dict[str, object]:
     demo_view.introduce(console, demo, corpus)
     losses = [*demo_view.watch(console, demo), demo.validator.evaluator.held_out_loss()]
     hashes = demo.honest_hashes()
     demo_view.conclude(console, demo, losses, hashes)
-    page = report.write(str(out), out / REPORT, demo.strategies)
-    console.print(f"Report         {terminal.sanitize(str(page))}", soft_wrap=True)
+    page = report.write(str(out), out / "report.html", demo.strategies)
+    say(console, f"Report         {page}")
     demo_view.point_to_replay(console, out)
-    summary = demo_view.summary(demo, losses, hashes, out) | {"report": str(page)}
-    if as_json:
-        print(json.dumps(summary))
-    return 0 if summary["in_sync"] else 1
+    return demo_view.summary(demo, losses, hashes, out) | {"report": str(page)}

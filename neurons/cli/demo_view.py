@@ -9,6 +9,8 @@ from rich.live import Live
 from rich.text import Text
 
 from neurons.cli import terminal
+from neurons.cli.replay_view import pay_table
+from neurons.cli.terminal import say
 from neurons.corpus.text import Corpus
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
@@ -18,7 +20,9 @@ BAR_WIDTH = 24
 WAITING = "Training the first window. The first run also compiles the kernels."
 
 
-class Show(Protocol):
+class RunningSubnet(Protocol):
+    """The demo or a local network."""
+
     accounts: Accounts
     windows: int
     tempo_blocks: int
@@ -29,27 +33,31 @@ class Show(Protocol):
     def parameters(self) -> int: ...
     @property
     def strategies(self) -> Mapping[str, str]:
-        """By the miners' hotkeys."""
+        """Each miner's strategy, by its hotkey."""
 
     def play(self) -> Iterator[Record]: ...
 
 
-def introduce(console: Console, demo: Show, corpus: Corpus) -> None:
+def introduce(console: Console, demo: RunningSubnet, corpus: Corpus) -> None:
     manifest = demo.run.manifest
     tokens = manifest.data.sequences * manifest.data.sequence_length
-    lines = [
+    source = f"the start of {corpus.name}" if corpus.cut else corpus.name
+    say(
+        console,
         f"Model   a Llama of {demo.parameters:,} parameters",
-        f"Data    {tokens:,} tokens from {'the start of ' * corpus.cut}{terminal.sanitize(corpus.name)}",
+        f"Data    {tokens:,} tokens from {source}",
+    )
+    if skipped := corpus.skipped:
+        say(console, f"        skipped files that are not text: {len(skipped)}, such as {skipped[0].name}")
+    say(
+        console,
         f"Subnet  miners: {len(demo.strategies)}, places in the gather set: {manifest.outer.gathered}, "
         f"policy: {manifest.policy.name}",
-    ]
-    if corpus.skipped:
-        example = terminal.sanitize(corpus.skipped[0].name)
-        lines.insert(2, f"        skipped files that are not text: {len(corpus.skipped)}, such as {example}")
-    console.print("\n".join(lines), end="\n\n", soft_wrap=True)
+        "",
+    )
 
 
-def watch(console: Console, demo: Show, waiting: str = WAITING) -> list[float]:
+def watch(console: Console, demo: RunningSubnet, waiting: str = WAITING) -> list[float]:
     """Play the demo. Returns the held-out loss at the start of each window."""
     losses = []
     with Live(Text(waiting), console=console, auto_refresh=False, transient=True) as live:
@@ -58,19 +66,14 @@ def watch(console: Console, demo: Show, waiting: str = WAITING) -> list[float]:
             if console.is_interactive:
                 live.update(_board(demo, record, losses[0]), refresh=True)
             else:
-                pay = (
-                    f"{name} {record.weights.get(hotkey, 0):.0%}" for hotkey, name in demo.strategies.items()
-                )
-                console.print(
-                    f"{_progress(demo, record)}  loss {record.loss:.3f}  pay: {', '.join(pay)}",
-                    soft_wrap=True,
-                )
+                pay = [f"{name} {record.weights.get(key, 0):.0%}" for key, name in demo.strategies.items()]
+                say(console, f"{_progress(demo, record)}  loss {record.loss:.3f}  pay: {', '.join(pay)}")
     return losses
 
 
-def conclude(console: Console, demo: Show, losses: Sequence[float], hashes: Sequence[str]) -> None:
+def conclude(console: Console, demo: RunningSubnet, losses: Sequence[float], hashes: Sequence[str]) -> None:
     accounts = demo.accounts
-    terminal.show(console, terminal.pay_table(accounts, demo.strategies))
+    terminal.show(console, pay_table(accounts, demo.strategies))
     console.print(f"\nHeld-out loss  {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end")
     if len(set(hashes)) == 1:
         console.print(f"Model hash     {hashes[0][:16]} on every honest node ({len(hashes)})")
@@ -79,7 +82,8 @@ def conclude(console: Console, demo: Show, losses: Sequence[float], hashes: Sequ
             f"Model hash     the honest nodes hold {len(set(hashes))} different ones", style="bold red"
         )
     if accounts.updates:
-        sent, dense = accounts.update_bytes / accounts.updates, 4 * demo.parameters
+        sent = accounts.update_bytes / accounts.updates
+        dense = 4 * demo.parameters
         console.print(
             f"Bytes sent     {sent / 1000:,.1f} kB a payload, against {dense / 1000:,.0f} kB dense in fp32 "
             f"({sent / dense:.1%})"
@@ -91,7 +95,9 @@ def point_to_replay(console: Console, out: Path) -> None:
     console.print(f"\nNext, check every payout from the signed records:\n  {command}", soft_wrap=True)
 
 
-def summary(demo: Show, losses: Sequence[float], hashes: Sequence[str], out: Path) -> dict[str, object]:
+def summary(
+    demo: RunningSubnet, losses: Sequence[float], hashes: Sequence[str], out: Path
+) -> dict[str, object]:
     accounts = demo.accounts
     return {
         "loss_start": losses[0],
@@ -108,13 +114,13 @@ def summary(demo: Show, losses: Sequence[float], hashes: Sequence[str], out: Pat
     }
 
 
-def _progress(demo: Show, record: Record) -> str:
-    terms = demo.run.manifests
-    epoch = terms.window(record.window).close // demo.tempo_blocks - terms.window(0).open // demo.tempo_blocks
+def _progress(demo: RunningSubnet, record: Record) -> str:
+    window = demo.run.manifests.window
+    epoch = window(record.window).close // demo.tempo_blocks - window(0).open // demo.tempo_blocks
     return f"window {record.window + 1:>{len(str(demo.windows))}}/{demo.windows}  epoch {epoch + 1}"
 
 
-def _board(demo: Show, record: Record, first_loss: float) -> Group:
+def _board(demo: RunningSubnet, record: Record, first_loss: float) -> Group:
     gathered = gathered_in(record)
     columns = "uid", "strategy", "verdict", "gathered", "incentive", "pay now", "so far", ""
     board = terminal.table(*columns, numbers=("uid", "incentive", "pay now", "so far"))

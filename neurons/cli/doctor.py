@@ -3,12 +3,16 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from typing import Annotated
 
+import typer
 from rich.console import Console
 from rich.text import Text
 
-from neurons.cli import terminal
+from neurons.cli import options, terminal
+from neurons.cli.options import option
 from neurons.common.errors import Caution, Outage, UserError
+from neurons.common.sanitize import sanitize
 from neurons.runtime import checks, logs
 from neurons.runtime.context import NodeContext
 from neurons.runtime.settings import Settings
@@ -24,31 +28,43 @@ class Finding:
     message: str
 
 
-def command(settings: Settings, role: str | None, quick: bool, as_json: bool) -> int:
+@options.with_settings(options.NODE)
+def command(
+    settings: Settings,
+    role: Annotated[
+        str | None,
+        option("--role NAME", "miner or validator.  [default: validator for the owner, else miner]"),
+    ] = None,
+    quick: Annotated[bool, option("--quick", "Do not time the device or the link.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Check that this wallet, bucket and machine can take part. Exits 1 if a check fails."""
     if role not in (None, *ROLES):
         raise UserError(f"--role is {role!r}; choose {' or '.join(ROLES)}")
-    console, findings = terminal.console(as_json), dict[str, Finding]()
+    console = terminal.console(as_json)
+    findings: dict[str, Finding] = {}
     with NodeContext(settings) as context:
-        context.require_subnet()  # without one it is bad usage, not a failed check
+        context.require_subnet()  # Naming no subnet is bad usage, not a failed check.
         for check in _checks(settings, quick):
             if role is None and "registration" in findings:
                 owns = (
                     findings["registration"].result == "ok" and context.hotkey == context.graph.owner_hotkey
                 )
                 role = "validator" if owns else "miner"
-            findings[check.name] = _examine(check, context, role or "miner", findings)
+            findings[check.name] = _run_check(check, context, role or "miner", findings)
             _show(console, findings[check.name])
     failed = [finding.name for finding in findings.values() if finding.result == "fail"]
     console.print(f"\nNot ready as a {role}: {', '.join(failed)}." if failed else f"\nReady as a {role}.")
     if as_json:
         print(json.dumps({"ok": not failed, "role": role, "checks": [asdict(f) for f in findings.values()]}))
-    return 1 if failed else 0
+    if failed:
+        raise typer.Exit(1)
 
 
 def _checks(settings: Settings, quick: bool) -> Iterator[checks.Check]:
     yield from checks.QUICK
 
-    import torch  # only now, so that the first lines come at once
+    import torch  # It is imported this late so that the first lines come at once.
 
     from neurons.runtime import machine
 
@@ -60,7 +76,7 @@ def _checks(settings: Settings, quick: bool) -> Iterator[checks.Check]:
         yield from machine.SLOW
 
 
-def _examine(check: checks.Check, context: NodeContext, role: str, earlier: dict[str, Finding]) -> Finding:
+def _run_check(check: checks.Check, context: NodeContext, role: str, earlier: dict[str, Finding]) -> Finding:
     if lacking := [name for name in check.needs if earlier[name].result in ("fail", "skip")]:
         return Finding(check.name, "skip", f"needs: {lacking[0]}")
     try:
@@ -73,8 +89,6 @@ def _examine(check: checks.Check, context: NodeContext, role: str, earlier: dict
 
 
 def _show(console: Console, finding: Finding) -> None:
-    """One line, left to the terminal to wrap, so that a command in it can be pasted."""
+    """The terminal wraps the line, so that a command in it can be pasted."""
     result = f"{finding.result:<4}", STYLES[finding.result]
-    console.print(
-        Text.assemble(result, f"  {finding.name:<13}  {terminal.sanitize(finding.message)}"), soft_wrap=True
-    )
+    console.print(Text.assemble(result, f"  {finding.name:<13}  {sanitize(finding.message)}"), soft_wrap=True)

@@ -5,8 +5,13 @@ import os
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
-from neurons.cli import terminal
+import typer
+
+from neurons.cli import options, terminal
+from neurons.cli.options import option
+from neurons.cli.terminal import say, warn
 from neurons.common.errors import UserError
 from neurons.records.choice import Choice, RecordQuery, choose, default_target
 from neurons.records.sources import is_address
@@ -19,41 +24,51 @@ SPOOL_BYTES = 2**20
 
 
 def command(
-    who: str,
-    target: str | None,
-    last: int,
-    run: str | None,
-    validator: str | None,
-    local_buckets: bool,
-    as_json: bool,
-) -> int:
+    who: Annotated[str, typer.Argument(metavar="HOTKEY|UID", help="The miner. A hotkey's start will do.")],
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[DIR]",
+            help=f"{options.RECORDS_HELP}  [default: the newest in runs/, or the state folder]",
+        ),
+    ] = None,
+    last: Annotated[int, option("--last N", "List this many windows; 0 lists all.", min=0)] = 50,
+    run: options.RunId = None,
+    validator: options.Validator = None,
+    local_buckets: options.LocalBuckets = False,
+    as_json: options.Json = False,
+) -> None:
+    """Tell a miner what it was paid, and what holds its pay back.
+
+    Exits 1 if the records do not hold up, and then tells only of the windows before the fault.
+    """
     console = terminal.console(as_json)
     who, target = _in_order(who, target)
     if target is None:
         target, reason = default_target(Path(os.environ.get("GAUNTLET_STATE_DIR") or Settings.state_dir))
-        console.print(f"Reading {terminal.sanitize(target)}, {reason}", soft_wrap=True)
+        say(console, f"Reading {target}, {reason}")
     with tempfile.SpooledTemporaryFile(SPOOL_BYTES, "w+", encoding="utf-8") as spool:
         history = History(who, spool)
         with console.status("Checking the records"):
             choice = _read(history, RecordQuery(target, run, validator, local_buckets))
-        for line in choice.describe() if choice else ():
-            console.print(terminal.sanitize(line), soft_wrap=True)
+        if choice:
+            say(console, *choice.describe())
         for text, style in text_view.styled_lines(history, last):
-            console.print(terminal.sanitize(text), style=style, soft_wrap=True)
+            say(console, text, style=style)
         if history.mismatch:
-            message = f"Mismatch: {history.mismatch}. Only the windows before that are told of."
-            terminal.console(as_json=True).print(terminal.sanitize(message), style="bold red", soft_wrap=True)
+            warn(f"Mismatch: {history.mismatch}. Only the windows before that are told of.", "bold red")
         if as_json:
             _print_json(history, choice, last)
-    return 1 if history.mismatch else 0
+    if history.mismatch:
+        raise typer.Exit(1)
 
 
 def _in_order(who: str, target: str | None) -> tuple[str, str | None]:
-    """The miner and the folder, whichever came first."""
+    """Return the miner and then the folder, in whichever order they were typed."""
     if target is not None and not _is_place(target) and HOTKEY.fullmatch(target):
         swapped = _is_place(who) or not HOTKEY.fullmatch(who)
         who, target = (target, who) if swapped else (who, target)
-    # Not echoed, since it may be an address with a key.
+    # The message does not quote it, since it may be an address with a key.
     if not HOTKEY.fullmatch(who):
         raise UserError(
             "name the miner by its uid, its hotkey or the start of that: explain HOTKEY|UID [DIR]"
@@ -104,9 +119,9 @@ def _print_json(history: History, choice: Choice | None, last: int) -> None:
         "run": choice and choice.records.verifier.run,
         "validator": choice and choice.records.verifier.validator,
     }
-    # Through a console, which exits as the other commands do when its reader goes away.
+    # A console exits as the other commands do when its reader goes away.
     out = terminal.console(as_json=False)
     out.out(json.dumps(summary).removesuffix("}") + ', "windows": [', end="")
     for number, line in enumerate(history.last(last)):
-        out.out(", " * (number > 0) + json.dumps(line), end="")
+        out.out(", " if number else "", json.dumps(line), sep="", end="")
     out.out("]}")

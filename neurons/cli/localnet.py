@@ -2,15 +2,17 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+import typer
 from loguru import logger
 from rich.console import Console
 
-from neurons.cli import demo, demo_view, folders, terminal
+from neurons.cli import demo, demo_view, folders, options, terminal
+from neurons.cli.options import option
+from neurons.cli.terminal import say
 from neurons.common import signals
 from neurons.common.errors import UserError
 from neurons.corpus.text import Corpus, read_corpus
@@ -23,27 +25,40 @@ if TYPE_CHECKING:
 MAX_MINERS = 32  # each is a process with torch in it
 
 
-@dataclass(frozen=True)
-class Request:
-    windows: int
-    seed: int
-    data: Path | None
-    miners: str
-    validators: int
-    policy: str
-    block_time_s: float | None
-    kill: str = ""
-
-
-def command(request: Request, out: Path | None, install: bool, as_json: bool) -> int:
-    strategies = demo.parse_field(request.miners)
+def command(
+    out: Annotated[
+        Path | None, option("--out DIR", "A new or empty folder for it.  [default: the next runs/localnet-N]")
+    ] = None,
+    windows: demo.Windows = 12,
+    seed: Annotated[int, option("--seed S", "Gives the wallets and the first model.")] = 0,
+    data: demo.Data = None,
+    miners: demo.Miners = "honest=3",
+    validators: Annotated[int, option("--validators N", "The first is the owner.", min=1, max=16)] = 1,
+    policy: demo.PolicyName = "hardened",
+    block_time: Annotated[
+        float | None,
+        option("--block-time SECONDS", "[default: by the count of nodes and cores]", min=0.25, max=12),
+    ] = None,
+    kill: Annotated[
+        str | None,
+        option(
+            "--kill NAME@WINDOW,...", "Kill and restart these mid-window, as in miner@0,validator@1,minio@2."
+        ),
+    ] = None,
+    install: Annotated[
+        bool, option("--install", "First download MinIO and the chain's metadata, if missing.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run a subnet of real processes here, on the real SDK and a real S3 server."""
+    strategies = demo.parse_miners(miners)
     if len(strategies) > MAX_MINERS:
         raise UserError(f"--miners has {len(strategies)} miners; give up to {MAX_MINERS}, or use the demo")
-    kills = kill_schedule.parse(request.kill, request.windows, request.validators, strategies)
-    demo.require_policy(request.policy)
+    kills = kill_schedule.parse(kill or "", windows, validators, strategies)
+    demo.require_policy(policy)
     if out is not None:
         folders.require_free(out)
-    corpus = read_corpus(request.data, demo.MAX_CHARACTERS)
+    corpus = read_corpus(data, demo.MAX_CHARACTERS)
     if install:
         tools.install()
     tools.minio_binary()
@@ -56,59 +71,60 @@ def command(request: Request, out: Path | None, install: bool, as_json: bool) ->
                 from neurons.sandbox.localnet.network import Localnet, Replaced, Shape, default_block_time_s
 
                 shape = Shape(
-                    windows=request.windows,
-                    seed=request.seed,
+                    windows=windows,
+                    seed=seed,
                     strategies=strategies,
-                    validators=request.validators,
-                    policy=request.policy,
-                    block_time_s=request.block_time_s
-                    or default_block_time_s(len(strategies) + request.validators),
+                    validators=validators,
+                    policy=policy,
+                    block_time_s=block_time or default_block_time_s(len(strategies) + validators),
                     kills=kills,
                 )
                 planned = shape.plan(corpus)
             out = folders.claim(out, "localnet")
-            say = partial(_say, console)
-            with folders.logging_to(out, "localnet"), Localnet(out, shape, planned, say) as net:
+            announce = partial(_announce, console)
+            with folders.logging_to(out, "localnet"), Localnet(out, shape, planned, announce) as net:
                 with suppress(Replaced):
-                    return _play(console, net, corpus, out, as_json)
+                    raise typer.Exit(_play(console, net, corpus, out, as_json))
                 console.print(
                     "The nodes are moving to your new run. `status` shows it, and Ctrl-C stops them."
                 )
                 net.idle()
     except signals.Stopped as stop:
         console.print("Stopped, with all that it started.")
-        return 128 + stop.signal
+        raise typer.Exit(128 + stop.signal) from None
 
 
-def _say(console: Console, line: str) -> None:
+def _announce(console: Console, line: str) -> None:
     logger.warning("{}", line)
-    console.print(line, style="yellow", soft_wrap=True)
+    say(console, line, style="yellow")
 
 
 def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json: bool) -> int:
+    """Run the network to its end, and return the exit code."""
     window_s = net.run.manifest.timing.window_blocks * net.shape.block_time_s
     guest = "--env-file", out / net.guest.env_file.name
-    lines = [
+    say(
+        console,
         f"Chain   {net.node.url}, subnet {net.chain.netuid}; a window takes {window_s:.0f} s",
         f"Buckets MinIO at {net.minio.endpoint}",
-        f"Logs    {terminal.sanitize(str(out / 'logs'))}",
-        f"Pids    {terminal.sanitize(str(out / net.pids.name))}; what you `kill -9` is restarted",
-    ]
-    console.print("\n".join(lines), soft_wrap=True)
+        f"Logs    {out / 'logs'}",
+        f"Pids    {out / net.pids.name}; what you `kill -9` is restarted",
+    )
     demo_view.introduce(console, net, corpus)
     console.print("To join with a miner of your own, or to look on, run in another terminal:")
     for name in "miner", "status":
-        console.print(f"  {terminal.pasteable(name, *guest)}", soft_wrap=True)
+        say(console, f"  {terminal.pasteable(name, *guest)}")
     console.print()
 
     losses = demo_view.watch(console, net, "Starting the nodes, and training the first window.")
     loss, hashes = net.finish()
     demo_view.conclude(console, net, [*losses, loss], hashes)
-    weights, findings = net.chain.weights(), net.audit()
-    _tell_of_records(console, net, findings)
+    weights = net.chain.weights()
+    findings = net.audit()
+    _show_records(console, net, findings)
     for validator, row in weights.items():
         shares = ", ".join(f"uid {uid} {share:.1%}" for uid, share in sorted(row.items()))
-        console.print(f"On chain       uid {validator} gives {shares}", soft_wrap=True)
+        say(console, f"On chain       uid {validator} gives {shares}")
     if not weights:
         console.print("On chain       no weights were set", style="bold red")
     demo_view.point_to_replay(console, out)
@@ -122,20 +138,21 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
     }
     if as_json:
         print(json.dumps(summary))
-    paid = weights or not net.accounts.windows  # only kills let a run get here with no record to pay by
+    # Kills can leave a run with no record at all, and then no weights are due.
+    paid = weights or not net.accounts.windows
     return 0 if summary["in_sync"] and paid and not findings.faults else 1
 
 
-def _tell_of_records(console: Console, net: "Localnet", findings: "Findings") -> None:
+def _show_records(console: Console, net: "Localnet", findings: "Findings") -> None:
     if net.restarts:
         restarts = ", ".join(f"{name} in window {window}" for name, window in net.restarts)
-        console.print(f"Restarted      {restarts} (counted from 0)", soft_wrap=True)
+        say(console, f"Restarted      {restarts} (counted from 0)")
     for validator, windows in findings.missed.items():
         if windows:
-            listed = f"window{'s' * (len(windows) > 1)} {', '.join(map(str, windows))}"
-            console.print(f"Missed         {validator} has no record of {listed}", soft_wrap=True)
+            listed = f"{'windows' if len(windows) > 1 else 'window'} {', '.join(map(str, windows))}"
+            say(console, f"Missed         {validator} has no record of {listed}")
     for fault in findings.faults:
-        console.print(f"Records        {terminal.sanitize(fault)}", style="bold red", soft_wrap=True)
+        say(console, f"Records        {fault}", style="bold red")
     if not findings.faults:
-        kept = f"; those from before a kill ({findings.held}) are unchanged" * bool(findings.held)
-        console.print(f"Records        all replay{kept}", soft_wrap=True)
+        kept = f"; those from before a kill ({findings.held}) are unchanged" if findings.held else ""
+        say(console, f"Records        all replay{kept}")

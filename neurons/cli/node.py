@@ -1,15 +1,12 @@
-"""`gauntlet miner` and `gauntlet validator`"""
+"""What `gauntlet miner` and `gauntlet validator` share: the checks at the start, and running the node."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import filelock
-from bittensor._transport.codec import is_valid_ss58_address
 from loguru import logger
 
-from gauntlet.policies import LATEST
 from neurons.common import signals
 from neurons.common.errors import Caution, Outage, UserError, exit_code
 from neurons.protocol.run import Run
@@ -19,29 +16,23 @@ from neurons.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from neurons.node.base import Node
+    from neurons.node.resources import NodeResources
     from neurons.training.factory import ModelFactory
 
+Build = Callable[[Run, "NodeResources"], "Node"]
 
-def command(settings: Settings, role: str, slices: str = "auto", strategy: str = "honest") -> None:
-    if not re.fullmatch("auto|[1-9][0-9]{0,5}", slices):
-        raise UserError(f"--slices is {slices!r}; give auto, or a whole number from 1")
-    if strategy != "honest" and not settings.local_buckets:
-        raise UserError("--strategy is only for local networks")
-    if settings.also_policy not in (None, *LATEST):
-        raise UserError(f"--also-policy is {settings.also_policy!r}; choose {' or '.join(LATEST)}")
-    if settings.standings_from and not is_valid_ss58_address(settings.standings_from):
-        raise UserError(
-            "--standings-from takes a validator's whole hotkey; `gauntlet status --json` lists them"
-        )
+
+def serve(settings: Settings, role: str, build: Build, one_process: bool = False) -> None:
+    """Run the node that `build` makes, and a new one for each new run, until a signal stops it."""
     logs.configure(settings, role)
     try:
         with signals.on_signals(), NodeContext(settings) as context:
-            if context.ranks.size > 1 and strategy != "honest":
+            if context.ranks.size > 1 and one_process:
                 raise UserError("--strategy is only for a node of one process")
             if context.ranks.rank:
                 _assist(context, role)
             else:
-                _serve(context, role, None if slices == "auto" else int(slices), strategy)
+                _lead(context, role, build)
     except signals.Stopped as stop:
         logger.info("Stopped by {}", stop)
     except (UserError, Outage) as error:
@@ -49,13 +40,13 @@ def command(settings: Settings, role: str, slices: str = "auto", strategy: str =
             raise
         logger.error("{}", error)
         raise SystemExit(exit_code(error)) from error
-    except Exception as error:  # a bug; its traceback too must pass the filter for secrets
+    except Exception as error:  # This is a bug. Its traceback too must pass the filter for secrets.
         logger.opt(exception=error).critical("Stopped by an error of our own; please report it")
         raise SystemExit(1) from error
 
 
 def _assist(context: NodeContext, role: str) -> None:
-    """A rank other than the first. It opens no wallet, chain or bucket."""
+    """Work as a rank other than the first, which opens no wallet, chain or bucket."""
     import torch
 
     from neurons.training.distributed.workshop import joined
@@ -76,13 +67,15 @@ def _factory(context: NodeContext, role: str) -> "AbstractContextManager[ModelFa
     return joined(context.device_config(role == "miner"))
 
 
-def _serve(context: NodeContext, role: str, slices: int | None, strategy: str) -> None:
+def _lead(context: NodeContext, role: str, build: Build) -> None:
+    """Work as the first rank, or the only one."""
     settings = context.settings
     context.require_subnet()
     cautions = _require(checks.QUICK, context, role)
 
-    import torch  # only now, so that what is wrong is told within seconds
+    import torch  # It is imported this late so that a failed check is reported within seconds.
 
+    from neurons.node.resources import NodeResources
     from neurons.runtime import machine
     from neurons.runtime.driver import Driver
     from neurons.runtime.warm_up import warm_up
@@ -92,21 +85,32 @@ def _serve(context: NodeContext, role: str, slices: int | None, strategy: str) -
     cautions += _require(machine.QUICK, context, role)
 
     first = context.run
+    device_config = context.device_config(trains=role == "miner")
 
-    def build(run: Run) -> "Node":
+    def start(run: Run) -> "Node":
         if run is not first:
             context.run = run
             _require([c for c in (*checks.QUICK, *machine.QUICK) if "manifest" in c.needs], context, role)
-        built = _build(context, role, slices, strategy, factory)
-        warm_up(built)
-        return built
+        resources = NodeResources(
+            key=context.key,
+            chain=context.chain,
+            store=context.bucket,
+            state_dir=context.folder,
+            factory=factory,
+            device_config=device_config,
+            micro_batch=context.micro_batch(run),
+            keep_windows=0 if settings.archive else settings.keep_windows,
+        )
+        node = build(run, resources)
+        warm_up(node)
+        return node
 
     with (
-        _alone(context),
+        _hotkey_lock(context),
         metrics.reporting(settings, role, context.hotkey),
         _factory(context, role) as factory,
     ):
-        device_config, uid = context.device_config(role == "miner"), context.graph.neurons[context.hotkey].uid
+        uid = context.graph.neurons[context.hotkey].uid
         logger.info(
             "{} {}, uid {} on subnet {}, {}", role.title(), context.hotkey, uid, context.netuid, device_config
         )
@@ -115,10 +119,11 @@ def _serve(context: NodeContext, role: str, slices: int | None, strategy: str) -
         for caution in cautions:
             logger.warning("{}", caution[0].upper() + caution[1:])
         with device_config.explaining_memory():
-            Driver(context.finder, build, settings.run).serve(first)
+            Driver(context.finder, start, settings.run).serve(first)
 
 
 def _require(wanted: Iterable[checks.Check], context: NodeContext, role: str) -> list[str]:
+    """Run the checks. A failure raises, and the cautions are returned."""
     cautions = []
     for check in wanted:
         try:
@@ -128,40 +133,8 @@ def _require(wanted: Iterable[checks.Check], context: NodeContext, role: str) ->
     return cautions
 
 
-def _build(
-    context: NodeContext, role: str, slices: int | None, strategy: str, factory: "ModelFactory"
-) -> "Node":
-    from neurons.miner import Miner
-    from neurons.node.resources import NodeResources
-    from neurons.validator import Validator
-
-    settings = context.settings
-    resources = NodeResources(
-        key=context.key,
-        chain=context.chain,
-        store=context.bucket,
-        state_dir=context.folder,
-        factory=factory,
-        device_config=context.device_config(trains=role == "miner"),
-        micro_batch=context.micro_batch(context.run),
-        keep_windows=0 if settings.archive else settings.keep_windows,
-    )
-    if role == "validator":
-        return Validator(
-            context.run, resources, LATEST.get(settings.also_policy or ""), settings.standings_from
-        )
-    if strategy == "honest":
-        return Miner(context.run, resources, slices)
-
-    from neurons.arena.strategies import STRATEGIES
-
-    if strategy not in STRATEGIES:
-        raise UserError(f"--strategy is {strategy!r}; choose from {', '.join(STRATEGIES)}")
-    return STRATEGIES[strategy](context.run, resources, slices)
-
-
 @contextmanager
-def _alone(context: NodeContext) -> Iterator[None]:
+def _hotkey_lock(context: NodeContext) -> Iterator[None]:
     """Two nodes with one hotkey would overwrite each other's commitment."""
     lock = filelock.FileLock(context.folder / f"{context.chain.block_hash(0)[:8]}-{context.netuid}.lock")
     try:

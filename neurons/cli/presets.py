@@ -2,15 +2,28 @@
 
 import json
 from dataclasses import asdict
+from typing import Annotated
 
+import typer
 from rich.console import Console
 
-from neurons.cli import terminal
+from neurons.cli import options, terminal
+from neurons.cli.options import option
 from neurons.common.errors import UserError
 from neurons.owner import config
 
 
-def command(name: str | None, as_json: bool, link_mbps: float | None = None) -> None:
+def command(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Print this one as a run.toml.")
+    ] = None,
+    link_mbps: Annotated[
+        float | None,
+        option("--link-mbps N", "Also project each one's bytes and share of time computing, on this link."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the presets, with what each asks of a machine."""
     if link_mbps is not None:
         config.link_speed(link_mbps)
     if name is not None:

@@ -4,13 +4,16 @@ import gc
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
-from rich.console import Console
+import typer
 
 from gauntlet.payout import Payout
-from neurons.cli import replay_json, replay_view, terminal
+from neurons.cli import options, replay_json, replay_view, terminal
+from neurons.cli.options import option
+from neurons.cli.terminal import say
 from neurons.common.errors import UserError
 from neurons.protocol.records import Record
 from neurons.records.sources import FolderReader, Source, find
@@ -23,69 +26,107 @@ from neurons.replay.replay import Plan, Replay, replay_source
 from neurons.replay.rules import rules
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    policy: str | None = None
-    settings: Sequence[str] = ()
-    recompute: bool = False
-    from_window: int = 0
-    to_window: int | None = None
-    csv: Path | None = None
-    csv_windows: Path | None = None
-    run: str | None = None
-    local_buckets: bool = False
-    data_from: Sequence[str] = ()
-    device: str | None = None
-    micro_batch: int | None = None
-    tolerance: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.to_window is not None and self.to_window < self.from_window:
-            raise UserError(f"--to-window {self.to_window} is before --from-window {self.from_window}")
-        for name in "data_from", "device", "micro_batch", "tolerance":
-            if not self.recompute and getattr(self, name) not in (None, ()):
-                raise UserError(f"--{name.replace('_', '-')} is for --recompute; add that, or leave it out")
-        if self.tolerance is not None and not 0 <= self.tolerance <= 1:
-            raise UserError(f"--tolerance is {self.tolerance}; choose 0 to 1, such as {TOLERANCE}")
-        if self.csv and self.csv_windows and self.csv.absolute() == self.csv_windows.absolute():
-            raise UserError("--csv and --csv-windows name one file; give each its own")
-
-
 class _Unsound(Exception):
-    """Ends an export without writing it."""
+    """Raised to discard the CSV files when the replay did not hold up."""
 
 
-def command(root: Path | str, as_json: bool, request: Request | None = None) -> int:
-    request, console = request or Request(), terminal.console(as_json)
-    plan = Plan(rules(request.policy, request.settings), Span(request.from_window, request.to_window))
-    sources = find(str(root), run=request.run, local_buckets=request.local_buckets)
-    if request.recompute:
-        plan = replace(plan, recompute=_recompute_options(request))
-    gc.freeze()  # else each full collection goes through all that was imported
-    results = _exporting(sources, plan, request)
+def command(
+    target: Annotated[
+        str, typer.Argument(metavar="DIR|ADDRESS", help="A demo's --out, or a validator's folder or bucket.")
+    ],
+    policy: Annotated[
+        str | None, option("--policy P", "Show the pay under hardened, paper or NAME@VERSION.")
+    ] = None,
+    changes: Annotated[
+        list[str] | None,
+        option("--set KEY=VALUE", "Change a policy's parameter, or burn. KEY=1,2,3 tries each."),
+    ] = None,
+    recompute: Annotated[
+        bool, option("--recompute", "Measure the losses again, from checkpoints and payloads.")
+    ] = False,
+    from_window: Annotated[int, option("--from-window N", "Sum and recompute from this window.", min=0)] = 0,
+    to_window: Annotated[int | None, option("--to-window N", "Up to and with this one.", min=0)] = None,
+    csv: Annotated[Path | None, option("--csv FILE", "Write a row for each miner.")] = None,
+    csv_windows: Annotated[
+        Path | None, option("--csv-windows FILE", "Write a row for each hotkey in each window.")
+    ] = None,
+    run: Annotated[str | None, option("--run ID", "This run, in a bucket or a folder.")] = None,
+    local_buckets: options.LocalBuckets = False,
+    data_from: Annotated[
+        list[str] | None,
+        option("--data-from DIR|ADDRESS", "To recompute: the owner's bucket, or another validator's."),
+    ] = None,
+    device: Annotated[str | None, option("--device NAME", "To recompute: auto, cpu, cuda or cuda:N.")] = None,
+    micro_batch: Annotated[
+        int | None, option("--micro-batch N", "To recompute: sequences in one pass.", min=1, max=2**20)
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        option("--tolerance X", f"To recompute: the relative difference allowed.  [default: {TOLERANCE}]"),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check a validator's records and work out the pay again, also under other rules.
+
+    Exits 1, and names the window, if a record is changed, missing or out of order, or if --recompute
+    finds a false measurement.
+    """
+    if to_window is not None and to_window < from_window:
+        raise UserError(f"--to-window {to_window} is before --from-window {from_window}")
+    extras = {
+        "--data-from": data_from,
+        "--device": device,
+        "--micro-batch": micro_batch,
+        "--tolerance": tolerance,
+    }
+    for flag, value in extras.items():
+        if value is not None and not recompute:
+            raise UserError(f"{flag} is for --recompute; add that, or leave it out")
+    if tolerance is not None and not 0 <= tolerance <= 1:
+        raise UserError(f"--tolerance is {tolerance}; choose 0 to 1, such as {TOLERANCE}")
+    if csv and csv_windows and csv.absolute() == csv_windows.absolute():
+        raise UserError("--csv and --csv-windows name one file; give each its own")
+
+    plan = Plan(rules(policy, changes or ()), Span(from_window, to_window))
+    sources = find(target, run=run, local_buckets=local_buckets)
+    if recompute:
+        how = RecomputeOptions(
+            data_from=data_from or (),
+            local_buckets=local_buckets,
+            device=device or "auto",
+            micro_batch=micro_batch,
+            tolerance=TOLERANCE if tolerance is None else tolerance,
+        )
+        plan = replace(plan, recompute=how)
+    gc.freeze()  # Otherwise each full collection goes through everything that was imported.
+    results = _replay_all(sources, plan, csv, csv_windows)
+
+    console = terminal.console(as_json)
     for result in results:
         replay_view.show(console, result)
     if as_json:
         print(json.dumps(replay_json.everything(results)))
-    _tell_of_exports(console, request, written=_sound(results))
+    for path in filter(None, (csv, csv_windows)):
+        say(console, f"Wrote {path}" if _sound(results) else f"Did not write {path}")
     if any(result.mismatch for result in results):
-        return 1
+        raise typer.Exit(1)
     if not _sound(results):
         raise UserError("no window could be recomputed, so no measurement was checked")
-    return 0
 
 
-def _exporting(sources: Sequence[Source], plan: Plan, request: Request) -> list[Replay]:
-    """The files are begun first, so that a wrong path shows before the work."""
+def _replay_all(
+    sources: Sequence[Source], plan: Plan, csv: Path | None, csv_windows: Path | None
+) -> list[Replay]:
+    """The CSV files are opened first, so that a wrong path shows before the work."""
     results: list[Replay] = []
     with suppress(_Unsound), ExitStack() as stack, replay_view.progress() as at_window:
-        totals, windows = (
-            stack.enter_context(csv_export.open_csv(path, columns(plan.rules))) if path else None
-            for path, columns in (
-                (request.csv, csv_export.total_columns),
-                (request.csv_windows, csv_export.window_columns),
+        totals = windows = None
+        if csv:
+            totals = stack.enter_context(csv_export.open_csv(csv, csv_export.total_columns(plan.rules)))
+        if csv_windows:
+            windows = stack.enter_context(
+                csv_export.open_csv(csv_windows, csv_export.window_columns(plan.rules))
             )
-        )
 
         def on_summed(record: Record, recorded: Payout, others: Sequence[Payout]) -> None:
             at_window(record.window)
@@ -108,7 +149,8 @@ def _copies(sources: Sequence[Source]) -> set[Source]:
     """A local network keeps each validator's records twice. Both are checked, but one is worked on."""
     if len(sources) == 1:
         return set()
-    seen, copies = set(), set[Source]()
+    seen = set()
+    copies = set()
     for source in sorted(
         sources, key=lambda s: not (isinstance(s, FolderReader) and (s.folder / "mirror").is_dir())
     ):
@@ -133,20 +175,3 @@ def _sound(results: Sequence[Replay]) -> bool:
     recomputed = [result.recomputed for result in results if result.recomputed]
     nothing = bool(recomputed) and not any(each.done for each in recomputed)
     return not nothing and not any(result.mismatch for result in results)
-
-
-def _tell_of_exports(console: Console, request: Request, written: bool) -> None:
-    for path in filter(None, (request.csv, request.csv_windows)):
-        console.print(
-            f"{'Wrote' if written else 'Did not write'} {terminal.sanitize(str(path))}", soft_wrap=True
-        )
-
-
-def _recompute_options(request: Request) -> RecomputeOptions:
-    return RecomputeOptions(
-        data_from=request.data_from,
-        local_buckets=request.local_buckets,
-        device=request.device or "auto",
-        micro_batch=request.micro_batch,
-        tolerance=TOLERANCE if request.tolerance is None else request.tolerance,
-    )

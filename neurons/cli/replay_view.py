@@ -1,12 +1,13 @@
 """What `gauntlet replay` shows a person."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.table import Table
 
 from neurons.cli import terminal
+from neurons.cli.terminal import say, warn
 from neurons.protocol.amendments import describe_voters
 from neurons.replay.accounts import Accounts
 from neurons.replay.recompute.options import Recomputed
@@ -20,17 +21,16 @@ RULES_A_TABLE = 6  # as many as fit 80 columns
 def show(console: Console, result: Replay) -> None:
     _heading(console, result)
     if result.mismatch:
-        message = f"Mismatch: {terminal.sanitize(str(result.mismatch))}"
-        terminal.console(as_json=True).print(message, style="bold red", soft_wrap=True)
+        warn(f"Mismatch: {result.mismatch}", "bold red")
         return
     console.print()
     if not result.variants:
-        terminal.show(console, terminal.pay_table(result.accounts))
+        terminal.show(console, pay_table(result.accounts))
     elif result.summed:
         _what_if(console, result)
     console.print(f"\nWindows replayed: {result.windows}. Every weight matches exactly.", style="green")
     if result.summed and len(result.summed) < result.windows:
-        _say(console, f"The pay is that of {result.summed}.")
+        say(console, f"The pay is that of {result.summed}.")
     if result.recomputed:
         _recomputed(console, result.recomputed)
 
@@ -46,37 +46,50 @@ def progress() -> Iterator[Callable[[int], None]]:
         yield lambda window: status.update(f"Replaying: window {window}")
 
 
-def _say(console: Console, text: str, style: str | None = None) -> None:
-    console.print(terminal.sanitize(text), style=style, soft_wrap=True)
+def pay_table(accounts: Accounts, strategies: Mapping[str, str] | None = None) -> Table:
+    named = ["strategy"] if strategies else []
+    pay = terminal.table(
+        "uid", "hotkey", *named, "pay", "gathered", "why", numbers=("uid", "pay", "gathered")
+    )
+    for miner in [accounts[hotkey] for hotkey in strategies] if strategies else accounts.miners():
+        strategy = [strategies[miner.hotkey]] if strategies else []
+        share, gathered = f"{accounts.share(miner.paid):.1%}", f"{miner.gathered}/{accounts.windows}"
+        pay.add_row(str(miner.uid), miner.hotkey[:8], *strategy, share, gathered, miner.why())
+    if accounts.burned:
+        blank = [""] * len(named)
+        pay.add_row(
+            "", "burned", *blank, f"{accounts.share(accounts.burned):.1%}", "", "pay that nobody earned"
+        )
+    return pay
 
 
 def _heading(console: Console, result: Replay) -> None:
-    _say(console, f"Records in {result.folder}")
+    say(console, f"Records in {result.folder}")
     if verifier := result.verifier:
-        _say(
+        say(
             console,
             f"Signed by {verifier.validator}, under policy {title(verifier.manifests.revisions[0].policy)}",
         )
         if verifier.origin:
-            _say(console, f"It began from {verifier.origin.describe()}, which are taken on trust")
+            say(console, f"It began from {verifier.origin.describe()}, which are taken on trust")
         for change in verifier.manifests.effective:
             terms = f"policy {title(change.policy)}, burn {change.burn:.0%}"
             if change.voters and change.voters != verifier.manifests.voters(change.window - 1):
                 terms += f", voters {describe_voters(change.voters)}"
             if change.back_to:
                 terms += f", back to step {change.back_to.applied}"
-            _say(console, f"Amended from window {change.window}: {terms}")
+            say(console, f"Amended from window {change.window}: {terms}")
     if outdated := result.outdated:
         text = (
             f"It kept to older terms than the owner's in {len(outdated)} windows, from window {outdated[0]}"
         )
-        _say(console, text, "yellow")
+        say(console, text, style="yellow")
 
 
 def _what_if(console: Console, result: Replay) -> None:
     variants = result.variants
     if len(variants) == 1:
-        _say(console, f"Pay as recorded, and under {variants[0].rule.label}:")
+        say(console, f"Pay as recorded, and under {variants[0].rule.label}:")
         terminal.show(console, _before_and_after(result.accounts, variants[0].accounts))
         console.print()
     else:
@@ -84,11 +97,11 @@ def _what_if(console: Console, result: Replay) -> None:
         for start in range(0, len(numbered), RULES_A_TABLE):
             some = numbered[start : start + RULES_A_TABLE]
             for number, variant in some:
-                _say(console, f"#{number}: {variant.rule.label}")
+                say(console, f"#{number}: {variant.rule.label}")
             terminal.show(console, _side_by_side(result.accounts, some))
             console.print()
     for note in dict.fromkeys(_notes(variants)):
-        _say(console, note)
+        say(console, note)
 
 
 def _notes(variants: Sequence[Variant]) -> Iterator[str]:
@@ -132,17 +145,17 @@ def _recomputed(console: Console, found: Recomputed) -> None:
         agreement = (
             f"the largest difference is {found.largest_difference:.1g}, of {found.tolerance:g} allowed"
         )
-        _say(console, f"Recomputed {found.done}. Every measurement holds: {agreement}.", "green")
+        say(console, f"Recomputed {found.done}. Every measurement holds: {agreement}.", style="green")
     if found.gone:
-        _say(console, f"Not recomputed, because the data is gone: {found.gone}.", "yellow")
-        _say(console, f"The first lacks this: {found.first_gone}.")
-        _say(console, "A validator started with --archive keeps it all. --data-from names another copy.")
+        say(console, f"Not recomputed, because the data is gone: {found.gone}.", style="yellow")
+        say(console, f"The first lacks this: {found.first_gone}.")
+        say(console, "A validator started with --archive keeps it all. --data-from names another copy.")
     if found.cut_short:
-        _say(
+        say(
             console,
-            f"It scored only the start of the draw in {found.cut_short}, as a slow one does.",
-            "yellow",
+            f"It scored only the first of the drawn miners in {found.cut_short}, as a slow one does.",
+            style="yellow",
         )
     if found.other_norm:
         text = f"In {found.other_norm} it probed at the norm of neither its own gather set nor the winner's"
-        _say(console, f"{text}, as one does that votes for a step that loses.", "yellow")
+        say(console, f"{text}, as one does that votes for a step that loses.", style="yellow")

@@ -1,13 +1,17 @@
 """`gauntlet report`"""
 
 import json
+import os
 import time
 from pathlib import Path
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
+import typer
 from rich.console import Console
 
-from neurons.cli import terminal
+from neurons.cli import options, terminal
+from neurons.cli.options import option
+from neurons.cli.terminal import say, warn
 from neurons.common import signals
 from neurons.common.errors import UserError
 from neurons.records.choice import RecordQuery
@@ -19,18 +23,38 @@ from neurons.report.server import Server, serving
 
 NAME = "report.html"
 PORT = 8377
-FOLDER_POLL_S, BUCKET_POLL_S = 1.0, 12.0  # the second is a block, and each look at a bucket is billed
+FOLDER_POLL_S = 1.0
+BUCKET_POLL_S = 12.0  # once a block, since each look at a bucket is billed
 
 
-def command(wanted: RecordQuery, out: Path | None, serve: bool, port: int | None, as_json: bool) -> int:
+def command(
+    target: options.Records,
+    out: Annotated[
+        Path | None, option("--out FILE", "The page.  [default: report.html in DIR, or here]")
+    ] = None,
+    serve: Annotated[bool, option("--serve", "Follow a live run, on loopback.")] = False,
+    port: Annotated[
+        int | None,
+        option("--port N", f"For --serve; 0 is any free one.  [default: {PORT}]", min=0, max=65535),
+    ] = None,
+    run: options.RunId = None,
+    validator: options.Validator = None,
+    local_buckets: options.LocalBuckets = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write one HTML page about a run, from its records.
+
+    Exits 1 if the records do not hold up. The page then says so, and shows the windows before the fault.
+    """
     if port is not None and not serve:
         raise UserError("--port is for --serve; add that, or leave it out")
+    wanted = RecordQuery(target, run, validator, local_buckets)
     _require_target(wanted)
     console = terminal.console(as_json)
     if serve:
-        return _serve(console, Follower(wanted), out, PORT if port is None else port, as_json)
-    beside = Path() if is_address(wanted.target) else Path(wanted.target)
-    return _write(console, Follower(wanted), out or beside / NAME, as_json)
+        raise typer.Exit(_serve(console, Follower(wanted), out, PORT if port is None else port, as_json))
+    beside = Path() if is_address(target) else Path(target)
+    raise typer.Exit(_write(console, Follower(wanted), out or beside / NAME, as_json))
 
 
 def _require_target(wanted: RecordQuery) -> None:
@@ -38,15 +62,8 @@ def _require_target(wanted: RecordQuery) -> None:
     run = run_id(wanted.run) if wanted.run is not None else None
     if is_address(wanted.target):
         BucketReader.at(wanted.target, run, wanted.local_buckets)
-    elif not _is_folder(Path(wanted.target)):
+    elif not os.path.isdir(wanted.target):  # noqa: PTH112 (it takes any text)
         folders(Path(wanted.target))
-
-
-def _is_folder(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except OSError:
-        return False
 
 
 def _write(console: Console, follower: Follower, out: Path, as_json: bool) -> int:
@@ -56,14 +73,12 @@ def _write(console: Console, follower: Follower, out: Path, as_json: bool) -> in
             status.update(f"Checking the records: window {window:,}")
     page.save(out, follower.content())
     if follower.choice:
-        for line in follower.choice.describe():
-            console.print(terminal.sanitize(line), soft_wrap=True)
-    console.print(f"Windows    {follower.summary.windows:,} checked")
-    console.print(f"Report     {terminal.sanitize(str(out))}", soft_wrap=True)
+        say(console, *follower.choice.describe())
+    say(console, f"Windows    {follower.summary.windows:,} checked", f"Report     {out}")
     if follower.mismatch:
-        _warn(f"Mismatch: {follower.mismatch}. The page shows only the windows before that.")
+        warn(f"Mismatch: {follower.mismatch}. The page shows only the windows before that.")
     if follower.stall:
-        _warn(f"{follower.stall.describe()}.")
+        warn(f"{follower.stall.describe()}.")
     if as_json:
         print(json.dumps(_summary(follower, out)))
     return 1 if follower.mismatch else 0
@@ -89,18 +104,14 @@ def _follow(follower: Follower, server: Server, out: Path | None) -> NoReturn:
         try:
             if out:
                 page.save(out, content)
-        except UserError as error:  # a full disk must not end the live page
-            _warn(str(error))
+        except UserError as error:  # A full disk must not end the live page.
+            warn(str(error))
 
-    live = Live(follower, publish, _warn)
+    live = Live(follower, publish, warn)
     while True:
         live.refresh()
         signals.check()
         time.sleep(BUCKET_POLL_S if is_address(follower.wanted.target) else FOLDER_POLL_S)
-
-
-def _warn(message: str) -> None:
-    terminal.console(as_json=True).print(terminal.sanitize(message), style="bold", soft_wrap=True)
 
 
 def _summary(follower: Follower, out: Path) -> dict[str, object]:

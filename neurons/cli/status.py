@@ -6,22 +6,31 @@ from contextlib import suppress
 from rich.console import Console
 from rich.text import Text
 
-from neurons.cli import terminal
+from neurons.cli import options, terminal
 from neurons.common.errors import UserError
+from neurons.common.sanitize import sanitize
 from neurons.runtime.context import NodeContext
 from neurons.runtime.settings import Settings
 from neurons.runtime.status import Json, look
 
 
-def command(settings: Settings, as_json: bool) -> None:
+@options.with_settings(options.CHAIN | options.WALLET | options.RUN)
+def command(settings: Settings, as_json: options.Json = False) -> None:
+    """Show the run, the window, and each miner's last verdict and pay. It needs no wallet or bucket."""
     with NodeContext(settings) as context:
         status = look(context.run, context.chain, context.finder.store)
-        own = None
-        with suppress(UserError, OSError):
-            own = None if context.wallet.hotkey_file.is_encrypted() else context.hotkey
+        own = hotkey_if_unlocked(context)
     show(terminal.console(as_json), status, own)
     if as_json:
         print(json.dumps(status))
+
+
+def hotkey_if_unlocked(context: NodeContext) -> str | None:
+    """Our hotkey, if there is a wallet and it needs no password."""
+    with suppress(UserError, OSError):
+        if not context.wallet.hotkey_file.is_encrypted():
+            return context.hotkey
+    return None
 
 
 def _quorum(quorum: Json, window: int) -> str:
@@ -47,8 +56,7 @@ def show(console: Console, status: Json, own: str | None) -> None:
     saved, recorded = status["checkpoint"], status["recorded_window"]
     lines = {
         "Run": f"{status['name']} ({status['run'][:16]}), policy {status['policy']}",
-        "Stalled": stall
-        and terminal.sanitize(f"in window {stall['window']}: {stall['reason']}. {stall['remedy']}"),
+        "Stalled": stall and sanitize(f"in window {stall['window']}: {stall['reason']}. {stall['remedy']}"),
         "Amended": f"\n{'':11}".join(
             f"from window {change['window']}: {', '.join(change['differences']) or 'nothing'}"
             for change in status["amendments"]
@@ -57,7 +65,7 @@ def show(console: Console, status: Json, own: str | None) -> None:
         "Window": f"{status['window']}, {when}, at block {status['block']:,}",
         "Model": f"step {status['step']:,} of {status['steps']:,}{loss}",
         "Checkpoint": saved and f"step {saved['applied']:,}, {saved['model']}",
-        "Voters": terminal.sanitize(", ".join(status["voters"])),
+        "Voters": sanitize(", ".join(status["voters"])),
         "Quorum": phase != "finished" and _quorum(status["quorum"], status["window"]),
         "Weights": "none accepted yet" if age is None else f"last accepted {blocks(age)} ago",
         "Verdicts": "none yet"
@@ -90,7 +98,7 @@ def show(console: Console, status: Json, own: str | None) -> None:
             f"{row['pay_share']:.1%}",
             f"{row['incentive']:.1%}",
             terminal.duration(row["immune_blocks"] * status["block_time_s"]) if row["immune_blocks"] else "-",
-            Text(terminal.sanitize(verdict), {"ok": "green", None: ""}.get(row["verdict"], "red")),
+            Text(sanitize(verdict), {"ok": "green", None: ""}.get(row["verdict"], "red")),
         )
     for table in validators, miners:
         if table.row_count:

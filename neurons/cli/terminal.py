@@ -4,24 +4,26 @@ import io
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
-from rich import box
+from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
-from neurons.common.sanitize import sanitize as sanitize
-from neurons.protocol.windows import Phases
-from neurons.replay.accounts import Accounts
+from neurons.common.sanitize import sanitize
+from neurons.runtime.logs import redact
+
+T = TypeVar("T")
 
 LAST_COLUMN = 12  # the least width in which text can wrap
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """As in `| head`. Exit as SIGPIPE would, since rich's 1 means a failed check here."""
+        """The reader has gone, as with `| head`. Exit as SIGPIPE would, since our 1 means a failed check."""
         with suppress(SystemExit):
             super().on_broken_pipe()
         sys.exit(141)
@@ -36,6 +38,24 @@ def console(as_json: bool) -> Console:
     return _Console(stderr=as_json, width=width, markup=False, emoji=False, highlight=False)
 
 
+def say(console: Console, *lines: str, style: str | None = None) -> None:
+    """Print lines that may hold others' text. The terminal wraps them, so that a command can be pasted."""
+    for line in lines:
+        console.print(sanitize(line), style=style, soft_wrap=True)
+
+
+def warn(message: str, style: str = "bold") -> None:
+    """Print one line on standard error, with no secret in it."""
+    say(console(as_json=True), redact(message), style=style)
+
+
+def track(console: Console, items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+    """Show a progress bar on a terminal, and nothing in a log."""
+    return progress.track(
+        items, label, total, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
 def pasteable(*arguments: object) -> str:
     """One of our commands as the user can paste it: `make` does not put the environment on their PATH."""
     script = Path(sys.argv[0])
@@ -48,18 +68,15 @@ def pasteable(*arguments: object) -> str:
     return sanitize(shlex.join([*program, *map(str, arguments)]))
 
 
-def phases(lengths: Phases) -> str:
-    return (
-        f"{lengths.window_blocks} blocks (train {lengths.train_blocks}, upload {lengths.upload_blocks}, "
-        f"propose {lengths.propose_blocks}, vote {lengths.vote_blocks})"
-    )
-
-
 def duration(seconds: float) -> str:
-    unit, scale = next(
-        (u for u in (("days", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * u[1]), ("s", 1)
-    )
-    return f"{seconds / scale:,.0f} {unit}"
+    for unit, unit_s in ("days", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * unit_s:
+            return f"{seconds / unit_s:,.0f} {unit}"
+    return f"{seconds:,.0f} s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def table(*columns: str, numbers: tuple[str, ...]) -> Table:
@@ -74,26 +91,11 @@ def table(*columns: str, numbers: tuple[str, ...]) -> Table:
 
 
 def show(console: Console, table: Table) -> None:
-    """Where the columns would be cut short, a line for each row, which the terminal wraps."""
-    *fixed, _ = columns = [[str(cell) for cell in (column.header, *column.cells)] for column in table.columns]
-    if sum(max(map(len, cells)) + 2 for cells in fixed) + LAST_COLUMN <= console.width:
+    """Print a table. If its columns would be cut short, print a line for each row instead."""
+    columns = [[str(cell) for cell in (column.header, *column.cells)] for column in table.columns]
+    if sum(max(map(len, cells)) + 2 for cells in columns[:-1]) + LAST_COLUMN <= console.width:
         console.print(table)
         return
     headers, *rows = zip(*columns, strict=True)
     for row in rows:
         console.print(", ".join(f"{h} {cell}" for h, cell in zip(headers, row, strict=True) if cell))
-
-
-def pay_table(accounts: Accounts, strategies: Mapping[str, str] | None = None) -> Table:
-    named = ["strategy"] if strategies else []
-    pay = table("uid", "hotkey", *named, "pay", "gathered", "why", numbers=("uid", "pay", "gathered"))
-    for miner in [accounts[hotkey] for hotkey in strategies] if strategies else accounts.miners():
-        strategy = [strategies[miner.hotkey]] if strategies else []
-        share, gathered = f"{accounts.share(miner.paid):.1%}", f"{miner.gathered}/{accounts.windows}"
-        pay.add_row(str(miner.uid), miner.hotkey[:8], *strategy, share, gathered, miner.why())
-    if accounts.burned:
-        blank = [""] * len(named)
-        pay.add_row(
-            "", "burned", *blank, f"{accounts.share(accounts.burned):.1%}", "", "pay that nobody earned"
-        )
-    return pay

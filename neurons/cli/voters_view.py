@@ -35,9 +35,9 @@ def non_voters(voters: Mapping[str, int], chain: Chain) -> list[str]:
         for hotkey, post in committed.items()
         if post.kind is Kind.VOTE or (post.kind is Kind.HELLO and hotkey != graph.owner_hotkey)
     ]
-    sealers = {hotkey for hotkey, post in committed.items() if post.kind is Kind.UPDATE}
+    miners = {hotkey for hotkey, post in committed.items() if post.kind is Kind.UPDATE}
     by_stake = sorted(graph.neurons.values(), key=lambda neuron: -neuron.stake)
-    permitted = [neuron.hotkey for neuron in by_stake if neuron.permit and neuron.hotkey not in sealers]
+    permitted = [neuron.hotkey for neuron in by_stake if neuron.permit and neuron.hotkey not in miners]
     return [hotkey for hotkey in dict.fromkeys([*running, *permitted]) if hotkey not in voters]
 
 

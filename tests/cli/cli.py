@@ -3,11 +3,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from neurons.cli import app
+
 GAUNTLET = Path(sys.executable).with_name("gauntlet")
 
 
 def gauntlet(*args, cwd=None):
     return subprocess.run([GAUNTLET, *map(str, args)], capture_output=True, text=True, cwd=cwd, timeout=900)
+
+
+def invoke(*args):
+    """Run a command in this process, and return its exit code. A UserError is raised, not printed."""
+    return app([*map(str, args)], standalone_mode=False) or 0
 
 
 def gauntlet_json(*args, code=0, cwd=None):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from neurons.arena.strategies import STRATEGIES
-from neurons.cli.demo import STRATEGY_NAMES, parse_field
+from neurons.cli.demo import STRATEGY_NAMES, parse_miners
 from tests.cli.cli import gauntlet_json, modules_after, printed_json
 
 
@@ -92,8 +92,8 @@ def test_bad_input_gets_one_message_and_nothing_is_touched(tmp_path, here, args,
     assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_a_field_may_be_typed_loosely():
-    assert parse_field(" Honest = 2, noise ,honest=1,late=0,") == ["honest", "honest", "noise", "honest"]
+def test_the_miners_may_be_typed_loosely():
+    assert parse_miners(" Honest = 2, noise ,honest=1,late=0,") == ["honest", "honest", "noise", "honest"]
     assert tuple(STRATEGIES) == STRATEGY_NAMES
 
 

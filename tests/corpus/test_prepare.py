@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
-from neurons.cli.data import app
+from neurons.cli import app
 from neurons.common.errors import UserError
 from neurons.corpus import tokenizer
 from neurons.corpus.inputs import Inputs
@@ -75,7 +75,7 @@ def test_the_command_trains_a_tokenizer_and_reports(tmp_path, corpus, texts):
     (corpus / "\x1b[2J.bin").write_bytes(bytes(9))
     out = tmp_path / "out"
     args = ["prepare", str(corpus), "--out", str(out), "--vocabulary", "400", "--sequence-length", "32"]
-    done = CliRunner().invoke(app, [*args, "--json"], catch_exceptions=False)
+    done = CliRunner().invoke(app, ["data", *args, "--json"], catch_exceptions=False)
     summary, index = json.loads(done.stdout), Prepared.open(out).index
     assert (summary["documents"], summary["skipped_files"], summary["skipped_documents"]) == (61, 2, 1)
     assert summary["notes"]["empty_document"] == {"count": 1, "first": "a.jsonl, line 31"}
@@ -85,11 +85,11 @@ def test_the_command_trains_a_tokenizer_and_reports(tmp_path, corpus, texts):
     assert "2, starting at \\x1b[2J.bin" in done.stderr
     train, held = rows(out)
     assert Counter(train + held) == Counter(whole(texts, str(out), 32))
-    assert "already prepared" in CliRunner().invoke(app, args).stdout
+    assert "already prepared" in CliRunner().invoke(app, ["data", *args]).stdout
 
 
 def test_importing_the_command_loads_no_heavy_library():
-    code = "import sys, neurons.cli.data; print(*sys.modules)"
+    code = "import sys, neurons.cli.prepare; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"numpy", "pyarrow", "pydantic", "tokenizers", "torch"} & set(loaded.split())
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import sparseloco
-from neurons.cli import evaluate as command
+from neurons.cli import eval_view as command
 from neurons.corpus.text import Corpus
 from neurons.records.sources import FolderReader
 from neurons.storage import StoreError

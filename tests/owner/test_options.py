@@ -8,17 +8,16 @@ import torch
 
 import sparseloco
 from gauntlet.policies import LATEST
-from neurons.cli import create
 from neurons.common.errors import UserError
 from neurons.corpus.prepare import Options, prepare
 from neurons.owner import config, plan, sizing
 from neurons.owner.amend import Request, amended
 from neurons.owner.publish import Publisher
-from neurons.runtime.settings import Settings
 from neurons.sandbox.subnet import OWNER
 from neurons.training import model
 from neurons.training.dataset import Dataset
 from neurons.training.trainer import Trainer
+from tests.cli.cli import invoke
 from tests.corpus.corpora import prose
 from tests.nodes.harness import TINY, draft
 from tests.owner.world import World
@@ -174,7 +173,7 @@ def test_an_honest_miner_stays_under_it_when_the_data_lacks_most_tokens(folder):
 def test_a_dry_run_says_how_the_run_will_train(folder, monkeypatch, capsys):
     monkeypatch.setattr("neurons.cli.create.logger.remove", lambda: None)
     file = written(folder, f'optimizer = "muon"\n{WSD}')
-    create.command(Settings(), file, None, None, None, True, True, final_data=folder / "final")
+    invoke("run", "create", file, "--dry-run", "--json", "--final-data", folder / "final")
     out, err = capsys.readouterr()
     summary = json.loads(out)
     expected = {"optimizer": "muon", "schedule": "wsd", "decay_from": 160, "final_data_from": 160}

@@ -6,12 +6,11 @@ from functools import cache
 
 import pytest
 
-from neurons.cli import create, presets
 from neurons.common.errors import UserError
 from neurons.owner import config, projection, sizing
 from neurons.owner.projection import Projection
 from neurons.protocol.uploads import PREFIX_BYTES
-from neurons.runtime.settings import Settings
+from tests.cli.cli import invoke
 from tests.owner.world import planned
 
 of_preset = cache(Projection.of_preset)
@@ -60,7 +59,7 @@ def test_a_dry_run_sizes_the_phases_for_the_link_and_prints_the_cost(monkeypatch
     monkeypatch.setattr(config, "load", lambda file, preset, over: load(file, preset, small | over))
     monkeypatch.setattr("neurons.owner.plan.BUILTIN_CHARACTERS", 100_000)
     monkeypatch.setattr("neurons.cli.create.logger.remove", lambda: None)
-    create.command(Settings(), None, "tiny", None, None, True, True, link_mbps=0.1)
+    invoke("run", "create", "--preset", "tiny", "--dry-run", "--json", "--link-mbps", 0.1)
     out, err = capsys.readouterr()
     summary = json.loads(out)
     cost = summary["projection"]
@@ -73,6 +72,6 @@ def test_a_dry_run_sizes_the_phases_for_the_link_and_prints_the_cost(monkeypatch
 @pytest.mark.parametrize("link_mbps", [0, -1, float("nan"), float("inf")])
 def test_a_link_that_cannot_be_is_refused_by_its_flag(link_mbps):
     with pytest.raises(UserError, match="--link-mbps is"):
-        create.command(Settings(), None, "tiny", None, None, True, False, link_mbps)
+        invoke("run", "create", "--preset", "tiny", "--dry-run", "--link-mbps", link_mbps)
     with pytest.raises(UserError, match="--link-mbps is"):
-        presets.command(None, False, link_mbps)
+        invoke("run", "presets", "--link-mbps", link_mbps)

@@ -5,12 +5,11 @@ import pytest
 
 from gauntlet.evidence import Code
 from gauntlet.policies.base import loss_scores
-from neurons.cli import explain
 from neurons.common.errors import UserError
 from neurons.replay.accounts import FAULTS
 from neurons.replay.replay import replay
 from scripts import bench_replay
-from tests.cli.cli import gauntlet, modules_after
+from tests.cli.cli import gauntlet, invoke, modules_after
 from tests.report import runs
 from tests.report.synthetic import GOLDEN
 
@@ -20,7 +19,9 @@ def ask(capsys):
     """Returns the JSON, and the text, which then goes to standard error."""
 
     def run(who, target=None, last=0, validator=None, code=0):
-        assert explain.command(str(who), target and str(target), last, None, validator, False, True) == code
+        args = [who, target] if target else [who]
+        chosen = ["--validator", validator] if validator else []
+        assert invoke("explain", "--last", last, *chosen, "--json", "--", *args) == code
         out, err = capsys.readouterr()
         return json.loads(out), err
 

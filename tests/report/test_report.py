@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 
 from gauntlet.evidence import Code
-from neurons.cli import report
 from neurons.common.errors import UserError
-from neurons.records.choice import RecordQuery
 from neurons.records.verifier import Mismatch
 from neurons.replay.replay import replay
 from neurons.report import write
 from neurons.report.content import content
 from neurons.report.timeline import MAX_BINS
-from tests.cli.cli import modules_after
+from tests.cli.cli import invoke, modules_after
 from tests.report import runs, synthetic
 from tests.report.synthetic import GOLDEN
 
@@ -52,7 +50,7 @@ def test_bins_lose_no_window(stride):
 
 def test_a_mismatch_is_on_the_page_and_in_the_exit_code(tmp_path, capsys):
     runs.damage(run := runs.copied(tmp_path / "run"), 4)
-    assert report.command(RecordQuery(str(run)), None, False, None, True) == 1
+    assert invoke("report", run, "--json") == 1
     printed, page = json.loads(capsys.readouterr().out), embedded(run / "report.html")
     assert (printed["windows"], printed["mismatch"]["window"], page["run"]["windows"]) == (3, 4, 3)
     assert page["alert"] == printed["mismatch"]["message"]
@@ -73,7 +71,7 @@ def test_a_bad_out_is_refused(tmp_path, out, message):
 @pytest.mark.parametrize("serve", [False, True])
 def test_a_folder_that_is_not_there_is_refused(tmp_path, serve):
     with pytest.raises(UserError, match="does not exist"):
-        report.command(RecordQuery(str(tmp_path / "typo")), None, serve, None, False)
+        invoke("report", tmp_path / "typo", *(["--serve"] if serve else []))
     assert not list(tmp_path.iterdir())
 
 

@@ -29,7 +29,7 @@ PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *RO
 def settings(gauntlet, monkeypatch):
     def parse(*args):
         seen = []
-        monkeypatch.setattr("neurons.cli.node.command", lambda settings, *_: seen.append(settings))
+        monkeypatch.setattr("neurons.cli.node.serve", lambda settings, *_, **__: seen.append(settings))
         done = gauntlet("miner", *args)
         return seen[0] if seen else done.err
 
@@ -143,7 +143,7 @@ def parse(command, words):
     context = None
     while hasattr(command, "get_command") and words and not words[0].startswith("-"):
         context = typer.Context(command, parent=context)
-        command, words = command.get_command(context, words[0]), words[1:]
+        _, command, words = command.resolve_command(context, words)
         assert command is not None
     assert not hasattr(command, "get_command")
     command.make_context("program", words, parent=context)

@@ -1,4 +1,4 @@
-"""`gauntlet data`. It imports what it needs only when it runs, so that --help is quick."""
+"""`gauntlet data prepare`"""
 
 import json
 import sys
@@ -10,66 +10,58 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from neurons.cli import options, terminal
+from neurons.cli.options import option
+from neurons.cli.terminal import say
+
 if TYPE_CHECKING:
     from neurons.corpus.inputs import Show
     from neurons.corpus.prepare import Result
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, add_completion=False)
 
-
-@app.callback()
-def _data() -> None:
-    """Make training data."""
-
-
-@app.command("prepare")
-def _prepare(
+def command(
     inputs: Annotated[
         list[Path],
         typer.Argument(metavar="INPUT", help="Text, JSON Lines or Parquet files, or folders of them."),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or one to resume.")],
+    out: Annotated[Path, option("--out DIR", "A new or empty folder, or one to resume.")],
     tokenizer: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME|PATH",
-            help="A hub name, a model's folder or a tokenizer.json.  [default: train one]",
+        option(
+            "--tokenizer NAME|PATH", "A hub name, a model's folder or a tokenizer.json.  [default: train one]"
         ),
     ] = None,
     end_of_text: Annotated[
         str | None,
-        typer.Option(metavar="TOKEN", help="What follows each document.  [default: the tokenizer's own]"),
+        option("--end-of-text TOKEN", "What follows each document.  [default: the tokenizer's own]"),
     ] = None,
     vocabulary: Annotated[
         int | None,
-        typer.Option(metavar="N", min=257, max=2**22, help="Of the tokenizer to train.  [default: 32000]"),
+        option("--vocabulary N", "Of the tokenizer to train.  [default: 32000]", min=257, max=2**22),
     ] = None,
     sequence_length: Annotated[
-        int, typer.Option(metavar="N", min=2, max=2**24, help="Tokens a sequence.")
+        int, option("--sequence-length N", "Tokens a sequence.", min=2, max=2**24)
     ] = 2048,
-    field: Annotated[str, typer.Option(metavar="NAME", help="The key or column with the text.")] = "text",
+    field: Annotated[str, option("--field NAME", "The key or column with the text.")] = "text",
     held_out: Annotated[
-        int, typer.Option(metavar="N", min=1, max=2**24, help="Sequences kept out of training.")
+        int, option("--held-out N", "Sequences kept out of training.", min=1, max=2**24)
     ] = 128,
     shard_sequences: Annotated[
-        int, typer.Option(metavar="N", min=1, max=2**24, help="Sequences a shard.")
+        int, option("--shard-sequences N", "Sequences a shard.", min=1, max=2**24)
     ] = 4096,
     max_tokens: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=2**62, help="Stop after this many, held-out ones included."),
+        option("--max-tokens N", "Stop after this many, held-out ones included.", min=1, max=2**62),
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON object, and all else on standard error.")
-    ] = False,
+    as_json: options.Json = False,
 ) -> None:
     """Tokenize a corpus into shards.
 
     Files may be compressed with gzip or zstd. If it is stopped, the same command goes on from there.
     """
-    from neurons.cli import terminal
     from neurons.corpus.prepare import Options, prepare
 
-    options = Options(
+    wanted = Options(
         tokenizer=tokenizer,
         end_of_text=end_of_text,
         vocabulary=vocabulary,
@@ -80,30 +72,35 @@ def _prepare(
         max_tokens=max_tokens,
     )
     with _progress() as show:
-        result = prepare(inputs, out, options, show)
-    console = terminal.console(as_json)
-    for line in _lines(result, out):
-        console.print(terminal.sanitize(line), soft_wrap=True)
+        result = prepare(inputs, out, wanted, show)
+    say(terminal.console(as_json), *_lines(result, out))
     if as_json:
         print(json.dumps(_summary(result, out)))
 
 
 @contextmanager
 def _progress() -> Iterator["Show"]:
-    """On a terminal one line that changes, and in a log a line now and then."""
-    from neurons.cli import terminal
+    """Show one changing line on a terminal, and a line now and then in a log."""
 
     console = terminal.console(as_json=True)
     pause_s = 0.1 if console.is_terminal else 10.0
-    last_stage, due = "", 0.0
+    last_stage = ""
+    due = 0.0
 
     def show(stage: str, done: int, total: int | None) -> None:
         nonlocal last_stage, due
         if stage == last_stage and time.monotonic() < due:
             return
-        last_stage, due = stage, time.monotonic() + pause_s
-        amount = f": {done / total:.0%}" if total else f": {done // 10**6:,}M characters" * (done >= 10**6)
-        (status.update if console.is_terminal else console.print)(stage + amount)
+        last_stage = stage
+        due = time.monotonic() + pause_s
+        if total:
+            stage += f": {done / total:.0%}"
+        elif done >= 10**6:
+            stage += f": {done // 10**6:,}M characters"
+        if console.is_terminal:
+            status.update(stage)
+        else:
+            console.print(stage)
 
     try:
         with console.status("Starting") as status:
@@ -119,11 +116,11 @@ def _lines(result: "Result", out: Path) -> Iterator[str]:
     index, progress = result.index, result.progress
     if result.was_finished:
         yield f"{out} is already prepared from these inputs and options."
+    elif result.earlier_shards:
+        yield f"Prepared {out}, resumed after shard {result.earlier_shards:,}"
     else:
-        yield f"Prepared {out}" + f", resumed after shard {result.earlier_shards:,}" * bool(
-            result.earlier_shards
-        )
-    limit = ", stopped by --max-tokens" * (progress.tokens == progress.settings.max_tokens)
+        yield f"Prepared {out}"
+    limit = ", stopped by --max-tokens" if progress.tokens == progress.settings.max_tokens else ""
     yield f"Documents: {progress.documents:,}, with {progress.tokens:,} tokens{limit}"
     yield (
         f"Sequences of {index.sequence_length:,} tokens: {index.sequences:,} for training, "

@@ -1,23 +1,26 @@
-"""What `gauntlet export` and `gauntlet eval` share: opening a run, and telling of it."""
+"""What `gauntlet export` and `gauntlet eval` share: loading a run's model, and describing it."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-import transformers
 from rich.console import Console
 
-from neurons.cli import terminal
+from neurons.cli.terminal import say, warn
 from neurons.common import signals
 from neurons.common.errors import Outage
-from neurons.export.model import TrainedModel
 from neurons.records.verifier import Mismatch
-from neurons.runtime.logs import redact
+
+if TYPE_CHECKING:
+    from neurons.export.model import TrainedModel
 
 
 @contextmanager
 def guarded() -> Iterator[None]:
     """A mismatch becomes one message and exit 1, and a signal unwinds, so that no draft is left."""
+    import transformers
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -29,7 +32,7 @@ def guarded() -> Iterator[None]:
         sys.exit(128 + stop.signal)
 
 
-def reach(console: Console, trained: TrainedModel, step: int | None) -> None:
+def load_step(console: Console, trained: "TrainedModel", step: int | None) -> None:
     with console.status("Checking the records"):
         trained.step_index.refresh()
     with console.status("Loading the model"):
@@ -40,12 +43,12 @@ def reach(console: Console, trained: TrainedModel, step: int | None) -> None:
         warn(f"Passed over a copy of checkpoint {model[:8]}: {fault}")
 
 
-def describe(console: Console, trained: TrainedModel) -> None:
+def describe(console: Console, trained: "TrainedModel") -> None:
     line(console, "Run", f"{trained.manifest.name} ({trained.run[:16]})")
     line(console, "Step", f"{trained.step} of {trained.manifest.outer.steps}, model {trained.hash[:16]}")
 
 
-def identity(trained: TrainedModel) -> dict[str, object]:
+def identity(trained: "TrainedModel") -> dict[str, object]:
     return {
         "run": trained.run,
         "name": trained.manifest.name,
@@ -55,8 +58,4 @@ def identity(trained: TrainedModel) -> dict[str, object]:
 
 
 def line(console: Console, label: str, text: object) -> None:
-    console.print(terminal.sanitize(f"{label:<10} {text}"), soft_wrap=True)
-
-
-def warn(message: str) -> None:
-    terminal.console(as_json=True).print(terminal.sanitize(redact(message)), style="bold", soft_wrap=True)
+    say(console, f"{label:<10} {text}")

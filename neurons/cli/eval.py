@@ -1,0 +1,87 @@
+"""`gauntlet eval`"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from neurons.cli import model_view, options, terminal
+from neurons.cli.options import option
+from neurons.cli.terminal import warn
+from neurons.common.errors import UserError
+from neurons.records.choice import RecordQuery
+from neurons.runtime.settings import Settings
+
+
+@options.with_settings(options.CHAIN)
+def command(
+    settings: Settings,
+    target: options.Records,
+    step: options.Step = None,
+    data: Annotated[
+        Path | None, option("--data PATH", "Also the loss on this text file, or folder of them.")
+    ] = None,
+    prompt: Annotated[str, option("--prompt TEXT", "The sample's start.", show_default=False)] = "",
+    tokens: Annotated[int, option("--tokens N", "The sample's length; 0 for none.", min=0)] = 48,
+    temperature: Annotated[float, option("--temperature X", "0 takes the likeliest token.")] = 0.8,
+    seed: Annotated[int, option("--seed S", "The same seed gives the same sample.")] = 0,
+    follow: Annotated[
+        bool, option("--follow", "Then a line for each new step, until the schedule ends.")
+    ] = False,
+    tasks: Annotated[
+        str | None, option("--tasks NAME,...", "lm-evaluation-harness tasks. Needs the eval extra.")
+    ] = None,
+    task_folder: Annotated[
+        Path | None, option("--task-folder DIR", "Your own tasks. Code that they name is run.")
+    ] = None,
+    limit: Annotated[int | None, option("--limit N", "Examples of each task.", min=1)] = None,
+    shots: Annotated[
+        int | None, option("--shots N", "Examples in each prompt.  [default: the task's]", min=0)
+    ] = None,
+    device: options.Device = "auto",
+    micro_batch: options.MicroBatch = None,
+    data_from: options.DataFrom = None,
+    run: options.RunId = None,
+    validator: options.Validator = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a run's model: its held-out loss, a sample of its text, and benchmark tasks.
+
+    Exits 1 if the records, or every copy of what leads to the step, are damaged.
+    """
+    names = tuple(dict.fromkeys((tasks or "").replace(",", " ").split()))
+    if not names and any(given is not None for given in (tasks, task_folder, limit, shots)):
+        raise UserError("name the tasks to run, as in --tasks hellaswag,piqa")
+    if not (temperature == 0 or 0.001 <= temperature <= 100):
+        raise UserError(f"--temperature is {temperature}; choose 0, or from 0.001 to 100")
+
+    from neurons.cli import eval_view
+    from neurons.export import texts
+    from neurons.export.evaluation import ModelEvaluator
+    from neurons.export.harness import Harness, Tasks
+    from neurons.export.model import RunLocation, TrainedModel
+    from neurons.export.sampling import Sampling
+
+    location = RunLocation(
+        RecordQuery(target, run, validator, settings.local_buckets), data_from or (), settings
+    )
+    sampling = Sampling(prompt=prompt, tokens=tokens, temperature=temperature, seed=seed)
+    console = terminal.console(as_json)
+    with model_view.guarded():
+        corpus = texts.read(data) if data else None
+        if corpus and (skipped := corpus.skipped):
+            warn(f"Files that are not text, and are skipped: {len(skipped):,}, such as {skipped[0]}")
+        if corpus and corpus.cut:
+            warn(f"Only the first {texts.LIMIT_CHARS:,} characters of {data} are used.")
+        harness = Harness(Tasks(names=names, folder=task_folder, limit=limit, shots=shots)) if names else None
+        trained = TrainedModel(location, device)
+        evaluator = ModelEvaluator.of(trained, corpus, sampling, harness, micro_batch)
+        model_view.load_step(console, trained, step)
+        if follow:
+            code, result = eval_view.each_step(console, evaluator)
+        else:
+            code, result = 0, eval_view.once(console, evaluator)
+    if as_json:
+        print(json.dumps(model_view.identity(trained) | result))
+    raise typer.Exit(code)
