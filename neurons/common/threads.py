@@ -1,24 +1,20 @@
 """Work in parallel, on daemon threads. Unlike an executor's, they never hold up a node that stops."""
 
+import contextlib
 import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-WIDTH = 256  # a subnet's uids, so that every miner's read starts at once
-WAKE_S = 0.2  # Python runs a signal's handler only when the main thread wakes
-
-
-def start(work: Callable[[], None]) -> threading.Thread:
-    """The thread has the caller's context, so its log lines name the same node and window."""
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
-    thread.start()
-    return thread
+WIDTH = 256  # A subnet has this many uids, so every miner's read starts at once.
+WAKE_S = 0.2  # Python runs a signal's handler only when the main thread wakes.
 
 
 def run_into(future: Future[Result], work: Callable[[], Result]) -> None:
@@ -31,40 +27,42 @@ def run_into(future: Future[Result], work: Callable[[], Result]) -> None:
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Begin the work on a thread with the caller's context, so that its log lines name the same node."""
     future = Future[Result]()
-    start(lambda: run_into(future, work))
+    threading.Thread(
+        target=contextvars.copy_context().run, args=(run_into, future, work), daemon=True
+    ).start()
     return future
 
 
+def wait(future: Future[Result]) -> Result:
+    """The future's result. Signal handlers can run during the wait."""
+    while not future.done():
+        futures.wait([future], WAKE_S)
+    return future.result()
+
+
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], width: int = WIDTH) -> list[Result]:
-    """Results in order. After a failure no item is begun, and the earliest item's error is raised.
+    """The results in order. After a failure no item is begun, and the earliest item's error is raised.
 
     Each call has threads of its own, so calls can be nested.
     """
     if min(len(items), width) <= 1:
         return [work(item) for item in items]
-    waiting = deque(enumerate(items))
-    results: dict[int, Result] = {}
-    errors: dict[int, BaseException] = {}
+    outcomes = [Future[Result]() for _ in items]
+    waiting = deque(zip(outcomes, items, strict=True))
 
     def drain() -> None:
-        while True:
-            try:
-                index, item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results[index] = work(item)
-            except BaseException as error:  # noqa: BLE001 (raised in the caller)
-                errors[index] = error
-                waiting.clear()
+        with contextlib.suppress(IndexError):  # No item is left.
+            while True:
+                outcome, item = waiting.popleft()
+                run_into(outcome, partial(work, item))
+                if outcome.exception() is not None:
+                    waiting.clear()
 
     try:
-        for thread in [start(drain) for _ in range(min(len(items), width)) if waiting]:
-            while thread.is_alive():
-                thread.join(WAKE_S)
+        for worker in [in_background(drain) for _ in range(min(len(items), width)) if waiting]:
+            wait(worker)
     finally:
         waiting.clear()
-    if errors:
-        raise errors[min(errors)]
-    return [results[index] for index in range(len(items))]
+    return [outcome.result() for outcome in outcomes]

@@ -16,7 +16,7 @@ class StoreError(Outage):
 
 
 class ReadOnly:
-    """The rest of a `Store`, for one that has no bucket of its own."""
+    """A base class for a `Store` that has no bucket of its own."""
 
     def write(self, key: str, data: bytes) -> None:
         raise StoreError(f"cannot write {key}: this store only reads")
@@ -29,23 +29,26 @@ class ReadOnly:
 
 
 class Store(Protocol):
-    """To add a kind of bucket, implement this, and open it in `runtime/context.py`."""
+    """To add a kind of bucket, implement this, and open it in `runtime/context.py`.
+
+    Several threads call a store at once, since checkpoints are uploaded in the background.
+    """
 
     @property
     def address(self) -> str:
         """Where others read our bucket. It goes on chain, so it holds nothing that can write."""
 
     def write(self, key: str, data: bytes) -> None:
-        """Whole or not at all. Raises StoreError."""
+        """Write the object whole or not at all. Raises StoreError."""
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
-        """At most `limit` bytes from `start` on, all within the time. None is absence; an outage raises.
+        """Read at most `limit` bytes from `start` on, within the time. The address may be a stranger's.
 
-        The address may come from a stranger.
+        Returns None if the object is absent, and raises StoreError if the bucket is unavailable.
         """
 
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """`work` on every item, in parallel if reads can be slow, so that one cannot hold up the rest."""
+        """Do `work` on every item. If reads can be slow it runs in parallel, so none holds up the rest."""
 
     def sizes(self, prefix: str) -> dict[str, int]:
         """The bytes in each of our objects whose key starts with `prefix`. Raises StoreError."""

@@ -1,5 +1,6 @@
-"""URLs, and the addresses of buckets as they stand on chain. docs/buckets.md gives the forms.
+"""URLs, and the addresses of buckets as they stand on chain.
 
+An address is `https://host[:port][/path]`, or `s3://KEY:SECRET@host[:port]/bucket[/prefix][?region=REGION]`.
 No error here quotes its input, which may hold a secret or text that is unsafe to print.
 """
 
@@ -15,6 +16,7 @@ from botocore.credentials import Credentials
 from neurons.storage import PART, StoreError
 
 MAX_ADDRESS = 337  # what a commitment has room for
+NOT_A_URL = "the address is not a URL that we can read"
 PORTS = {"https": 443, "http": 80}
 TOKEN = re.compile(r"[!-~]+")
 REGION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
@@ -33,15 +35,18 @@ AMAZON = re.compile(r"s3\.(?:dualstack\.)?([a-z0-9-]+)\.amazonaws\.com(?:\.cn)?"
 @dataclass(frozen=True)
 class Url:
     scheme: str
-    host: str  # an IPv6 address has no brackets
+    host: str  # without the brackets of an IPv6 address
     port: int
     target: str  # the path and the query
 
     @classmethod
     def parse(cls, text: str) -> "Url":
         match = URL.fullmatch(text)
-        if not match or not 0 < (port := int(match["port"] or PORTS[match["scheme"]])) < 2**16:
-            raise StoreError("the address is not a URL that we can read")
+        if not match:
+            raise StoreError(NOT_A_URL)
+        port = int(match["port"] or PORTS[match["scheme"]])
+        if not 0 < port < 2**16:
+            raise StoreError(NOT_A_URL)
         if match["host"].startswith("["):
             try:
                 IPv6Address(match["host"][1:-1])
@@ -54,7 +59,7 @@ class Url:
         """A URL to which a key can be appended."""
         url = cls.parse(text)
         if not PATH.fullmatch(url.target):
-            raise StoreError("the address is not a URL that we can read")
+            raise StoreError(NOT_A_URL)
         return replace(url, target=url.target.rstrip("/"))
 
     @property
@@ -62,11 +67,15 @@ class Url:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return host if self.port == PORTS[self.scheme] else f"{host}:{self.port}"
 
+    @property
+    def origin(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
     def __truediv__(self, key: str) -> "Url":
         return replace(self, target=f"{self.target}/{checked(key)}")
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.authority}{self.target}"
+        return self.origin + self.target
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,7 @@ class AccessKey:
     region: str
 
     def sign(self, method: str, url: Url, body: bytes = b"") -> dict[str, str]:
-        """The headers to add. A signature in the URL would show wherever the URL does."""
+        """The headers that sign a request. A signature in the URL would show wherever the URL does."""
         request = AWSRequest(method, str(url), data=body)
         S3SigV4Auth(Credentials(self.id, self.secret), "s3", self.region).add_auth(request)
         return dict(request.headers.items())
@@ -124,6 +133,7 @@ def usual_region(host: str) -> str:
 
 
 def checked(key: str) -> str:
+    """The key itself. Raises StoreError if it could lead out of its bucket."""
     if not all(map(PART.fullmatch, key.split("/"))):
         raise StoreError(f"{key[:200]!a} names no object in a bucket")
     return key

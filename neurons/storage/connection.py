@@ -19,7 +19,7 @@ from urllib3.exceptions import ProtocolError, ReadTimeoutError, SSLError
 
 from neurons.storage import StoreError
 from neurons.storage.addresses import Url
-from neurons.storage.deadline import Deadline, Expired, Transient
+from neurons.storage.deadline import Deadline, DeadlineExceeded, TransientError
 
 HEADER_BYTES = 64 * 2**10
 CHUNK_BYTES = 2**20
@@ -27,43 +27,49 @@ CONNECT_S = 4.0  # for an IP, while there is another to try
 
 
 @contextlib.contextmanager
-def _hostile() -> Iterator[None]:
-    """In our own words: the libraries' messages quote what the host sent."""
+def _own_errors() -> Iterator[None]:
+    """Replace the libraries' errors by our own, because theirs quote what the host sent."""
     try:
         yield
     except StoreError:
         raise
     except (TimeoutError, ReadTimeoutError):
-        raise Expired from None
+        raise DeadlineExceeded from None
     except ssl.SSLCertVerificationError:
         raise StoreError("its TLS certificate is not valid") from None
     except (ConnectionError, ProtocolError, SSLError, ssl.SSLEOFError):
-        raise Transient("the connection broke") from None
-    except Exception:  # noqa: BLE001 (crafted headers draw even a RecursionError from the parser)
+        raise TransientError("the connection broke") from None
+    except Exception:  # noqa: BLE001 (Crafted headers can draw even a RecursionError from the parser.)
         raise StoreError("its answer is not valid TLS or HTTP") from None
 
 
-class Connection:
+class MeteredConnection:
     def __init__(self, url: Url, ips: Sequence[str], tls: ssl.SSLContext, deadline: Deadline) -> None:
-        self.deadline, self.allowance, self.used_at = deadline, 0, time.monotonic()
+        self.origin = url.origin
+        self.deadline = deadline
+        self.allowance = 0  # the bytes that the host may still send
+        self.used_at = time.monotonic()
         self._response: HTTPResponse | None = None
         self.sock = _connect(ips, url.port, deadline)
         try:
             if url.scheme == "https":
-                with _hostile():
-                    self.sock.settimeout(deadline.left_s())  # this one does cover the whole handshake
+                with _own_errors():
+                    self.sock.settimeout(deadline.left_s())  # This timeout covers the whole handshake.
                     self.sock = tls.wrap_socket(self.sock, server_hostname=url.host)
         except BaseException:
             self.sock.close()
             raise
         self._http = HTTPConnection(url.host, url.port)
-        self._http.sock, self._http.auto_open = self.sock, 0  # so that it never connects by name
+        self._http.sock = self.sock
+        self._http.auto_open = 0  # It must never connect by name.
         self._http.response_class = self._metered  # type: ignore[assignment]
 
-    def ask(self, method: str, url: Url, headers: Mapping[str, str], deadline: Deadline) -> HTTPResponse:
-        self.deadline, self.allowance, self._http.timeout = deadline, HEADER_BYTES, deadline.left_s()
+    def request(self, method: str, url: Url, headers: Mapping[str, str], deadline: Deadline) -> HTTPResponse:
+        self.deadline = deadline
+        self.allowance = HEADER_BYTES
+        self._http.timeout = deadline.left_s()
         headers = {"Host": url.authority, "Accept-Encoding": "identity", **headers}
-        with _hostile():
+        with _own_errors():
             self._http.request(
                 method, url.target or "/", headers=headers, preload_content=False, decode_content=False
             )
@@ -73,9 +79,10 @@ class Connection:
     def body(self, limit: int) -> bytes:
         """At most `limit` bytes as they were sent. Memory follows what arrives, not what is announced."""
         assert self._response is not None
-        self.allowance += 2 * limit  # chunks have their framing
-        pieces, left = [], limit
-        with _hostile():
+        self.allowance += 2 * limit  # The framing of chunks takes room too.
+        pieces = []
+        left = limit
+        with _own_errors():
             while left > 0 and (piece := self._response.read(min(left, CHUNK_BYTES))[:left]):
                 pieces.append(piece)
                 left -= len(piece)
@@ -96,13 +103,14 @@ class Connection:
 
     def _metered(self, sock: socket.socket, *args: Any, **options: Any) -> http.client.HTTPResponse:
         response = http.client.HTTPResponse(sock, *args, **options)
-        response.fp = io.BufferedReader(_Meter(response.fp.detach(), self))
+        response.fp = io.BufferedReader(_MeteredStream(response.fp.detach(), self))
         return response
 
 
-class _Meter(io.RawIOBase):
-    def __init__(self, raw: io.RawIOBase, connection: Connection) -> None:
-        self.raw, self.connection = raw, connection
+class _MeteredStream(io.RawIOBase):
+    def __init__(self, raw: io.RawIOBase, connection: MeteredConnection) -> None:
+        self.raw = raw
+        self.connection = connection
 
     def readable(self) -> bool:
         return True
@@ -122,16 +130,15 @@ class _Meter(io.RawIOBase):
 
 
 def _connect(ips: Sequence[str], port: int, deadline: Deadline) -> socket.socket:
-    # A few of each family, in turn: a machine may have a route for one that leads nowhere.
-    families = [[ip for ip in ips if (":" in ip) == six] for six in (":" in ips[0], ":" not in ips[0])]
-    order = [family[turn] for turn in range(2) for family in families if turn < len(family)]
+    # Two IPs of each family are tried in turn, since a machine may have a route for one that leads nowhere.
+    preferred = [ip for ip in ips if (":" in ip) == (":" in ips[0])]
+    others = [ip for ip in ips if ip not in preferred]
+    order = preferred[:1] + others[:1] + preferred[1:2] + others[1:2]
     for ip in order:
-        left_s = deadline.left_s()
+        timeout_s = deadline.left_s() if ip == order[-1] else min(deadline.left_s() / 2, CONNECT_S)
         with contextlib.suppress(OSError):
-            sock = socket.create_connection(
-                (ip, port), left_s if ip == order[-1] else min(left_s / 2, CONNECT_S)
-            )
+            sock = socket.create_connection((ip, port), timeout_s)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return sock
-    deadline.left_s()
+    deadline.left_s()  # If time ran out, that is the error to report.
     raise StoreError("it takes no connections")

@@ -1,9 +1,11 @@
-"""One time limit for all the steps and retries of a transfer."""
+"""One time limit for all the steps of a transfer, and the policy by which every transfer is retried."""
 
 import random
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent import futures
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
 from neurons.common import threads
 from neurons.common.threads import Result
@@ -13,7 +15,7 @@ ATTEMPTS = 6
 FIRST_PAUSE_S = 0.1
 
 
-class Transient(StoreError):
+class TransientError(StoreError):
     """A failure that another attempt may not meet."""
 
     def __init__(self, message: str, retry_after_s: float = 0) -> None:
@@ -21,9 +23,13 @@ class Transient(StoreError):
         self.retry_after_s = retry_after_s
 
 
-class Expired(StoreError):
+class DeadlineExceeded(StoreError):
     def __init__(self) -> None:
         super().__init__("it did not answer in time")
+
+
+def is_transient(status: int) -> bool:
+    return status in (408, 429) or (status >= 500 and status != 501)
 
 
 class Deadline:
@@ -31,30 +37,38 @@ class Deadline:
         self._end = time.monotonic() + timeout_s
 
     def left_s(self) -> float:
-        """Raises Expired if there is none."""
+        """The time that is left. Raises DeadlineExceeded if there is none."""
         if (left_s := self._end - time.monotonic()) <= 0:
-            raise Expired
+            raise DeadlineExceeded
         return left_s
 
     def cancel(self) -> None:
         self._end = -1.0
 
     def run(self, call: Callable[[], Result]) -> Result:
-        """For a call that takes no time limit. If it is late, it is left to end by itself."""
+        """Wait for a call that has no time limit of its own. If it is late, it is left to end by itself."""
         self.left_s()
         outcome = threads.in_background(call)
         while not outcome.done():
-            wait([outcome], min(self.left_s(), threads.WAKE_S))
+            futures.wait([outcome], min(self.left_s(), threads.WAKE_S))
         return outcome.result()
 
     def retry(self, attempt: Callable[[], Result]) -> Result:
-        for failures in range(ATTEMPTS - 1):
-            try:
-                return attempt()
-            except Transient as error:
-                # At random, so that reads which were throttled together do not come back together.
-                pause_s = max(FIRST_PAUSE_S * 2**failures * random.uniform(0.5, 1), error.retry_after_s)
-                if time.monotonic() + pause_s >= self._end:
-                    raise
-                time.sleep(pause_s)
-        return attempt()
+        """Repeat the attempt after a TransientError, unless the pause before it would pass the deadline."""
+        return Retrying(
+            retry=retry_if_exception_type(TransientError),
+            wait=_pause_s,
+            stop=self._must_give_up,
+            reraise=True,
+        )(attempt)
+
+    def _must_give_up(self, state: RetryCallState) -> bool:
+        return state.attempt_number >= ATTEMPTS or time.monotonic() + state.upcoming_sleep >= self._end
+
+
+def _pause_s(state: RetryCallState) -> float:
+    """The pause doubles, and is random so that reads which were throttled together do not return together."""
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, TransientError)
+    backoff_s = FIRST_PAUSE_S * 2.0 ** (state.attempt_number - 1) * random.uniform(0.5, 1)
+    return max(backoff_s, error.retry_after_s)

@@ -1,22 +1,23 @@
-"""A range of one object. A large one comes in parallel pieces, all of one version."""
+"""Reading a range of one object. A large range comes in parallel pieces, all from one version of it."""
 
 import contextlib
+import math
 import re
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from neurons.common.threads import parallel_map
 from neurons.storage import StoreError
 from neurons.storage.addresses import AccessKey, Url
-from neurons.storage.deadline import Deadline, Transient
-from neurons.storage.web import Answer, Web
+from neurons.storage.deadline import Deadline, TransientError
+from neurons.storage.http_client import HttpAnswer, HttpClient
 
 PIECE_BYTES = 8 * 2**20
-LANES = 8
-# For all downloads together, so that many large ones at once do not use up the process's descriptors.
-SPARE_LANES = threading.Semaphore(64)
+WORKERS = 8
+# All downloads share these, so that many large ones at once do not use up the process's file descriptors.
+SPARE_WORKERS = threading.Semaphore(64)
 CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)")
 STRONG_ETAG = re.compile(r'"[!#-~]{1,200}"')
 # Only these words are repeated from an answer's body.
@@ -30,12 +31,12 @@ REASONS = {
 }
 
 
-class Replaced(StoreError):
+class ObjectChanged(StoreError):
     """The object changed between two pieces."""
 
 
 @dataclass(frozen=True)
-class Piece:
+class ObjectRange:
     data: bytes
     size: int | None = None  # of the whole object, if the host says
     etag: str | None = None
@@ -43,70 +44,70 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Download:
-    web: Web
+class RangedDownload:
+    http: HttpClient
     url: Url
     key: AccessKey | None
     deadline: Deadline
 
     def read(self, start: int, end: int) -> bytes | None:
-        if end == start:  # a range cannot be empty
-            return None if self._piece(start, start + 1) is None else b""
-        first = self._piece(start, min(end, start + PIECE_BYTES))
+        if end == start:  # HTTP has no empty range.
+            return None if self._get(start, start + 1) is None else b""
+        first = self._get(start, min(end, start + PIECE_BYTES))
         if first and not first.final and end > start + PIECE_BYTES:
             if first.size is not None and first.etag is not None:
-                with contextlib.suppress(Replaced):
+                with contextlib.suppress(ObjectChanged):
                     rest = self._rest(first, start + PIECE_BYTES, min(end, first.size))
                     return b"".join([first.data, *rest])
-            first = self._piece(start, end)  # a single answer is of a single version
+            first = self._get(start, end)  # A single answer comes from a single version.
         return first.data if first else None
 
-    def _rest(self, first: Piece, start: int, end: int) -> list[bytes]:
-        shared = Download(self.web, self.url, self.key, Deadline(self.deadline.left_s()))
+    def _rest(self, first: ObjectRange, start: int, end: int) -> list[bytes]:
+        shared = replace(self, deadline=Deadline(self.deadline.left_s()))
         faults: list[StoreError] = []
 
-        def lane(offset: int) -> bytes:
+        def read_piece(offset: int, size: int) -> bytes:
             try:
-                piece = shared._piece(offset, min(offset + step, end), first.etag)
+                piece = shared._get(offset, min(offset + size, end), first.etag)
                 if piece is None or (piece.size, piece.etag) != (first.size, first.etag):
-                    raise Replaced
+                    raise ObjectChanged
             except StoreError as error:
                 faults.append(error)
-                shared.deadline.cancel()  # the other pieces are of no use now
+                shared.deadline.cancel()  # The other pieces are of no use now.
                 return b""
             return piece.data
 
-        with _lanes(min(LANES, -(-(end - start) // PIECE_BYTES))) as lanes:
-            step = -(-(end - start) // lanes)
-            pieces = parallel_map(lane, range(start, end, step))
+        with _workers(min(WORKERS, math.ceil((end - start) / PIECE_BYTES))) as workers:
+            size = (end - start + workers - 1) // workers
+            pieces = parallel_map(partial(read_piece, size=size), range(start, end, size))
         if faults:
             raise faults[0]
         return pieces
 
-    def _piece(self, start: int, end: int, etag: str | None = None) -> Piece | None:
+    def _get(self, start: int, end: int, etag: str | None = None) -> ObjectRange | None:
         headers = {"Range": f"bytes={start}-{end - 1}"} | ({"If-Match": etag} if etag else {})
-        get = partial(self.web.request, "GET", self.url, self.key, self.deadline, headers, end - start)
-        return self.deadline.retry(lambda: _understood(get(), start, end, conditional=etag is not None))
+        get = partial(self.http.request, "GET", self.url, self.key, self.deadline, headers, end - start)
+        return self.deadline.retry(lambda: _parsed(get(), start, end, conditional=etag is not None))
 
 
 @contextlib.contextmanager
-def _lanes(wanted: int) -> Iterator[int]:
-    """Never waits, so that one miner's slow bucket cannot hold up another's."""
-    spare = sum(SPARE_LANES.acquire(blocking=False) for _ in range(wanted - 1))
+def _workers(wanted: int) -> Iterator[int]:
+    """Take as many workers as are free. It never waits, so one slow bucket cannot hold up another."""
+    spare = sum(SPARE_WORKERS.acquire(blocking=False) for _ in range(wanted - 1))
     try:
         yield 1 + spare
     finally:
         if spare:
-            SPARE_LANES.release(spare)
+            SPARE_WORKERS.release(spare)
 
 
-def _understood(answer: Answer, start: int, end: int, *, conditional: bool) -> Piece | None:
+def _parsed(answer: HttpAnswer, start: int, end: int, *, conditional: bool) -> ObjectRange | None:
     if answer.status == 404:
         return None
     if answer.status == 416:
-        return Piece(b"")
+        return ObjectRange(b"")
     if conditional and answer.status in (200, 412):
-        raise Replaced
+        raise ObjectChanged
     if answer.status not in (200, 206):
         # A 403 is not absence. If it were, a validator with a wrong read key would think its records gone.
         reason = next((f": {text}" for code, text in REASONS.items() if code in answer.body), "")
@@ -117,10 +118,10 @@ def _understood(answer: Answer, start: int, end: int, *, conditional: bool) -> P
         return _ranged(answer, start, end)
     if start and answer.body:
         raise StoreError("it does not serve ranges")
-    return Piece(answer.body, final=len(answer.body) < end - start)
+    return ObjectRange(answer.body, final=len(answer.body) < end - start)
 
 
-def _ranged(answer: Answer, start: int, end: int) -> Piece:
+def _ranged(answer: HttpAnswer, start: int, end: int) -> ObjectRange:
     if not (match := CONTENT_RANGE.fullmatch(answer.headers.get("Content-Range", ""))):
         raise StoreError("it does not say which range it sent")
     size = None if match[3] == "*" else int(match[3])
@@ -128,6 +129,6 @@ def _ranged(answer: Answer, start: int, end: int) -> Piece:
     if int(match[1]) != start or stop <= start or (size is not None and stop != min(end, size)):
         raise StoreError("it sent another range than was asked for")
     if len(answer.body) != stop - start:
-        raise Transient("its answer is not as long as it says")
+        raise TransientError("its answer is not as long as it says")
     etag = STRONG_ETAG.fullmatch(answer.headers.get("ETag", ""))
-    return Piece(answer.body, size, etag[0] if etag else None, final=stop < end or stop == size)
+    return ObjectRange(answer.body, size, etag[0] if etag else None, final=stop < end or stop == size)

@@ -1,7 +1,7 @@
 """Reading something that several buckets may hold, none of which is trusted."""
 
 from collections.abc import Callable, Iterable
-from itertools import chain, repeat
+from itertools import product
 from typing import TypeVar
 
 from neurons.common.errors import FormatError, Outage
@@ -25,12 +25,12 @@ def fetch(
     start: int = 0,
     tries: int = 1,
 ) -> Result:
-    """What `parse` makes of the first place whose bytes it accepts. It refuses with FormatError.
+    """What `parse` makes of the first place whose bytes it does not refuse with a FormatError.
 
     All places are tried in turn, up to `tries` times over.
     """
     faults = []
-    for address, key in chain.from_iterable(repeat(list(places), tries)):
+    for _, (address, key) in product(range(tries), places):
         try:
             data = store.read(address, key, limit=limit, timeout_s=timeout_s, start=start)
             if data is not None:

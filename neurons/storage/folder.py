@@ -50,7 +50,8 @@ class FolderStore:
             if not isinstance(error, ABSENT):
                 raise StoreError(f"cannot list {error.filename}: {error.strerror}") from error
 
-        home, sizes = self.root / self.address.removeprefix(SCHEME), {}
+        home = self.root / self.address.removeprefix(SCHEME)
+        sizes = {}
         above = prefix.rpartition("/")[0]
         for folder, _, names in os.walk(self.path(self.address, above) if above else home, onerror=fail):
             within = "".join(f"{part}/" for part in Path(folder).relative_to(home).parts)
@@ -64,7 +65,7 @@ class FolderStore:
         return dict(sorted(sizes.items()))
 
     def delete(self, keys: Iterable[str]) -> None:
-        # Emptied folders stay: removing one could pull it from under a write.
+        # Empty folders stay, because another thread may be about to write into one.
         for path in [self.path(self.address, key) for key in keys]:
             try:
                 if path.is_file():

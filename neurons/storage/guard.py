@@ -6,13 +6,13 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from neurons.storage import StoreError
 from neurons.storage.addresses import Url
-from neurons.storage.deadline import Transient
+from neurons.storage.deadline import TransientError
 
 Resolver = Callable[[str], Sequence[str]]
 
 GLOBAL_UNICAST = ip_network("2000::/3")
 NAT64 = ip_network("64:ff9b::/96")
-# Spelled out, because what `is_global` says of these depends on Python's release.
+# These are spelled out, because what `is_global` says of them depends on Python's release.
 SPECIAL = tuple(
     map(
         ip_network,
@@ -33,14 +33,14 @@ def system_resolver(host: str) -> list[str]:
 
 
 def allowed_ips(url: Url, *, local: bool, resolve: Resolver = system_resolver) -> list[str]:
-    """Connect to one of these, never to the name: a second look-up can give another answer."""
+    """The host's IPs, if all are allowed. Connect to one of them, since a second look-up may differ."""
     if url.scheme != "https" and not local:
         raise StoreError("only https addresses are read")
     try:
         ips = [ip_address(text) for text in resolve(url.host)]
     except (OSError, ValueError) as error:
-        passing = isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN
-        raise (Transient if passing else StoreError)("its name does not resolve") from None
+        temporary = isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN
+        raise (TransientError if temporary else StoreError)("its name does not resolve") from None
     if not ips or not all(is_public(ip) or (local and ip.is_loopback) for ip in ips):
         raise StoreError("it is not a public host")
     return list(dict.fromkeys(map(str, ips)))
@@ -48,7 +48,7 @@ def allowed_ips(url: Url, *, local: bool, resolve: Resolver = system_resolver) -
 
 def is_public(ip: IPv4Address | IPv6Address) -> bool:
     if isinstance(ip, IPv6Address):
-        if ip in NAT64:  # how a network with only IPv6 reaches every IPv4 host
+        if ip in NAT64:  # A network with only IPv6 reaches every IPv4 host this way.
             return is_public(IPv4Address(ip.packed[-4:]))
         if ip not in GLOBAL_UNICAST or ip.scope_id:
             return False

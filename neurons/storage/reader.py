@@ -1,4 +1,4 @@
-"""The half of a store that reads other nodes' buckets. It needs no bucket of its own."""
+"""A store that reads other nodes' buckets over HTTP, and has none of its own."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,8 +6,8 @@ from neurons.common.threads import Item, Result, parallel_map
 from neurons.storage import ReadOnly, StoreError, guard
 from neurons.storage.addresses import Address
 from neurons.storage.deadline import Deadline
-from neurons.storage.download import Download
-from neurons.storage.web import Web
+from neurons.storage.download import RangedDownload
+from neurons.storage.http_client import HttpClient
 
 
 class Reader(ReadOnly):
@@ -16,11 +16,11 @@ class Reader(ReadOnly):
     address = ""
 
     def __init__(self, *, local: bool = False, resolve: guard.Resolver = guard.system_resolver) -> None:
-        self.web = Web(local=local, resolve=resolve)
+        self.http = HttpClient(local=local, resolve=resolve)
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:
         bucket = Address.parse(address)
-        download = Download(self.web, bucket.root / key, bucket.key, Deadline(timeout_s))
+        download = RangedDownload(self.http, bucket.root / key, bucket.key, Deadline(timeout_s))
         try:
             return download.read(start, start + limit)
         except StoreError as error:
@@ -30,4 +30,4 @@ class Reader(ReadOnly):
         return parallel_map(work, items)
 
     def close(self) -> None:
-        self.web.close()
+        self.http.close()

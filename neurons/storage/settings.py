@@ -19,17 +19,17 @@ from neurons.storage.addresses import (
 from neurons.storage.guard import is_loopback
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,61}[A-Za-z0-9]")
-SHORTEST_SECRET = 8  # a shorter one can turn up in an address by chance
+SHORTEST_SECRET = 8  # A shorter one can turn up in an address by chance.
 
 
 @dataclass(frozen=True, kw_only=True)
 class BucketSettings:
     name: str
-    endpoint: str | None = None  # None is Amazon S3
+    endpoint: str | None = None  # None means Amazon S3.
     region: str | None = None
     key_id: str = field(repr=False)
     secret: str = field(repr=False)
-    public_url: str | None = None  # of the bucket's root; if it is set, the read key is not published
+    public_url: str | None = None  # of the bucket's root; published in place of the read key
     read_key_id: str | None = field(default=None, repr=False)
     read_secret: str | None = field(default=None, repr=False)
     prefix: str = ""
@@ -55,7 +55,7 @@ class BucketSettings:
 
     @property
     def folder(self) -> str:
-        """What goes before every key."""
+        """The prefix as it goes before every key."""
         return f"{self.prefix.removesuffix('/')}/" if self.prefix else ""
 
     @property
@@ -84,7 +84,7 @@ class BucketSettings:
         if is_amazon(self.endpoint_url.host) and not self.public_url:
             raise UserError(
                 "Amazon disables a key that turns up in public, so no read key of Amazon S3 goes on chain. "
-                "Make the bucket public, as docs/buckets.md shows, and set GAUNTLET_BUCKET_PUBLIC_URL. For "
+                "Make the bucket public, as the manual shows, and set GAUNTLET_BUCKET_PUBLIC_URL. For "
                 "another provider, set GAUNTLET_BUCKET_ENDPOINT."
             )
         values = {"KEY_ID": self.key_id, "SECRET": self.secret}

@@ -1,6 +1,7 @@
-"""What every Bucket does: the folder store, and MinIO read openly or with a key."""
+"""What every store does: the folder store, and MinIO read openly or with a key."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -74,6 +75,22 @@ def test_a_large_object_comes_back_exactly(store):
     store.write("large", data)
     assert read(store, "large", 2**60) == data
     assert read(store, "large", len(data) - 9, start=7) == data[7:-2]
+
+
+def test_a_large_write_in_the_background_disturbs_no_other_call(store):
+    data = random.Random(0).randbytes(17 * 2**20)
+
+    def round_trip(key):
+        store.write(key, key.encode())
+        assert (read(store, key), store.sizes(key)) == (key.encode(), {key: len(key)})
+        store.delete([key])
+
+    with ThreadPoolExecutor(8) as pool:
+        writes = [pool.submit(store.write, key, data) for key in ("large/0", "large/1")]
+        list(pool.map(round_trip, [f"small/{number:02}" for number in range(24)]))
+    assert [write.exception() for write in writes] == [None, None]
+    assert store.sizes("") == {"large/0": len(data), "large/1": len(data)}
+    assert read(store, "large/1", 2**60) == data
 
 
 def test_map_keeps_order_nests_and_raises_the_earliest_error(store):

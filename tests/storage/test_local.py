@@ -67,7 +67,8 @@ def test_a_second_ctrl_c_does_not_spare_a_stubborn_child(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a death signal")
 def test_a_child_dies_with_a_parent_that_is_killed(tmp_path):
     parent = (
-        "import os, pathlib, sys; from neurons.sandbox.localnet.processes import Processes; processes = Processes();"
+        "import os, pathlib, sys; from neurons.sandbox.localnet.processes import Processes;"
+        "processes = Processes();"
         "print(processes.start('c', ['sleep', '60'], log=pathlib.Path(sys.argv[1])).pid, flush=True);"
         "os.kill(os.getpid(), 9)"
     )

@@ -80,7 +80,7 @@ def test_the_deadline_covers_the_look_up_and_the_handshake(reader, host, closing
     ],
     ids=["429", "503", "reset", "cut"],
 )
-def test_a_passing_fault_is_retried_but_not_for_ever(reader, host, fault):
+def test_a_transient_fault_is_retried_but_not_for_ever(reader, host, fault):
     assert read(reader, host(in_turn(fault, fault, good)).url) == DATA[:100]
     with pytest.raises(StoreError, match=r"answered|broke"):
         read(reader, host(fault).url)
@@ -182,7 +182,7 @@ def test_a_subnet_of_reads_is_in_flight_at_once(reader, host):
 
 
 def test_a_reader_cannot_write(reader):
-    with pytest.raises(StoreError, match="no bucket"):
+    with pytest.raises(StoreError, match="only reads"):
         reader.write("a", b"")
 
 
@@ -191,9 +191,9 @@ class TestLargeObjects:
     def small_pieces(self, monkeypatch):
         monkeypatch.setattr(download, "PIECE_BYTES", 200)
 
-    def test_the_pieces_come_side_by_side(self, reader, host):
-        lanes = threading.Barrier(4, timeout=PATIENCE_S)
-        server = host(in_turn(good, lambda request: (lanes.wait(), good(request))))
+    def test_the_pieces_come_in_parallel(self, reader, host):
+        workers = threading.Barrier(4, timeout=PATIENCE_S)
+        server = host(in_turn(good, lambda request: (workers.wait(), good(request))))
         assert read(reader, server.url, 2**60, start=3) == DATA[3:]
 
     @pytest.mark.parametrize("etag", ['"one"', 'W/"weak"', None])

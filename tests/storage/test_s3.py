@@ -1,22 +1,33 @@
 """Our own bucket: against MinIO, and against scripted hosts for what MinIO will not do on demand."""
 
 import json
+import random
 import socket
+import subprocess
+import sys
+import threading
 from dataclasses import replace
 
 import pytest
 import urllib3
 
 from neurons.sandbox.localnet.minio import READ, policy
-from neurons.storage import StoreError, client, s3, upload
+from neurons.storage import StoreError, client
 from neurons.storage.s3 import BucketSettings
-from tests.storage.hosts import in_turn, s3_error
+from tests.storage.hosts import PATIENCE_S, in_turn, s3_error
+
+MIB = 2**20
+LARGE = random.Random(0).randbytes(17 * MIB)
 
 
 def scripted(endpoint):
     return BucketSettings(
         name="bucket", endpoint=endpoint, key_id="KEY-ID", secret="the-secret", public_url=endpoint
     )
+
+
+def accept(request):
+    request.reply(200, b"<Result><UploadId>u</UploadId></Result>", {"ETag": '"e"'})
 
 
 def test_objects_that_get_overwritten_are_not_cached(connect, public):
@@ -29,7 +40,7 @@ def test_objects_that_get_overwritten_are_not_cached(connect, public):
 
 
 def test_a_listing_goes_through_every_page(connect, public, monkeypatch):
-    monkeypatch.setattr(s3, "PAGE_KEYS", 2)
+    monkeypatch.setattr(client, "PAGE_KEYS", 2)
     store = connect(public)
     for size in range(5):
         store.write(f"k{size}", bytes(size))
@@ -88,7 +99,7 @@ def test_an_endpoint_that_is_closed_or_silent(connect, host, monkeypatch):
         unheard.bind(("127.0.0.1", 0))
         with pytest.raises(StoreError, match=r"cannot be reached.*GAUNTLET_BUCKET_ENDPOINT"):
             connect(scripted(f"http://127.0.0.1:{unheard.getsockname()[1]}")).write("a", b"x")
-    monkeypatch.setattr(client, "CALL_S", 0.3)
+    monkeypatch.setattr(client, "REQUEST_S", 0.3)
     silent = host(lambda request: (request.hang(), request.reply(200)))
     with pytest.raises(StoreError, match=r"in time.*GAUNTLET_BUCKET_ENDPOINT"):
         connect(scripted(silent.url)).write("a", b"x")
@@ -115,25 +126,66 @@ def test_the_aws_environment_is_ignored(connect, public, host, monkeypatch, tmp_
     assert (store.sizes(""), decoy.seen) == ({"a": 1}, [])
 
 
-@pytest.mark.parametrize("refused", [None, "partNumber=2"])
-def test_parts_are_equal_and_a_failed_upload_is_aborted(connect, host, monkeypatch, refused):
-    def script(request):
-        if refused and refused in request.path:
-            return s3_error(403, "AccessDenied")(request)
-        return request.reply(200, b"<Result><UploadId>u</UploadId></Result>", {"ETag": '"e"'})
+@pytest.mark.parametrize("failures", [0, 2])
+def test_parts_are_equal_and_only_a_part_that_failed_is_sent_again(connect, host, failures):
+    second = in_turn(*[s3_error(503, "SlowDown")] * failures, accept)
+    server = host(lambda request: second(request) if "partNumber=2" in request.path else accept(request))
+    connect(scripted(server.url)).write("a", LARGE)
+    first, middle, last = LARGE[: 8 * MIB], LARGE[8 * MIB : 16 * MIB], LARGE[16 * MIB :]
+    parts = [seen.body for seen in sorted(server.seen[1:-1], key=lambda seen: seen.path)]
+    assert parts == [first, *[middle] * (failures + 1), last]
+    assert server.seen[-1].method == "POST"
+    assert not [name for seen in server.seen for name in seen.headers if "checksum" in name.lower()]
 
-    monkeypatch.setattr(upload, "MULTIPART_ABOVE", 4)
-    monkeypatch.setattr(upload, "PART_BYTES", 4)
+
+def test_a_failed_upload_is_aborted(connect, host):
+    refuse = s3_error(403, "AccessDenied")
+    server = host(lambda request: refuse(request) if "partNumber=2" in request.path else accept(request))
+    with pytest.raises(client.Refused, match="no permission"):
+        connect(scripted(server.url)).write("a", LARGE)
+    assert [seen.method for seen in server.seen if seen.method != "PUT"] == ["POST", "DELETE"]
+
+
+WRITER = """
+import signal, sys
+from neurons.storage import client
+from neurons.storage.s3 import BucketSettings, S3Store
+
+client.ABORT_S = float(sys.argv[2])
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+settings = BucketSettings(name="bucket", endpoint=sys.argv[1], key_id="a", secret="b", public_url=sys.argv[1])
+S3Store(settings, local=True).write("a", bytes(17 * 2**20))
+"""
+
+
+@pytest.mark.parametrize(("part_s", "abort_s", "last"), [(1, PATIENCE_S, "DELETE"), (PATIENCE_S, 0.1, "PUT")])
+def test_a_node_that_stops_aborts_its_upload_unless_the_parts_hang(host, part_s, abort_s, last):
+    sending = threading.Event()
+
+    def script(request):
+        if request.command == "PUT":
+            sending.set()
+            request.server.over.wait(part_s)
+        accept(request)
+
     server = host(script)
-    store = connect(scripted(server.url))
-    if refused:
-        with pytest.raises(StoreError, match="no permission"):
-            store.write("a", b"0123456789")
-        assert [seen.method for seen in server.seen if seen.method != "PUT"] == ["POST", "DELETE"]
-    else:
-        store.write("a", b"0123456789")
-        assert sorted(seen.body for seen in server.seen[1:-1]) == [b"0123", b"4567", b"89"]
-        assert server.seen[-1].method == "POST"
+    with subprocess.Popen([sys.executable, "-c", WRITER, server.url, str(abort_s)]) as writer:
+        assert sending.wait(60)
+        writer.terminate()
+        assert writer.wait(PATIENCE_S / 2) == 7
+    assert server.seen[-1].method == last
+
+
+@pytest.mark.parametrize("body", [b"<html/>", b"<List><IsTruncated>true</IsTruncated></List>"])
+def test_an_answer_that_lacks_a_field_is_not_taken_for_success(connect, host, body):
+    store = connect(scripted(host(lambda request: request.reply(200, body)).url))
+    for act in lambda: store.sizes(""), lambda: store.write("a", LARGE):
+        with pytest.raises(StoreError, match="does not answer as S3 does"):
+            act()
+
+
+def test_a_store_may_call_an_absent_object_an_error_when_it_is_deleted(connect, host):
+    connect(scripted(host(s3_error(404, "NoSuchKey")).url)).delete(["a"])
 
 
 @pytest.mark.parametrize("kind", ["public", "private"])

@@ -8,7 +8,7 @@ from neurons.common.threads import parallel_map
 
 STOPPED = """
 import os, signal, sys, threading
-from neurons.storage.threads import side_by_side
+from neurons.common.threads import parallel_map
 
 def work(item):
     if item:
@@ -16,7 +16,7 @@ def work(item):
     threading.Event().wait()
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
-side_by_side(work, [0, 1])
+parallel_map(work, [0, 1])
 """
 
 
