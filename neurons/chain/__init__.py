@@ -43,12 +43,12 @@ class Metagraph:
     owner_hotkey: str
     tempo_blocks: int
     weights_interval_blocks: int
-    owner_coldkey: str = ""  # pay to any of its hotkeys is burned
-    immunity_blocks: int = 5000
-    max_uids: int = 256
-    commit_reveal: bool = True
-    min_weights: int = 1  # the fewest uids that weights may name
-    weights_version: int = 0  # the least version key that the subnet accepts
+    owner_coldkey: str  # Pay to any of its hotkeys is burned.
+    immunity_blocks: int
+    max_uids: int
+    commit_reveal: bool
+    min_weights: int  # the fewest uids that weights may name
+    weights_version: int  # the least version key that the subnet accepts
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Slot:
     """A hotkey's one commitment. A write replaces it, and the chain keeps no history."""
 
     data: bytes
-    block: int
+    block: int  # in which it was written
 
 
 class Chain(Protocol):
@@ -72,18 +72,18 @@ class Chain(Protocol):
         """The last final block. Reads are made at or before it."""
 
     def block_hash(self, block: int) -> str:
-        """In hex, without 0x. It needs no state, so it is never pruned."""
+        """The hash in hex, without 0x. It needs no state, so it is never pruned."""
 
     def metagraph(self, block: int) -> Metagraph: ...
 
     def commitments(self, block: int) -> Mapping[str, Slot]:
-        """By hotkey, in the state at that block."""
+        """Every hotkey's commitment, in the state at that block."""
 
     def own_commitment(self) -> Slot | None:
-        """Ours at the best block, so it shows a write as soon as `commit` has returned."""
+        """Our commitment at the best block, so it shows a write as soon as `commit` has returned."""
 
     def commit(self, data: bytes, expires: int) -> None:
         """Replace our commitment, in a block no later than `expires` or not at all."""
 
     def set_weights(self, weights: Mapping[int, float], version_key: int) -> None:
-        """By uid."""
+        """Set our weights, which are given by uid."""

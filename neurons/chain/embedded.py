@@ -16,7 +16,7 @@ from neurons.chain import MAX_COMMITMENT_BYTES, ChainError, MayNotSetWeights, Me
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The defaults are those of a new subnet."""
+    """The settings of a chain and its subnet. The defaults are those of a new subnet."""
 
     block_time_s: float = 12.0
     tempo_blocks: int = 360
@@ -36,20 +36,20 @@ class Limits:
     paid_commitments: bool = False
 
 
-class _Weights(NamedTuple):
+class _WeightsRow(NamedTuple):
     validator: Neuron
     block: int
     by_uid: dict[int, int]  # empty if they are encrypted
 
 
-class State(NamedTuple):
+class BlockState(NamedTuple):
     block: int
     neurons: Mapping[str, Neuron]
     slots: Mapping[str, Slot]
-    revealed: Mapping[str, _Weights]
+    revealed: Mapping[str, _WeightsRow]
 
     def weights(self) -> dict[int, dict[int, int]]:
-        """In 16 bits: by the validator's uid, and then by the miner's."""
+        """The weights in 16 bits, by the validator's uid, and then by the miner's."""
         registered_at = {neuron.uid: neuron.registered_at for neuron in self.neurons.values()}
         return {
             # A weight for a uid that has changed hands since is void.
@@ -67,12 +67,13 @@ class EmbeddedChain:
         self.limits = limits or Limits()
         self.head = 0
         self._seed = seed
-        self._neurons: dict[str, Neuron] = {}  # with the slots and the weights, the next block's
+        # These three are the state of the next block.
+        self._neurons: dict[str, Neuron] = {}
         self._slots: dict[str, Slot] = {}
-        self._states = [State(0, {}, {}, {})]  # one for each block that changed something
+        self._weights: dict[str, _WeightsRow] = {}
+        self._states = [BlockState(0, {}, {}, {})]  # one for each block that changed something
         self._spent: Counter[str] = Counter()
-        self._unrevealed: list[_Weights] = []
-        self._weights: dict[str, _Weights] = {}
+        self._unrevealed: list[_WeightsRow] = []
 
     def connect(self, hotkey: str) -> "Connection":
         return Connection(self, hotkey)
@@ -84,12 +85,12 @@ class EmbeddedChain:
                 self._end_epoch()
             if (self._neurons, self._slots, self._weights) != self._states[-1][1:]:
                 neurons = dict(sorted(self._neurons.items(), key=lambda item: item[1].uid))
-                self._states.append(State(self.head, neurons, dict(self._slots), dict(self._weights)))
+                self._states.append(BlockState(self.head, neurons, dict(self._slots), dict(self._weights)))
             while len(self._states) > 1 and self._states[1].block <= self.head - self.limits.kept_blocks:
                 del self._states[0]
 
     def register(self, hotkey: str, stake: int = 0, coldkey: str | None = None) -> int:
-        """Returns the uid. On a full subnet, that of the worst-paid neuron that is past its immunity."""
+        """Returns the uid. A full subnet takes it from the worst-paid neuron that is past its immunity."""
         if hotkey in self._neurons:
             raise ChainError(f"HotKeyAlreadyRegisteredInSubNet: {hotkey}")
         uid = len(self._neurons) if len(self._neurons) < self.limits.max_uids else self._evict()
@@ -103,20 +104,20 @@ class EmbeddedChain:
             incentive=0.0,
             weights_set_at=self.head + 1,
         )
-        if self.head == 0:  # the first stakes start with their permits; later ones wait for an epoch
-            self._grant_permits(self._largest_stakes() | {self.owner_hotkey})
+        if self.head == 0:  # Stakes at genesis start with their permits. Later ones wait for an epoch.
+            self._grant_permits()
         return uid
 
     def weights(self) -> dict[int, dict[int, float]]:
         """The revealed weights, as shares: by the validator's uid, and then by the miner's."""
-        rows = State(self.head + 1, self._neurons, self._slots, self._weights).weights()
+        rows = BlockState(self.head + 1, self._neurons, self._slots, self._weights).weights()
         return {validator: yuma.shares(row) for validator, row in rows.items()}
 
     def block_hash(self, block: int) -> str:
         self._require_made(block)
         return hashlib.sha256(f"embedded/{self._seed}/{block}".encode()).hexdigest()
 
-    def state(self, block: int) -> State:
+    def state(self, block: int) -> BlockState:
         self._require_made(block)
         if block < self.head - self.limits.kept_blocks:
             raise ChainError(f"State already discarded for block {block}")
@@ -135,7 +136,7 @@ class EmbeddedChain:
         self.fill_slot(hotkey, data, len(data))
 
     def fill_slot(self, hotkey: str, data: bytes, size_bytes: int) -> None:
-        """A commitment of any kind of fields, whose sizes add up to `size_bytes`."""
+        """Store a commitment of any kind of fields, whose sizes add up to `size_bytes`."""
         if self.limits.paid_commitments:
             raise ChainError("FreeCommitmentDisabled: this subnet charges for commitments")
         self._registered(hotkey)
@@ -153,7 +154,7 @@ class EmbeddedChain:
             raise ChainError("UidVecContainInvalidOne")
         if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
             raise ChainError("weights must be finite, not negative, and not all zero")
-        if self.limits.max_weight < 1 and list(weights) != [neuron.uid]:  # as the SDK does before it signs
+        if self.limits.max_weight < 1 and list(weights) != [neuron.uid]:  # The SDK clips before it signs.
             clipped = clip_to_max_weight(list(weights.values()), self.limits.max_weight)
             weights = dict(zip(weights, clipped, strict=True))
         top = max(weights.values())
@@ -161,7 +162,7 @@ class EmbeddedChain:
         self._take_weights(neuron, {uid: weight for uid, weight in scaled.items() if weight})
 
     def commit_encrypted_weights(self, hotkey: str) -> None:
-        """Weights that cannot be read here. They count toward the limits, and are never revealed."""
+        """Accept weights that we cannot decrypt. They count toward the limits, and are never revealed."""
         if not self.limits.commit_reveal:
             raise ChainError("CommitRevealDisabled")
         self._take_weights(self._may_set_weights(hotkey), {})
@@ -180,7 +181,7 @@ class EmbeddedChain:
     def _take_weights(self, neuron: Neuron, by_uid: dict[int, int]) -> None:
         if sum(w.validator.hotkey == neuron.hotkey for w in self._unrevealed) >= self.limits.max_unrevealed:
             raise ChainError("TooManyUnrevealedCommits")
-        entry = _Weights(neuron, self.head + 1, by_uid)
+        entry = _WeightsRow(neuron, self.head + 1, by_uid)
         if self.limits.commit_reveal:
             self._unrevealed.append(entry)
         else:
@@ -196,18 +197,17 @@ class EmbeddedChain:
         self._weights |= {entry.validator.hotkey: entry for entry in self._unrevealed if entry.by_uid}
         self._unrevealed.clear()
         self._spent.clear()
-        self._grant_permits(self._largest_stakes() | {self.owner_hotkey})
+        self._grant_permits()
 
-    def _largest_stakes(self) -> set[str]:
+    def _grant_permits(self) -> None:
         staked = [n for n in self._neurons.values() if n.stake >= max(self.limits.stake_threshold, 1)]
-        return {n.hotkey for n in sorted(staked, key=lambda n: (-n.stake, n.uid))[: self.limits.max_permits]}
-
-    def _grant_permits(self, permitted: set[str]) -> None:
+        largest = sorted(staked, key=lambda n: (-n.stake, n.uid))[: self.limits.max_permits]
+        permitted = {self.owner_hotkey, *(neuron.hotkey for neuron in largest)}
         for hotkey, neuron in self._neurons.items():
             self._neurons[hotkey] = replace(neuron, permit=hotkey in permitted)
 
     def _evict(self) -> int:
-        """Like older runtimes, this leaves the hotkey's commitment behind."""
+        """Free a uid. Like older runtimes, this leaves the hotkey's commitment behind."""
         immune_since = self.head + 1 - self.limits.immunity_blocks
         exposed = [
             n
@@ -251,7 +251,9 @@ class Connection:
         return self.chain.block_hash(block)
 
     def metagraph(self, block: int) -> Metagraph:
-        neurons, owner, limits = self.chain.state(block).neurons, self.chain.owner_hotkey, self.chain.limits
+        neurons = self.chain.state(block).neurons
+        owner = self.chain.owner_hotkey
+        limits = self.chain.limits
         return Metagraph(
             neurons=MappingProxyType(neurons),
             owner_hotkey=owner,
@@ -261,6 +263,7 @@ class Connection:
             immunity_blocks=limits.immunity_blocks,
             max_uids=limits.max_uids,
             commit_reveal=limits.commit_reveal,
+            min_weights=1,
             weights_version=limits.weights_version,
         )
 

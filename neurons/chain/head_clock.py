@@ -8,7 +8,7 @@ from loguru import logger
 from neurons.chain import Chain, ChainError
 
 SLOW_READ_S = 1.0
-WORK_PER_WAIT = 10  # a read that hangs is repeated only after this many times as long
+WORK_PER_WAIT = 10  # A read that hung is repeated only after this many times as long.
 
 
 class HeadClock:
@@ -17,13 +17,15 @@ class HeadClock:
     def __init__(
         self, chain: Chain, block_time_s: float, least: int, now: Callable[[], float] = time.monotonic
     ) -> None:
-        self.chain, self.block_time_s, self.now = chain, block_time_s, now
+        self.chain = chain
+        self.block_time_s = block_time_s
+        self.now = now
         self._block = least
         self._seen_at = self._next_read_at = now()
         self._failing = False
 
     def head(self) -> int:
-        """Never raises. Without the chain, it is the last head that we saw plus the blocks due since."""
+        """The head or, if it cannot be read, the last head that we saw plus the blocks due since."""
         asked_at = self.now()
         if asked_at >= self._next_read_at:
             try:
@@ -31,7 +33,8 @@ class HeadClock:
             except ChainError as error:
                 self._back_off(error, self.now() - asked_at)
             else:
-                self._seen_at, self._failing = asked_at, False
+                self._seen_at = asked_at
+                self._failing = False
                 return self._block
         return self._block + int((self.now() - self._seen_at) / self.block_time_s)
 

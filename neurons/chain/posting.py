@@ -15,7 +15,7 @@ def post(chain: Chain, data: bytes, expires: int) -> Iterator[int]:
     slot first, because a write whose answer was lost may have landed, and a second would spend the budget.
     """
     awaited = 0
-    accepted = False  # the chain has reported our write in a block, and no read has shown otherwise
+    accepted = False  # whether the chain reported our write in a block, and no read has shown otherwise
     failure: ChainError | None = None
     while True:
         try:

@@ -8,10 +8,10 @@ from bittensor.sp_core import Keypair
 
 from neurons.chain import MAX_COMMITMENT_BYTES, ChainError, Metagraph, Slot
 from neurons.chain.rpc import reads, runtime, writes
-from neurons.chain.rpc.blocks import Blocks, Recent
+from neurons.chain.rpc.blocks import BlockIndex, LruCache
+from neurons.chain.rpc.client import Call, RpcClient
 from neurons.chain.rpc.connection import Substrate
 from neurons.chain.rpc.endpoints import Endpoint
-from neurons.chain.rpc.link import Call, Link
 from neurons.chain.rpc.pacing import Clock, Pacer
 from neurons.common.errors import UserError
 
@@ -39,17 +39,20 @@ class SdkChain:
         if not (timeout_s > 0 and tries > 0 and (requests_per_s is None or requests_per_s > 0)):
             raise UserError("The chain's request rate, timeout and tries must be above zero.")
         endpoint = Endpoint.of(network)
-        self.endpoint, self.netuid, self._key = endpoint.public, netuid, key
-        self.requests_per_s, self._timeout_s = requests_per_s, timeout_s
+        self.endpoint = endpoint.public
+        self.netuid = netuid
+        self.requests_per_s = requests_per_s
+        self._key = key
+        self._timeout_s = timeout_s
         self._clock = clock or Clock()
         self._pacer = Pacer(requests_per_s, self._clock)
-        self._link = Link(endpoint, self._pacer, self._clock, timeout_s, tries)
-        self._blocks = Blocks()
+        self._client = RpcClient(endpoint, self._pacer, self._clock, timeout_s, tries)
+        self._blocks = BlockIndex()
         self._block_time_s: float | None = None
         self._polled: dict[str, tuple[float, int]] = {}
-        # By hash, so that a block which a fork replaces is never served for its successor.
-        self._graphs: Recent[str, Metagraph] = Recent(CACHED_STATES)
-        self._slots: Recent[str, Mapping[str, Slot]] = Recent(CACHED_STATES)
+        # These are keyed by hash, so that a block which a fork replaces is never served for its successor.
+        self._graphs: LruCache[str, Metagraph] = LruCache(CACHED_STATES)
+        self._slots: LruCache[str, Mapping[str, Slot]] = LruCache(CACHED_STATES)
 
     def __enter__(self) -> Self:
         return self
@@ -58,17 +61,17 @@ class SdkChain:
         self.close()
 
     def close(self) -> None:
-        self._link.close()
+        self._client.close()
 
     @property
     def requests(self) -> int:
-        """How many have been sent to the endpoint."""
+        """How many requests have been sent to the endpoint."""
         return self._pacer.requests
 
     @property
     def block_time_s(self) -> float:
         if self._block_time_s is None:
-            self._block_time_s = self._link.call("reach the chain", Substrate.block_time)
+            self._block_time_s = self._client.call("reach the chain", Substrate.block_time)
         return self._block_time_s
 
     def head(self) -> int:
@@ -78,7 +81,7 @@ class SdkChain:
         return self._poll("read the final block", self._blocks.finalized)
 
     def block_hash(self, block: int) -> str:
-        found = self._link.call(f"read the hash of block {block}", lambda s: self._blocks.hash(s, block))
+        found = self._client.call(f"read the hash of block {block}", lambda s: self._blocks.hash(s, block))
         return found.removeprefix("0x")
 
     def metagraph(self, block: int) -> Metagraph:
@@ -88,55 +91,55 @@ class SdkChain:
         return self._state("the commitments", block, self._slots, reads.commitments)
 
     def own_commitment(self) -> Slot | None:
-        hotkey = self._author().key.ss58_address
+        hotkey = self._sender().key.ss58_address
 
         async def read(substrate: Substrate) -> Slot | None:
             return await reads.slot(substrate, self.netuid, hotkey, await substrate.block_hash())
 
-        return self._link.call("read our commitment", read)
+        return self._client.call("read our commitment", read)
 
     def weights(self) -> dict[int, dict[int, float]]:
         """The revealed weights at the best block, as shares: by the validator's uid, then by the miner's."""
-        return self._link.call("read the weights", lambda s: reads.weights(s, self.netuid))
+        return self._client.call("read the weights", lambda s: reads.weights(s, self.netuid))
 
     def commitment_budget_bytes(self) -> int:
-        """For each hotkey and epoch."""
-        return self._link.call("read the budget for commitments", reads.commitment_budget_bytes)
+        """How much each hotkey may commit in an epoch."""
+        return self._client.call("read the budget for commitments", reads.commitment_budget_bytes)
 
     def stake_threshold(self) -> int:
-        """In rao. With less, only the owner gets a permit or may set weights."""
-        return self._link.call("read the stake threshold", reads.stake_threshold)
+        """The stake in rao below which only the owner gets a permit or may set weights."""
+        return self._client.call("read the stake threshold", reads.stake_threshold)
 
     def max_weight(self) -> float:
         """The share to which each weight is clipped."""
-        return self._link.call("read the limit on weights", lambda s: reads.max_weight(s, self.netuid))
+        return self._client.call("read the limit on weights", lambda s: reads.max_weight(s, self.netuid))
 
     def commitments_are_paid(self) -> bool:
-        return self._link.call(
+        return self._client.call(
             "read the price of commitments", lambda s: reads.commitments_are_paid(s, self.netuid)
         )
 
     def runtime(self) -> tuple[int, list[str]]:
-        """Its spec version, and the calls and storage items that we need and it lacks."""
-        metadata = self._link.call("read the runtime", lambda s: s.connection.metadata_ir())
+        """The runtime's spec version, and the calls and storage items that we need and it lacks."""
+        metadata = self._client.call("read the runtime", lambda s: s.connection.metadata_ir())
         return metadata.spec_version, runtime.missing(metadata)
 
     def commit(self, data: bytes, expires: int) -> None:
         if len(data) > MAX_COMMITMENT_BYTES:
             raise ChainError(f"TooManyFieldsInCommitmentInfo: {len(data)} bytes")
-        self._write("commit", writes.Commit(self._author(), data, expires))
+        self._write("commit", writes.CommitmentWrite(self._sender(), data, expires))
 
     def set_weights(self, weights: Mapping[int, float], version_key: int) -> None:
         if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
             raise ChainError("weights must be finite, not negative, and not all zero")
-        self._write("set weights", writes.SetWeights(self._author(), weights, version_key))
+        self._write("set weights", writes.WeightsWrite(self._sender(), weights, version_key))
 
     def _poll(self, what: str, call: Call[int]) -> int:
         fresh_s = self.block_time_s / 4
         asked_at, block = self._polled.get(what, (-math.inf, 0))
         if self._clock.now() - asked_at >= fresh_s:
             # Training asks for the head between its steps, and must not stand still through a long ban.
-            block = self._link.call(what, call, patience_s=self._timeout_s)
+            block = self._client.call(what, call, patience_s=self._timeout_s)
             self._polled[what] = self._clock.now(), block
         return block
 
@@ -144,27 +147,28 @@ class SdkChain:
         self,
         what: str,
         block: int,
-        cache: Recent[str, T],
+        cache: LruCache[str, T],
         read: Callable[[Substrate, int, str], Awaitable[T]],
     ) -> T:
         async def cached(substrate: Substrate) -> T:
             at = await self._blocks.hash(substrate, block)
-            known = cache.get(at)
-            return cache.put(at, await read(substrate, self.netuid, at)) if known is None else known
+            if (known := cache.get(at)) is not None:
+                return known
+            return cache.put(at, await read(substrate, self.netuid, at))
 
-        return self._link.call(f"read {what} of block {block}", cached)
+        return self._client.call(f"read {what} of block {block}", cached)
 
-    def _author(self) -> writes.Author:
+    def _sender(self) -> writes.Sender:
         if self._key is None:
             raise ChainError("this connection has no hotkey, so it can only read")
-        return writes.Author(self._key, self.netuid, self._blocks, self._clock)
+        return writes.Sender(self._key, self.netuid, self._blocks, self._clock)
 
     def _write(self, what: str, write: writes.Write) -> None:
         try:
-            self._link.call(what, write.attempt, extra_s=INCLUSION_BLOCKS * self.block_time_s)
+            self._client.call(what, write.attempt, extra_s=INCLUSION_BLOCKS * self.block_time_s)
         except ChainError as error:
             if write.unanswered is None:
                 raise
             raise ChainError(f"{error}; the write was sent, and may have landed") from None
         finally:
-            self._polled.clear()  # a caller that asks for the head next expects the write's block, or later
+            self._polled.clear()  # The next head that we report must not be older than the write's block.

@@ -12,7 +12,8 @@ def shares(row: Mapping[int, float]) -> dict[int, float]:
 
 def consensus(rows: Mapping[int, Mapping[int, float]], stakes: Mapping[int, int]) -> dict[int, float]:
     """For each uid, the stake-weighted median of the shares that validators give it."""
-    total_stake, medians = sum(stakes[v] for v in rows), {}
+    total_stake = sum(stakes[v] for v in rows)
+    medians = {}
     for uid in sorted({uid for row in rows.values() for uid in row}):
         given = [(row.get(uid, 0.0), stakes[v]) for v, row in rows.items()]
         medians[uid] = max(

@@ -307,7 +307,7 @@ def test_closing_ends_a_call_in_another_thread_and_the_worker_too(loopback, meth
 
 
 def test_faults_print_nothing(loopback):
-    """In a process of its own, because pytest takes over logging."""
+    """It runs in a process of its own, because pytest takes over logging."""
     net = loopback()
     net.faults.inject(Fault.LIMIT, HANDSHAKE)
     net.faults.inject(Fault.DROP, "author_unwatchExtrinsic")

@@ -15,7 +15,7 @@ from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.chain.rpc import fields
 from neurons.common.errors import UserError
 from neurons.sandbox.fake_subtensor import LoopbackNode
-from neurons.sandbox.fake_subtensor.runtime import Runtime
+from neurons.sandbox.fake_subtensor.runtime import RuntimeMetadata
 from tests.chain.worlds import FAR, HOTKEYS, KEYS, NETUID, START, SUBMIT, until
 from tests.servers import metadata_file
 
@@ -42,7 +42,7 @@ class Wire:
 
     def __init__(self, net):
         self.socket = net.stack.enter_context(connect(net.node.url, proxy=None))
-        self.codec = Runtime(metadata_file(), 1).codec
+        self.codec = RuntimeMetadata(metadata_file(), 1).codec
 
     def send(self, frame):
         self.socket.send(frame)
@@ -57,13 +57,17 @@ class Wire:
     def sign(self, name="a", *, signer=None, birth=START - 2, period=8, nonce=0, genesis=0, tip=0):
         call, key = self.codec.compose_call(*HELLO), KEYS[name]
         era = {"period": period, "current": birth} if period else "00"
-        terms = {"era": era, "nonce": nonce, "tip": tip, "tip_asset_id": None}
+        signed_fields = {"era": era, "nonce": nonce, "tip": tip, "tip_asset_id": None}
         payload = self.codec.signature_payload(
-            call, genesis_hash=self.hash(genesis), era_block_hash=self.hash(birth), **terms
+            call, genesis_hash=self.hash(genesis), era_block_hash=self.hash(birth), **signed_fields
         )
         signature = KEYS[signer or name].sign(payload)
         return self.codec.encode_signed_extrinsic(
-            call, public_key=key.public_key, signature=signature, signature_version=key.crypto_type, **terms
+            call,
+            public_key=key.public_key,
+            signature=signature,
+            signature_version=key.crypto_type,
+            **signed_fields,
         )[0]
 
     def refusal(self, data):

@@ -64,21 +64,21 @@ def drive(ours: Flaky, waits: Iterator[int]) -> None:
 
 def test_a_first_try_that_is_read_back_waits_for_nothing():
     ours = connect()
-    assert list(post(ours, b"seal", DEADLINE)) == []
-    assert ours.own_commitment() == Slot(b"seal", START + 1)
+    assert list(post(ours, b"commitment", DEADLINE)) == []
+    assert ours.own_commitment() == Slot(b"commitment", START + 1)
 
 
 def test_a_slot_that_holds_the_bytes_needs_no_write():
     ours = connect()
-    ours.chain.commit("a", b"seal", DEADLINE)
-    assert list(post(ours, b"seal", DEADLINE)) == []
+    ours.chain.commit("a", b"commitment", DEADLINE)
+    assert list(post(ours, b"commitment", DEADLINE)) == []
     assert ours.writes == []
 
 
 @pytest.mark.parametrize("back_at", [START + 1, START + 7, DEADLINE - 1])
 def test_it_commits_in_the_first_block_after_an_outage(back_at):
     ours = connect(down=range(back_at))
-    drive(ours, post(ours, b"seal", DEADLINE))
+    drive(ours, post(ours, b"commitment", DEADLINE))
     assert ours.failures
     assert ours.writes == [back_at]
 
@@ -86,13 +86,13 @@ def test_it_commits_in_the_first_block_after_an_outage(back_at):
 @pytest.mark.parametrize("back_at", [START, DEADLINE - 1])
 def test_a_write_whose_answer_was_lost_is_not_repeated(back_at):
     ours = connect(down=range(back_at), lost_answers=1)
-    drive(ours, post(ours, b"seal", DEADLINE))
+    drive(ours, post(ours, b"commitment", DEADLINE))
     assert (ours.lost_answers, ours.writes) == (0, [back_at])
 
 
 def test_a_write_that_is_not_read_back_is_repeated():
     ours = connect(dropped_writes=2)
-    drive(ours, post(ours, b"seal", DEADLINE))
+    drive(ours, post(ours, b"commitment", DEADLINE))
     assert ours.writes == [START + 2]
 
 
@@ -103,7 +103,7 @@ def test_an_accepted_write_stands_if_the_chain_cannot_be_read_afterwards():
             self.down = range(10**6)
 
     ours = DownAfterWrite(connect().chain, "a")
-    drive(ours, post(ours, b"seal", DEADLINE))
+    drive(ours, post(ours, b"commitment", DEADLINE))
     assert ours.failures
     assert ours.writes == [START]
 
@@ -112,7 +112,7 @@ def test_an_accepted_write_stands_if_the_chain_cannot_be_read_afterwards():
 def test_it_gives_up_at_the_deadline_and_names_the_cause(back_at):
     ours = connect(down=range(back_at))
     with pytest.raises(ChainError, match=f"by block {DEADLINE}: it limits our requests"):
-        drive(ours, post(ours, b"seal", DEADLINE))
+        drive(ours, post(ours, b"commitment", DEADLINE))
     assert ours.writes == []
     assert ours.chain.head >= DEADLINE
 
@@ -120,5 +120,5 @@ def test_it_gives_up_at_the_deadline_and_names_the_cause(back_at):
 def test_a_spent_budget_is_tried_again_in_the_next_epoch():
     ours = connect(Limits(tempo_blocks=30, commitment_budget_bytes=100))
     ours.chain.commit("a", b"earlier", DEADLINE)
-    drive(ours, post(ours, b"seal", DEADLINE))
+    drive(ours, post(ours, b"commitment", DEADLINE))
     assert ours.writes == [30]

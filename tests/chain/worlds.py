@@ -94,7 +94,7 @@ class Loopback(Embedded):
 
 
 def until(condition):
-    """For what another thread does. The limit only keeps a broken test from hanging."""
+    """Wait for what another thread does. The limit only keeps a broken test from hanging."""
     for _ in range(12_000):
         if condition():
             return

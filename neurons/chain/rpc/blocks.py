@@ -1,4 +1,4 @@
-"""Block numbers and hashes, and what of them may be remembered."""
+"""Block numbers and hashes. Only final blocks' hashes are cached, since a fork can replace the others."""
 
 from collections import OrderedDict
 from typing import Generic, TypeVar
@@ -10,8 +10,8 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
-    """Keeps the values that were used last."""
+class LruCache(Generic[K, V]):
+    """It keeps the values that were used last. `functools.lru_cache` cannot cache a coroutine's result."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -29,21 +29,23 @@ class Recent(Generic[K, V]):
         return value
 
 
-class Blocks:
+class BlockIndex:
     def __init__(self) -> None:
-        self._final, self._final_hash = -1, ""
-        self._hashes: Recent[int, str] = Recent(256)
+        self._final = -1
+        self._final_hash = ""
+        self._hashes: LruCache[int, str] = LruCache(256)
 
     async def head(self, substrate: Substrate) -> int:
         return await _number(substrate, None)
 
     async def finalized(self, substrate: Substrate) -> int:
-        """It never goes back, even if we reconnect to a node that lags."""
+        """The last final block. It never goes back, even if we reconnect to a node that lags."""
         found = checked_hash(await substrate.connection.get_chain_finalised_head())
         number = self._final if found == self._final_hash else await _number(substrate, found)
         substrate.connection.final = number
         if number > self._final:
-            self._final, self._final_hash = number, self._hashes.put(number, found)
+            self._final = number
+            self._final_hash = self._hashes.put(number, found)
         return self._final
 
     async def hash(self, substrate: Substrate, block: int) -> str:
@@ -57,7 +59,7 @@ class Blocks:
         if substrate.connection.final < block:
             await self.finalized(substrate)
         found = await substrate.connection.get_block_hash(block)
-        # Checked last, because the SDK may have dialled again. A node that lags may be on a lost fork.
+        # A node that lags may be on a lost fork. We check last, because the SDK may have reconnected.
         if substrate.connection.final < block:
             raise ConnectionError(f"it lags, and does not yet hold block {block} final")
         return found

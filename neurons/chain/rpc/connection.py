@@ -15,17 +15,18 @@ from neurons.chain import ChainError
 from neurons.chain.rpc.endpoints import Endpoint
 from neurons.chain.rpc.pacing import Pacer
 
-MAX_FRAME_BYTES = 2**26  # the largest answer, the metadata, is about 1 MB
-GOODBYE_S = 0.1
+MAX_FRAME_BYTES = 2**26  # The largest answer, the metadata, is about 1 MB.
+CLOSE_TIMEOUT_S = 0.1
 
-# Outside the logging tree: websockets logs a failed ping with a traceback, and the URL's path at debug level.
+# websockets would log a failed ping with a traceback, and the URL's path, which may hold a provider's key.
 QUIET = logging.Logger("websockets")
 QUIET.disabled = True
 
 
 class _PacedSocket:
     def __init__(self, socket: ClientConnection, pacer: Pacer) -> None:
-        self._socket, self._pacer = socket, pacer
+        self._socket = socket
+        self._pacer = pacer
 
     async def send(self, message: str) -> None:
         await self._pacer.take()
@@ -41,18 +42,19 @@ class _PacedSocket:
             self._socket.transport.abort()
 
 
-class Connection(SubstrateConnection):
-    """Deadlines and retries are the link's, so the SDK's own are switched off."""
+class PacedConnection(SubstrateConnection):
+    """Deadlines and retries are `RpcClient`'s, so the SDK's own are switched off."""
 
     def __init__(self, endpoint: Endpoint, pacer: Pacer) -> None:
         super().__init__(endpoint.url, max_retries=1, response_timeout=math.inf, connect_factory=self._dial)
         self.final = -1  # the last block that this node has called final
-        self._endpoint, self._pacer = endpoint, pacer
+        self._endpoint = endpoint
+        self._pacer = pacer
         self._socket: _PacedSocket | None = None
         self._closed = False
 
     async def get_block_hash(self, block_id: int | None) -> str:
-        """Never from the SDK's cache, which can keep the hash of a block that a fork has replaced."""
+        """This bypasses the SDK's cache, which can keep the hash of a block that a fork has replaced."""
         found = await self.rpc_request("chain_getBlockHash", [block_id])
         if found is None:
             raise ChainError(f"there is no block {block_id} yet")
@@ -65,15 +67,15 @@ class Connection(SubstrateConnection):
         await asyncio.gather(super().close(), *socket, return_exceptions=True)
 
     async def _dial(self, url: str) -> _PacedSocket:
-        if self._closed:  # a cancelled write would dial again, to unsubscribe
+        if self._closed:  # A cancelled write would reconnect in order to unsubscribe.
             raise ConnectionAbortedError("the connection is closed")
-        self.final = -1  # one address may stand for many nodes
+        self.final = -1  # One address may stand for many nodes.
         try:
             socket = await connect(
                 url,
                 proxy=None if self._endpoint.is_loopback else True,
                 open_timeout=None,
-                close_timeout=GOODBYE_S,
+                close_timeout=CLOSE_TIMEOUT_S,
                 max_size=MAX_FRAME_BYTES,
                 logger=QUIET,
             )
@@ -87,11 +89,11 @@ class Connection(SubstrateConnection):
 
 
 class Substrate(RpcSubstrate):
-    """What the SDK's intents are built on. It has no fallback and no archive."""
+    """The SDK's view of a chain, over our connection. It has no fallback or archive endpoint."""
 
     def __init__(self, endpoint: Endpoint, pacer: Pacer) -> None:
         super().__init__(endpoint.url)
-        self.connection = Connection(endpoint, pacer)
+        self.connection = PacedConnection(endpoint, pacer)
         self._turn = asyncio.Lock()
 
     async def query(
@@ -101,7 +103,7 @@ class Substrate(RpcSubstrate):
         params: list[Any] | None = None,
         block_hash: str | None = None,
     ) -> Any:
-        """In turn: SetWeights makes seven at once, and each would look up the block's runtime for itself."""
+        """Queries take turns. SetWeights makes seven at once, and each would look up the runtime again."""
         async with self._turn:
             return await super().query(module, storage_function, params, block_hash)
 

@@ -1,4 +1,4 @@
-"""From what an operator calls a network to one URL."""
+"""The URL of the network that an operator names."""
 
 from dataclasses import dataclass, field
 
@@ -13,8 +13,8 @@ NAMES = ("finney", "test", "local")
 
 @dataclass(frozen=True)
 class Endpoint:
-    url: str = field(repr=False)  # a provider's key may be in its user, path or query
-    public: str
+    url: str = field(repr=False)  # A provider's key may be in its user, path or query.
+    public: str  # the URL without those parts
     is_loopback: bool
 
     @classmethod

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from neurons.chain import ChainError
 
-PERIODS = (4, 8, 16, 32, 64, 128, 256)  # the chain takes powers of two, from 4
+PERIODS = (4, 8, 16, 32, 64, 128, 256)  # The chain takes powers of two, from 4.
 
 
 class Era(NamedTuple):

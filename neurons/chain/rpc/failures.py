@@ -8,7 +8,7 @@ from bittensor._transport.errors import RpcPolicyRejection, StateDiscardedError,
 from neurons.chain import ChainError, MayNotSetWeights
 
 MAX_BACK_OFF_S = 300.0
-RATE_LIMIT_CODES = (-32004, -32005)  # the SDK knows them only with certain messages
+RATE_LIMIT_CODES = (-32004, -32005)  # The SDK knows them only with certain messages.
 _TOO_MANY = re.compile(r"rate limit|too many requests", re.IGNORECASE)
 # The SDK makes these checks before it signs, and leaves out the name that the chain would give.
 _NAMES = {
@@ -49,7 +49,7 @@ def is_rate_limit(error: BaseException) -> bool:
 
 
 def is_unreadable(error: BaseException) -> bool:
-    """The endpoint has answered, and the SDK could make nothing of it."""
+    """Whether the endpoint has answered, and the SDK could make nothing of it."""
     return not isinstance(error, SubstrateRequestException | OSError)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 FIELD_BYTES = 128
 MAX_FIELDS = 3
-ODD = b"\xff"  # stands for a commitment with any other kind of field
+ODD = b"\xff"  # A commitment with any other kind of field reads as this.
 
 
 def split(data: bytes) -> list[dict[str, bytes]]:
@@ -14,7 +14,7 @@ def split(data: bytes) -> list[dict[str, bytes]]:
 
 
 def join(fields: Sequence[object]) -> bytes:
-    """Anyone may commit anything, so this never raises."""
+    """The bytes of a commitment. Anyone may commit anything, so this never raises."""
     parts = [part for field in fields if (part := _raw(field)) is not None]
     return b"".join(parts) if len(parts) == len(fields) else ODD
 

@@ -3,10 +3,12 @@
 import asyncio
 import time
 
-BURST = 8  # a commitment is on its way within this many requests
+BURST = 8  # A commitment is on its way within this many requests.
 
 
 class Clock:
+    """Real time. Tests pass a virtual clock in its place."""
+
     def now(self) -> float:
         return time.monotonic()
 
@@ -26,6 +28,7 @@ class Pacer:
 
     @property
     def held_s(self) -> float:
+        """How much longer we must back off."""
         return max(self._held_until - self._clock.now(), 0.0)
 
     async def take(self) -> None:

@@ -81,14 +81,14 @@ async def max_weight(substrate: Substrate, netuid: int) -> float:
 
 
 def commit_burn_key(netuid: int) -> bytes:
-    """For mechanism 0 and channel 0, where our commitments go."""
+    """The storage key for mechanism 0 and channel 0, where our commitments go."""
     return COMMIT_BURN_CONFIG + netuid.to_bytes(2, "little") + b"\x00"
 
 
 async def commitments_are_paid(substrate: Substrate, netuid: int) -> bool:
     key = f"0x{commit_burn_key(netuid).hex()}"
     config = await substrate.connection.rpc_request("state_getStorageAt", [key, None])
-    return config is not None and bytes.fromhex(config[2:])[0] == 1  # its first field is `enabled`
+    return config is not None and bytes.fromhex(config[2:])[0] == 1  # Its first field is `enabled`.
 
 
 async def _map(substrate: Substrate, pallet: str, item: str, netuid: int, at: str) -> dict[Any, Any]:

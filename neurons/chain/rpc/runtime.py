@@ -24,7 +24,7 @@ NEEDED = (
 
 
 async def spec(substrate: Substrate) -> int:
-    """It needs no metadata, so it works when the SDK cannot decode that."""
+    """The runtime's version. This needs no metadata, so it works even if the SDK cannot decode that."""
     return int((await substrate.connection.rpc_request("state_getRuntimeVersion", [None]))["specVersion"])
 
 

@@ -14,7 +14,7 @@ from bittensor.sp_core import Keypair
 
 from neurons.chain import ChainError, MayNotSetWeights, Metagraph
 from neurons.chain.rpc import eras, failures, fields, reads
-from neurons.chain.rpc.blocks import Blocks
+from neurons.chain.rpc.blocks import BlockIndex
 from neurons.chain.rpc.connection import Substrate
 from neurons.chain.rpc.pacing import Clock
 
@@ -31,16 +31,19 @@ HINTS = {
 
 
 @dataclass(frozen=True)
-class Author:
+class Sender:
+    """What every write of one hotkey needs."""
+
     key: Keypair
     netuid: int
-    blocks: Blocks
+    blocks: BlockIndex
     clock: Clock
 
 
 class Write(ABC):
-    def __init__(self, author: Author) -> None:
-        self.author, self.hotkey = author, author.key.ss58_address
+    def __init__(self, sender: Sender) -> None:
+        self.sender = sender
+        self.hotkey = sender.key.ss58_address
         self.unanswered: int | None = None  # the nonce of a copy that was sent, and may yet land
         self._began = 0  # the head before the first such copy was sent
 
@@ -59,36 +62,39 @@ class Write(ABC):
         for _ in range(SIGNINGS):
             nonce = None
             if self.unanswered is not None:
-                nonce = await self._settle(substrate, self.unanswered)
+                nonce = await self._nonce_to_resend(substrate, self.unanswered)
                 if nonce is None:
                     return
             if (rejection := await self._submit(substrate, nonce)) is None:
                 return
         raise ChainError(f"{rejection}: the chain turned the write away {SIGNINGS} times")
 
-    async def _settle(self, substrate: Substrate, sent: int) -> int | None:
-        """None if the unanswered copy has landed; otherwise a nonce with which at most one copy can."""
+    async def _nonce_to_resend(self, substrate: Substrate, sent: int) -> int | None:
+        """A nonce with which at most one copy can land, or None if the unanswered copy has landed."""
         while True:
             at = await substrate.block_hash()
             if await self.landed_in(substrate, at) > self._began:
                 return None
             used = (await substrate.query("System", "Account", [self.hotkey], at))["nonce"]
             nonce = await self._next_nonce(substrate)
-            if used > sent or nonce <= sent:  # it is spent for nothing, or it never reached the pool
+            if used > sent or nonce <= sent:  # The copy was refused, or it never reached the pool.
                 return nonce
-            await self.author.clock.sleep(await substrate.block_time() / 2)
+            await self.sender.clock.sleep(await substrate.block_time() / 2)
 
     async def _submit(self, substrate: Substrate, nonce: int | None) -> str | None:
-        """Returns the name of a rejection that signing again may cure."""
-        final, head = await self.author.blocks.finalized(substrate), await self.author.blocks.head(substrate)
+        """Sign and send the write. Returns the name of a rejection that signing again may cure, if any."""
+        final = await self.sender.blocks.finalized(substrate)
+        head = await self.sender.blocks.head(substrate)
         if self.unanswered is None:
             self._began = head
-        era, call = eras.choose(final, head, self.expires(head)), await self.encode(substrate)
+        era = eras.choose(final, head, self.expires(head))
+        call = await self.encode(substrate)
         nonce = await self._next_nonce(substrate) if nonce is None else nonce
         signed = await substrate.connection.create_signed_extrinsic(
-            call, self.author.key, era={"period": era.period, "current": era.birth}, nonce=nonce
+            call, self.sender.key, era={"period": era.period, "current": era.birth}, nonce=nonce
         )
-        earlier, self.unanswered = self.unanswered, nonce
+        earlier = self.unanswered
+        self.unanswered = nonce
         try:
             report = await substrate.connection.submit_extrinsic(signed, wait_for_inclusion=True)
         except SubstrateRequestException as error:
@@ -103,7 +109,7 @@ class Write(ABC):
         return None
 
     async def _next_nonce(self, substrate: Substrate) -> int:
-        """From the node each time: another process may sign with this hotkey."""
+        """We ask the node each time, because another process may sign with this hotkey."""
         return int(await substrate.connection.get_account_next_index(self.hotkey, use_cache=False))
 
 
@@ -117,56 +123,59 @@ def _rejection(error: SubstrateRequestException) -> str | None:
 def _require_success(report: InclusionReport) -> None:
     if not report.is_success:
         error = report.error_message or {}
-        name, docs = error.get("name", "Failed"), error.get("docs") or "the chain refused the write"
+        name = error.get("name", "Failed")
+        docs = error.get("docs") or "the chain refused the write"
         detail = HINTS.get(name) or (docs if isinstance(docs, str) else " ".join(docs))
         raise ChainError(failures.plain(f"{name}: {detail}"))
 
 
-class Commit(Write):
-    def __init__(self, author: Author, data: bytes, expires: int) -> None:
-        super().__init__(author)
-        self._data, self._expires = data, expires
+class CommitmentWrite(Write):
+    def __init__(self, sender: Sender, data: bytes, expires: int) -> None:
+        super().__init__(sender)
+        self._data = data
+        self._expires = expires
 
     def expires(self, head: int) -> int:
         return self._expires
 
     async def encode(self, substrate: Substrate) -> Any:
-        call = bt.calls.Commitments.set_commitment(self.author.netuid, {"fields": fields.split(self._data)})
+        call = bt.calls.Commitments.set_commitment(self.sender.netuid, {"fields": fields.split(self._data)})
         return await substrate.connection.compose_call(*call)
 
     async def landed_in(self, substrate: Substrate, at: str) -> int:
-        slot = await reads.slot(substrate, self.author.netuid, self.hotkey, at)
+        slot = await reads.slot(substrate, self.sender.netuid, self.hotkey, at)
         return slot.block if slot is not None and slot.data == self._data else 0
 
 
-class SetWeights(Write):
-    def __init__(self, author: Author, weights: Mapping[int, float], version_key: int) -> None:
-        super().__init__(author)
-        self._weights, self._version_key = dict(sorted(weights.items())), version_key
+class WeightsWrite(Write):
+    def __init__(self, sender: Sender, weights: Mapping[int, float], version_key: int) -> None:
+        super().__init__(sender)
+        self._weights = dict(sorted(weights.items()))
+        self._version_key = version_key
 
     def expires(self, head: int) -> int:
         return head + WEIGHTS_LIFE_BLOCKS
 
     async def encode(self, substrate: Substrate) -> Any:
-        graph = await reads.metagraph(substrate, self.author.netuid, None)
-        await self._require_standing(substrate, graph)
+        graph = await reads.metagraph(substrate, self.sender.netuid, None)
+        await self._require_permit(substrate, graph)
         if graph.commit_reveal:
             self._require_revealable(graph)
         intent = bt.SetWeights(
-            netuid=self.author.netuid,
+            netuid=self.sender.netuid,
             uids=list(self._weights),
             weights=list(self._weights.values()),
             version_key=self._version_key,
         )
-        built = await intent.build(substrate, self.author.key)
+        built = await intent.build(substrate, self.sender.key)
         return built.call if isinstance(built, BuiltCall) else built
 
     async def landed_in(self, substrate: Substrate, at: str) -> int:
-        me = (await reads.metagraph(substrate, self.author.netuid, at)).neurons.get(self.hotkey)
+        me = (await reads.metagraph(substrate, self.sender.netuid, at)).neurons.get(self.hotkey)
         return me.weights_set_at if me is not None and me.weights_set_at > me.registered_at else 0
 
-    async def _require_standing(self, substrate: Substrate, graph: Metagraph) -> None:
-        """The owner is exempt. Others' encrypted weights would be taken, and dropped an epoch later."""
+    async def _require_permit(self, substrate: Substrate, graph: Metagraph) -> None:
+        """Without one, encrypted weights are accepted and dropped an epoch later. The owner needs none."""
         me = graph.neurons.get(self.hotkey)
         if me is None or self.hotkey == graph.owner_hotkey:
             return

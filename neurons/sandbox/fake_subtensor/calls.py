@@ -14,7 +14,7 @@ ENCRYPTED_WEIGHTS = "SubtensorModule.commit_timelocked_mechanism_weights"
 INFO_AT = 4  # in the call, after its index and the netuid
 LAST_RAW, LAST_HASH, TIMELOCK, BIG_RAW = 129, 133, 134, 136  # a field's first byte
 MAX_BYTES = {TIMELOCK: 1024, BIG_RAW: 512}
-# Where the real chain's name for a refusal depends on the call.
+# In these cases the real chain's name for a refusal depends on the call.
 RENAMED = {
     (COMMIT, "HotKeyNotRegisteredInSubNet"): "AccountNotAllowedCommit",
     (COMMIT, "SubnetNotExists"): "AccountNotAllowedCommit",
@@ -22,7 +22,7 @@ RENAMED = {
 }
 
 
-class Committed(bytes):
+class RawCommitment(bytes):
     """A slot's data that keeps the fields it was sent as, so that odd ones are served as they came."""
 
     info: bytes
@@ -36,7 +36,7 @@ def require_supported(extrinsic: Extrinsic) -> None:
 
 
 def dispatch(chain: EmbeddedChain, netuid: int, extrinsic: Extrinsic) -> str | None:
-    """Returns the name of the error, if the chain refuses."""
+    """Apply the call. Returns the name of the error, if the chain refuses it."""
     try:
         if extrinsic.args["netuid"] != netuid:
             raise ChainError("SubnetNotExists")
@@ -53,23 +53,28 @@ def _commit(chain: EmbeddedChain, extrinsic: Extrinsic) -> None:
     given = extrinsic.args["info"]["fields"]
     if len(given) > fields.MAX_FIELDS:
         raise ChainError("TooManyFieldsInCommitmentInfo")
-    data = Committed(fields.join(given))
+    data = RawCommitment(fields.join(given))
     data.info = extrinsic.call[INFO_AT:]
     chain.fill_slot(extrinsic.sender, data, _size_bytes(data.info))
 
 
 def _size_bytes(info: bytes) -> int:
-    """From the encoding, because the decoded form of a BigRaw does not tell its length."""
-    (count, at), total = read_compact(info, 0), 0
+    """The fields' total size. We read the encoding, because a decoded BigRaw does not tell its length."""
+    count, at = read_compact(info, 0)
+    total = 0
     for _ in range(count):
-        kind, at = info[at], at + 1
+        kind = info[at]
+        at += 1
         if kind in MAX_BYTES:
             size, at = read_compact(info, at)
+        elif kind <= LAST_RAW:
+            size = max(kind - 1, 0)
         else:
-            size = max(kind - 1, 0) if kind <= LAST_RAW else 32 if kind <= LAST_HASH else 0
+            size = 32 if kind <= LAST_HASH else 0
         if kind > BIG_RAW or size > MAX_BYTES.get(kind, size):
             raise undecodable()
-        at, total = at + size + (8 if kind == TIMELOCK else 0), total + size
+        total += size
+        at += size + (8 if kind == TIMELOCK else 0)  # A timelock ends with its round.
     return total
 
 

@@ -1,4 +1,4 @@
-"""JSON-RPC errors, in a real node's words: the SDK recognises them by those."""
+"""JSON-RPC errors, in a real node's words, because the SDK recognises them by their text."""
 
 from typing import Any
 

@@ -1,12 +1,12 @@
-"""From submitted bytes to a call that its sender has signed for this chain and this block."""
+"""Decoding a submitted extrinsic, and checking that its sender signed it for this chain and this block."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bittensor._transport.codec import RuntimeCodec
 from bittensor.sp_core import CRYPTO_ED25519, CRYPTO_SR25519, verify
 
+from neurons.chain.codec import RuntimeCodec
 from neurons.sandbox.fake_subtensor.errors import invalid_transaction, undecodable
 from neurons.sandbox.fake_subtensor.runtime import read_compact
 
@@ -29,9 +29,10 @@ class Extrinsic:
 
 
 def check(data: bytes, codec: RuntimeCodec, block: int, block_hash: Callable[[int], str]) -> Extrinsic:
-    """For inclusion in `block`. A wrong genesis, version or era shows as a bad signature, as on chain."""
+    """Check it for inclusion in `block`. As on chain, a wrong genesis, version or era is a bad signature."""
     try:
-        decoded, body = codec.decode_extrinsic(data), data[read_compact(data, 0)[1] :]
+        decoded = codec.decode_extrinsic(data)
+        body = data[read_compact(data, 0)[1] :]
     except (ValueError, IndexError):
         raise undecodable() from None
     if not body.startswith(SIGNED_BY_ACCOUNT) or body[SCHEME_AT] not in SCHEMES:
@@ -39,14 +40,14 @@ def check(data: bytes, codec: RuntimeCodec, block: int, block_hash: Callable[[in
     era, birth, last_block = _mortality(decoded["era"], block)
     if birth >= block:
         raise invalid_transaction("Transaction has an ancient birth block")
-    terms = {"era": era, "nonce": decoded["nonce"], "tip": decoded["tip"], "tip_asset_id": None}
-    terms |= {"genesis_hash": block_hash(0), "era_block_hash": block_hash(birth)}
-    _, extra, _ = codec.signature_payload_parts(b"", **terms)
+    signed_fields = {"era": era, "nonce": decoded["nonce"], "tip": decoded["tip"], "tip_asset_id": None}
+    signed_fields |= {"genesis_hash": block_hash(0), "era_block_hash": block_hash(birth)}
+    _, extra, _ = codec.signature_payload_parts(b"", **signed_fields)
     call = body[SIGNATURE_END + len(extra) :]
-    payload = codec.signature_payload(call, **terms)
+    payload = codec.signature_payload(call, **signed_fields)
     if not body.startswith(extra, SIGNATURE_END) or not _is_signed(payload, body, decoded["address"]):
         raise invalid_transaction("Transaction has a bad signature")
-    if decoded["tip"]:  # no account here has funds
+    if decoded["tip"]:  # No account here has funds.
         raise invalid_transaction("Inability to pay some fees (e.g. account balance too low)")
     return Extrinsic(
         data=data,

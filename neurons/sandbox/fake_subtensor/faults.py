@@ -40,19 +40,19 @@ class _Period:
         return Fault.DROP if self.fault is Fault.LIMIT and method != HANDSHAKE else self.fault
 
 
-class Faults:
+class FaultInjector:
     def __init__(self) -> None:
         self.fired: Counter[Fault] = Counter()
         self.retry_after_s = 1  # what LIMIT asks for
-        self.stalled = False  # blocks leave the pool's writes where they are
-        self.forked = False  # blocks that are not final have hashes that they will lose
-        self.lag_blocks = 0  # finality trails by this many more
+        self.stalled = False  # Blocks leave the writes in the pool.
+        self.forked = False  # Blocks that are not final have hashes that they will lose.
+        self.lag_blocks = 0  # Finality trails by this many more blocks.
         self._planned: list[tuple[Fault, str | None]] = []
         self._period: _Period | None = None
         self._lock = threading.Lock()
 
     def inject(self, fault: Fault, method: str | None = None, times: int = 1) -> None:
-        """At the next requests for that method, or for any."""
+        """Fail the next requests for that method, or for any."""
         with self._lock:
             self._planned += [(fault, method)] * times
 
@@ -63,13 +63,14 @@ class Faults:
         method: str | None = None,
         now: Callable[[], float] = time.monotonic,
     ) -> None:
-        """From the next request for that method, or from any. LIMIT then means HTTP 429 with Retry-After."""
+        """Fail for a time, from the next request for that method or for any. LIMIT then means HTTP 429."""
         with self._lock:
             self._period = _Period(fault, seconds, method, now)
 
     def take(self, method: str) -> Fault | None:
         with self._lock:
-            if self._period and (lasting := self._period.fault_at(method)):
+            lasting = self._period.fault_at(method) if self._period else None
+            if lasting:
                 self.fired[lasting] += 1
                 return lasting
             for index, (fault, planned) in enumerate(self._planned):

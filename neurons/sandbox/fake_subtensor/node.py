@@ -7,20 +7,19 @@ from collections import Counter
 from pathlib import Path
 from typing import Self
 
-from bittensor._transport.codec import is_valid_ss58_address
-
+from neurons.chain.codec import is_valid_ss58_address
 from neurons.chain.embedded import EmbeddedChain
 from neurons.common.errors import UserError
-from neurons.sandbox.fake_subtensor.faults import Faults
-from neurons.sandbox.fake_subtensor.ledger import Ledger
-from neurons.sandbox.fake_subtensor.runtime import Runtime
-from neurons.sandbox.fake_subtensor.server import Server
+from neurons.sandbox.fake_subtensor.blocks import BlockProducer
+from neurons.sandbox.fake_subtensor.faults import FaultInjector
+from neurons.sandbox.fake_subtensor.runtime import RuntimeMetadata
+from neurons.sandbox.fake_subtensor.server import RpcServer
 
 SS58_FORMAT = 42
 
 
 class LoopbackNode:
-    """Serves `chain` inside a `with` block. Meanwhile, change the chain only through the node.
+    """It serves `chain` inside a `with` block. Meanwhile, change the chain only through the node.
 
     `metadata` is golden.json from the SDK's source distribution. With `instant`, each write gets a block
     of its own at once.
@@ -30,10 +29,14 @@ class LoopbackNode:
         self, chain: EmbeddedChain, metadata: Path, *, netuid: int = 1, instant: bool = False
     ) -> None:
         _require_address(chain.owner_hotkey)
-        self.chain, self.netuid, self.faults = chain, netuid, Faults()
-        self._ledger = Ledger(chain, Runtime(metadata, chain.limits.block_time_s), netuid, self.faults)
+        self.chain = chain
+        self.netuid = netuid
+        self.faults = FaultInjector()
+        self._blocks = BlockProducer(
+            chain, RuntimeMetadata(metadata, chain.limits.block_time_s), netuid, self.faults
+        )
         self._lock = threading.Condition()
-        self._server = Server(self._ledger, self.faults, self._lock, instant)
+        self._server = RpcServer(self._blocks, self.faults, self._lock, instant)
         self.url = self._server.url
         self._bound: float = 0
         self._closed = False
@@ -58,14 +61,14 @@ class LoopbackNode:
 
     @property
     def requests(self) -> Counter[str]:
-        """By method, from all clients."""
+        """The requests of all clients, counted by method."""
         with self._lock:
             return self._server.requests.copy()
 
     @property
     def encrypted_weights(self) -> int:
         """How many timelocked weight commits it has accepted. It can reveal none."""
-        return self._ledger.encrypted_weights
+        return self._blocks.encrypted_weights
 
     def register(self, hotkey: str, stake: int = 0, coldkey: str | None = None) -> int:
         """Returns the uid. Clients see it from the next block."""
@@ -77,7 +80,7 @@ class LoopbackNode:
     def advance(self, blocks: int = 1) -> None:
         with self._lock:
             for _ in range(blocks):
-                self._ledger.make_block()
+                self._blocks.make_block()
 
     def run_until(self, block: int | None) -> None:
         """Make blocks in real time up to that one, or for ever. It returns at once; the bound may move."""
@@ -86,7 +89,8 @@ class LoopbackNode:
             self._lock.notify_all()
 
     def _tick(self) -> None:
-        block_time_s, due = self.chain.limits.block_time_s, None
+        block_time_s = self.chain.limits.block_time_s
+        due = None
         with self._lock:
             while not self._closed:
                 now = time.monotonic()
@@ -95,7 +99,7 @@ class LoopbackNode:
                 elif due is None:
                     due = now + block_time_s
                 elif now >= due:
-                    self._ledger.make_block()
+                    self._blocks.make_block()
                     # After a stall, a burst of blocks would carry every node past its deadline.
                     due = max(due + block_time_s, time.monotonic() + block_time_s / 2)
                 self._lock.wait(None if due is None else due - time.monotonic())

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bittensor._transport.codec import RuntimeCodec, strip_option_opaque_metadata
-
+from neurons.chain.codec import RuntimeCodec, strip_option_opaque_metadata
 from neurons.common.errors import UserError
 
 _SLOT_DURATION = b"0SlotDuration\x1c\x20"  # the constant's name, its type (u64) and its length
 _INFO = {"weight": {"ref_time": 0, "proof_size": 0}, "class": "Normal", "pays_fee": "No"}
 
 
-class Runtime:
+class RuntimeMetadata:
     def __init__(self, golden: Path, block_time_s: float) -> None:
         self.block_time_ms = round(1000 * block_time_s)
         if self.block_time_ms < 1:
@@ -45,7 +44,7 @@ class Runtime:
         }
 
     def events(self, outcomes: Sequence[str | None]) -> list[dict[str, Any]]:
-        """One for each extrinsic of a block, from the name of its error or None."""
+        """An event for each extrinsic of a block, given the name of its error or None."""
         return [
             {"phase": {"ApplyExtrinsic": index}, "event": {"System": self._event(error)}, "topics": []}
             for index, error in enumerate(outcomes)
@@ -60,7 +59,7 @@ class Runtime:
 
 
 def _patch(metadata: bytes, block_time_ms: int) -> bytes:
-    """The changes keep the length, which the metadata states."""
+    """Adapt the metadata to this node. The changes keep its length, which it states in its header."""
     at = metadata.index(_SLOT_DURATION) + len(_SLOT_DURATION)
     metadata = metadata[:at] + block_time_ms.to_bytes(8, "little") + metadata[at + 8 :]
     # A later runtime's error takes the place of one whose name is as long, and which we never raise.

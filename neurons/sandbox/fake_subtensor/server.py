@@ -14,24 +14,30 @@ from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
-from neurons.chain.rpc.connection import GOODBYE_S, QUIET
+from neurons.chain.rpc.connection import CLOSE_TIMEOUT_S, QUIET
+from neurons.sandbox.fake_subtensor.blocks import BlockProducer
 from neurons.sandbox.fake_subtensor.errors import RpcError
-from neurons.sandbox.fake_subtensor.faults import HANDSHAKE, Fault, Faults
-from neurons.sandbox.fake_subtensor.ledger import Ledger
-from neurons.sandbox.fake_subtensor.methods import SUBMISSIONS, Session
-from neurons.sandbox.fake_subtensor.state import Storage
+from neurons.sandbox.fake_subtensor.faults import HANDSHAKE, Fault, FaultInjector
+from neurons.sandbox.fake_subtensor.methods import SUBMISSIONS, RpcSession
+from neurons.sandbox.fake_subtensor.state import StateEncoder
 
 HOST = "127.0.0.1"
 
 
-class Server:
-    def __init__(self, ledger: Ledger, faults: Faults, lock: threading.Condition, instant: bool) -> None:
+class RpcServer:
+    def __init__(
+        self, blocks: BlockProducer, faults: FaultInjector, lock: threading.Condition, instant: bool
+    ) -> None:
         self.requests: Counter[str] = Counter()
         self._instant = instant
-        self._ledger, self._storage, self._faults, self._lock = ledger, Storage(ledger), faults, lock
+        self._blocks = blocks
+        self._state = StateEncoder(blocks)
+        self._faults = faults
+        self._lock = lock
         self._socket = socket.create_server((HOST, 0))
         self.url = f"ws://{HOST}:{self._socket.getsockname()[1]}"
-        self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="loopback-node", daemon=True)
 
     def start(self) -> None:
@@ -55,14 +61,14 @@ class Server:
             sock=self._socket,
             process_request=self._handshake,
             compression=None,
-            ping_interval=None,  # a miner on a busy core may be slow to answer
-            close_timeout=GOODBYE_S,
+            ping_interval=None,  # A miner on a busy core may be slow to answer.
+            close_timeout=CLOSE_TIMEOUT_S,
             logger=QUIET,
         )
         await self._stopping.wait()
         server.close()
         with suppress(TimeoutError):
-            await asyncio.wait_for(server.wait_closed(), 5 * GOODBYE_S)
+            await asyncio.wait_for(server.wait_closed(), 5 * CLOSE_TIMEOUT_S)
 
     async def _handshake(self, client: ServerConnection, request: Request) -> Response | None:
         fault = self._faults.take(HANDSHAKE)
@@ -78,13 +84,11 @@ class Server:
         outbox: asyncio.Queue[object] = asyncio.Queue()
 
         def notify(message: object) -> None:
-            # Through the loop, because any thread may make a block, and so that an answer goes first.
+            # Any thread may make a block. Going through the loop also lets a pending answer go first.
             self._loop.call_soon_threadsafe(outbox.put_nowait, message)
 
-        session, sender = (
-            Session(self._ledger, self._storage, notify),
-            asyncio.create_task(_send(client, outbox)),
-        )
+        session = RpcSession(self._blocks, self._state, notify)
+        sender = asyncio.create_task(_send(client, outbox))
         try:
             # websockets would tell only its silenced logger of a bug here.
             with logger.catch(reraise=True), suppress(ConnectionClosed):
@@ -97,7 +101,7 @@ class Server:
             with self._lock:
                 session.close()
 
-    def _reply(self, client: ServerConnection, session: Session, frame: str | bytes) -> object:
+    def _reply(self, client: ServerConnection, session: RpcSession, frame: str | bytes) -> object:
         try:
             message = json.loads(frame)
         except (ValueError, RecursionError):
@@ -106,10 +110,11 @@ class Server:
             return [answer for request in message if (answer := self._answer(client, session, request))]
         return self._answer(client, session, message)
 
-    def _answer(self, client: ServerConnection, session: Session, request: Any) -> dict[str, Any] | None:
+    def _answer(self, client: ServerConnection, session: RpcSession, request: Any) -> dict[str, Any] | None:
         if not _is_request(request):
             return _error(None, RpcError(-32600, "Invalid request"))
-        method, id_ = request["method"], request.get("id")
+        method = request["method"]
+        id_ = request.get("id")
         self.requests[method if method in session.methods else "unknown"] += 1
         fault = self._faults.take(method)
         if fault is Fault.LIMIT:
@@ -125,13 +130,13 @@ class Server:
             client.transport.abort()
         return answer if fault is None else None
 
-    def _act(self, session: Session, request: dict[str, Any]) -> dict[str, Any]:
+    def _act(self, session: RpcSession, request: dict[str, Any]) -> dict[str, Any]:
         try:
             result = session.call(request["method"], request.get("params", []))
         except RpcError as error:
             return _error(request.get("id"), error)
         if self._instant and request["method"] in SUBMISSIONS:
-            self._ledger.make_block()
+            self._blocks.make_block()
         return {"jsonrpc": "2.0", "id": request.get("id"), "result": result}
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from neurons.chain import Metagraph, Slot, yuma
 from neurons.chain.rpc import fields, reads
-from neurons.sandbox.fake_subtensor.calls import Committed
-from neurons.sandbox.fake_subtensor.ledger import Ledger
+from neurons.sandbox.fake_subtensor.blocks import BlockProducer
+from neurons.sandbox.fake_subtensor.calls import RawCommitment
 
 Rows = Iterable[tuple[list[Any], Any]]  # an item's keys, each with its value
 PREFIX_BYTES = 32  # the hashes of the pallet's name and of the item's
 BURN_ENABLED = b"\x01" + bytes(50)  # a later runtime's CommitBurnParameters: the switch, and then its prices
 
-# The items that hold one value for a subnet. Where one is missing, the SDK takes the metadata's default.
+# These items hold one value for a subnet. For any other, the SDK takes the metadata's default.
 SUBNET: dict[str, Callable[[Metagraph, int], Any]] = {
     "NetworksAdded": lambda graph, block: True,
     "SubnetworkN": lambda graph, block: len(graph.neurons),
@@ -35,21 +35,23 @@ SUBNET: dict[str, Callable[[Metagraph, int], Any]] = {
 }
 
 
-class Storage:
+class StateEncoder:
     """An item is encoded only when somebody asks for it, so a block costs nothing to make."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._codec, self._netuid = ledger, ledger.runtime.codec, ledger.netuid
-        self._view = ledger.chain.connect(ledger.chain.owner_hotkey)
-        self._genesis_ms = round(1000 * time.time()) - ledger.chain.head * ledger.runtime.block_time_ms
+    def __init__(self, blocks: BlockProducer) -> None:
+        self._blocks = blocks
+        self._codec = blocks.runtime.codec
+        self._netuid = blocks.netuid
+        self._view = blocks.chain.connect(blocks.chain.owner_hotkey)
+        self._genesis_ms = round(1000 * time.time()) - blocks.chain.head * blocks.runtime.block_time_ms
         self._rows: dict[str, Callable[[int], Rows]] = {
             "System.Number": lambda block: [([], block)],
             "System.Events": self._events,
             "System.Account": self._accounts,
-            "Timestamp.Now": lambda block: [([], self._genesis_ms + block * ledger.runtime.block_time_ms)],
-            "Commitments.MaxSpace": lambda block: [([], ledger.chain.limits.commitment_budget_bytes)],
+            "Timestamp.Now": lambda block: [([], self._genesis_ms + block * blocks.runtime.block_time_ms)],
+            "Commitments.MaxSpace": lambda block: [([], blocks.chain.limits.commitment_budget_bytes)],
             "Commitments.CommitmentOf": self._commitments,
-            "SubtensorModule.StakeThreshold": lambda block: [([], ledger.chain.limits.stake_threshold)],
+            "SubtensorModule.StakeThreshold": lambda block: [([], blocks.chain.limits.stake_threshold)],
             "SubtensorModule.MaxWeightsLimit": self._max_weight,
             "SubtensorModule.Uids": self._uids,
             "SubtensorModule.Weights": self._weights,
@@ -61,14 +63,15 @@ class Storage:
         self.metagraph = lru_cache(maxsize=8)(self._encode_metagraph)
 
     def item(self, key: bytes, block: int) -> dict[bytes, bytes]:
-        """All of the item that a key, or the start of one, belongs to."""
-        if key.startswith(reads.COMMIT_BURN_CONFIG) and self._ledger.chain.limits.paid_commitments:
+        """All keys and values of the storage item to which a key, or the start of one, belongs."""
+        if key.startswith(reads.COMMIT_BURN_CONFIG) and self._blocks.chain.limits.paid_commitments:
             return {reads.commit_burn_key(self._netuid): BURN_ENABLED}
         name = self._names.get(key[:PREFIX_BYTES])
         return {} if name is None else self._item(name, block)
 
     def _encode_item(self, name: str, block: int) -> dict[bytes, bytes]:
-        entry, codec = self._entries[name], self._codec
+        entry = self._entries[name]
+        codec = self._codec
         return {
             codec.storage_key(entry, key): v if isinstance(v, bytes) else codec.encode(entry.value_type, v)
             for key, v in self._rows[name](block)
@@ -78,29 +81,29 @@ class Storage:
         return lambda block: [([self._netuid], value(self._view.metagraph(block), block))]
 
     def _events(self, block: int) -> Rows:
-        return [([], self._ledger.runtime.events([e.error for e in self._ledger.bodies.get(block, [])]))]
+        return [([], self._blocks.runtime.events([e.error for e in self._blocks.bodies.get(block, [])]))]
 
     def _accounts(self, block: int) -> Rows:
         rest = self._entries["System.Account"].default_bytes[4:]
-        nonces = {account: self._ledger.nonce(account, block) for account in self._ledger.wrote_in}
+        nonces = {account: self._blocks.nonce(account, block) for account in self._blocks.wrote_in}
         return [([account], nonce.to_bytes(4, "little") + rest) for account, nonce in nonces.items() if nonce]
 
     def _commitments(self, block: int) -> Rows:
         return [([self._netuid, h], self._record(slot)) for h, slot in self._view.commitments(block).items()]
 
     def _record(self, slot: Slot) -> object:
-        if isinstance(slot.data, Committed):
+        if isinstance(slot.data, RawCommitment):
             return bytes(8) + slot.block.to_bytes(4, "little") + slot.data.info  # no deposit
         return {"deposit": 0, "block": slot.block, "info": {"fields": fields.split(slot.data)}}
 
     def _max_weight(self, block: int) -> Rows:
-        return [([self._netuid], round(self._ledger.chain.limits.max_weight * yuma.U16))]
+        return [([self._netuid], round(self._blocks.chain.limits.max_weight * yuma.U16))]
 
     def _uids(self, block: int) -> Rows:
         return [([self._netuid, n.hotkey], n.uid) for n in self._view.metagraph(block).neurons.values()]
 
     def _weights(self, block: int) -> Rows:
-        rows = self._ledger.chain.state(block).weights()
+        rows = self._blocks.chain.state(block).weights()
         return [([self._netuid, uid], sorted(row.items())) for uid, row in rows.items()]
 
     def _encode_metagraph(self, netuid: int, block: int) -> bytes:

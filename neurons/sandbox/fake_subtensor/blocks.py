@@ -9,25 +9,32 @@ from neurons.chain.embedded import EmbeddedChain
 from neurons.sandbox.fake_subtensor import calls, extrinsics
 from neurons.sandbox.fake_subtensor.errors import RpcError, invalid_transaction
 from neurons.sandbox.fake_subtensor.extrinsics import Extrinsic
-from neurons.sandbox.fake_subtensor.faults import Faults
-from neurons.sandbox.fake_subtensor.runtime import Runtime
+from neurons.sandbox.fake_subtensor.faults import FaultInjector
+from neurons.sandbox.fake_subtensor.runtime import RuntimeMetadata
 
 
 @dataclass
-class Entry:
+class Transaction:
+    """An extrinsic in the pool or in a block."""
+
     extrinsic: Extrinsic
     notify: Callable[[object], None]
     error: str | None = None
 
 
-class Ledger:
-    def __init__(self, chain: EmbeddedChain, runtime: Runtime, netuid: int, faults: Faults) -> None:
-        self.chain, self.runtime, self.netuid, self._faults = chain, runtime, netuid, faults
-        self.bodies: dict[int, list[Entry]] = {}  # of the blocks that have one
+class BlockProducer:
+    def __init__(
+        self, chain: EmbeddedChain, runtime: RuntimeMetadata, netuid: int, faults: FaultInjector
+    ) -> None:
+        self.chain = chain
+        self.runtime = runtime
+        self.netuid = netuid
+        self._faults = faults
+        self.bodies: dict[int, list[Transaction]] = {}  # of the blocks that have one
         self.wrote_in: dict[str, list[int]] = {}  # a block for each nonce that an account has used
         self.encrypted_weights = 0
         self.followers: dict[str, Callable[[], None]] = {}  # by subscription; called after each block
-        self._pool: list[Entry] = []
+        self._pool: list[Transaction] = []
         self._numbers: dict[str, int] = {}
 
     @property
@@ -36,7 +43,7 @@ class Ledger:
 
     def hash(self, block: int) -> str:
         found = self.chain.block_hash(block)
-        if block == 0:  # the SDK caches metadata by genesis, and ours holds the block time
+        if block == 0:  # The SDK caches metadata by genesis hash, and our metadata holds the block time.
             found = hashlib.sha256(f"{found}/{self.runtime.block_time_ms}".encode()).hexdigest()
         elif self._faults.forked and block > self.finalized:
             found = hashlib.sha256(f"{found}/fork".encode()).hexdigest()
@@ -44,7 +51,7 @@ class Ledger:
         return f"0x{found}"
 
     def number(self, block_hash: str | None) -> int | None:
-        """None stands for the head; the answer is None for a hash that this node never gave out."""
+        """The block with that hash, or the head if none is given. It is None for an unknown hash."""
         return self.chain.head if block_hash is None else self._numbers.get(block_hash)
 
     def nonce(self, account: str, block: int) -> int:
@@ -58,7 +65,7 @@ class Ledger:
 
     def submit(self, data: bytes, notify: Callable[[object], None]) -> Extrinsic:
         extrinsic = extrinsics.check(data, self.runtime.codec, self.chain.head + 1, self.hash)
-        if any(entry.extrinsic.data == data for entry in self._pool):
+        if any(transaction.extrinsic.data == data for transaction in self._pool):
             raise RpcError(1013, "Transaction Already Imported")
         if extrinsic.nonce < self.nonce(extrinsic.sender, self.chain.head):
             raise invalid_transaction("Transaction is outdated")
@@ -67,39 +74,41 @@ class Ledger:
         if extrinsic.nonce > self.next_nonce(extrinsic.sender):
             raise invalid_transaction("Transaction will be valid in the future")
         calls.require_supported(extrinsic)
-        self._pool.append(Entry(extrinsic, notify))
+        self._pool.append(Transaction(extrinsic, notify))
         notify("ready")
         return extrinsic
 
     def make_block(self) -> None:
-        block, was_final = self.chain.head + 1, self.finalized
+        block = self.chain.head + 1
+        was_final = self.finalized
         if not self._faults.stalled:
             self._empty_pool(block)
         self.chain.advance()
-        for entry in self.bodies.get(block, []):
-            entry.notify({"inBlock": self.hash(block)})
+        for transaction in self.bodies.get(block, []):
+            transaction.notify({"inBlock": self.hash(block)})
         for final in range(was_final + 1, self.finalized + 1):
-            for entry in self.bodies.get(final, []):
-                entry.notify({"finalized": self.hash(final)})
-                entry.notify = _forgotten
-        for entry in [entry for entry in self._pool if entry.extrinsic.last_block <= block]:
-            self._pool.remove(entry)
-            entry.notify("invalid")
+            for transaction in self.bodies.get(final, []):
+                transaction.notify({"finalized": self.hash(final)})
+                transaction.notify = lambda status: None  # An old block must keep no socket alive.
+        for transaction in [
+            transaction for transaction in self._pool if transaction.extrinsic.last_block <= block
+        ]:
+            self._pool.remove(transaction)
+            transaction.notify("invalid")
         for follower in self.followers.values():
             follower()
 
     def _empty_pool(self, block: int) -> None:
-        pool, self._pool = sorted(self._pool, key=lambda entry: entry.extrinsic.nonce), []
-        for entry in pool:
-            extrinsic, used = entry.extrinsic, self.wrote_in.setdefault(entry.extrinsic.sender, [])
-            if extrinsic.nonce != len(used):  # the one before it has expired
-                entry.notify("invalid")
+        pool = sorted(self._pool, key=lambda transaction: transaction.extrinsic.nonce)
+        self._pool = []
+        for transaction in pool:
+            extrinsic = transaction.extrinsic
+            used = self.wrote_in.setdefault(extrinsic.sender, [])
+            if extrinsic.nonce != len(used):  # The one before it has expired.
+                transaction.notify("invalid")
                 continue
             used.append(block)
-            entry.error = calls.dispatch(self.chain, self.netuid, extrinsic)
-            self.encrypted_weights += extrinsic.name == calls.ENCRYPTED_WEIGHTS and entry.error is None
-            self.bodies.setdefault(block, []).append(entry)
-
-
-def _forgotten(_: object) -> None:
-    """Takes the place of a watcher, so that old blocks keep no socket alive."""
+            transaction.error = calls.dispatch(self.chain, self.netuid, extrinsic)
+            if extrinsic.name == calls.ENCRYPTED_WEIGHTS and transaction.error is None:
+                self.encrypted_weights += 1
+            self.bodies.setdefault(block, []).append(transaction)

@@ -14,17 +14,17 @@ T = TypeVar("T")
 CLOSE_S = 2.0
 
 
-async def stop(task: asyncio.Task[Any]) -> None:
-    """One cancellation is not enough: the SDK's clean-up sends a request, and waits for the answer."""
+async def cancel(task: asyncio.Task[Any]) -> None:
+    """Cancel until the task ends, because the SDK's clean-up sends a request and waits for the answer."""
     while not task.done():
         task.cancel()
         await asyncio.wait([task], timeout=0.02)
 
 
-class Worker:
+class EventLoopThread:
     def __init__(self, on_close: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._on_close = on_close
-        self._lock = threading.RLock()  # a signal handler may close us in the thread that holds it
+        self._lock = threading.RLock()  # A signal handler may close us in the thread that holds the lock.
         self._closed = False
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
 
@@ -38,11 +38,13 @@ class Worker:
         except CancelledError:
             raise ChainError("the connection to the chain is closed") from None
         finally:
-            future.cancel()  # if a signal handler raised, the work must not go on without us
+            future.cancel()  # If a signal handler raised, the work must not go on without us.
 
     def close(self) -> None:
         with self._lock:
-            running, self._running, self._closed = self._running, None, True
+            self._closed = True
+            running = self._running
+            self._running = None
         if running is not None:
             loop, thread = running
             loop.call_soon_threadsafe(loop.stop)
@@ -64,7 +66,7 @@ class Worker:
         loop.close()
 
     async def _shut_down(self) -> None:
-        await asyncio.gather(*map(stop, asyncio.all_tasks() - {asyncio.current_task()}))
+        await asyncio.gather(*map(cancel, asyncio.all_tasks() - {asyncio.current_task()}))
         await self._on_close()
-        if closing := asyncio.all_tasks() - {asyncio.current_task()}:  # begun by the calls just stopped
+        if closing := asyncio.all_tasks() - {asyncio.current_task()}:  # The cancelled calls began these.
             await asyncio.wait(closing, timeout=CLOSE_S / 2)
