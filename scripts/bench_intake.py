@@ -29,7 +29,8 @@ from neurons.protocol.uploads import Header, Upload
 from neurons.protocol.windows import FINALITY_BLOCKS, Timing
 from neurons.sandbox.localnet.minio import Minio
 from neurons.sandbox.subnet import OWNER, throwaway_key
-from neurons.storage.s3 import BucketSettings, S3Store
+from neurons.storage.s3 import S3Store
+from neurons.storage.settings import BucketSettings
 from neurons.training import model
 from neurons.training.memory_estimate import MemoryEstimate
 from neurons.validation.submissions import Submissions

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from bittensor._transport.codec import is_valid_ss58_address
+from bittensor.wallets import is_bittensor_address
 
 from neurons.chain import Metagraph
 from neurons.common.errors import UserError
@@ -31,7 +31,7 @@ def _parse(entries: Iterable[str], source: str) -> dict[str, int]:
     voters: dict[str, int] = {}
     for entry in entries:
         hotkey, weighted, weight = entry.partition("=")
-        if not is_valid_ss58_address(hotkey):
+        if not is_bittensor_address(hotkey):
             raise UserError(f"{source} holds {hotkey!r:.60}, which is not a hotkey's address")
         if weighted and not re.fullmatch("[1-9][0-9]{0,17}", weight):
             raise UserError(

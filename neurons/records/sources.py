@@ -13,9 +13,9 @@ from neurons.protocol.records import Record, Tip
 from neurons.records.offline_store import OfflineStore, folder_address
 from neurons.records.reader import RecordReader, batches, name_of
 from neurons.records.verifier import Mismatch, RecordVerifier
-from neurons.storage import StoreError, guard
+from neurons.storage import StoreError, ssrf
 from neurons.storage.addresses import Address
-from neurons.storage.reader import Reader
+from neurons.storage.http_store import HttpStore
 
 LONGEST_SEARCH = 256  # windows in a row without a record, after which the links are followed instead
 RUN_ID = re.compile("[0-9a-f]{16,64}")
@@ -64,7 +64,7 @@ class BucketReader(RecordReader):
                 "a bucket cannot be searched for runs; add --run ID, or end the address in /runs/ID. "
                 "`gauntlet status` shows the id"
             )
-        return cls(OfflineStore(Reader(local=local)), address, run)
+        return cls(OfflineStore(HttpStore(local=local)), address, run)
 
     @property
     def name(self) -> str:
@@ -165,7 +165,7 @@ def _require_readable(address: str, local: bool) -> None:
         root = Address.parse(address).root
     except StoreError as error:
         raise UserError(f"{error}; {FORMS}") from error
-    if not local and (root.scheme != "https" or guard.is_loopback(root.host)):
+    if not local and (root.scheme != "https" or ssrf.is_loopback(root.host)):
         raise UserError(
             "only public https addresses are read; for a bucket on this machine, add --local-buckets"
         )

@@ -21,7 +21,7 @@ from neurons.protocol.run import Run
 from neurons.protocol.windows import writes_an_epoch
 from neurons.runtime.context import NodeContext
 from neurons.storage import StoreError
-from neurons.storage.client import Refused
+from neurons.storage.s3_client import Refused
 
 RAO = 10**9  # in one unit of stake
 LEAST_REQUESTS_A_BLOCK = 1.0  # With fewer, a commitment takes longer than a phase.

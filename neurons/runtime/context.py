@@ -19,8 +19,9 @@ from neurons.protocol.discovery import RunFinder
 from neurons.protocol.run import Run
 from neurons.runtime import hotkey_file
 from neurons.runtime.settings import KEY_VARIABLES, Settings
-from neurons.storage.reader import Reader
-from neurons.storage.s3 import BucketSettings, S3Store
+from neurons.storage.http_store import HttpStore
+from neurons.storage.s3 import S3Store
+from neurons.storage.settings import BucketSettings
 from neurons.training.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -132,7 +133,7 @@ class NodeContext:
 
     @cached_property
     def finder(self) -> RunFinder:
-        reader = Reader(local=self.settings.local_buckets)
+        reader = HttpStore(local=self.settings.local_buckets)
         self._opened.callback(reader.close)
         return RunFinder(self.chain, reader, self.netuid)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from urllib.parse import urljoin
 
 from neurons.common import threads
-from neurons.storage import StoreError, guard
+from neurons.storage import StoreError, ssrf
 from neurons.storage.addresses import AccessKey, Url
 from neurons.storage.connection import MeteredConnection
 from neurons.storage.deadline import Deadline, TransientError, is_transient
@@ -35,7 +35,7 @@ class HttpAnswer:
 
 
 class HttpClient:
-    def __init__(self, *, local: bool, resolve: guard.Resolver) -> None:
+    def __init__(self, *, local: bool, resolve: ssrf.Resolver) -> None:
         self.local = local
         self.resolve = resolve
         self._tls = ssl.create_default_context()
@@ -78,7 +78,7 @@ class HttpClient:
     def _connection(self, url: Url, deadline: Deadline) -> Iterator[MeteredConnection]:
         # An open connection passed the guard when it was made, so it needs no look-up.
         if not (connection := self._take_idle(url.origin)):
-            ips = deadline.run(lambda: guard.allowed_ips(url, local=self.local, resolve=self.resolve))
+            ips = deadline.run(lambda: ssrf.allowed_ips(url, local=self.local, resolve=self.resolve))
             connection = MeteredConnection(url, ips, self._tls, deadline)
         try:
             yield connection

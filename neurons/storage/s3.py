@@ -9,16 +9,14 @@ from neurons.common.errors import UserError
 from neurons.common.threads import parallel_map
 from neurons.storage import StoreError
 from neurons.storage.addresses import AccessKey, checked
-from neurons.storage.client import CONNECTIONS, REQUEST_S, BucketClient, Refused
 from neurons.storage.deadline import Deadline
-from neurons.storage.guard import is_loopback
-from neurons.storage.reader import Reader
+from neurons.storage.http_store import HttpStore
+from neurons.storage.s3_client import CONNECTIONS, REQUEST_S, BucketClient, Refused
 from neurons.storage.settings import BucketSettings
+from neurons.storage.ssrf import is_loopback
 
-__all__ = ["BucketSettings", "S3Store"]
 
-
-class S3Store(Reader):
+class S3Store(HttpStore):
     """A store that reads any bucket, and also has one of its own. Several threads may use it at once."""
 
     def __init__(self, settings: BucketSettings, *, local: bool = False) -> None:

@@ -16,7 +16,7 @@ from neurons.storage.addresses import (
     is_r2,
     usual_region,
 )
-from neurons.storage.guard import is_loopback
+from neurons.storage.ssrf import is_loopback
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,61}[A-Za-z0-9]")
 SHORTEST_SECRET = 8  # A shorter one can turn up in an address by chance.

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from neurons.storage import deadline
-from neurons.storage.reader import Reader
+from neurons.storage.http_store import HttpStore
 from neurons.storage.s3 import S3Store
 from tests.storage.hosts import Host
 
@@ -46,4 +46,4 @@ def host(closing):
 
 @pytest.fixture
 def reader(closing):
-    return closing(Reader(local=True))
+    return closing(HttpStore(local=True))

@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 from neurons.common.errors import UserError
 from neurons.storage import StoreError
 from neurons.storage.addresses import Address, Url
-from neurons.storage.guard import allowed_ips
-from neurons.storage.reader import Reader
-from neurons.storage.s3 import BucketSettings, S3Store
+from neurons.storage.http_store import HttpStore
+from neurons.storage.s3 import S3Store
+from neurons.storage.settings import BucketSettings
+from neurons.storage.ssrf import allowed_ips
 
 URL = Url.parse("https://bucket.invalid")
 R2 = "acct.r2.cloudflarestorage.com"
-NOWHERE = Reader(resolve=lambda name: [])
+NOWHERE = HttpStore(resolve=lambda name: [])
 
 
 def settings(**changes):

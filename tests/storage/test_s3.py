@@ -12,8 +12,8 @@ import pytest
 import urllib3
 
 from neurons.sandbox.localnet.minio import READ, policy
-from neurons.storage import StoreError, client
-from neurons.storage.s3 import BucketSettings
+from neurons.storage import StoreError, s3_client
+from neurons.storage.settings import BucketSettings
 from tests.storage.hosts import PATIENCE_S, in_turn, s3_error
 
 MIB = 2**20
@@ -40,7 +40,7 @@ def test_objects_that_get_overwritten_are_not_cached(connect, public):
 
 
 def test_a_listing_goes_through_every_page(connect, public, monkeypatch):
-    monkeypatch.setattr(client, "PAGE_KEYS", 2)
+    monkeypatch.setattr(s3_client, "PAGE_KEYS", 2)
     store = connect(public)
     for size in range(5):
         store.write(f"k{size}", bytes(size))
@@ -99,7 +99,7 @@ def test_an_endpoint_that_is_closed_or_silent(connect, host, monkeypatch):
         unheard.bind(("127.0.0.1", 0))
         with pytest.raises(StoreError, match=r"cannot be reached.*GAUNTLET_BUCKET_ENDPOINT"):
             connect(scripted(f"http://127.0.0.1:{unheard.getsockname()[1]}")).write("a", b"x")
-    monkeypatch.setattr(client, "REQUEST_S", 0.3)
+    monkeypatch.setattr(s3_client, "REQUEST_S", 0.3)
     silent = host(lambda request: (request.hang(), request.reply(200)))
     with pytest.raises(StoreError, match=r"in time.*GAUNTLET_BUCKET_ENDPOINT"):
         connect(scripted(silent.url)).write("a", b"x")
@@ -141,17 +141,18 @@ def test_parts_are_equal_and_only_a_part_that_failed_is_sent_again(connect, host
 def test_a_failed_upload_is_aborted(connect, host):
     refuse = s3_error(403, "AccessDenied")
     server = host(lambda request: refuse(request) if "partNumber=2" in request.path else accept(request))
-    with pytest.raises(client.Refused, match="no permission"):
+    with pytest.raises(s3_client.Refused, match="no permission"):
         connect(scripted(server.url)).write("a", LARGE)
     assert [seen.method for seen in server.seen if seen.method != "PUT"] == ["POST", "DELETE"]
 
 
 WRITER = """
 import signal, sys
-from neurons.storage import client
-from neurons.storage.s3 import BucketSettings, S3Store
+from neurons.storage import s3_client
+from neurons.storage.s3 import S3Store
+from neurons.storage.settings import BucketSettings
 
-client.ABORT_S = float(sys.argv[2])
+s3_client.ABORT_S = float(sys.argv[2])
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 settings = BucketSettings(name="bucket", endpoint=sys.argv[1], key_id="a", secret="b", public_url=sys.argv[1])
 S3Store(settings, local=True).write("a", bytes(17 * 2**20))

@@ -7,15 +7,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Self
 
-from neurons.chain.codec import is_valid_ss58_address
+from bittensor.wallets import is_bittensor_address
+
 from neurons.chain.embedded import EmbeddedChain
 from neurons.common.errors import UserError
 from neurons.sandbox.fake_subtensor.blocks import BlockProducer
 from neurons.sandbox.fake_subtensor.faults import FaultInjector
 from neurons.sandbox.fake_subtensor.runtime import RuntimeMetadata
 from neurons.sandbox.fake_subtensor.server import RpcServer
-
-SS58_FORMAT = 42
 
 
 class LoopbackNode:
@@ -106,5 +105,5 @@ class LoopbackNode:
 
 
 def _require_address(address: str) -> None:
-    if not is_valid_ss58_address(address, SS58_FORMAT):
+    if not is_bittensor_address(address):
         raise UserError(f"{address!r} is not an SS58 address, such as a hotkey's.")

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 
 from neurons.common.threads import Item, Result, parallel_map
-from neurons.storage import ReadOnly, StoreError, guard
+from neurons.storage import ReadOnly, StoreError, ssrf
 from neurons.storage.addresses import Address
 from neurons.storage.deadline import Deadline
 from neurons.storage.download import RangedDownload
 from neurons.storage.http_client import HttpClient
 
 
-class Reader(ReadOnly):
+class HttpStore(ReadOnly):
     """With `local`, addresses may also use http and lead to this machine."""
 
     address = ""
 
-    def __init__(self, *, local: bool = False, resolve: guard.Resolver = guard.system_resolver) -> None:
+    def __init__(self, *, local: bool = False, resolve: ssrf.Resolver = ssrf.system_resolver) -> None:
         self.http = HttpClient(local=local, resolve=resolve)
 
     def read(self, address: str, key: str, *, limit: int, timeout_s: float, start: int = 0) -> bytes | None:

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from neurons.storage import StoreError, download
-from neurons.storage.reader import Reader
+from neurons.storage.http_store import HttpStore
 from tests.storage.hosts import PATIENCE_S, in_turn
 
 DATA = random.Random(0).randbytes(1000)
@@ -62,7 +62,9 @@ def test_one_deadline_covers_the_whole_transfer(reader, host, script):
 
 def test_the_deadline_covers_the_look_up_and_the_handshake(reader, host, closing):
     server = host(good)
-    slow = closing(Reader(local=True, resolve=lambda name: (server.over.wait(PATIENCE_S), ["127.0.0.1"])[1]))
+    slow = closing(
+        HttpStore(local=True, resolve=lambda name: (server.over.wait(PATIENCE_S), ["127.0.0.1"])[1])
+    )
     with pytest.raises(StoreError, match="in time"):
         read(slow, server.url, timeout_s=0.2)
     assert not server.connections
@@ -162,7 +164,7 @@ def test_we_connect_to_the_ip_that_was_checked_and_check_again_after_a_redirect(
     there = host(good)
     here = host(redirect(f"http://second.invalid:{there.port}/"))
     with pytest.raises(StoreError, match="not a public host"):
-        read(closing(Reader(local=True, resolve=ips.__getitem__)), f"http://first.invalid:{here.port}")
+        read(closing(HttpStore(local=True, resolve=ips.__getitem__)), f"http://first.invalid:{here.port}")
     assert (here.seen[0].headers["Host"], there.connections) == (f"first.invalid:{here.port}", [])
 
 
@@ -170,7 +172,7 @@ def test_we_connect_to_the_ip_that_was_checked_and_check_again_after_a_redirect(
 def test_this_machine_is_closed_unless_the_run_is_local(host, closing, scheme, message):
     server = host(good)
     with pytest.raises(StoreError, match=message):
-        read(closing(Reader()), f"{scheme}://127.0.0.1:{server.port}")
+        read(closing(HttpStore()), f"{scheme}://127.0.0.1:{server.port}")
     assert not server.connections
 
 
@@ -230,7 +232,7 @@ def test_https_checks_the_certificate_against_the_name(host, closing, tmp_path, 
     address = f"https://bucket.invalid:{server.port}"
 
     def new_reader():
-        return closing(Reader(local=True, resolve=lambda name: ["127.0.0.1"]))
+        return closing(HttpStore(local=True, resolve=lambda name: ["127.0.0.1"]))
 
     with pytest.raises(StoreError, match="certificate"):
         read(new_reader(), address)
