@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 
-from tenacity import RetryCallState, Retrying, retry_if_exception_type
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, stop_before_delay
 
 from neurons.common import threads
 from neurons.common.threads import Result
@@ -55,15 +55,9 @@ class Deadline:
 
     def retry(self, attempt: Callable[[], Result]) -> Result:
         """Repeat the attempt after a TransientError, unless the pause before it would pass the deadline."""
-        return Retrying(
-            retry=retry_if_exception_type(TransientError),
-            wait=_pause_s,
-            stop=self._must_give_up,
-            reraise=True,
-        )(attempt)
-
-    def _must_give_up(self, state: RetryCallState) -> bool:
-        return state.attempt_number >= ATTEMPTS or time.monotonic() + state.upcoming_sleep >= self._end
+        stop = stop_after_attempt(ATTEMPTS) | stop_before_delay(self.left_s())
+        transient = retry_if_exception_type(TransientError)
+        return Retrying(retry=transient, wait=_pause_s, stop=stop, reraise=True)(attempt)
 
 
 def _pause_s(state: RetryCallState) -> float:

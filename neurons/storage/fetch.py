@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from itertools import product
-from typing import TypeVar
 
 from neurons.common.errors import FormatError, Outage
+from neurons.common.threads import Result
 from neurons.storage import Store, StoreError
 
-Result = TypeVar("Result")
 Place = tuple[str, str]  # an address and a key
 
 

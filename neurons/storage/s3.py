@@ -1,19 +1,39 @@
 """Our own bucket on Amazon S3, Cloudflare R2, MinIO or the like, and reads from anyone's."""
 
-import contextlib
+import io
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from contextlib import closing, contextmanager, suppress
 from functools import partial
+from typing import Any
 
+from botocore.exceptions import PaginationError
+from s3transfer.futures import BaseExecutor
+from s3transfer.manager import TransferConfig, TransferManager
+
+from neurons.common import threads
 from neurons.common.errors import UserError
-from neurons.common.threads import parallel_map
 from neurons.storage import StoreError
 from neurons.storage.addresses import AccessKey, checked
 from neurons.storage.deadline import Deadline
 from neurons.storage.http_store import HttpStore
-from neurons.storage.s3_client import CONNECTIONS, REQUEST_S, BucketClient, Refused
+from neurons.storage.s3_client import CONNECTIONS, NOT_S3, REQUEST_S, NoSuchKey, Refused, connect
 from neurons.storage.settings import BucketSettings
 from neurons.storage.ssrf import is_loopback
+
+ABORT_S = 5.0  # how long a node that stops waits for its upload to be aborted
+PAGE_KEYS = 1000
+TRANSFERS = TransferConfig(
+    multipart_threshold=16 * 2**20 + 1, multipart_chunksize=8 * 2**20, max_in_memory_upload_chunks=8
+)
+
+
+class _DaemonExecutor(BaseExecutor):
+    """The threads of boto3's `upload_fileobj` would keep a stopped node alive while a request hangs."""
+
+    def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return threads.in_background(partial(fn, *args, **kwargs))
 
 
 class S3Store(HttpStore):
@@ -27,17 +47,45 @@ class S3Store(HttpStore):
         super().__init__(local=local)
         self.settings = settings
         self.address = settings.published.encode()
-        self._client = BucketClient(settings, settings.write_key)
+        self._client = connect(settings, settings.write_key)
 
     def write(self, key: str, data: bytes) -> None:
-        self._client.write(key, data)
+        path = self.settings.folder + checked(key)
+        # These objects get overwritten, and a cache in front of the bucket would go on serving the old one.
+        changes = key.endswith(".json") or key.rpartition("/")[2] == "canary"
+        options = {"CacheControl": "no-cache"} if changes else {}
+        # Each write has its own manager, so that none waits in line behind the parts of a checkpoint.
+        manager = TransferManager(self._client, TRANSFERS, executor_cls=_DaemonExecutor)
+        upload = manager.upload(io.BytesIO(data), self.settings.name, path, options)
+        outcome = threads.in_background(upload.result)
+        try:
+            with self._trying_to(f"write {path}"):
+                threads.wait(outcome)
+        finally:
+            if not outcome.done():  # The node is stopping, and parts are billed until they are aborted.
+                upload.cancel()
+                futures.wait([outcome], ABORT_S)
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        return self._client.sizes(prefix)
+        folder = self.settings.folder
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self.settings.name, Prefix=folder + prefix, PaginationConfig={"PageSize": PAGE_KEYS}
+        )
+        sizes: dict[str, int] = {}
+        with self._trying_to(f"list {self.settings.name}"):
+            for page in pages:
+                if page["IsTruncated"] and not page["NextContinuationToken"]:
+                    raise StoreError(NOT_S3)  # The paginator would take this page for the last.
+                sizes |= {row["Key"].removeprefix(folder): row["Size"] for row in page.get("Contents", ())}
+        return sizes
 
     def delete(self, keys: Iterable[str]) -> None:
+        def delete_one(path: str) -> None:
+            with self._trying_to(f"delete {path}"), suppress(NoSuchKey):
+                self._client.delete_object(Bucket=self.settings.name, Key=path)
+
         # Each key gets a request, because the call for many needs a checksum and stores disagree on which.
-        parallel_map(self._client.delete, [checked(key) for key in keys], CONNECTIONS)
+        threads.parallel_map(delete_one, [self.settings.folder + checked(key) for key in keys], CONNECTIONS)
 
     def published_key_can_write(self) -> bool:
         """Whether a stranger with our address can add or remove an object. Raises StoreError if unsure."""
@@ -60,12 +108,25 @@ class S3Store(HttpStore):
         self._client.close()
         super().close()
 
+    @contextmanager
+    def _trying_to(self, what: str) -> Iterator[None]:
+        """Say in the error what failed, and where."""
+        failed = f"cannot {what} at {self.settings.endpoint_url.authority}"
+        try:
+            yield
+        except Refused as error:
+            raise Refused(f"{failed}: {error}") from None
+        except StoreError as error:
+            raise StoreError(f"{failed}: {error}") from None
+        except (KeyError, PaginationError):
+            raise StoreError(f"{failed}: {NOT_S3}") from None
+
     def _tamper_at_endpoint(self, key: AccessKey | None, *, put: str, delete: str) -> None:
-        with contextlib.closing(BucketClient(self.settings, key)) as client:
-            with contextlib.suppress(Refused):
-                client.write(put, b"")
-            with contextlib.suppress(Refused):
-                client.delete(delete)
+        with closing(connect(self.settings, key)) as client, self._trying_to("try a write"):
+            with suppress(Refused):
+                client.put_object(Bucket=self.settings.name, Key=self.settings.folder + put)
+            with suppress(Refused):
+                client.delete_object(Bucket=self.settings.name, Key=self.settings.folder + delete)
 
     def _tamper_at_url(self, *, put: str, delete: str) -> None:
         root = self.settings.published.root

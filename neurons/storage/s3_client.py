@@ -1,15 +1,12 @@
-"""Our own bucket through boto3, with a deadline on each request and a remedy for each refusal.
+"""A boto3 client for our own bucket, with a deadline on each request and a remedy for each refusal.
 
 The retries are `Deadline`'s. botocore's would go on after the deadline, and so could replace a newer object.
 """
 
-import contextlib
-import io
 import os
-from collections.abc import Callable, Iterator
-from concurrent import futures
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import boto3
 import botocore.session
@@ -17,33 +14,29 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.loaders import Loader
 from botocore.parsers import ResponseParserError
-from s3transfer.futures import BaseExecutor
-from s3transfer.manager import TransferConfig, TransferManager
 
-from neurons.common import threads
 from neurons.storage import StoreError
-from neurons.storage.addresses import AccessKey, checked
+from neurons.storage.addresses import AccessKey
 from neurons.storage.deadline import Deadline, DeadlineExceeded, TransientError, is_transient
 from neurons.storage.settings import BucketSettings
 
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
 REQUEST_S = 20.0
 SLOWEST_BYTES_PER_S = 32 * 2**10  # on one connection
-ABORT_S = 5.0  # how long a node that stops waits for its upload to be aborted
+JOIN_PARTS_S = 300.0
 CONNECTIONS = 32
-PAGE_KEYS = 1000
-TRANSFERS = TransferConfig(
-    multipart_threshold=16 * 2**20 + 1, multipart_chunksize=8 * 2**20, max_in_memory_upload_chunks=8
+# These are all the operations that we, the paginator or the transfer manager call.
+OPERATIONS = (
+    "put_object",
+    "delete_object",
+    "list_objects_v2",
+    "create_multipart_upload",
+    "upload_part",
+    "complete_multipart_upload",
+    "abort_multipart_upload",
 )
-# Every operation that we, the paginator or the transfer manager call, with the time that it gets in addition.
-EXTRA_S = {
-    "put_object": 0,
-    "delete_object": 0,
-    "list_objects_v2": 0,
-    "create_multipart_upload": 0,
-    "upload_part": 0,
-    "complete_multipart_upload": 300,
-    "abort_multipart_upload": 0,
-}
 LOADER = Loader()  # It is shared, since parsing the description of S3 is most of what a client costs.
 
 NOT_S3 = "it does not answer as S3 does. Check GAUNTLET_BUCKET_ENDPOINT"
@@ -76,98 +69,50 @@ class Refused(StoreError):
     """The store answered, and would answer the same again."""
 
 
-class _NoSuchKey(Refused):
+class NoSuchKey(Refused):
     """Some stores answer this to the deletion of an object that is absent."""
 
 
-class BucketClient:
-    """The objects under our prefix, as one access key sees them. With no key, requests are anonymous."""
-
-    def __init__(self, settings: BucketSettings, key: AccessKey | None) -> None:
-        self._settings = settings
-        self._s3 = _session().client(
-            "s3",
-            endpoint_url=str(settings.endpoint_url),
-            region_name=settings.write_key.region,
-            aws_access_key_id=key.id if key else None,
-            aws_secret_access_key=key.secret if key else None,
-            verify=os.environ.get("SSL_CERT_FILE") or True,  # Reads trust the same authorities.
-            config=_config(signed=key is not None),
-        )
-        self._s3.meta.events.register("before-call.s3", _stay_in_region)
-        # The client's own methods are wrapped, so that each page and each part has a deadline and retries.
-        for name, extra_s in EXTRA_S.items():
-            setattr(self._s3, name, partial(_request, getattr(self._s3, name), extra_s))
-
-    def write(self, key: str, data: bytes) -> None:
-        full_key = self._settings.folder + checked(key)
-        # These objects get overwritten, and a cache in front of the bucket would go on serving the old one.
-        changes = key.endswith(".json") or key.rpartition("/")[2] == "canary"
-        options = {"CacheControl": "no-cache"} if changes else {}
-        manager = TransferManager(self._s3, TRANSFERS, executor_cls=_DaemonExecutor)
-        upload = manager.upload(io.BytesIO(data), self._settings.name, full_key, options)
-        outcome = threads.in_background(upload.result)
-        try:
-            with self._explaining(f"write {full_key}"):
-                threads.wait(outcome)
-        finally:
-            if not outcome.done():  # The node is stopping, and parts are billed until they are aborted.
-                upload.cancel()
-                futures.wait([outcome], ABORT_S)
-
-    def sizes(self, prefix: str) -> dict[str, int]:
-        folder = self._settings.folder
-        pages = self._s3.get_paginator("list_objects_v2").paginate(
-            Bucket=self._settings.name, Prefix=folder + prefix, PaginationConfig={"PageSize": PAGE_KEYS}
-        )
-        sizes = {}
-        with self._explaining(f"list {self._settings.name}"):
-            for page in pages:
-                if page["IsTruncated"] and not page["NextContinuationToken"]:
-                    raise StoreError(NOT_S3)  # The paginator would take this page for the last.
-                for row in page.get("Contents", ()):
-                    sizes[row["Key"].removeprefix(folder)] = row["Size"]
-        return sizes
-
-    def delete(self, key: str) -> None:
-        full_key = self._settings.folder + checked(key)
-        with self._explaining(f"delete {full_key}"), contextlib.suppress(_NoSuchKey):
-            self._s3.delete_object(Bucket=self._settings.name, Key=full_key)
-
-    def close(self) -> None:
-        self._s3.close()
-
-    @contextlib.contextmanager
-    def _explaining(self, what: str) -> Iterator[None]:
-        failed = f"cannot {what} at {self._settings.endpoint_url.authority}"
-        try:
-            yield
-        except DeadlineExceeded as error:
-            raise StoreError(f"{failed}: {error}. {UNREACHABLE}") from None
-        except Refused as error:
-            raise Refused(f"{failed}: {error}") from None
-        except StoreError as error:
-            raise StoreError(f"{failed}: {error}") from None
-        except (KeyError, exceptions.PaginationError):
-            raise StoreError(f"{failed}: {NOT_S3}") from None
+def connect(settings: BucketSettings, key: AccessKey | None) -> "S3Client":
+    """A client whose requests raise StoreError. With no key, they are anonymous."""
+    config = Config(
+        signature_version="s3v4" if key else UNSIGNED,
+        s3={"addressing_style": "path"},
+        # Some stores reject the checksums that boto3 adds by default.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        connect_timeout=10,
+        read_timeout=60,
+        retries={"mode": "standard", "total_max_attempts": 1},
+        max_pool_connections=CONNECTIONS,
+        proxies={},  # Reads cannot use a proxy, so every node has a direct route.
+    )
+    client = _session().client(
+        "s3",
+        endpoint_url=str(settings.endpoint_url),
+        region_name=settings.write_key.region,
+        aws_access_key_id=key.id if key else None,
+        aws_secret_access_key=key.secret if key else None,
+        verify=os.environ.get("SSL_CERT_FILE") or True,  # Reads trust the same authorities.
+        config=config,
+    )
+    client.meta.events.register("before-call.s3", _stay_in_region)
+    # The client's own methods are wrapped, so that each page and each part has a deadline and retries.
+    for name in OPERATIONS:
+        setattr(client, name, partial(_request, getattr(client, name)))
+    return client
 
 
-class _DaemonExecutor(BaseExecutor):
-    """The threads of `upload_fileobj` would keep a stopped node alive for as long as a request hangs."""
-
-    def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return threads.in_background(partial(fn, *args, **kwargs))
-
-    def shutdown(self, wait: bool = True) -> None:
-        pass
-
-
-def _request(operation: Callable[..., Any], extra_s: float, **params: Any) -> Any:
+def _request(operation: Callable[..., Any], **params: Any) -> Any:
+    extra_s = JOIN_PARTS_S if "MultipartUpload" in params else 0
     if "Body" in params:  # A stream could be sent only once.
         params["Body"] = params["Body"].read()
-        extra_s += len(params["Body"]) / SLOWEST_BYTES_PER_S
+        extra_s = len(params["Body"]) / SLOWEST_BYTES_PER_S
     deadline = Deadline(REQUEST_S + extra_s)
-    return deadline.retry(lambda: deadline.run(lambda: _attempt(operation, params)))
+    try:
+        return deadline.retry(lambda: deadline.run(lambda: _attempt(operation, params)))
+    except DeadlineExceeded as error:
+        raise StoreError(f"{error}. {UNREACHABLE}") from None
 
 
 def _attempt(operation: Callable[..., Any], params: dict[str, Any]) -> Any:
@@ -191,7 +136,7 @@ def _explained(error: exceptions.ClientError) -> StoreError:
     if code.isascii() and code.isalpha() and len(code) < 48:
         answer += f" ({code})"
     if code == "NoSuchKey":
-        return _NoSuchKey(answer)
+        return NoSuchKey(answer)
     if is_transient(status) or code in TRANSIENT_CODES:
         return TransientError(answer)
     unknown = f"{answer}. Check GAUNTLET_BUCKET_ENDPOINT, GAUNTLET_BUCKET and GAUNTLET_BUCKET_KEY_ID"
@@ -206,21 +151,6 @@ def _session() -> boto3.Session:
     session = botocore.session.Session(variables)
     session.register_component("data_loader", LOADER)
     return boto3.Session(botocore_session=session)
-
-
-def _config(*, signed: bool) -> Config:
-    return Config(
-        signature_version="s3v4" if signed else UNSIGNED,
-        s3={"addressing_style": "path"},
-        # Some stores reject the checksums that boto3 adds by default.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-        connect_timeout=10,
-        read_timeout=60,
-        retries={"mode": "standard", "total_max_attempts": 1},
-        max_pool_connections=CONNECTIONS,
-        proxies={},  # Reads cannot use a proxy, so every node has a direct route.
-    )
 
 
 def _stay_in_region(context: dict[str, Any], **_: object) -> None:

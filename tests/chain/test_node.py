@@ -159,7 +159,7 @@ ODD_FIELDS = [
 @pytest.mark.parametrize(
     ("given", "data"),
     [
-        *[(given, fields.ODD) for given in ODD_FIELDS],
+        *[(given, fields.UNREADABLE) for given in ODD_FIELDS],
         ([{"Raw0": b""}], b""),
         ([{"Raw1": b"a"}, {"Raw0": b""}, {"Raw2": b"bc"}], b"abc"),
     ],

@@ -12,7 +12,7 @@ import pytest
 import urllib3
 
 from neurons.sandbox.localnet.minio import READ, policy
-from neurons.storage import StoreError, s3_client
+from neurons.storage import StoreError, s3, s3_client
 from neurons.storage.settings import BucketSettings
 from tests.storage.hosts import PATIENCE_S, in_turn, s3_error
 
@@ -40,7 +40,7 @@ def test_objects_that_get_overwritten_are_not_cached(connect, public):
 
 
 def test_a_listing_goes_through_every_page(connect, public, monkeypatch):
-    monkeypatch.setattr(s3_client, "PAGE_KEYS", 2)
+    monkeypatch.setattr(s3, "PAGE_KEYS", 2)
     store = connect(public)
     for size in range(5):
         store.write(f"k{size}", bytes(size))
@@ -148,12 +148,12 @@ def test_a_failed_upload_is_aborted(connect, host):
 
 WRITER = """
 import signal, sys
-from neurons.storage import s3_client
+from neurons.storage import s3
 from neurons.storage.s3 import S3Store
 from neurons.storage.settings import BucketSettings
 
-s3_client.ABORT_S = float(sys.argv[2])
-signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+s3.ABORT_S = float(sys.argv[2])
+signal.signal(signal.SIGTERM, lambda *_: (print("stopping", flush=True), sys.exit(7)))
 settings = BucketSettings(name="bucket", endpoint=sys.argv[1], key_id="a", secret="b", public_url=sys.argv[1])
 S3Store(settings, local=True).write("a", bytes(17 * 2**20))
 """
@@ -162,17 +162,22 @@ S3Store(settings, local=True).write("a", bytes(17 * 2**20))
 @pytest.mark.parametrize(("part_s", "abort_s", "last"), [(1, PATIENCE_S, "DELETE"), (PATIENCE_S, 0.1, "PUT")])
 def test_a_node_that_stops_aborts_its_upload_unless_the_parts_hang(host, part_s, abort_s, last):
     sending = threading.Event()
+    stopping = threading.Event()
 
     def script(request):
         if request.command == "PUT":
             sending.set()
+            stopping.wait(PATIENCE_S)
             request.server.over.wait(part_s)
         accept(request)
 
     server = host(script)
-    with subprocess.Popen([sys.executable, "-c", WRITER, server.url, str(abort_s)]) as writer:
+    command = [sys.executable, "-c", WRITER, server.url, str(abort_s)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
         assert sending.wait(60)
         writer.terminate()
+        assert writer.stdout.readline() == b"stopping\n"
+        stopping.set()
         assert writer.wait(PATIENCE_S / 2) == 7
     assert server.seen[-1].method == last
 

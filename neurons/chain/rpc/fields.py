@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 FIELD_BYTES = 128
 MAX_FIELDS = 3
-ODD = b"\xff"  # A commitment with any other kind of field reads as this.
+UNREADABLE = b"\xff"  # A commitment with any other kind of field reads as this.
 
 
 def split(data: bytes) -> list[dict[str, bytes]]:
@@ -16,7 +16,7 @@ def split(data: bytes) -> list[dict[str, bytes]]:
 def join(fields: Sequence[object]) -> bytes:
     """The bytes of a commitment. Anyone may commit anything, so this never raises."""
     parts = [part for field in fields if (part := _raw(field)) is not None]
-    return b"".join(parts) if len(parts) == len(fields) else ODD
+    return b"".join(parts) if len(parts) == len(fields) else UNREADABLE
 
 
 def _raw(field: object) -> bytes | None:

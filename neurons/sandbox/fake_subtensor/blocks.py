@@ -59,7 +59,8 @@ class BlockProducer:
 
     def next_nonce(self, account: str) -> int:
         nonce = len(self.wrote_in.get(account, []))
-        while any((e.extrinsic.sender, e.extrinsic.nonce) == (account, nonce) for e in self._pool):
+        pooled = {each.extrinsic.nonce for each in self._pool if each.extrinsic.sender == account}
+        while nonce in pooled:
             nonce += 1
         return nonce
 
@@ -90,9 +91,8 @@ class BlockProducer:
             for transaction in self.bodies.get(final, []):
                 transaction.notify({"finalized": self.hash(final)})
                 transaction.notify = lambda status: None  # An old block must keep no socket alive.
-        for transaction in [
-            transaction for transaction in self._pool if transaction.extrinsic.last_block <= block
-        ]:
+        expired = [transaction for transaction in self._pool if transaction.extrinsic.last_block <= block]
+        for transaction in expired:
             self._pool.remove(transaction)
             transaction.notify("invalid")
         for follower in self.followers.values():

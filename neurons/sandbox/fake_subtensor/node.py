@@ -37,7 +37,7 @@ class LoopbackNode:
         self._lock = threading.Condition()
         self._server = RpcServer(self._blocks, self.faults, self._lock, instant)
         self.url = self._server.url
-        self._bound: float = 0
+        self._last_block: float = 0
         self._closed = False
         self._ticker = threading.Thread(target=self._tick, name="loopback-blocks", daemon=True)
 
@@ -82,9 +82,9 @@ class LoopbackNode:
                 self._blocks.make_block()
 
     def run_until(self, block: int | None) -> None:
-        """Make blocks in real time up to that one, or for ever. It returns at once; the bound may move."""
+        """Make blocks in the background, in real time, up to that one or for ever."""
         with self._lock:
-            self._bound = math.inf if block is None else block
+            self._last_block = math.inf if block is None else block
             self._lock.notify_all()
 
     def _tick(self) -> None:
@@ -93,7 +93,7 @@ class LoopbackNode:
         with self._lock:
             while not self._closed:
                 now = time.monotonic()
-                if self.chain.head >= self._bound:
+                if self.chain.head >= self._last_block:
                     due = None
                 elif due is None:
                     due = now + block_time_s

@@ -81,7 +81,8 @@ class StateEncoder:
         return lambda block: [([self._netuid], value(self._view.metagraph(block), block))]
 
     def _events(self, block: int) -> Rows:
-        return [([], self._blocks.runtime.events([e.error for e in self._blocks.bodies.get(block, [])]))]
+        errors = [transaction.error for transaction in self._blocks.bodies.get(block, [])]
+        return [([], self._blocks.runtime.events(errors))]
 
     def _accounts(self, block: int) -> Rows:
         rest = self._entries["System.Account"].default_bytes[4:]
