@@ -5,6 +5,8 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+
 from gauntlet.payout import settle
 from gauntlet.policies.hardened import Hardened
 from neurons.chain import Slot
@@ -21,7 +23,7 @@ from tests.nodes.harness import Through
 
 POLICY = Hardened(sample=4, trace_sample=2, parts=2, scored=3)
 MINERS = 4
-RECALL = 5
+RECALL = 5  # records that a validator keeps in memory
 RUN = Run(bench.signed_manifest(MINERS, POLICY, 0), "folder:owner")
 KEYS = RUN.paths
 
@@ -33,10 +35,13 @@ def key(name):
 
 def write(records, number):
     """What a validator does at the end of a window. Every validator measures the same."""
-    last, field = records.load(records.run, number), bench.Field(MINERS, POLICY, 0)
-    field.rng = bench.np.random.default_rng(number)
-    window, manifest = bench.TIMING.window(number), records.run.manifest
-    evidence, seed = field.evidence(manifest, number, 3.0, last), bench.digest(window.reveal)
+    last = records.load(records.run, number)
+    manifest = records.run.manifest
+    window = manifest.timing.window(number)
+    field = bench.Field(MINERS, POLICY, 0)
+    field.rng = np.random.default_rng(number)
+    evidence = field.evidence(manifest, number, 3.0, last)
+    seed = bench.digest(window.reveal)
     payout = settle(manifest.policy, last.standings, evidence, manifest.burn)
     step = bench.proposed_step(evidence, window, POLICY, RUN.id, 0)
     records.forget_all_but(RECALL - 1)
@@ -59,15 +64,18 @@ def chain():
     )
 
 
-class Desk:
-    """One life of a validator's record log. `hooks` go between it and its bucket.
+class LogProcess:
+    """A validator's record log, from one start to the next. `hooks` go between it and its bucket.
 
     Without `disk`, it starts with an empty copy on disk.
     """
 
     def __init__(self, root, name="v", *, every=8, disk=False, source=None, run=RUN, **hooks):
-        self.folder, self.disk = root / name / "runs" / KEYS.run, root / "disk" / "runs" / KEYS.run
-        self.run, self.reads, self.writes = run, [], []
+        self.folder = root / name / "runs" / KEYS.run
+        self.disk = root / "disk" / "runs" / KEYS.run
+        self.run = run
+        self.reads = []
+        self.writes = []
 
         def read(real, address, key, **options):
             self.reads.append(key)
@@ -77,12 +85,14 @@ class Desk:
             self.writes.append(key)
             real(key, data)
 
+        root.mkdir(exist_ok=True)
         bucket = Through(Through(FolderStore(root, name), **hooks), read=read, write=write)
         self.store = LocalCopy(bucket, root / "disk" if disk else Path(tempfile.mkdtemp(dir=root)))
         bootstrap = source and Bootstrap(key(source).ss58_address, key(name).ss58_address, chain(), bucket)
         self.records = RecordLog(run, key(name), self.store, bootstrap)
         self.records.snapshot_windows = every
-        self.verifier, self.backfill = self.records.verifier, self.records.backfill
+        self.verifier = self.records.verifier
+        self.backfill = self.records.backfill
 
     def load(self, window):
         self.records.load(self.run, window)
@@ -93,8 +103,8 @@ class Desk:
             write(self.records, window)
         return self
 
-    def insist(self, window):
-        """Recover through any outages. How many there were."""
+    def load_despite_outages(self, window):
+        """Returns how many there were."""
         for outages in range(200):
             try:
                 self.load(window)
@@ -102,6 +112,11 @@ class Desk:
                 continue
             return outages
         raise AssertionError("it never recovered")
+
+    @property
+    def held(self):
+        """The windows of the records in memory. Just after a start, those are all that it has folded."""
+        return [record.link.window for record in self.records.recent]
 
     @property
     def state(self):

@@ -6,21 +6,21 @@ import shutil
 from dataclasses import fields, replace
 
 import pytest
-from neurons.protocol.own_reads import read_own
-from neurons.runtime.validating import Validating
 
-from gauntlet.policies.base import Lifts, Standing, Traces
+from gauntlet.policies.base import Standing
 from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.hardened_state import HardenedState, Lifts
+from gauntlet.policies.paper import PaperState
 from gauntlet.ratings import Rating
 from neurons import cli
 from neurons.common.errors import FormatError, Outage, UserError
-from neurons.node.resources import NodeResources
 from neurons.protocol.amendments import Amendment, Amendments
 from neurons.protocol.documents import read_signed, sign
+from neurons.protocol.records import Tip
 from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.records.backfill import AT_A_TIME
 from neurons.records.choice import RecordQuery
-from neurons.records.recovery import BATCH
+from neurons.records.reader import BATCH, RecordReader
 from neurons.records.verifier import Mismatch
 from neurons.replay.replay import replay
 from neurons.report.follower import Follower
@@ -28,7 +28,7 @@ from neurons.storage import StoreError
 from neurons.storage.folder import FolderStore
 from neurons.validator import Validator
 from tests.nodes.harness import Failing, Net, Through
-from tests.nodes.journals import KEYS, RECALL, RUN, Desk, inputs, key
+from tests.nodes.journals import KEYS, RECALL, RUN, LogProcess, key
 from tests.replay.tools import Command, changed, shares
 
 WINDOWS = [w for w in range(45) if w not in (3, 20, 21, 37)]  # the last snapshot is made after window 39
@@ -41,21 +41,21 @@ class Killed(BaseException):
 
 
 @pytest.fixture(scope="module")
-def first_life(tmp_path_factory):
-    root = tmp_path_factory.mktemp("journal")
-    desk = Desk(root, disk=True)
-    desk.store.keep(KEYS.manifest, RUN.signed.data)
-    return root, desk.work(WINDOWS)
+def first_process(tmp_path_factory):
+    root = tmp_path_factory.mktemp("records")
+    process = LogProcess(root, disk=True)
+    process.store.keep(KEYS.manifest, RUN.signed.data)
+    return root, process.work(WINDOWS)
 
 
 @pytest.fixture
-def calm(first_life):
-    return first_life[1]
+def calm(first_process):
+    return first_process[1]
 
 
 @pytest.fixture
-def root(first_life, tmp_path):
-    return shutil.copytree(first_life[0], tmp_path / "root")
+def root(first_process, tmp_path):
+    return shutil.copytree(first_process[0], tmp_path / "root")
 
 
 def place(root, key, name="v"):
@@ -91,21 +91,22 @@ def halved(real, *args, **options):
 
 
 def test_a_restart_reads_as_little_after_many_windows_as_after_few(tmp_path):
-    first, reads = Desk(tmp_path), []
+    first, reads = LogProcess(tmp_path), []
     for start, end in (0, 19), (19, 67):
         first.work(range(start, end))
-        second = Desk(tmp_path)
-        second.records.recover(end)
+        second = LogProcess(tmp_path)
+        second.load(end)
         assert second.state == first.state
-        assert [record.window for record in second.noted] == list(range(end - 3 - RECALL, end))
+        assert second.held == list(range(end - 3 - RECALL, end))
         reads.append(len(second.reads))
     assert reads == [2 + RECALL + 3] * 2
     assert first.writes[-6 - 3 : -6] == [KEYS.record(63), KEYS.tip, KEYS.snapshot]
 
 
-def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp_path):
+def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp_path, log):
     def run(folder, restarts):
-        net, weights = Net(folder, "ab", policy=V2), []
+        net = Net(folder, "ab", policy=V2)
+        weights = []
 
         def boot():
             hooks = {"write": Failing(lambda key, data: key == net.run.paths.record(2))}
@@ -117,12 +118,15 @@ def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp
             net.finish(window)
             weights.append(net.chain.weights())
             if window in restarts:
+                snapshot = read_signed(Snapshot, net.path("v", net.run.paths.snapshot).read_bytes()).doc
+                assert snapshot.next_window == window + 1
                 boot()
         return net, [net.record(w) for w in (0, 1, 3, 4, 5, 6)], weights
 
-    (net, *restarted), (_, *calm) = run(tmp_path / "a", (3, 5)), run(tmp_path / "b", ())
+    net, *restarted = run(tmp_path / "a", (3, 5))
+    assert not [line for line in log if "Folding every record" in line]
+    _, *calm = run(tmp_path / "b", ())
     assert restarted == calm
-    assert net.nodes["v"].records._recovery.resumed_at == 6
     last = net.record(6)
     assert last.proposed.revision == 1 and all(
         score.trace.earlier for score in last.evidence.measurement.scores
@@ -131,14 +135,14 @@ def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp
 
 def test_every_figure_of_a_standing_comes_back_bit_for_bit_and_the_largest_subnet_fits():
     long = -1.2345678901234567e-100
-    odd = Standing(
-        Rating(0.1 + 0.2, 5e-324),
-        -0.0,
-        Lifts(long, 1.7976931348623157e308, 1 / 3),
-        Traces(((long, long),) * 4, ((long, long),) * 64, (long, 2 / 3), (1e23, long), 1 + 2**-52, 3),
-    )
-    for part in odd, odd.rating, odd.lifts, odd.traces:  # so that a new field cannot be forgotten
-        assert all(repr(getattr(part, f.name)) != repr(getattr(type(part)(), f.name)) for f in fields(part))
+    lifts = Lifts(long, 1.7976931348623157e308, 1 / 3)
+    sums = long, long
+    hardened = HardenedState(lifts, (sums,) * 4, (sums,) * 64, (long, 2 / 3), (1e23, long), 1 + 2**-52, 3)
+    paper = PaperState(-0.0)
+    odd = Standing(Rating(0.1 + 0.2, 5e-324)).with_state(hardened).with_state(paper)
+    for part in odd, odd.rating, lifts, hardened, paper:  # So a new field cannot be forgotten.
+        names = [field.name for field in fields(part) if field.name != "policy"]
+        assert all(repr(getattr(part, name)) != repr(getattr(type(part)(), name)) for name in names)
     standings = {("5" * 48, 2**62): odd}
     origin = Origin(
         run=RUN.id,
@@ -154,7 +158,7 @@ def test_every_figure_of_a_standing_comes_back_bit_for_bit_and_the_largest_subne
 
 
 def newer(path):
-    path.write_bytes(path.read_bytes().replace(b'"version":1', b'"version":2'))
+    path.write_bytes(path.read_bytes().replace(b'"version":%d' % Snapshot.VERSION, b'"version":99'))
 
 
 @pytest.mark.parametrize(
@@ -181,87 +185,86 @@ def newer(path):
 )
 def test_a_useless_snapshot_costs_one_full_fold(root, calm, spoil):
     spoil(place(root, KEYS.snapshot))
-    desk = Desk(root)
-    desk.records.recover(NEXT)
-    assert (desk.state, desk.noted) == (calm.state, calm.noted)
-    desk.work([NEXT])
-    assert len(Desk(root).work([NEXT + 1]).noted) == RECALL + 1
+    process = LogProcess(root)
+    process.load(NEXT)
+    assert (process.state, process.held) == (calm.state, WINDOWS)
+    process.work([NEXT])
+    assert LogProcess(root).load(NEXT + 1).held == [*WINDOWS, NEXT][-RECALL:]
 
 
-def test_a_snapshot_that_cannot_be_written_costs_nothing_else(tmp_path, calm):
+def test_a_snapshot_that_cannot_be_written_costs_nothing_else(tmp_path):
     fault = Failing(lambda key, data: key == KEYS.snapshot, times=3)
-    desk = Desk(tmp_path, write=fault).work(WINDOWS[:12])
-    assert (fault.fired, desk.noted) == (3, calm.noted[:12])
+    process = LogProcess(tmp_path, write=fault).work(WINDOWS[:12])
+    assert fault.fired == 3
+    assert process.state == LogProcess(tmp_path / "calm").work(WINDOWS[:12]).state
     assert place(tmp_path, KEYS.snapshot).exists()
 
 
 def test_a_long_gap_is_read_side_by_side_and_once(root, calm):
     batches = []
-    desk = Desk(root, map=lambda real, work, items: batches.append(len(items)) or real(work, items))
+    process = LogProcess(root, map=lambda real, work, items: batches.append(len(items)) or real(work, items))
     for window in range(1000, 1004):
-        desk.records.recover(window)
-    assert len(set(desk.reads)) == len(desk.reads) and KEYS.record(1002) in desk.reads
+        process.load(window)
+    assert len(set(process.reads)) == len(process.reads) and KEYS.record(1002) in process.reads
     assert max(batches) == BATCH and len(batches) < 1000 / BATCH + 5
-    again = Desk(root)
-    again.records.recover(1004)
+    again = LogProcess(root)
+    again.load(1004)
     assert again.state == calm.state and len(again.reads) == 2 + RECALL + 3
 
 
 def test_a_chain_that_is_behind_our_records_overwrites_none(root):
-    desk = Desk(root)
+    process = LogProcess(root)
     with pytest.raises(Outage, match="chain is behind"):
-        desk.records.write(*inputs(NEXT - 1))
-    assert not desk.writes
+        process.work([NEXT - 1])
+    assert not process.writes
 
 
 # Bad reads and writes
 
 
-def test_only_bytes_that_stay_bad_are_damage(tmp_path):
-    store = FolderStore(tmp_path, "v")
-    store.write("whole", b"12345678")
-    store.write("short", b"1234")
+def test_only_bytes_that_stay_bad_are_damage(root):
+    store = FolderStore(root, "v")
+    whole = place(root, KEYS.tip).read_bytes()
 
-    def parse(data):
-        if len(data) < 8:
-            raise FormatError("too short")
-        return data
+    def read(hook, kind=Tip):
+        return RecordReader(Through(store, read=hook), store.address, RUN.id).document(kind)
 
     def cutting(*lengths):
         left = list(lengths)
-        return Through(store, read=lambda real, *a, **o: real(*a, **o)[: left.pop(0) if left else None])
+        return lambda real, *args, **options: real(*args, **options)[: left.pop(0) if left else None]
 
-    assert read_own(store, "absent", parse, 8) is None
-    assert read_own(cutting(0, 0, 0), "whole", parse, 8) == b"12345678"
-    for never in cutting(*[3] * 20), cutting(5, *[0] * 20), Through(store, read=Failing(lambda *_: True)):
+    assert read(halved, Origin) is None
+    assert read(cutting(0, 0, 0)).data == whole
+    for never_whole in cutting(*[3] * 20), cutting(5, *[0] * 20), Failing(lambda *_: True):
         with pytest.raises(Outage):
-            read_own(never, "whole", parse, 8)
+            read(never_whole)
+    store.write(KEYS.tip, whole[:4])
     with pytest.raises(FormatError):
-        read_own(cutting(1, 2), "short", parse, 8)
+        read(cutting(1, 2))
 
 
 @CUTS
 def test_cut_off_reads_cause_no_mismatch_fresh_start_or_full_fold(root, calm, cut):
     outages = 0
     for seed in range(10):
-        desk = Desk(root, read=flaky(seed, cut))
-        outages += desk.insist(NEXT)
-        assert (desk.state, len(desk.noted), desk.writes) == (calm.state, RECALL + 5, [])
+        process = LogProcess(root, read=flaky(seed, cut))
+        outages += process.load_despite_outages(NEXT)
+        assert (process.state, len(process.held), process.writes) == (calm.state, RECALL + 5, [])
     assert outages
 
 
 def test_an_outage_undoes_no_progress(root, calm):
     place(root, KEYS.snapshot).unlink()
-    desk = Desk(root, read=Failing(lambda address, key: key == KEYS.record(30), times=12))
-    assert desk.insist(NEXT) and desk.noted == calm.noted
-    assert [key for key in desk.reads if desk.reads.count(key) > 1] == [KEYS.record(30)] * 13
+    process = LogProcess(root, read=Failing(lambda address, key: key == KEYS.record(30), times=12))
+    assert process.load_despite_outages(NEXT) and (process.state, process.held) == (calm.state, WINDOWS)
+    assert [key for key in process.reads if process.reads.count(key) > 1] == [KEYS.record(30)] * 13
 
 
 @pytest.mark.parametrize("name", [KEYS.tip, KEYS.record(36), KEYS.record(43)])
 def test_real_damage_is_a_mismatch(root, name):
     place(root, name).write_bytes(place(root, name).read_bytes()[:-9])
     with pytest.raises(Mismatch, match="damaged"):
-        Desk(root).records.recover(NEXT)
+        LogProcess(root).load(NEXT)
 
 
 def test_a_cut_off_read_does_not_shorten_the_amendments(root):
@@ -275,10 +278,10 @@ def test_a_cut_off_read_does_not_shorten_the_amendments(root):
         )
 
     place(root, KEYS.amendments).write_bytes(amendments(2).data)
-    desk = Desk(root, run=replace(RUN, amendments=amendments(1)), read=read)
+    process = LogProcess(root, run=replace(RUN, amendments=amendments(1)), read=read)
     with pytest.raises(Outage, match="cut off"):
-        desk.records.recover(NEXT)
-    assert not desk.writes
+        process.load(NEXT)
+    assert not process.writes
 
 
 @pytest.mark.parametrize(("error", "lands"), [(StoreError, True), (StoreError, False), (Killed, False)])
@@ -297,32 +300,32 @@ def test_any_write_may_fail_or_be_the_last(root, tmp_path, name, lands, error):
             if fails:
                 raise error
 
-        desk, faults = Desk(home, name, every=2, write=write, **options), 0
+        process, faults = LogProcess(home, name, every=2, write=write, **options), 0
         for window in range(start, start + 4):
             try:
-                desk.work([window])
+                process.work([window])
             except Outage:
                 faults += 1
             except Killed:
-                desk, faults = Desk(home, name, every=2, **options), faults + 1
-        assert faults or desk.writes[doomed] == KEYS.snapshot
-        again, result = Desk(home, name), replay(desk.folder)
-        for life in desk, again:
-            life.records.recover(start + 4)
+                process, faults = LogProcess(home, name, every=2, **options), faults + 1
+        assert faults or process.writes[doomed] == KEYS.snapshot
+        again, result = LogProcess(home, name), replay(process.folder)
+        for each in process, again:
+            each.load(start + 4)
         assert (
             result.mismatch is None and result.windows >= 3 and bool(result.verifier.origin) == bool(options)
         )
-        assert again.state == desk.state and desk.verifier.payout == result.verifier.payout
+        assert again.state == process.state and process.verifier.payout == result.verifier.payout
 
 
 # The copy on disk
 
 
 def test_bad_bytes_neither_replace_a_copy_nor_become_one(root):
-    desk = Desk(root, disk=True, read=halved)
+    process = LogProcess(root, disk=True, read=halved)
     place(root, KEYS.record(1), "disk").unlink()
     for name in KEYS.record(0), KEYS.record(1), KEYS.tip:
-        assert desk.store.read(desk.store.address, name, limit=2**20, timeout_s=1)
+        assert process.store.read(process.store.address, name, limit=2**20, timeout_s=1)
     assert not place(root, KEYS.record(1), "disk").exists()
     for name in KEYS.record(0), KEYS.tip:
         assert place(root, name, "disk").read_bytes() == place(root, name).read_bytes()
@@ -334,41 +337,41 @@ def files(folder):
 
 def test_the_copy_is_mended_a_few_records_at_a_time(root):
     shutil.rmtree(root / "disk")
-    desk = Desk(root, disk=True).work([NEXT])
+    process = LogProcess(root, disk=True).work([NEXT])
     place(root, KEYS.record(7), "disk").write_bytes(b"{")
     place(root, KEYS.record(8), "disk").write_bytes(place(root, KEYS.record(9)).read_bytes())
     for _ in range(3):
-        assert files(desk.disk) != files(desk.folder)
-        desk.reads.clear()
-        desk.backfill.step()
-        assert sum("/records/" in key for key in desk.reads) <= AT_A_TIME
-    assert files(desk.disk) == files(desk.folder)
-    desk.reads.clear()
-    desk.backfill.step()
-    assert not desk.reads
+        assert files(process.disk) != files(process.folder)
+        process.reads.clear()
+        process.backfill.step()
+        assert sum("/records/" in key for key in process.reads) <= AT_A_TIME
+    assert files(process.disk) == files(process.folder)
+    process.reads.clear()
+    process.backfill.step()
+    assert not process.reads
 
 
 def test_the_copy_is_mended_after_a_spell_without_a_disk(root):
-    desk = Desk(root, disk=True).work([NEXT])
-    desk.backfill.step()
+    process = LogProcess(root, disk=True).work([NEXT])
+    process.backfill.step()
     aside = (root / "disk").rename(root / "aside")
     (root / "disk").touch()
     for window in range(NEXT + 1, NEXT + 6):
-        desk.work([window]).backfill.step()
+        process.work([window]).backfill.step()
     (root / "disk").unlink()
     aside.rename(root / "disk")
     for _ in range(2):
-        desk.backfill.step()
-    assert files(desk.disk) == files(desk.folder)
+        process.backfill.step()
+    assert files(process.disk) == files(process.folder)
 
 
 def test_a_record_that_is_lost_in_both_places_does_not_keep_earlier_ones_from_the_copy(root, log):
     shutil.rmtree(root / "disk")
     place(root, KEYS.record(22)).unlink()
-    desk = Desk(root, disk=True).work([NEXT])
+    process = LogProcess(root, disk=True).work([NEXT])
     for _ in range(3):
-        desk.backfill.step()
-    assert files(desk.disk) == files(desk.folder) and "00000022.json is missing" in "".join(log)
+        process.backfill.step()
+    assert files(process.disk) == files(process.folder) and "00000022.json is missing" in "".join(log)
 
 
 @pytest.mark.parametrize("also_lost", [[], [KEYS.tip], [KEYS.tip, KEYS.snapshot]])
@@ -376,15 +379,20 @@ def test_a_lost_bucket_is_restored_from_the_copy(root, calm, also_lost):
     shutil.rmtree(root / "v")
     for name in also_lost:
         place(root, name, "disk").unlink()
-    desk = Desk(root, disk=True, source="miner", write=Failing(lambda key, _: key == KEYS.record(30), 2))
-    assert desk.insist(NEXT) == 2 and desk.state == calm.state
-    assert desk.writes.index(KEYS.tip) == len(desk.writes) - 1 and desk.writes.count(KEYS.record(0)) == 1
-    assert files(desk.folder / "records") == files(calm.folder / "records")
-    assert replay(desk.folder).mismatch is None
+    process = LogProcess(
+        root, disk=True, source="miner", write=Failing(lambda key, _: key == KEYS.record(30), 2)
+    )
+    assert process.load_despite_outages(NEXT) == 2 and process.state == calm.state
+    assert (
+        process.writes.index(KEYS.tip) == len(process.writes) - 1
+        and process.writes.count(KEYS.record(0)) == 1
+    )
+    assert files(process.folder / "records") == files(calm.folder / "records")
+    assert replay(process.folder).mismatch is None
 
 
 def test_another_hotkeys_copy_is_not_restored(root):
-    assert Desk(root, "w", disk=True).work([NEXT]).verifier.count == 1
+    assert LogProcess(root, "w", disk=True).work([NEXT]).verifier.count == 1
 
 
 # Another validator's standings
@@ -394,28 +402,30 @@ def test_another_hotkeys_copy_is_not_restored(root):
 def test_an_heir_pays_as_its_source_does(root, snapshot):
     if not snapshot:
         place(root, KEYS.snapshot).unlink()
-    source, heir = Desk(root), Desk(root, "heir", source="v")
-    heir.records.recover(NEXT + 1)
+    source, heir = LogProcess(root), LogProcess(root, "heir", source="v")
+    heir.load(NEXT + 1)
     assert heir.writes == [KEYS.manifest, KEYS.origin, KEYS.tip] and (len(heir.reads) < 15) == snapshot
     # The source records a window while the next one runs, and may be first to record that one too.
     source.work([NEXT, NEXT + 1])
     heir.work([NEXT + 1])
     assert heir.verifier.payout == source.verifier.payout
-    assert heir.verifier.last.weights != Desk(root, "stranger").work([NEXT + 1]).verifier.last.weights
-    assert (heir.verifier.origin.last.window, len(heir.noted)) == (NEXT, 1)
+    assert heir.verifier.last.weights != LogProcess(root, "stranger").work([NEXT + 1]).verifier.last.weights
+    assert (heir.verifier.origin.last.window, heir.held) == (NEXT, [NEXT + 1])
 
-    later = Desk(root, "heir", source="miner").work([NEXT + 2])  # with records, it does not look at that
+    later = LogProcess(root, "heir", source="miner").work(
+        [NEXT + 2]
+    )  # with records, it does not look at that
     assert later.verifier.payout == source.work([NEXT + 2]).verifier.payout
 
 
 def test_an_origin_is_restored_with_the_records_and_not_used_after_a_fresh_start(root):
     shutil.rmtree(root / "disk")
-    heir = Desk(root, "heir", source="v", disk=True).work([NEXT])
+    heir = LogProcess(root, "heir", source="v", disk=True).work([NEXT])
     shutil.rmtree(root / "heir")
-    assert Desk(root, "heir", disk=True).work([NEXT + 1]).verifier.origin == heir.verifier.origin
+    assert LogProcess(root, "heir", disk=True).work([NEXT + 1]).verifier.origin == heir.verifier.origin
     shutil.rmtree(heir.folder / "records")
     (heir.folder / "tip.json").unlink()
-    assert Desk(root, "heir").work([NEXT + 2]).verifier.origin is None
+    assert LogProcess(root, "heir").work([NEXT + 2]).verifier.origin is None
     assert replay(heir.folder).mismatch is None
 
 
@@ -430,7 +440,7 @@ def test_an_origin_is_restored_with_the_records_and_not_used_after_a_fresh_start
 )
 def test_a_wrong_source_is_one_message(tmp_path, source, words):
     with pytest.raises(UserError, match=words):
-        Desk(tmp_path, "heir", source=source).records.recover(NEXT)
+        LogProcess(tmp_path, "heir", source=source).load(NEXT)
     assert not place(tmp_path, KEYS.tip, "heir").exists()
 
 
@@ -442,32 +452,37 @@ def absurd(root):
 
 def test_a_sources_absurd_snapshot_is_passed_over_for_its_records(root):
     absurd(root)
-    heir = Desk(root, "heir", source="v").work([NEXT])
-    assert heir.verifier.payout == Desk(root).work([NEXT]).verifier.payout
+    heir = LogProcess(root, "heir", source="v").work([NEXT])
+    assert heir.verifier.payout == LogProcess(root).work([NEXT]).verifier.payout
 
 
 @pytest.mark.parametrize(
     "spoil",
     [
         lambda root: place(root, KEYS.record(44)).unlink(),
-        lambda root: shutil.copytree(Desk(root, "w").work([1]).folder, Desk(root).folder, dirs_exist_ok=True),
+        lambda root: shutil.copytree(
+            LogProcess(root, "w").work([1]).folder, LogProcess(root).folder, dirs_exist_ok=True
+        ),
     ],
 )
 def test_a_source_whose_records_do_not_hold_up_is_refused(root, spoil):
     spoil(root)
     with pytest.raises(UserError, match="do not hold up"):
-        Desk(root, "heir", source="v").records.recover(NEXT)
+        LogProcess(root, "heir", source="v").load(NEXT)
 
 
 @CUTS
 def test_a_source_that_cannot_be_read_is_waited_for(root, calm, cut):
     down = Failing(lambda address, key: address == "folder:v")
-    for heir in Desk(root, "heir", source="v", read=down), Desk(root / "empty", "heir", source="v"):
+    for heir in (
+        LogProcess(root, "heir", source="v", read=down),
+        LogProcess(root / "empty", "heir", source="v"),
+    ):
         with pytest.raises(Outage):
-            heir.records.recover(NEXT)
+            heir.load(NEXT)
         assert KEYS.tip not in heir.writes
-    heir = Desk(root, "heir", source="v", read=flaky(1, cut))
-    heir.insist(NEXT)
+    heir = LogProcess(root, "heir", source="v", read=flaky(1, cut))
+    heir.load_despite_outages(NEXT)
     assert heir.verifier.payout.standings == calm.verifier.payout.standings
 
 
@@ -477,14 +492,12 @@ def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin
     net = Net(tmp_path / "buckets", "ab", policy=changed(V2, memory_windows=8))
     net.register("w", 10)
     net.finish(3)
-    chain, disk = net.chain.connect(net.hotkey("w")), tmp_path / "disk"
-    means = NodeResources(key=net.key("w"), chain=chain, bucket=net.store("w"), folder=disk)
-    role = Validating(net.run, means, standings_from=net.hotkey("v"))
-    net.start("w", role.node.loop())
+    disk = tmp_path / "disk"
+    node = net.boot("w", Validator, resources={"state_dir": disk}, standings_from=net.hotkey("v"))
     net.finish(4)
     assert net.record(4).weights and net.record(4, "w").weights == net.record(4).weights
     (disk / net.run.paths.record(4)).unlink()
-    role.tidy()
+    node.maintain()
 
     run, folder = Command(capsys, monkeypatch), net.path("w", net.run.paths.tip).parent
     assert f"began from the standings of {net.hotkey('v')} after window 3" in run(disk)

@@ -16,13 +16,13 @@ PAPER = PaperV1(sample=8)
 
 
 def withholding(net, window):
-    """A hook under which a miner seals in this window, but uploads nothing."""
+    """A hook under which a miner commits in this window, but uploads nothing."""
     return {"write": lambda real, key, data: key == net.run.paths.upload(window) or real(key, data)}
 
 
 @pytest.fixture(scope="package", autouse=True)
 def one_thread():
-    """On models this small, a second only waits."""
+    """On models this small, a second thread only waits."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -31,7 +31,7 @@ def one_thread():
 
 @pytest.fixture(scope="package")
 def v2(tmp_path_factory):
-    """Miner c forfeits in window 2."""
+    """Miner c is a no-show in window 2."""
     net = Net(tmp_path_factory.mktemp("v2") / "buckets", miners="ab", policy=V2)
     net.register("c")
     net.boot("c", store=withholding(net, 2))
@@ -40,7 +40,7 @@ def v2(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def amended(tmp_path_factory):
-    """Hardened v1 with a second probe for the paper's rule, and from window 2 that rule with a burn."""
+    """Hardened v1 with a second measurement for the paper's rule, and from window 2 that rule with a burn."""
     net = Net(tmp_path_factory.mktemp("amended") / "buckets", validator=False, policy=V1)
     net.add("v", Validator, stake=100, also=PAPER)
     return net.amend(policy="paper", parameters={"sample": 8}, terms={"burn": 0.25}, window=2).finish(LAST)

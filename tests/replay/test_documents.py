@@ -1,4 +1,4 @@
-"""Canonical bytes are read by a shorter path, which must accept and refuse the same."""
+"""A signed record is read the same however its JSON is laid out, and odd JSON is refused."""
 
 import json
 
@@ -14,11 +14,10 @@ from tests.cli.test_replay import GOLDEN
 DATA = (GOLDEN / "records" / "00000002.json").read_bytes()
 
 
-def test_both_paths_give_the_same(monkeypatch):
-    slow = read_signed(Record, json.dumps(json.loads(DATA), indent=1).encode())
-    monkeypatch.setattr(documents, "_parse", None)
-    fast = read_signed(Record, DATA)
-    assert (fast.doc, fast.digest) == (slow.doc, slow.digest)
+def test_another_layout_gives_the_same_record_and_digest():
+    indented = read_signed(Record, json.dumps(json.loads(DATA), indent=1).encode())
+    as_written = read_signed(Record, DATA)
+    assert (as_written.doc, as_written.digest) == (indented.doc, indented.digest)
 
 
 @pytest.mark.parametrize(

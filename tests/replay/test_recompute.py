@@ -24,7 +24,7 @@ def test_honest_records_hold_on_another_thread_count_and_micro_batch(v2, replay,
     assert replay.json(v2.buckets, "--recompute", "--from-window", LAST)["matches"]
 
 
-def test_they_hold_across_an_amendment_and_with_a_second_probe(amended, replay):
+def test_they_hold_across_an_amendment_and_with_a_second_measurement(amended, replay):
     assert amended.record(0).evidence.others
     assert replay.json(Run(amended).folder, "--recompute")["recompute"]["recomputed_windows"] == ALL
 
@@ -33,12 +33,12 @@ def nudged(values):
     return tuple(np.float32([values[0] - 1e-3, *values[1:]]).tolist())
 
 
-def in_probe(change):
+def in_measurement(change):
     return lambda r: changed(r, evidence=changed(r.evidence, measurement=change(r.evidence.measurement)))
 
 
 def in_score(change):
-    return in_probe(lambda p: changed(p, scores=(change(p.scores[0]), *p.scores[1:])))
+    return in_measurement(lambda p: changed(p, scores=(change(p.scores[0]), *p.scores[1:])))
 
 
 def in_trace(change):
@@ -63,10 +63,6 @@ def steeper(record):
     return changed(record, evidence=changed(record.evidence, entries=entries))
 
 
-def forfeited(measurement):
-    return changed(measurement, scores=measurement.scores[1:], no_shows=(measurement.scores[0].hotkey,))
-
-
 def unserved(record, hotkey):
     evidence, verdict = record.evidence, Verdict(code=Code.UNSERVED)
     entries = tuple(changed(e, verdict=verdict) if e.hotkey == hotkey else e for e in evidence.entries)
@@ -80,24 +76,24 @@ def unserved(record, hotkey):
 ABOUT_A_MINER = {
     "the assigned loss after": in_score(off("assigned_after")),
     "the assigned loss before": in_score(off("assigned_before")),
-    "the control loss after": in_score(off("random_after")),
+    "the random-sample loss after": in_score(off("random_after")),
     "the norm of": in_score(lambda s: changed(s, norm=s.norm * 1.01)),
     "traced assigned loss before": in_trace(off("assigned_before")),
     "traced assigned loss after": in_trace(off("assigned_after")),
-    "traced control loss": in_trace(off("random_after")),
+    "traced random-sample loss": in_trace(off("random_after")),
     "slope by part": in_trace(off("parts")),
     "earlier loss before": in_trace(lambda t: changed(t, earlier=off("before")(t.earlier))),
     "earlier loss after": in_trace(lambda t: changed(t, earlier=off("after")(t.earlier))),
     "the earlier data": in_trace(lambda t: changed(t, earlier=None)),
-    "drawn, but left out": in_probe(lambda p: changed(p, scores=p.scores[1:])),
-    "although its update passed": in_probe(forfeited),
     "not what its header says": in_entry(lambda e: changed(e, slices=2)),
 }
 ABOUT_THE_WINDOW = {
-    "the loss on the control sample": in_probe(off("random_before")),
-    "traced loss on the control": in_probe(lambda p: changed(p, tracing=off("random_before")(p.tracing))),
-    "probe's norm": in_probe(lambda p: changed(p, norm=p.norm * 2)),
-    "lacks what its policy demands": in_probe(lambda p: changed(p, step=p.step / 2)),
+    "the loss on the random sample": in_measurement(off("random_before")),
+    "traced loss on the random": in_measurement(
+        lambda p: changed(p, tracing=off("random_before")(p.tracing))
+    ),
+    "common norm": in_measurement(lambda p: changed(p, norm=p.norm * 2)),
+    "lacks what its policy demands": in_measurement(lambda p: changed(p, step=p.step / 2)),
     "screen slope": steeper,
     "held-out loss": lambda r: changed(r, loss=r.loss - 1e-3),
     "data seed": lambda r: changed(r, data_seed="0" * 64),
@@ -120,11 +116,11 @@ def test_a_signed_lie_passes_a_replay_but_not_a_recompute(v2, copy, replay, word
         assert victim in mismatch["message"]
 
 
-def test_a_false_second_probe_is_caught(amended, copy, replay):
+def test_a_false_second_measurement_is_caught(amended, copy, replay):
     run = copy(amended)
     others = (off("random_before")(amended.record(1).evidence.others[0]),)
     run.forge(1, lambda r: changed(r, evidence=changed(r.evidence, others=others)))
-    assert "Mismatch: window 1: the loss on the control" in replay(run.folder, "--recompute", code=1)
+    assert "Mismatch: window 1: the loss on the random" in replay(run.folder, "--recompute", code=1)
 
 
 def test_a_wider_tolerance_lets_a_small_difference_pass(v2, copy, replay):
@@ -135,10 +131,12 @@ def test_a_wider_tolerance_lets_a_small_difference_pass(v2, copy, replay):
 
 
 class Biased(Validator):
-    def score(self, submissions, ballot, choice):
-        measurement = super().score(submissions, ballot, choice)
-        scores = tuple(changed(s, assigned_after=s.assigned_before) for s in measurement.scores)
-        return changed(measurement, scores=scores) if submissions.window.number == 1 else measurement
+    def loss_scores(self, submissions, *args):
+        evidence = super().loss_scores(submissions, *args)
+        if submissions.window.number != 1:
+            return evidence
+        scores = tuple(changed(s, assigned_after=s.assigned_before) for s in evidence.measurement.scores)
+        return changed(evidence, measurement=changed(evidence.measurement, scores=scores))
 
 
 def test_of_two_real_validators_the_one_that_lies_is_caught(tmp_path, replay):
@@ -149,7 +147,7 @@ def test_of_two_real_validators_the_one_that_lies_is_caught(tmp_path, replay):
     assert [(other["matches"], other["recompute"]["windows"]) for other in result["others"]] == [(True, 2)]
 
 
-def test_a_forfeit_whose_update_is_on_the_mirror_is_caught(v2, copy, replay):
+def test_a_no_show_whose_update_is_on_the_mirror_is_caught(v2, copy, replay):
     run = copy(v2)
     window, hotkey = next(
         (w, s.hotkey)
@@ -165,7 +163,7 @@ def test_a_forfeit_whose_update_is_on_the_mirror_is_caught(v2, copy, replay):
 
 def test_a_validator_that_ran_out_of_time_is_named_but_not_accused(v2, copy, replay):
     run = copy(v2)
-    run.forge(LAST, in_probe(lambda p: changed(p, scores=p.scores[:1])))
+    run.forge(LAST, in_measurement(lambda p: changed(p, scores=p.scores[:1])))
     found = replay.json(run.folder, "--recompute", "--from-window", LAST)["recompute"]
     assert found["cut_short_windows"] == [[LAST, LAST]]
 
@@ -173,21 +171,20 @@ def test_a_validator_that_ran_out_of_time_is_named_but_not_accused(v2, copy, rep
 def test_the_norm_of_another_mirrored_update_is_named_but_not_accused(v2, copy, replay):
     run, measurement = copy(v2), v2.record(LAST).evidence.measurement
     norm = next(score.norm for score in measurement.scores if score.norm != measurement.norm)
-    run.forge(LAST, in_probe(lambda p: changed(p, norm=norm)))
+    run.forge(LAST, in_measurement(lambda p: changed(p, norm=norm)))
     found = replay.json(run.folder, "--recompute", "--from-window", LAST, "--tolerance", 0.1)["recompute"]
     assert found["other_norm_windows"] == [[LAST, LAST]]
 
 
 @pytest.mark.parametrize(("first", "loaded"), [(0, 0), (LAST, 3)])
 def test_one_checkpoint_is_loaded_and_it_is_the_nearest(v2, replay, monkeypatch, first, loaded):
-    models, real = [], checkpoint_files.parts
+    models = []
 
-    def parts(store, address, paths, model, wanted):
-        found = real(store, address, paths, model, wanted)
+    def load(source, paths, model, *args, real=checkpoint_files.load):
         models.append(model)
-        return found
+        real(source, paths, model, *args)
 
-    monkeypatch.setattr(checkpoint_files, "parts", parts)
+    monkeypatch.setattr(checkpoint_files, "load", load)
     found = replay.json(v2.buckets, "--recompute", "--from-window", first)["recompute"]
     assert (found["recomputed_windows"], models) == ([[first, LAST]], [v2.record(loaded).proposed.model])
 
@@ -231,8 +228,8 @@ def test_a_local_networks_state_folder_finds_the_buckets_and_is_not_measured_twi
     assert [(other["matches"], other["recompute"]) for other in result["others"]] == [(True, None)]
 
 
-def test_another_probe_pays_what_a_validator_that_took_it_would(tmp_path, replay):
-    """The second policy's probe does not steer a run, so the two runs train alike."""
+def test_another_measurement_pays_what_a_validator_that_took_it_would(tmp_path, replay):
+    """The second policy's measurement does not steer a run, so the two runs train alike."""
     other = changed(V2, step=0.4, sample=12)
     nets = [Net(tmp_path / str(i), validator=False, miners="ab", policy=V2) for i in range(2)]
     for net, also in zip(nets, (None, other), strict=True):
@@ -260,7 +257,7 @@ def test_a_sample_larger_than_the_data_is_refused(v2, replay):
     assert "too little data" in replay(v2.buckets, "--recompute", "--set", "sample=4096", code=2)
 
 
-def test_a_forfeit_that_the_winning_step_brought_to_the_mirror_is_no_lie(v2, copy, replay):
+def test_a_no_show_that_the_winning_step_brought_to_the_mirror_is_no_lie(v2, copy, replay):
     """As when another validator was served, and its step won."""
     run, hotkey = copy(v2), v2.record(LAST).proposed.updates[0].hotkey
 

@@ -1,5 +1,4 @@
 import shutil
-import subprocess
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -9,11 +8,12 @@ import pytest
 from neurons.common.errors import Outage
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.records import Link, Tip
-from neurons.records import ahead, reading
-from neurons.records.sources import BucketReader, FolderReader, find
+from neurons.records import reader, sources
+from neurons.records.sources import FolderReader, find
 from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 from neurons.storage import StoreError
+from neurons.storage.reader import Reader
 from neurons.storage.s3 import S3Store
 from scripts import bench_replay
 from tests.cli.test_replay import GOLDEN
@@ -24,7 +24,7 @@ def windows(records):
     return [record.window for record, _ in records.advance()]
 
 
-def test_a_walk_follows_a_live_run_through_an_amendment(amended, copy, tmp_path):
+def test_verified_records_follow_a_live_run_through_an_amendment(amended, copy, tmp_path):
     run, whole = copy(amended), Run(amended).folder
     for name in "amendments.json", *(f"records/{window:08d}.json" for window in range(2, LAST + 1)):
         (run.folder / name).unlink()
@@ -45,28 +45,13 @@ def synthetic(tmp_path_factory):
     return bench_replay.write(tmp_path_factory.mktemp("synthetic"), 20, 16, scored=4)
 
 
-@pytest.fixture
-def children(monkeypatch):
-    """Makes every walk use a second process, and lists those."""
-    started, real = [], subprocess.Popen
-    monkeypatch.setattr(ahead, "WORTHWHILE", 0)
-    monkeypatch.setattr(ahead, "_cores", lambda: 2)
-    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(real(*a, **k)) or started[-1])
-    return started
-
-
-def test_a_second_process_reads_until_a_fault_which_the_first_then_names(
-    synthetic, tmp_path, children, monkeypatch
-):
+def test_the_records_before_a_damaged_one_are_folded(synthetic, tmp_path):
     folder = shutil.copytree(synthetic, tmp_path / "run")
     (folder / "records" / "00000012.json").write_text("{")
-    read, real = [], reading.record
-    monkeypatch.setattr(reading, "record", lambda source, window: read.append(window) or real(source, window))
     records = VerifiedRecords(FolderReader(folder))
     with pytest.raises(Mismatch, match="window 12: its record was changed"):
         windows(records)
-    assert (records.verifier.count, read) == (12, [12])
-    assert children[0].poll() is not None
+    assert records.verifier.count == 12
 
 
 def test_the_synthetic_records_hold_and_vary(synthetic):
@@ -119,12 +104,12 @@ def test_a_bucket_is_recomputed_with_the_owners(v2, address, settings, replay, m
     assert "--data-from" in replay(*options, code=2)
     assert replay.json(*options, "--data-from", owner)["recompute"]["windows"] == 2
 
-    def read(self, name, *more, real=BucketReader.read):
-        if name.startswith("mirror"):
+    def read(self, address, key, real=Reader.read, **options):
+        if "/mirror/" in key:
             raise StoreError("injected")
-        return real(self, name, *more)
+        return real(self, address, key, **options)
 
-    monkeypatch.setattr(BucketReader, "read", read)
+    monkeypatch.setattr(Reader, "read", read)
     assert replay(*options, "--data-from", owner, code=1) == "Error: injected\n"
 
 
@@ -134,16 +119,10 @@ def test_a_bucket_that_refuses_is_an_outage(v2, address, settings):
         find(wrong, run=v2.run.id, local_buckets=True)
 
 
-def test_a_second_process_reads_a_bucket(v2, address, children, monkeypatch):
-    records = VerifiedRecords(*find(address, run=v2.run.id, local_buckets=True))
-    monkeypatch.setattr(reading, "record", None)
-    assert windows(records) == list(range(LAST + 1))
-
-
 @pytest.mark.parametrize("search", [1, 256])
 def test_a_missed_window_is_passed_but_a_missing_record_is_not(settings, tmp_path, monkeypatch, search):
-    monkeypatch.setattr(reading, "BATCH", 1)
-    monkeypatch.setattr(reading, "LONGEST_SEARCH", search)
+    monkeypatch.setattr(reader, "BATCH", 1)
+    monkeypatch.setattr(sources, "LONGEST_SEARCH", search)
     folder, run = (
         shutil.copytree(GOLDEN, tmp_path / "run"),
         VerifiedRecords(FolderReader(GOLDEN)).verifier.run,

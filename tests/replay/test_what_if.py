@@ -46,7 +46,7 @@ def test_a_parameter_of_a_later_version_is_not_taken_for_a_misspelling(v2, repla
     assert "v3 has it" in replay(v2.buckets, "--set", "gather_share=0.5", code=2)
 
 
-def test_a_second_probe_serves_its_policy(amended, replay):
+def test_a_second_measurement_serves_its_policy(amended, replay):
     assert shares(replay.json(amended.buckets, "--policy", "paper")) == by_hand(amended, PAPER)
 
 

@@ -1,17 +1,18 @@
 import json
 
+from gauntlet.payout import settle
 from neurons import cli
 from neurons.protocol import paths
 from neurons.protocol.documents import read_signed, sign
-from neurons.protocol.records import Record, Tip
-from neurons.records.verifier import RecordVerifier
+from neurons.protocol.records import Link, Record, Tip
 
 LAST = 4
 
 
 class Run:
     def __init__(self, net, buckets=None):
-        self.net, self.buckets = net, buckets or net.buckets
+        self.net = net
+        self.buckets = buckets or net.buckets
         self.folder = self.of("v")
 
     def of(self, name):
@@ -21,18 +22,22 @@ class Run:
         return self.folder / "mirror" / f"{window:08d}" / f"{self.net.hotkey(name)}.upload"
 
     def forge(self, window, lie):
-        """As a validator that lies from the start would: the weights, links and tip all fit the lie."""
-        key, verifier = self.net.key("v"), RecordVerifier(self.net.run.signed, self.net.hotkey("v"))
-        verifier.manifests = self.net.run.manifests
+        """Sign the records as a validator that tells this lie would: the weights, links and tip fit it."""
+        key = self.net.key("v")
+        standings = {}
+        link = None
         for path in sorted((self.folder / paths.RECORDS).iterdir()):
             record = read_signed(Record, path.read_bytes()).doc
-            record = lie(record) if record.window == window else record
-            payout = verifier.settle(record.evidence, record.proposed.revision)
-            record = changed(record, previous=verifier.link, weights=payout.weights, burned=payout.burned)
-            path.write_bytes(sign(record, key).data)
-            verifier.enter(record.window, path.read_bytes())
+            if record.window == window:
+                record = lie(record)
+            manifest = self.net.run.manifests.revisions[record.proposed.revision]
+            payout = settle(manifest.policy, standings, record.evidence, manifest.burn)
+            signed = sign(changed(record, previous=link, weights=payout.weights, burned=payout.burned), key)
+            path.write_bytes(signed.data)
+            standings = payout.standings
+            link = Link(window=record.window, digest=signed.digest)
         tip = read_signed(Tip, (self.folder / paths.TIP).read_bytes()).doc
-        (self.folder / paths.TIP).write_bytes(sign(changed(tip, last=verifier.link), key).data)
+        (self.folder / paths.TIP).write_bytes(sign(changed(tip, last=link), key).data)
 
 
 def changed(model, /, **changes):
@@ -43,7 +48,9 @@ class Command:
     """A command in this process, which has torch loaded already."""
 
     def __init__(self, capsys, monkeypatch, name="replay"):
-        self.capsys, self.monkeypatch, self.name = capsys, monkeypatch, name
+        self.capsys = capsys
+        self.monkeypatch = monkeypatch
+        self.name = name
 
     def __call__(self, *args, code=0):
         """All that it prints."""
