@@ -31,19 +31,19 @@ def follow(trained: TrainedModel, wait: Callable[[], None], say: Callable[[str],
 
 
 def _advance(trained: TrainedModel, say: Callable[[str], None]) -> bool:
-    step_index = trained.step_index
+    index = trained.step_index
     due = trained.step + 1
     # Even when we are behind, a record may by now have the loss, and a catalog a checkpoint.
-    step_index.refresh()
-    if step_index.mismatch and due not in step_index.entries:
-        raise step_index.mismatch
-    if due > step_index.latest:
+    index.refresh()
+    if index.mismatch and due not in index.entries:
+        raise index.mismatch
+    if due > index.latest:
         return False
     try:
         trained.reach(due)
     except (StepUnavailable, StepDamaged):
         # Only a checkpoint leads past a gap.
-        if (later := next((step for step in trained.checkpoints() if step > due), None)) is None:
+        if (later := next((step for step in index.checkpoints() if step > due), None)) is None:
             raise
         trained.reach(later)
         say(f"Went from step {due - 1} to the checkpoint of step {later}: the updates are pruned or damaged.")

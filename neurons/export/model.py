@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import psutil
@@ -17,9 +16,7 @@ from neurons.export.step_index import StepEntry, StepIndex
 from neurons.protocol.discovery import posts
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import ModelSpec
-from neurons.protocol.steps import OuterStep
 from neurons.records.choice import RecordQuery, choose
-from neurons.replay.ranges import Ranges
 from neurons.replay.recompute import buckets
 from neurons.replay.recompute.offline import OfflineHistory, OfflineModel
 from neurons.runtime.settings import Settings
@@ -112,55 +109,31 @@ class TrainedModel:
 
     def reach(self, step: int | None = None) -> None:
         """Hold the model after this many applied steps, or else the latest. Refresh the index first."""
-        step_index = self.step_index
-        if step_index.mismatch and step not in step_index.entries:
-            raise StepDamaged(f"the records do not hold up: {step_index.mismatch}. {self._choices()}")
-        if step is None and step_index.latest == 0 and step_index.recorded > 1:
+        index = self.step_index
+        if index.mismatch and step not in index.entries:
+            raise StepDamaged(f"the records do not hold up: {index.mismatch}. {index.describe_reachable()}")
+        if step is None and index.latest == 0 and index.recorded > 1:
             raise StepUnavailable(
-                f"the records at {self.records.source.name} reach step {step_index.recorded}, but no "
+                f"the records at {self.records.source.name} reach step {index.recorded}, but no "
                 "certificate of the run's voters is there, so no model can be shown to be final; "
                 "name a voter's bucket"
             )
-        if step is None and step_index.latest < step_index.recorded:
+        if step is None and index.latest < index.recorded:
             logger.warning(
                 "The records reach step {}, but the voters have signed only up to step {}",
-                step_index.recorded,
-                step_index.latest,
+                index.recorded,
+                index.latest,
             )
-        step = step_index.latest if step is None else step
-        if step > step_index.latest:
+        step = index.latest if step is None else step
+        if step > index.latest:
             raise StepUnavailable(
-                f"the run has no step {step}: its latest is {step_index.latest}. {self._choices()}"
+                f"the run has no step {step}: its latest is {index.latest}. {index.describe_reachable()}"
             )
         try:
-            self._hold(step, step_index.entries.get(step, StepEntry()))
+            self._hold(step, index.entries.get(step, StepEntry()))
         except NotFound as error:
             raise self._failure(step, error) from error
         self.step = step
-
-    def checkpoints(self) -> list[int]:
-        """The steps that have a checkpoint here, without those that have proved damaged."""
-        return [
-            step for step in self._saved() if self.step_index.entries[step].model not in self.history.damaged
-        ]
-
-    def _saved(self) -> list[int]:
-        def saved(step: int) -> bool:
-            named = self.step_index.entries[step].model
-            return named is not None and self.history.has(self.paths.checkpoint_index(named))
-
-        steps = sorted(self.step_index.entries)
-        return list(compress(steps, self.history.store.map(saved, steps)))
-
-    def _reachable(self, saved: Sequence[int], failed: OuterStep | None = None) -> list[int]:
-        """The steps that these checkpoints lead to, judged by which files exist and without loading any."""
-        found: list[int] = []
-        starts = set(saved)
-        for count, entry in sorted(self.step_index.entries.items()):
-            step = entry.result_of if found[-1:] == [count - 1] else None
-            if count in starts or (step and step != failed and self._has_updates(step)):
-                found.append(count)
-        return found
 
     def _hold(self, applied: int, entry: StepEntry) -> None:
         if entry.model and entry.model == self.model.hash:
@@ -176,23 +149,14 @@ class TrainedModel:
         # The step that failed is the one that starts from the model that we are left with.
         steps = (entry.result_of for entry in self.step_index.entries.values())
         failed = next((each for each in steps if each and each.model == self.model.hash), None)
-        if step in self._reachable(self._saved()):
+        reachable = self.step_index.describe_reachable(failed)
+        if self.step_index.has_files_for(step):
             cause = next(iter(self.history.damaged.values()), error)
-            return StepDamaged(f"step {step} cannot be reached: {cause}. {self._choices(failed)}")
+            return StepDamaged(f"step {step} cannot be reached: {cause}. {reachable}")
         return StepUnavailable(
             f"step {step} cannot be reached: the checkpoints and updates that lead to it were pruned, or are "
-            f"in another bucket, which you can name with --data-from. {self._choices(failed)}"
+            f"in another bucket, which you can name with --data-from. {reachable}"
         )
-
-    def _choices(self, failed: OuterStep | None = None) -> str:
-        steps = Ranges()
-        for step in self._reachable(self.checkpoints(), failed):
-            steps.add(step)
-        return f"Steps that can be reached: {steps.listed() or 'none'}"
-
-    def _has_updates(self, step: OuterStep) -> bool:
-        """A window's updates are pruned together, so the first speaks for all."""
-        return self.history.has(self.paths.mirror(step.window, step.updates[0].hotkey))
 
     def _locate(self, location: RunLocation) -> OfflineHistory:
         """The chain is asked only if the owner's bucket is not at hand."""

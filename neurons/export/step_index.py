@@ -3,9 +3,10 @@
 A run of protocol 1 has no voters. Its history is the one that a validator's records tell.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 
 from neurons.common.errors import FormatError
 from neurons.protocol.amendments import Amendments
@@ -15,6 +16,7 @@ from neurons.protocol.steps import OuterStep
 from neurons.records.reader import RecordReader
 from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
+from neurons.replay.ranges import Ranges
 from neurons.replay.recompute.offline import OfflineHistory
 from neurons.storage.fetch import NotFound
 
@@ -62,6 +64,43 @@ class StepIndex:
             self._certified_entries() if self.records.manifest.doc.voters else self._recorded_entries()
         )
 
+    def checkpoints(self) -> list[int]:
+        """The steps that have a checkpoint here, without those that have proved damaged."""
+        return [step for step in self._saved() if self.entries[step].model not in self.history.damaged]
+
+    def has_files_for(self, step: int) -> bool:
+        """Whether a checkpoint and the updates from there to this step exist, damaged or not."""
+        return step in self._reachable(self._saved(), failed=None)
+
+    def describe_reachable(self, failed: OuterStep | None = None) -> str:
+        """`failed` is an outer step that could not be applied."""
+        steps = Ranges()
+        for step in self._reachable(self.checkpoints(), failed):
+            steps.add(step)
+        return f"Steps that can be reached: {steps.listed() or 'none'}"
+
+    def _saved(self) -> list[int]:
+        def is_saved(step: int) -> bool:
+            model = self.entries[step].model
+            return model is not None and self.history.has(self.history.run.paths.checkpoint_index(model))
+
+        steps = sorted(self.entries)
+        return list(compress(steps, self.history.store.map(is_saved, steps)))
+
+    def _reachable(self, checkpoints: Sequence[int], failed: OuterStep | None) -> list[int]:
+        """The steps that these checkpoints lead to, judged by which files exist and without loading any."""
+        found: list[int] = []
+        starts = set(checkpoints)
+        for count, entry in sorted(self.entries.items()):
+            step = entry.result_of if found[-1:] == [count - 1] else None
+            if count in starts or (step and step != failed and self._has_updates(step)):
+                found.append(count)
+        return found
+
+    def _has_updates(self, step: OuterStep) -> bool:
+        """A window's updates are pruned together, so only the first is looked for."""
+        return self.history.has(self.history.run.paths.mirror(step.window, step.updates[0].hotkey))
+
     def _certified_entries(self) -> dict[int, StepEntry]:
         latest = self.history.as_of_progress([self.records.source.address]).latest_model()
         entries = {
@@ -86,7 +125,9 @@ class StepIndex:
     def _recorded_entries(self) -> dict[int, StepEntry]:
         won = self._won()
         entries = {0: StepEntry(self.records.manifest.doc.first_model)}
-        entries |= {saved.applied: StepEntry(saved.model) for saved in self._catalog() if self._stands(saved)}
+        entries |= {
+            saved.applied: StepEntry(saved.model) for saved in self._catalog() if self._is_on_history(saved)
+        }
         # The winners come last, since a proposal may be from a branch that was given up.
         entries |= {step.applied: StepEntry(step.model) for step in (*self._proposed.values(), *won)}
         for step in won:
@@ -116,8 +157,8 @@ class StepIndex:
         with suppress(NotFound):
             yield from self.history.ancestors(digest)
 
-    def _stands(self, saved: CheckpointInfo) -> bool:
-        """A checkpoint no longer stands if the validator has since gone back behind it."""
+    def _is_on_history(self, saved: CheckpointInfo) -> bool:
+        """A checkpoint has left the history if the validator has since gone back behind it."""
         last = self.records.verifier.last
         return last is None or saved.window > last.window or saved.applied <= last.proposed.applied
 

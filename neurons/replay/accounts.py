@@ -10,11 +10,11 @@ from gauntlet.policies.base import Standing, Standings
 from neurons.protocol.records import Record
 
 FAULTS = {
-    Code.MISSED: "sealed nothing",
-    Code.LATE: "sealed after the deadline",
-    Code.UNSERVED: "did not serve what it sealed",
+    Code.MISSED: "committed nothing",
+    Code.LATE: "committed after the deadline",
+    Code.UNSERVED: "did not serve what it committed",
     Code.MALFORMED: "sent a malformed update",
-    Code.COPIED: "sealed a copy",
+    Code.COPIED: "committed a copy",
     Code.STALE: "trained from an old step",
     Code.OUT_OF_SCALE: "sent an update that was far too small or large",
     Code.OUT_OF_SYNC: "held the wrong parameters",

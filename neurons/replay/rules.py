@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from gauntlet.policies import LATEST, VERSIONS, Policy
+from gauntlet.policies.hardened import ADDED_IN_V3, Hardened
 from gauntlet.schema import Frozen, Share
 from neurons.common.config_files import assignments, unknown
 from neurons.common.errors import UserError
@@ -59,7 +60,7 @@ class Rule:
         """A change that this revision's policy has no parameter for is left out."""
         base = self._base(manifest.policy)
         own = {k: v for k, v in self.changes.items() if k in type(base).model_fields and k not in CHOICE}
-        policy = parse(type(base), base.model_dump(mode="json") | own, "--set")
+        policy = parse(type(base), _parameters(base) | own, "--set")
         return Pay(policy, parse(_Burn, {"burn": self.changes.get("burn", manifest.burn)}, "--set").burn)
 
     def check(self, revisions: Sequence[Manifest]) -> list[str]:
@@ -70,13 +71,14 @@ class Rule:
         for key in self.changes:
             if key not in known:
                 raise unknown("--set", key, known)
-            if key in LIVE and any(_differs(key, own, other) for own, other in pairs if hasattr(other, key)):
+            having = [(own, other) for own, other in pairs if key in _parameters(other)]
+            if key in LIVE and any(_differs(key, own, other) for own, other in having):
                 raise UserError(
                     f"--set {key} decides {LIVE[key]} while a run goes on. The records hold only what "
                     "happened, so neither a replay nor --recompute can show another value; "
                     "try it in `gauntlet arena`"
                 )
-            if key != "burn" and (lacking := {title(p) for _, p in pairs if not hasattr(p, key)}):
+            if key != "burn" and (lacking := {title(p) for _, p in pairs if key not in _parameters(p)}):
                 notes.append(f"The windows under {' and '.join(sorted(lacking))} have no {key} to change.")
         if live := [key for key in LIVE if any(_differs(key, own, other) for own, other in pairs)]:
             notes.append(f"These act only in a live run, so their effect is not shown: {', '.join(live)}.")
@@ -139,8 +141,14 @@ def _released(name: str, version: str) -> Policy:
     return policy
 
 
+def _parameters(policy: Policy) -> dict[str, object]:
+    """Those that this version of the policy has."""
+    lacking = ADDED_IN_V3 if isinstance(policy, Hardened) and policy.version == 2 else ()
+    return policy.model_dump(mode="json", exclude=set(lacking))
+
+
 def _differs(key: str, own: Policy, other: Policy) -> bool:
-    return getattr(own, key, None) != getattr(other, key, None)
+    return _parameters(own).get(key) != _parameters(other).get(key)
 
 
 def _written(value: object) -> str:

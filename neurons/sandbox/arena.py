@@ -44,7 +44,7 @@ class Seat:
     work: int = 0
     weight: float = 0.0
     gathered: int = 0
-    why: str = "sealed nothing"
+    why: str = "committed nothing"
 
     @property
     def kind(self) -> type[Player]:

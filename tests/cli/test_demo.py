@@ -51,7 +51,7 @@ def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp
     for expected in (
         "window 2/2",
         "own-work score",
-        "sealed after the deadline in 2 of 2",
+        "committed after the deadline in 2 of 2",
         "kB dense in fp32",
     ):
         assert expected in done.stdout
@@ -105,5 +105,5 @@ def test_help_imports_nothing_slow():
 
 def test_the_table_lists_a_miner_that_never_sealed(here, book):
     done = here("demo", "--windows", 1, "--miners", "copier", "--data", book)
-    assert "sealed nothing in 1 of 1 windows" in done.stdout
+    assert "committed nothing in 1 of 1 windows" in done.stdout
     assert "100.0%" in next(line for line in done.stdout.splitlines() if "burned" in line)

@@ -5,15 +5,15 @@ import sys
 
 import pytest
 import torch
-from neurons.replay.recompute.history import History
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import sparseloco
+from neurons.checkpoint import checkpoint_files
 from neurons.cli import eval_view as command
+from neurons.common.errors import Outage
 from neurons.corpus.text import Corpus
-from neurons.records.sources import FolderReader
-from neurons.storage import StoreError
+from neurons.records.offline_store import OfflineStore
 from tests.export.runs import QUICK, STEPS, flip, plain_loss, record_from
 from tests.nodes.harness import TINY, Net, corpus
 from tests.replay.tools import Run, changed
@@ -39,9 +39,10 @@ def test_a_false_recorded_loss_is_pointed_out(run, evaluate):
 def test_the_final_phase_has_a_loss_of_its_own(tmp_path, evaluate):
     other = Corpus("capitals", [text.upper() for text in corpus().texts], [], False)
     net = Net(tmp_path / "buckets", miners="a", final=(1, other), **QUICK).finish(1)
-    result, judge = evaluate.json(net.buckets), net.nodes["v"].judge
-    assert result["final_data"]["loss"] == pytest.approx(judge.held_out_loss(final=True), abs=1e-5)
-    assert result["loss"] == pytest.approx(judge.held_out_loss(), abs=1e-5)
+    result = evaluate.json(net.buckets)
+    evaluator = net.nodes["v"].evaluator
+    assert result["final_data"]["loss"] == pytest.approx(evaluator.held_out_loss(final=True), abs=1e-5)
+    assert result["loss"] == pytest.approx(evaluator.held_out_loss(), abs=1e-5)
 
 
 def test_own_text_counts_every_token_however_it_was_saved(net, evaluate, export, tmp_path):
@@ -101,16 +102,16 @@ class Live(Run):
 
     def __init__(self, net, folder, monkeypatch):
         super().__init__(net, shutil.copytree(net.moments[0], folder))
-        self.events, self.down = [], False
-        monkeypatch.setattr(command, "sleep", lambda _: self.events.pop(0)())
-        monkeypatch.setattr(
-            FolderReader, "read", lambda *args, real=FolderReader.read: self._read(real, *args)
-        )
+        self.events = []
+        self.down = False
 
-    def _read(self, real, *args):
-        if self.down:
-            raise StoreError("injected")
-        return real(*args)
+        def read(*args, real=OfflineStore.read, **options):
+            if self.down:
+                raise Outage("injected")
+            return real(*args, **options)
+
+        monkeypatch.setattr(command, "sleep", lambda _: self.events.pop(0)())
+        monkeypatch.setattr(OfflineStore, "read", read)
 
     def to(self, window, then=lambda: None):
         return lambda: (shutil.copytree(self.net.moments[window], self.buckets, dirs_exist_ok=True), then())
@@ -126,9 +127,12 @@ def live(net, tmp_path, monkeypatch):
 
 def test_following_applies_each_step_once_and_outlives_an_outage(net, live, evaluate, monkeypatch):
     calls = []
-    for name in "_load", "take":
-        real = getattr(History, name)
-        monkeypatch.setattr(History, name, lambda *a, n=name, real=real: (calls.append(n), real(*a)))
+
+    def counted(real):
+        return lambda *args, **options: (calls.append(real.__name__), real(*args, **options))
+
+    monkeypatch.setattr(checkpoint_files, "load", counted(checkpoint_files.load))
+    monkeypatch.setattr(sparseloco, "apply", counted(sparseloco.apply))
     outage = live.outage(True), live.to(3), live.outage(False)
     live.events = [live.to(1), live.to(2), *outage, live.to(STEPS)]
     result = evaluate.json(live.buckets, "--follow", "--tokens", 0)
@@ -136,7 +140,7 @@ def test_following_applies_each_step_once_and_outlives_an_outage(net, live, eval
     for row in result["steps"][:-1]:
         assert row["loss"] == pytest.approx(record_from(net, row["step"]).loss, abs=1e-5)
     assert (result["finished"], result["step"], {result["model_hash"]}) == (True, STEPS, net.hashes("v"))
-    assert (calls, live.events) == (["_load"] + ["take"] * STEPS, [])
+    assert (calls, live.events) == (["load"] + ["apply"] * STEPS, [])
 
 
 def test_following_goes_past_what_was_pruned_and_says_so(live, evaluate):

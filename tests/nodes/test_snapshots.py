@@ -200,11 +200,11 @@ def test_a_snapshot_that_cannot_be_written_costs_nothing_else(tmp_path):
     assert place(tmp_path, KEYS.snapshot).exists()
 
 
-def test_a_long_gap_is_read_side_by_side_and_once(root, calm):
+def test_a_long_gap_is_read_in_parallel_and_once(root, calm):
     batches = []
     process = LogProcess(root, map=lambda real, work, items: batches.append(len(items)) or real(work, items))
     for window in range(1000, 1004):
-        process.load(window)
+        process.load(window).records.forget_all_but(RECALL)
     assert len(set(process.reads)) == len(process.reads) and KEYS.record(1002) in process.reads
     assert max(batches) == BATCH and len(batches) < 1000 / BATCH + 5
     again = LogProcess(root)

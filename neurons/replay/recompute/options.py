@@ -30,5 +30,3 @@ class Recomputed:
     first_gone: str | None = None  # what the first of those lacks
     cut_short: Ranges = field(default_factory=Ranges)  # the validator scored only the start of the draw
     other_norm: Ranges = field(default_factory=Ranges)  # it scored at the norm of an unrecorded step
-
-
