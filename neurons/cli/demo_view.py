@@ -49,6 +49,8 @@ def introduce(console: Console, demo: RunningSubnet, corpus: Corpus) -> None:
     )
     if skipped := corpus.skipped:
         say(console, f"        skipped files that are not text: {len(skipped)}, such as {skipped[0].name}")
+    for line in corpus.decoding:
+        say(console, f"        {line}")
     say(
         console,
         f"Subnet  miners: {len(demo.strategies)}, places in the gather set: {manifest.outer.gathered}, "

@@ -72,6 +72,8 @@ def command(
         corpus = texts.read(data) if data else None
         if corpus and (skipped := corpus.skipped):
             warn(f"Files that are not text, and are skipped: {len(skipped):,}, such as {skipped[0]}")
+        if corpus and corpus.decoding:
+            warn(". ".join(corpus.decoding))
         if corpus and corpus.cut:
             warn(f"Only the first {texts.LIMIT_CHARS:,} characters of {data} are used.")
         harness = Harness(Tasks(names=names, folder=task_folder, limit=limit, shots=shots)) if names else None

@@ -43,6 +43,12 @@ def command(
         int, option("--sequence-length N", "Tokens a sequence.", min=2, max=2**24)
     ] = 2048,
     field: Annotated[str, option("--field NAME", "The key or column with the text.")] = "text",
+    encoding: Annotated[
+        str | None,
+        option(
+            "--encoding NAME", "Of all text and JSON Lines, such as cp1250.  [default: detect each file's]"
+        ),
+    ] = None,
     held_out: Annotated[
         int, option("--held-out N", "Sequences kept out of training.", min=1, max=2**24)
     ] = 128,
@@ -67,6 +73,7 @@ def command(
         vocabulary=vocabulary,
         sequence_length=sequence_length,
         field=field,
+        encoding=encoding,
         held_out=held_out,
         shard_sequences=shard_sequences,
         max_tokens=max_tokens,

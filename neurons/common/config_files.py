@@ -1,29 +1,34 @@
-"""What people type by hand: small files such as run.toml and .env, and --set."""
+"""Settings that people type: small files such as run.toml and .env, and --set."""
 
 import difflib
+import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from neurons.common.errors import UserError
-from neurons.corpus.text import decode
+from neurons.common.text_files import NotText, open_text
 
 MAX_BYTES = 2**20
 
 
 def read_small(path: Path) -> str:
-    """In whatever encoding and line endings the editor chose."""
+    """The file's text, in whatever encoding and line endings its editor chose."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_BYTES or (text := decode(data)) is None:
-        raise UserError(f"{path} is not a short text file; save it as plain UTF-8")
-    return text
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{path} is not a short text file: it has over {MAX_BYTES:,} bytes")
+    try:
+        return open_text(io.BytesIO(data)).read()
+    except NotText:
+        raise UserError(f"{path} is not a short text file; save it as plain UTF-8") from None
 
 
 def unknown(source: str, key: str, known: Sequence[str]) -> UserError:
+    """The error for a key that is no setting, with the closest one that is."""
     spelled = {name.lower(): name for name in known}
     close = difflib.get_close_matches(key.rpartition(".")[2].lower(), spelled, 1)
     hint = f"did you mean {spelled[close[0]]}?" if close else f"the settings there are {', '.join(known)}"
@@ -31,7 +36,7 @@ def unknown(source: str, key: str, known: Sequence[str]) -> UserError:
 
 
 def assignments(texts: Sequence[str]) -> dict[str, object]:
-    """From --set KEY=VALUE. A value is JSON if it can be, and otherwise text."""
+    """Parse each --set KEY=VALUE. A value is JSON if it can be, and otherwise text."""
     values: dict[str, object] = {}
     for text in texts:
         key, equals, value = (part.strip() for part in text.partition("="))

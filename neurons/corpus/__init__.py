@@ -1,1 +1,1 @@
-"""From files of text to a folder of shards: `gauntlet data prepare`."""
+"""Reads files of text, and turns them into shards of tokens: `gauntlet data prepare`."""

@@ -1,4 +1,4 @@
-"""From pieces of documents to the tokens that the whole documents have."""
+"""Tokenizes the pieces of a document so that they give the tokens of the whole document."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -26,8 +26,8 @@ class Encoder:
             tokens = self._batch([piece.context + piece.text for piece in pieces])
             contexts = iter(self._batch([piece.context for piece in pieces if piece.context]))
             for piece, ids in zip(pieces, tokens, strict=True):
-                own = self._after(next(contexts), ids, piece) if piece.context else ids
-                yield self._as_text(own) + [self._end] * piece.last
+                own = self._as_text(ids if piece.first else self._after(next(contexts), ids, piece))
+                yield [*own, self._end] if piece.last else own
         except Exception as error:  # the library raises nothing narrower
             if type(error) is not Exception:
                 raise
@@ -37,11 +37,13 @@ class Encoder:
         return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _after(self, context: list[int], ids: list[int], piece: Piece) -> list[int]:
-        """Many tokenizers put a space before a text. The context takes it, unless a token spans the cut."""
-        return ids[len(context) :] if ids[: len(context)] == context else self._batch([piece.text])[0]
+        """The piece's own tokens. Many tokenizers put a space before a text, and the context absorbs it."""
+        if ids[: len(context)] == context:
+            return ids[len(context) :]
+        return self._batch([piece.text])[0]  # A token spans the cut.
 
     def _as_text(self, ids: list[int]) -> list[int]:
-        """A Unigram or word model has special tokens among its words, and finds them in text regardless."""
+        """Spell out special tokens by letter, since a Unigram or word model finds them even in plain text."""
         if self._special.isdisjoint(ids):
             return ids
         return [each for i in ids for each in (self._spelled(i) if i in self._special else [i])]

@@ -9,15 +9,15 @@ from filelock import FileLock, Timeout
 
 from neurons.common.errors import UserError
 from neurons.corpus.prepared import PROGRESS, SHARDS, TOKENIZER, read_file
-from neurons.corpus.progress import Progress, Settings
+from neurons.corpus.progress import PrepareProgress, PrepareSettings
 
 LOCK = ".lock"
-DRAFT = re.compile(r"\.[0-9a-f]{32}")  # of `write_whole`
+DRAFT = re.compile(r"\.[0-9a-f]{32}")  # the name of a file while `write_whole` writes it
 SHARD = re.compile(r"([0-9a-f]{64})\.shard")
 
 
 @contextmanager
-def claim(out: Path) -> Iterator[Progress | None]:
+def claim(out: Path) -> Iterator[PrepareProgress | None]:
     """Holds the folder for one run, and gives what an earlier run got done."""
     is_new = not out.exists()
     if not is_new:
@@ -29,15 +29,15 @@ def claim(out: Path) -> Iterator[Progress | None]:
             yield earlier
         except (UserError, OSError):
             if earlier is None:
-                _give_up(out, is_new)
+                _clear_failed_start(out, is_new)
             raise
 
 
-def read_progress(out: Path) -> Progress | None:
-    return read_file(out / PROGRESS, Progress.decode) if (out / PROGRESS).exists() else None
+def read_progress(out: Path) -> PrepareProgress | None:
+    return read_file(out / PROGRESS, PrepareProgress.decode) if (out / PROGRESS).exists() else None
 
 
-def require_same(out: Path, before: Settings, now: Settings) -> None:
+def require_same(out: Path, before: PrepareSettings, now: PrepareSettings) -> None:
     changes = [_change(name, was) for name, was in before if was != getattr(now, name)]
     if changes:
         raise UserError(
@@ -46,7 +46,7 @@ def require_same(out: Path, before: Settings, now: Settings) -> None:
         )
 
 
-def sweep(out: Path, progress: Progress | None) -> None:
+def sweep(out: Path, progress: PrepareProgress | None) -> None:
     """Removes drafts, and shards that the progress does not name. Nothing else there is ours to remove."""
     kept = {spec.digest for spec in (*progress.shards, progress.held_out) if spec} if progress else set()
     for path in [*out.iterdir(), *(out / SHARDS).glob("*")]:
@@ -77,7 +77,7 @@ def _locked(out: Path) -> Iterator[None]:
         lock.release()
 
 
-def _give_up(out: Path, is_new: bool) -> None:
+def _clear_failed_start(out: Path, is_new: bool) -> None:
     """A first run that fails before its first shard leaves nothing, so the corrected command just works."""
     with suppress(OSError):
         if (progress := read_progress(out)) and progress.shards:

@@ -6,20 +6,21 @@ from collections.abc import Iterable
 
 
 class HeldOut:
-    """Keeps the different rows with the highest digests, which lie evenly over any corpus.
+    """Keeps the distinct rows with the highest digests, which lie evenly over any corpus.
 
-    The bar only rises. So a row that has gone to training is never held, however often its text recurs.
+    The lowest digest that is kept only rises, so a row that went to training is never held out later.
     """
 
     def __init__(self, size: int, rows: Iterable[bytes]) -> None:
-        self._size, self._rows = size, set(rows)
+        self._size = size
+        self._rows = set(rows)
         self._heap = sorted(map(_ranked, self._rows))
 
     def __contains__(self, row: bytes) -> bool:
         return row in self._rows
 
     def offer(self, row: bytes) -> bytes | None:
-        """Takes a row that it does not hold. Once it is full, it gives one back: that, or an earlier one."""
+        """Add a new row. Once the set is full, return its lowest row, which goes to training."""
         self._rows.add(row)
         if len(self._heap) < self._size:
             heapq.heappush(self._heap, _ranked(row))

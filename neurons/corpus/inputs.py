@@ -5,79 +5,84 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from neurons.common.errors import UserError
 from neurons.corpus.notes import Note, Remark
 
-Show = Callable[[str, int, int | None], None]  # a stage, how much of it is done, and of how much if known
+# Reports a stage, how much of it is done, and its total if that is known.
+Show = Callable[[str, int, int | None], None]
 
 
 @dataclass(frozen=True, slots=True)
-class File:
+class InputFile:
     path: Path
-    name: str  # from the input down, so that a corpus can move between two runs
+    name: str  # relative to the input that was given, so that a corpus can move between two runs
     size: int
     changed_ns: int
 
+    @classmethod
+    def at(cls, path: Path, name: str) -> Self:
+        status = path.stat()
+        return cls(path, name, status.st_size, status.st_mtime_ns)
+
     def require_unchanged(self) -> None:
-        status = self.path.stat()
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.changed_ns):
+        if self != self.at(self.path, self.name):
             raise UserError(f"{self.path} changed while it was read; prepare it once nothing writes to it")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    files: list[File]
+    files: list[InputFile]
     skipped: list[Remark]
 
     @classmethod
-    def find(cls, paths: Sequence[Path], out: Path) -> "Inputs":
-        inputs = cls([], [])
+    def find(cls, roots: Sequence[Path]) -> Self:
+        """Each root is a file or a folder. A root itself is never skipped as hidden or as a pipe."""
+        files, skipped = [], []
         seen: set[str] = set()
-        for root in paths:
-            _check(root, out)
-            for path in _walk(root) if root.is_dir() else [root]:
-                name = os.fsencode(path.relative_to(root) if path != root else path.name)
-                inputs._add(path, name.decode(errors="replace"), path == root, seen)
-        return inputs
-
-    def _add(self, path: Path, name: str, named: bool, seen: set[str]) -> None:
-        if path.name.startswith(".") and not named:
-            self.skipped.append(Remark(Note.HIDDEN, name))
-        elif not path.is_file():
-            self.skipped.append(Remark(Note.NOT_A_FILE, name))
-        elif (real := os.path.realpath(path)) in seen:
-            self.skipped.append(Remark(Note.GIVEN_TWICE, name))
-        else:
-            seen.add(real)
-            status = path.stat()
-            self.files.append(File(path, name, status.st_size, status.st_mtime_ns))
+        for root in roots:
+            if not root.exists():
+                raise UserError(
+                    f"{root} does not exist; give files of text, JSON Lines or Parquet, or folders"
+                )
+            for path in walk(root):
+                name = os.fsencode(path.name if path == root else path.relative_to(root)).decode(
+                    errors="replace"
+                )
+                if path != root and path.name.startswith("."):
+                    skipped.append(Remark(Note.HIDDEN, name))
+                elif path != root and not path.is_file():
+                    skipped.append(Remark(Note.NOT_A_FILE, name))
+                elif (real := os.path.realpath(path)) in seen:
+                    skipped.append(Remark(Note.GIVEN_TWICE, name))
+                else:
+                    seen.add(real)
+                    files.append(InputFile.at(path, name))
+        return cls(files, skipped)
 
     def digest(self, show: Show) -> str:
-        """Of names and contents. Times would differ after a copy, as when a rented machine is replaced."""
-        whole, done, total = hashlib.sha256(), 0, sum(file.size for file in self.files)
+        """The hash of the files' names and contents. It leaves out their times, which a copy changes."""
+        digest = hashlib.sha256()
+        total = sum(file.size for file in self.files)
+        done = 0
         for file in self.files:
-            whole.update(f"{file.name}\0{file.size}\0".encode())
+            digest.update(f"{file.name}\0{file.size}\0".encode())
             with file.path.open("rb") as stream:
                 while block := stream.read(2**20):
-                    whole.update(block)
-                    show("Hashing the inputs", done := done + len(block), total)
-        return whole.hexdigest()
+                    digest.update(block)
+                    done += len(block)
+                    show("Hashing the inputs", done, total)
+        return digest.hexdigest()
 
 
-def _check(root: Path, out: Path) -> None:
-    if not root.exists():
-        raise UserError(f"{root} does not exist; give files of text, JSON Lines or Parquet, or folders")
-    if not root.is_dir() and not root.is_file():
-        raise UserError(f"{root} is a pipe or a device, and inputs are read more than once; save it first")
-    if Path(os.path.realpath(out)).is_relative_to(root.resolve()):
-        raise UserError(f"--out {out} is within the input {root}; choose a folder outside it")
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """In the order of their names. Hidden and linked folders are given too, but not entered."""
-    for path in sorted(folder.iterdir(), key=lambda path: os.fsencode(path.name)):
-        if path.is_dir() and not path.is_symlink() and not path.name.startswith("."):
-            yield from _walk(path)
-        else:
+def walk(root: Path) -> Iterator[Path]:
+    """A file, or all that is under a folder, by name. Hidden and linked folders are given but not entered."""
+    if not root.is_dir():
+        yield root
+        return
+    for path in sorted(root.iterdir(), key=lambda path: os.fsencode(path.name)):
+        if path.is_symlink() or path.name.startswith("."):
             yield path
+        else:
+            yield from walk(path)

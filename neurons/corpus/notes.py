@@ -8,6 +8,8 @@ from gauntlet.schema import Count, Frozen
 
 
 class Note(StrEnum):
+    """The kinds of remark. Any encoding but UTF-8 and Windows-1252 is a further kind, under its own name."""
+
     HIDDEN = "hidden"
     NOT_A_FILE = "not_a_file"
     GIVEN_TWICE = "given_twice"
@@ -19,36 +21,54 @@ class Note(StrEnum):
 
 
 SKIPPED_FILES = (Note.HIDDEN, Note.NOT_A_FILE, Note.GIVEN_TWICE, Note.NOT_TEXT, Note.EMPTY_FILE)
-WORDS = {
+HEADINGS: dict[str, str] = {
     Note.HIDDEN: "Skipped hidden files and folders",
     Note.NOT_A_FILE: "Skipped linked folders, broken links, pipes and devices",
     Note.GIVEN_TWICE: "Skipped files that were already among the inputs",
-    Note.NOT_TEXT: "Skipped binary files (also zip, tar, xz, bzip2, and UTF-16 without a byte order mark)",
+    Note.NOT_TEXT: "Skipped binary files (also zip, tar, xz and bzip2)",
     Note.EMPTY_FILE: "Skipped empty files",
     Note.EMPTY_DOCUMENT: "Skipped null or blank documents",
-    Note.WINDOWS_1252: "Files that are not UTF-8, read as Windows-1252",
     Note.UNREADABLE: "Unreadable characters, kept as U+FFFD",
+    Note.WINDOWS_1252: "Files that are not UTF-8, read as Windows-1252",
 }
 
 
 class Remark(NamedTuple):
-    note: Note
+    """Something that was left out or changed at one place."""
+
+    note: str
     place: str
     times: int = 1
 
+    @property
+    def names_encoding(self) -> bool:
+        return self.note == Note.WINDOWS_1252 or self.note not in HEADINGS
 
-class Noted(Frozen):
+
+class NoteCount(Frozen):
     count: Count
-    first: str  # where
+    first: str  # the place of the first remark
 
 
-def noted(notes: Mapping[Note, Noted], remarks: Iterable[Remark]) -> dict[Note, Noted]:
+def encoding_note(encoding: str) -> str | None:
+    """The kind of remark for a file that was read with this codec. UTF-8 needs none."""
+    if encoding == "utf-8-sig":
+        return None
+    return Note.WINDOWS_1252 if encoding == "cp1252" else encoding
+
+
+def add_remarks(notes: Mapping[str, NoteCount], remarks: Iterable[Remark]) -> dict[str, NoteCount]:
     result = dict(notes)
     for note, place, times in remarks:
-        before = result.get(note) or Noted(count=0, first=place)
-        result[note] = Noted(count=before.count + times, first=before.first)
+        before = result.get(note) or NoteCount(count=0, first=place)
+        result[note] = NoteCount(count=before.count + times, first=before.first)
     return result
 
 
-def describe(notes: Mapping[Note, Noted]) -> list[str]:
-    return [f"{WORDS[n]}: {notes[n].count:,}, starting at {notes[n].first}" for n in Note if n in notes]
+def describe(notes: Mapping[str, NoteCount]) -> list[str]:
+    others = {name: f"Files that are not UTF-8, read as {name}" for name in sorted(notes.keys() - HEADINGS)}
+    return [
+        f"{heading}: {notes[note].count:,}, starting at {notes[note].first}"
+        for note, heading in (HEADINGS | others).items()
+        if note in notes
+    ]

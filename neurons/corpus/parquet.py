@@ -1,7 +1,9 @@
 """One column of a Parquet file, a few rows at a time however large its row groups are."""
 
+import io
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -11,7 +13,8 @@ import pyarrow.parquet as pq
 from neurons.common.errors import UserError
 from neurons.corpus.jsonl import missing_field
 
-MAGIC = b"PAR1"
+SUFFIXES = {".parquet", ".parq", ".pq"}
+START = b"PAR1\x15"  # the magic number, and the first byte of a page, which no text has
 BUFFER_BYTES = 2**20
 BATCH_ROWS = 64
 TEXT_TYPES = (
@@ -20,18 +23,18 @@ TEXT_TYPES = (
 )
 
 
-def values(path: Path, unpacked: Iterable[bytes], field: str, scratch: Path) -> Iterator[bytes]:
-    """Null is empty. Parquet is read from its end, so a compressed file is first unpacked in `scratch`."""
-    with path.open("rb") as file:
-        if file.read(len(MAGIC)) == MAGIC:
-            yield from _column(file, path, field)
-            return
+def documents(stream: io.BufferedIOBase, path: Path, field: str, scratch: Path | None) -> Iterator[str]:
+    """The text of each row. Null gives an empty text."""
+    if isinstance(stream, io.BufferedReader) and stream.seekable():
+        yield from _column(stream, path, field)
+        return
+    # Parquet is read from its end, so a compressed file is unpacked first.
     with tempfile.TemporaryFile(dir=scratch) as copy:
-        copy.writelines(unpacked)
+        shutil.copyfileobj(stream, copy)
         yield from _column(copy, path, field)
 
 
-def _column(stream: IO[bytes], path: Path, field: str) -> Iterator[bytes]:
+def _column(stream: IO[bytes], path: Path, field: str) -> Iterator[str]:
     try:
         file = pq.ParquetFile(
             stream, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
@@ -40,8 +43,9 @@ def _column(stream: IO[bytes], path: Path, field: str) -> Iterator[bytes]:
         for group in range(file.num_row_groups):
             rows = _batch_rows(file.metadata.row_group(group))
             for batch in file.iter_batches(rows, [group], [field], use_threads=False):
-                # As bytes, because nothing has checked that a string column is UTF-8.
-                yield from (value or b"" for value in batch.column(field).cast(pa.large_binary()).to_pylist())
+                # The values are taken as bytes, because nothing has checked that they are valid UTF-8.
+                for value in batch.column(field).cast(pa.large_binary()).to_pylist():
+                    yield (value or b"").decode(errors="replace")
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         reason = str(error).strip()
         raise UserError(
@@ -51,7 +55,7 @@ def _column(stream: IO[bytes], path: Path, field: str) -> Iterator[bytes]:
 
 def _require_text(schema: pa.Schema, path: Path, field: str) -> None:
     if field not in schema.names:
-        raise UserError(f"{path} {missing_field(field, schema.names)}")
+        raise missing_field(path, field, schema.names)
     if schema.names.count(field) > 1:
         raise UserError(f"{path} has {field!r} twice; keep one")
     kind = schema.field(field).type
@@ -60,4 +64,5 @@ def _require_text(schema: pa.Schema, path: Path, field: str) -> None:
 
 
 def _batch_rows(group: pq.RowGroupMetaData) -> int:
+    """About as many rows as fill the buffer."""
     return max(1, min(BATCH_ROWS, BUFFER_BYTES * group.num_rows // max(group.total_byte_size, 1)))

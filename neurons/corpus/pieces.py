@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 PIECE_CHARS = 8192
 CONTEXT_CHARS = 32
-# Best first. Tokenizers join a space to the word after it, and some join a newline to punctuation before it.
+# Places to cut, best first.
+# Tokenizers join a space to the word after it, and some join a newline to punctuation before it.
 CUTS = [
     re.compile(rf".*{place}", re.DOTALL)
     for place in (r"[^\W_](?= )", r'[^\W_](?=[\n\t,;:!?"()，。、；：！？])', r"\S(?= )", r"\S(?=\s)")
@@ -18,16 +19,22 @@ class Piece(NamedTuple):
     text: str
     last: bool
 
+    @property
+    def first(self) -> bool:
+        return not self.context
+
 
 def cut(parts: Iterable[str]) -> Iterator[Piece]:
     """The pieces depend on the text alone, and not on the parts that it comes in."""
-    context, held = "", ""
+    context = held = ""
     for part in parts:
-        held, start = held + part, 0
+        held += part
+        start = 0
         while len(held) - start > PIECE_CHARS:
             end = _end(held, start)
             yield Piece(context, held[start:end], last=False)
-            context, start = held[end - CONTEXT_CHARS : end], end
+            context = held[end - CONTEXT_CHARS : end]
+            start = end
         held = held[start:]
     yield Piece(context, held, last=True)
 

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 
 
 class Index(Document):
-    """Written last, so a folder that has it has all the rest."""
+    """The content of data.json. It is written last, so a folder that has it is complete."""
 
     KIND = "data"
     MAX_BYTES = 64 * 2**20
@@ -36,7 +36,7 @@ class Index(Document):
 
     @property
     def sequences(self) -> int:
-        """For training: the held-out ones are not counted."""
+        """How many sequences are for training."""
         return sum(shard.sequences for shard in self.shards)
 
     @model_validator(mode="after")
@@ -66,12 +66,15 @@ class Prepared:
 
 
 class Shards(Mapping[str, bytes]):
+    """A folder's shards by digest. Each is read and verified when it is looked up."""
+
     def __init__(self, folder: Path, index: Index) -> None:
-        self._folder, self._length = folder, index.sequence_length
+        self._folder = folder
+        self._length = index.sequence_length
         self._specs = {spec.digest: spec for spec in (*index.shards, index.held_out)}
 
     def require_files(self) -> None:
-        """So that a copy that stopped halfway is noticed before any of it is published."""
+        """Notice a copy that stopped halfway, before any of it is published."""
         for digest in self:
             if not (path := shard_path(self._folder, digest)).is_file():
                 raise _unusable(path, "it is missing")

@@ -1,90 +1,108 @@
-"""The files of a corpus as one stream of pieces of text, and of remarks on what is left out."""
+"""Reads the files of a corpus as one stream of events: pieces of text, and remarks on what is left out."""
 
+import io
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from neurons.common.errors import UserError
-from neurons.corpus import jsonl, parquet, streams, text
-from neurons.corpus.inputs import File
-from neurons.corpus.notes import Note, Remark
+from neurons.common.text_files import NotText, open_text
+from neurons.corpus import compression, jsonl, parquet
+from neurons.corpus.inputs import InputFile
+from neurons.corpus.notes import Note, Remark, encoding_note
 from neurons.corpus.pieces import Piece, cut
 
-COMPRESSED = {".gz", ".gzip", ".zst", ".zstd"}
-JSON_LINES = {*jsonl.SUFFIXES, ".json"}
-PARQUET = {".parquet", ".parq", ".pq"}
-PARQUET_START = parquet.MAGIC + b"\x15"  # and the first byte of a page, which no text has
+CHUNK_CHARS = 2**16
 
 Event = Piece | Remark
 
 
 class Cursor(NamedTuple):
-    """How many files are finished, and how many events of the next."""
+    """How many files are finished, and how many events of the next, apart from one that names its encoding."""
 
     files: int
     events: int
 
 
-@dataclass(frozen=True)
-class Reader:
-    files: Sequence[File]
-    field: str
-    scratch: Path
+@dataclass(frozen=True, kw_only=True)
+class CorpusReader:
+    field: str = "text"  # the key or column with the text
+    encoding: str | None = None  # None detects each file's encoding.
+    scratch: Path | None = None  # where compressed Parquet is unpacked; None is the temporary folder
+    json_by_name: bool = True  # If false, a .json or .jsonl file without the field is plain text.
 
-    def events(self, start: Cursor) -> Iterator[tuple[Cursor, Event]]:
-        """Each with the cursor just after it."""
-        for number in range(start.files, len(self.files)):
-            file, done = self.files[number], start.events if number == start.files else 0
-            for count, event in enumerate(islice(self._file(file), done, None), start=done + 1):
-                yield Cursor(number, count), event
-            file.require_unchanged()
+    def events(self, files: Sequence[InputFile], start: Cursor) -> Iterator[tuple[Cursor, Event]]:
+        """The events after `start`, each with the cursor just after it."""
+        for number in range(start.files, len(files)):
+            done = start.events if number == start.files else 0
+            count = 0
+            for event in self.read(files[number]):
+                if _is_content(event):
+                    count += 1
+                if count > done or done == 0:
+                    yield Cursor(number, count), event
+            files[number].require_unchanged()
 
-    def _file(self, file: File) -> Iterator[Event]:
-        decoder, empty = streams.Decoder(), True
-        with closing(streams.blocks(file.path)) as blocks:
-            for event in self._content(file, blocks, decoder):
-                empty = False
+    def read(self, file: InputFile) -> Iterator[Event]:
+        is_empty = True
+        with compression.open_decompressed(file.path) as stream:
+            if _suffix(file.path) in parquet.SUFFIXES or stream.peek(len(parquet.START)).startswith(
+                parquet.START
+            ):
+                events = self._parquet(file, stream)
+            else:
+                events = self._text(file, stream)
+            for event in events:
+                is_empty = is_empty and not _is_content(event)
                 yield event
-        if empty:
+        if is_empty:
             yield Remark(Note.EMPTY_FILE, file.name)
 
-    def _content(self, file: File, blocks: Iterator[bytes], decoder: streams.Decoder) -> Iterator[Event]:
-        first, suffix = next(blocks, b""), _suffix(file.path)
-        chunks = decoder.chunks(first, blocks)
-        if suffix in PARQUET or first.startswith(PARQUET_START):
-            values = parquet.values(file.path, chain([first], blocks), self.field, self.scratch)
-            for row, value in enumerate(values, start=1):
-                yield from _document([decoder.unmarked(value)], f"{file.name}, row {row}")
-        elif _is_binary(start := next(chunks, ""), suffix, file.path):
+    def _parquet(self, file: InputFile, stream: io.BufferedIOBase) -> Iterator[Event]:
+        for row, value in enumerate(parquet.documents(stream, file.path, self.field, self.scratch), start=1):
+            yield from _document([value], f"{file.name}, row {row}", Note.EMPTY_DOCUMENT)
+
+    def _text(self, file: InputFile, stream: io.BufferedIOBase) -> Iterator[Event]:
+        suffix = _suffix(file.path)
+        is_named_json = self.json_by_name and suffix in jsonl.SUFFIXES
+        try:
+            text = open_text(stream, self.encoding)
+        except NotText:
+            if is_named_json:
+                raise UserError(f"{file.path} is binary; save it as UTF-8") from None
             yield Remark(Note.NOT_TEXT, file.name)
             return
-        elif suffix in JSON_LINES or (suffix != ".txt" and jsonl.starts_like(start, self.field)):
-            for line, parts in jsonl.documents(chain([start], chunks), file.path, self.field):
-                yield from _document(parts, f"{file.name}, {line}")
-        else:
-            yield from _document(chain([start], chunks), file.name, blank=Note.EMPTY_FILE)
-        if decoder.met_windows_1252:
-            yield Remark(Note.WINDOWS_1252, file.name)
+        if note := encoding_note(text.encoding):
+            yield Remark(note, file.name)
+        try:
+            start = text.buffer.peek()[:CHUNK_CHARS].decode(text.encoding, "replace")
+            if is_named_json or (suffix != ".txt" and jsonl.starts_like(start, self.field)):
+                for line, value in jsonl.documents(text, file.path, self.field):
+                    yield from _document([value], f"{file.name}, line {line}", Note.EMPTY_DOCUMENT)
+            else:
+                yield from _document(iter(partial(text.read, CHUNK_CHARS), ""), file.name, Note.EMPTY_FILE)
+        except UnicodeError as error:  # such as from utf-16, for a file without a byte order mark
+            raise UserError(
+                f"{file.path} is not {text.encoding} ({error}); give another --encoding"
+            ) from error
+
+
+def _is_content(event: Event) -> bool:
+    return isinstance(event, Piece) or not event.names_encoding
 
 
 def _suffix(path: Path) -> str:
-    return next((s for s in map(str.lower, reversed(path.suffixes)) if s not in COMPRESSED), "")
+    """The last suffix that is not that of a compression, in lower case."""
+    suffixes = map(str.lower, reversed(path.suffixes))
+    return next((suffix for suffix in suffixes if suffix not in compression.SUFFIXES), "")
 
 
-def _is_binary(start: str, suffix: str, path: Path) -> bool:
-    binary = text.is_binary(start)
-    if binary and suffix in JSON_LINES:
-        raise UserError(f"{path} is binary, or UTF-16 without a byte order mark; save it as UTF-8")
-    return binary
-
-
-def _document(parts: Iterable[str], place: str, blank: Note = Note.EMPTY_DOCUMENT) -> Iterator[Event]:
-    for piece in cut(map(jsonl.without_surrogates, parts)):
-        if piece.last and not piece.context and not piece.text.strip():
-            yield Remark(blank, place)
+def _document(parts: Iterable[str], place: str, if_blank: Note) -> Iterator[Event]:
+    for piece in cut(parts):
+        if piece.first and piece.last and not piece.text.strip():
+            yield Remark(if_blank, place)
             return
         if unreadable := piece.text.count("\ufffd"):
             yield Remark(Note.UNREADABLE, place, unreadable)

@@ -43,10 +43,8 @@ def split(
     """A corpus that fits in memory: its training shards, its held-out one, and all their bytes by digest."""
     held = draws.sample(range(len(tokens_NT)), held_out, str(seed), "held out")
     train = np.delete(tokens_NT, held, axis=0)
-    parts = [
-        *(train[i : i + SPLIT_SEQUENCES] for i in range(0, len(train), SPLIT_SEQUENCES)),
-        tokens_NT[held],
-    ]
+    parts = [train[i : i + SPLIT_SEQUENCES] for i in range(0, len(train), SPLIT_SEQUENCES)]
+    parts.append(tokens_NT[held])
     encoded = [encode(part) for part in parts]
     *training, last = (spec for spec, _ in encoded)
     return tuple(training), last, {spec.digest: data for spec, data in encoded}
@@ -54,6 +52,8 @@ def split(
 
 @dataclass(frozen=True)
 class Table:
+    """A shard's header and hashes, against which single sequences are checked."""
+
     front: bytes
     token_bytes: int
     row_bytes: int

@@ -1,12 +1,13 @@
-"""A first reading, before anything is written. It meets bad input early, and samples the text."""
+"""A first reading of a corpus, before anything is written. It finds bad input early, and samples the text."""
 
 import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gauntlet import draws
 from neurons.corpus.inputs import Show
-from neurons.corpus.notes import Note, Noted, Remark, noted
-from neurons.corpus.reader import Cursor, Reader
+from neurons.corpus.notes import NoteCount, Remark, add_remarks
+from neurons.corpus.reader import Event
 
 PIECE_COST = 64  # about what holding a piece takes beyond its characters, so that short ones are bounded too
 
@@ -15,19 +16,21 @@ PIECE_COST = 64  # about what holding a piece takes beyond its characters, so th
 class Survey:
     characters: int
     sample: list[str]
-    notes: dict[Note, Noted]
+    notes: dict[str, NoteCount]
 
 
-def survey(reader: Reader, sample_chars: int, limit_chars: int | None, show: Show) -> Survey:
-    """Each piece draws a lot and the highest stay, so every part of the corpus has the same chance."""
+def survey(events: Iterable[Event], sample_chars: int, limit_chars: int | None, show: Show) -> Survey:
+    """Each piece gets a random number and the highest are kept, so the sample is even over the corpus."""
     kept: list[tuple[int, str]] = []
-    notes: dict[Note, Noted] = {}
-    characters, pieces, room = 0, 0, sample_chars
-    for _, event in reader.events(Cursor(0, 0)):
+    notes: dict[str, NoteCount] = {}
+    characters = pieces = 0
+    room = sample_chars
+    for event in events:
         if isinstance(event, Remark):
-            notes = noted(notes, [event])
+            notes = add_remarks(notes, [event])
             continue
-        characters, pieces = characters + len(event.text), pieces + 1
+        characters += len(event.text)
+        pieces += 1
         show("Checking the inputs", characters, None)
         if sample_chars:
             heapq.heappush(kept, (draws.number("tokenizer sample", pieces), event.text))

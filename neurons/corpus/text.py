@@ -1,10 +1,8 @@
-"""From text files, as people save them, to a tokenizer and token sequences."""
+"""A corpus that fits in memory, as the demo and `eval` use: its text, a tokenizer for it, and its tokens."""
 
-import codecs
-import os
 import sysconfig
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -13,17 +11,12 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from neurons.common.errors import UserError
-from neurons.corpus import jsonl
+from neurons.corpus.inputs import InputFile, Inputs, walk
+from neurons.corpus.notes import Note, Remark, add_remarks, describe
+from neurons.corpus.reader import CorpusReader
 
 END_OF_TEXT = "<|endoftext|>"
-FIELD = "text"
-MARKS = [  # UTF-32 first: its little-endian mark starts with that of UTF-16
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
+SPAN_CHARS = 4096
 # Tests, generated tables and installed packages would make the text differ from one machine to the next.
 NOT_LIBRARY = {
     *("site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "turtledemo"),
@@ -36,75 +29,63 @@ class Corpus:
     name: str
     texts: list[str]
     skipped: list[Path]  # files that are not text
-    cut: bool  # there was more than the limit
+    cut: bool  # whether there was more than the limit
+    decoding: list[str] = field(default_factory=list)  # lines on other encodings, and unreadable characters
 
 
 def read_corpus(path: Path | None, limit_chars: int) -> Corpus:
-    """A text file, a folder of them, or else the source of Python's standard library."""
-    texts, skipped, room, cut = [], [], limit_chars, False
+    """The first characters of a file or a folder, or else of the source of Python's standard library."""
     try:
-        for file in _library_files() if path is None else _files(path):
-            with file.open("rb") as stream:
-                content = decode(stream.read(8 * room + 8))  # enough for CRLF in UTF-32
-                whole = not stream.read(1)
-            if content is None:
-                skipped.append(file)
-                continue
-            for text in filter(str.strip, _documents(content, file, whole)):
-                texts.append(text[:room])
-                if (room := room - len(text)) <= 0:
-                    break
-            cut |= room < 0 or not whole
-            if room <= 0:
-                break
+        if path is None:
+            corpus = _read("the Python standard library", _library_files(), limit_chars)
+        else:
+            corpus = _read(str(path), Inputs.find([path]).files, limit_chars)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    name = "the Python standard library" if path is None else str(path)
-    if not texts:
-        hint = "; binary and compressed files, and UTF-16 without a byte order mark, are not read" * bool(
-            skipped
-        )
-        raise UserError(f"there is no text in {name}{hint}")
-    return Corpus(name, texts, skipped, cut)
+    if not corpus.texts:
+        hint = "; binary files, and zip, tar, xz and bzip2 archives, are not read" if corpus.skipped else ""
+        raise UserError(f"there is no text in {corpus.name}{hint}")
+    return corpus
 
 
-def _documents(content: str, file: Path, whole: bool) -> Iterator[str]:
-    """Of JSON Lines only the text, or the model would learn the braces and the escapes."""
-    lines = content if whole else content.rpartition("\n")[0]
-    if file.suffix.lower() in jsonl.SUFFIXES and jsonl.starts_like(lines, FIELD):
-        for _, parts in jsonl.documents([lines], file, FIELD):
-            yield jsonl.without_surrogates("".join(parts))
-    else:
-        yield content
-
-
-def decode(data: bytes) -> str | None:
-    """Text with plain newlines, or None for bytes that are not text."""
-    for mark, encoding in MARKS:
-        if data.startswith(mark):
-            text = data.removeprefix(mark).decode(encoding, errors="replace")
+def _read(name: str, files: Sequence[InputFile], limit_chars: int) -> Corpus:
+    reader = CorpusReader(json_by_name=False)
+    documents: list[list[str]] = []
+    skipped, remarks = [], []
+    room = limit_chars
+    for file, event in ((file, event) for file in files for event in reader.read(file)):
+        if isinstance(event, Remark):
+            if event.note == Note.NOT_TEXT:
+                skipped.append(file.path)
+            elif event.names_encoding or event.note == Note.UNREADABLE:
+                remarks.append(event)
+            continue
+        if room > 0:
+            if event.first:
+                documents.append([])
+            documents[-1].append(event.text[:room])
+        room -= len(event.text)
+        if room < 0:
             break
-    else:
-        text, _ = decode_unmarked(data)
-    return None if is_binary(text) else plain_newlines(text)
+    texts = ["".join(pieces) for pieces in documents]
+    return Corpus(name, texts, skipped, cut=room < 0, decoding=describe(add_remarks({}, remarks)))
 
 
-def decode_unmarked(data: bytes) -> tuple[str, str]:
-    """The text of bytes without a byte order mark, and the encoding that they were taken for."""
-    text = data.decode("utf-8", errors="replace")
-    # A few bad bytes are damage to UTF-8. If there is little else beyond ASCII, it is Windows or Latin-1.
-    if 2 * text.count("\ufffd") > len(text) - len(text.encode("ascii", errors="ignore")):
-        return data.decode("cp1252", errors="replace"), "cp1252"
-    return text, "utf-8"
-
-
-def is_binary(text: str) -> bool:
-    start = text[:8192]
-    return 100 * sum(c < " " and c not in "\t\n\v\f\r\x1b" for c in start) > len(start)
-
-
-def plain_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _library_files() -> list[InputFile]:
+    """A folder's own modules come before those of its subfolders."""
+    root = Path(sysconfig.get_path("stdlib"))
+    found = (path for entry in root.iterdir() if entry.name not in NOT_LIBRARY for path in walk(entry))
+    modules = [
+        path
+        for path in found
+        if path.suffix == ".py"
+        and path.is_file()
+        and NOT_LIBRARY.isdisjoint(path.relative_to(root).parts)
+        and "sysconfigdata" not in path.name
+        and "-" not in path.parent.name
+    ]
+    modules.sort(key=lambda path: (path.parent.parts, path.name))
+    return [InputFile.at(path, path.name) for path in modules]
 
 
 def train_tokenizer(texts: list[str], vocabulary: int) -> Tokenizer:
@@ -118,7 +99,7 @@ def train_tokenizer(texts: list[str], vocabulary: int) -> Tokenizer:
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(chain.from_iterable(map(_pieces, texts)), trainer)
+    tokenizer.train_from_iterator(chain.from_iterable(map(_spans, texts)), trainer)
     return tokenizer
 
 
@@ -126,37 +107,12 @@ def sequences(texts: list[str], tokenizer: Tokenizer, length: int) -> NDArray[np
     """The texts end to end, cut into rows of `length` tokens."""
     ids: list[int] = []
     for text in texts:
-        for piece in tokenizer.encode_batch_fast(_pieces(text)):
-            ids += piece.ids
+        for span in tokenizer.encode_batch_fast(_spans(text)):
+            ids += span.ids
         ids += tokenizer.encode(END_OF_TEXT).ids
     return np.array(ids[: len(ids) // length * length], np.int32).reshape(-1, length)
 
 
-def _pieces(text: str, size: int = 4096) -> list[str]:
-    """The tokenizer's threads share out pieces, and its time for one unbroken word is quadratic."""
-    return [text[start : start + size] for start in range(0, len(text), size)]
-
-
-def _files(path: Path) -> Iterator[Path]:
-    if not path.exists():
-        raise UserError(f"{path} does not exist; give a text file or a folder of them")
-    yield from _walk(path, skip=set()) if path.is_dir() else [path]
-
-
-def _library_files() -> Iterator[Path]:
-    files = _walk(Path(sysconfig.get_path("stdlib")), NOT_LIBRARY)
-    return (
-        f for f in files if f.suffix == ".py" and "sysconfigdata" not in f.name and "-" not in f.parent.name
-    )
-
-
-def _walk(root: Path, skip: set[str]) -> Iterator[Path]:
-    """In the order of their names, without hidden files and folders."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for folder, folders, names in os.walk(root, onerror=fail):
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in skip)
-        files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        yield from (file for file in files if file.is_file())
+def _spans(text: str) -> list[str]:
+    """Short spans let the tokenizer use all its threads, and bound its quadratic time for one long word."""
+    return [text[start : start + SPAN_CHARS] for start in range(0, len(text), SPAN_CHARS)]

@@ -1,4 +1,4 @@
-"""Someone else's tokenizer, by hub name, folder or file. Only data is read from it, never code."""
+"""Loads an existing tokenizer by hub name, folder or file. Only data is read from it, never code."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,6 @@ USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SE
 
 
 def load(name_or_path: str) -> Tokenizer:
-    """It neither truncates, pads nor drops merges, and takes a special token's spelling for text."""
     source = _Source.of(name_or_path)
     if file := source.file(FILE):
         try:
@@ -29,6 +28,7 @@ def load(name_or_path: str) -> Tokenizer:
 
 
 def for_corpus(tokenizer: Tokenizer) -> Tokenizer:
+    """Turn off truncation, padding and dropout, and read a special token's spelling as plain text."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if isinstance(tokenizer.model, models.BPE):
@@ -43,7 +43,7 @@ def end_of_text(tokenizer: Tokenizer, name_or_path: str, asked: str | None) -> i
         if (found := _id(tokenizer, asked)) is None:
             raise UserError(f"{name_or_path} has no token {asked!r}; {_choices(tokenizer)}")
         return found
-    for named in _Source.of(name_or_path).ends():
+    for named in _Source.of(name_or_path).end_tokens():
         if (found := _id(tokenizer, named)) is not None:
             return found
     usual = [found for token in USUAL_ENDS if (found := _id(tokenizer, token)) is not None]
@@ -67,7 +67,8 @@ def _id(tokenizer: Tokenizer, token: object) -> int | None:
 
 def _choices(tokenizer: Tokenizer) -> str:
     added = [token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
-    return "name one with --end-of-text" + f", such as {', '.join(added[:10])}" * bool(added)
+    examples = f", such as {', '.join(added[:10])}" if added else ""
+    return f"name one with --end-of-text{examples}"
 
 
 def _converted(source: "_Source") -> Tokenizer:
@@ -110,7 +111,8 @@ class _Source:
             return None
         return file if file.is_file() else None
 
-    def ends(self) -> Iterator[object]:
+    def end_tokens(self) -> Iterator[object]:
+        """The end-of-text tokens that the model's configs name."""
         for file in filter(None, map(self.file, CONFIGS)):
             try:
                 config = json.loads(file.read_bytes())

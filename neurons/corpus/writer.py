@@ -8,10 +8,10 @@ from neurons.common.errors import UserError
 from neurons.common.files import write_whole
 from neurons.corpus import shards
 from neurons.corpus.held_out import HeldOut
-from neurons.corpus.notes import Remark, noted
+from neurons.corpus.notes import Remark, add_remarks
 from neurons.corpus.pieces import Piece
 from neurons.corpus.prepared import PROGRESS, Shards, shard_path
-from neurons.corpus.progress import Progress
+from neurons.corpus.progress import PrepareProgress
 from neurons.corpus.reader import Cursor
 from neurons.protocol.manifest import ShardSpec
 
@@ -19,16 +19,23 @@ from neurons.protocol.manifest import ShardSpec
 ALWAYS_SAVED_SHARDS = 1000
 
 
-class Writer:
-    def __init__(self, out: Path, progress: Progress) -> None:
-        self._out, self._saved, self._settings = out, progress, progress.settings
+class ShardWriter:
+    def __init__(self, out: Path, progress: PrepareProgress) -> None:
+        self._out = out
+        self._saved = progress
+        self._settings = progress.settings
         self._type = np.dtype("<u2" if progress.vocabulary <= 2**16 else "<u4")
         self._row_bytes = self._type.itemsize * self._settings.sequence_length
         self._held = HeldOut(self._settings.held_out, self._saved_held_out())
-        self._carry, self._rows, self._shards = list(progress.carry), bytearray(), list(progress.shards)
-        self._documents, self._repeats, self._notes = progress.documents, progress.repeats, progress.notes
+        self._carry = list(progress.carry)  # tokens that are in no row yet
+        self._rows = bytearray()  # rows that are in no shard yet
+        self._shards = list(progress.shards)
+        self._documents = progress.documents
+        self._repeats = progress.repeats
+        self._notes = progress.notes
         self.cursor = Cursor(*progress.cursor)
-        self.characters, self.tokens = progress.characters, progress.tokens
+        self.characters = progress.characters
+        self.tokens = progress.tokens
         self._make_rows()
 
     @property
@@ -36,19 +43,20 @@ class Writer:
         return self.tokens == self._settings.max_tokens
 
     def note(self, remark: Remark) -> None:
-        self._notes = noted(self._notes, [remark])
+        self._notes = add_remarks(self._notes, [remark])
 
     def add(self, cursor: Cursor, piece: Piece, ids: list[int]) -> None:
         if self._settings.max_tokens is not None:
             ids = ids[: self._settings.max_tokens - self.tokens]
         self.cursor = cursor
-        self._documents += not piece.context
+        if piece.first:
+            self._documents += 1
         self.characters += len(piece.text)
         self.tokens += len(ids)
         self._carry += ids
         self._make_rows()
 
-    def finish(self) -> Progress:
+    def finish(self) -> PrepareProgress:
         if self._rows:
             self._end_shard()
         if not self._shards:
@@ -82,7 +90,8 @@ class Writer:
         return spec
 
     def _save(self, finished: bool) -> None:
-        before, held_out = self._saved.held_out, self._write(b"".join(self._held.rows()))
+        before = self._saved.held_out
+        held_out = self._write(b"".join(self._held.rows()))
         self._saved = self._saved.model_copy(
             update={
                 "cursor": tuple(self.cursor),
@@ -111,7 +120,8 @@ class Writer:
         return [row.tobytes() for row in tokens.astype(self._type).reshape(count, length)]
 
     def _too_small(self) -> UserError:
-        settings, rows = self._settings, len(self._held.rows())
+        settings = self._settings
+        rows = len(self._held.rows())
         return UserError(
             f"the inputs are too small: their {self.tokens:,} tokens make {rows:,} different "
             f"sequences of {settings.sequence_length:,}, and {settings.held_out:,} are to be held out; "

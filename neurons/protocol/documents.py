@@ -9,14 +9,13 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 from bittensor.sp_core import CRYPTO_ED25519, CRYPTO_SR25519, verify
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 from gauntlet.schema import Frozen
 from neurons.common.errors import FormatError, NewerFormat
 from neurons.protocol import json_limits
 
 LABELS = ("kind", "version")
-LISTED_FAULTS = 1000  # pydantic describes all of its errors or none
+LISTED_FAULTS = 1000  # Beyond this many, none is described: pydantic describes all its errors at once.
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
@@ -37,12 +36,12 @@ def canonical(value: object) -> bytes:
 
 
 class Document(Frozen):
-    """Its JSON also holds `kind` and `version`, so that no document can pass for another."""
+    """A JSON object with a schema. It also holds `kind` and `version`, so that none can pass for another."""
 
     KIND: ClassVar[str]
     VERSION: ClassVar[int] = 1  # the latest; every earlier one is read
     MAX_BYTES: ClassVar[int]
-    # Parsed, each takes many times its bytes. A kind that strangers write, and may be large, sets less.
+    # A parsed value takes many times its bytes, so a large kind that strangers write sets lower limits.
     MAX_VALUES: ClassVar[int] = 2**22
     MAX_CONTAINERS: ClassVar[int] = 2**20
 
@@ -54,22 +53,20 @@ class Document(Frozen):
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        _require_within_limits(data, cls)
         return cls.from_body(_parse(data, cls))
 
     @classmethod
     def from_body(cls, body: dict[str, Any]) -> Self:
-        return cls._from_fields(_labels(body), _fields(body))
-
-    @classmethod
-    def _from_fields(cls, labels: dict[str, Any], fields: bytes) -> Self:
-        if labels["kind"] != cls.KIND:
+        if body.get("kind") != cls.KIND:
             raise FormatError(f"it is not a {cls.KIND}")
-        if type(version := labels["version"]) is not int or not 1 <= version <= cls.VERSION:
+        version = body.get("version")
+        if type(version) is not int or not 1 <= version <= cls.VERSION:
             fault = NewerFormat if type(version) is int and version > cls.VERSION else FormatError
             raise fault(f"{cls.KIND} format {version!a:.20} is unknown; this release reads {cls.VERSION}")
+        fields = {key: value for key, value in body.items() if key not in LABELS}
         try:
-            return cls.model_validate_json(fields, by_name=False)
+            # Strict validation takes a list for a tuple, or a string for an enum, only in JSON text.
+            return cls.model_validate_json(json.dumps(fields), by_name=False)
         except ValidationError as error:
             if error.error_count() > LISTED_FAULTS:
                 raise FormatError(f"the {cls.KIND} is not valid in {error.error_count()} places") from None
@@ -113,63 +110,16 @@ def signature_of(digest: str, key: Signer) -> str:
     return key.sign(_message(digest)).hex()
 
 
-@dataclass(frozen=True)
-class Envelope:
-    """A signed document that is well formed and digested, but not yet validated or verified."""
-
-    labels: dict[str, Any]
-    fields: bytes  # the rest of the body, as JSON
-    digest: str
-    signature: str
-    data: bytes
-
-    def open(self, kind: type[D]) -> Signed[D]:
-        doc = kind._from_fields(self.labels, self.fields)
-        if not is_signed(self.digest, self.signature, doc.signer):
-            raise FormatError(f"the {kind.KIND} does not carry the signature of {doc.signer}")
-        return Signed(doc, self.digest, self.data)
-
-
 def read_signed(kind: type[D], data: bytes) -> Signed[D]:
-    return read_envelope(kind, data).open(kind)
-
-
-def read_envelope(kind: type[Signable], data: bytes) -> Envelope:
-    _require_within_limits(data, kind)
-    if envelope := _canonical_envelope(data):
-        return envelope
+    """Parse and validate a signed document, and verify its signature. Raises FormatError."""
     match _parse(data, kind):
         case {"body": dict(body), "signature": str(signature), **others} if not others:
-            return Envelope(_labels(body), _fields(body), sha256(canonical(body)), signature, data)
+            doc = kind.from_body(body)
+            digest = sha256(canonical(body))
+            if not is_signed(digest, signature, doc.signer):
+                raise FormatError(f"the {kind.KIND} does not carry the signature of {doc.signer}")
+            return Signed(doc, digest, data)
     raise FormatError(f"it is not a signed {kind.KIND}")
-
-
-def _canonical_envelope(data: bytes) -> Envelope | None:
-    """A third of the work, for bytes that are just as `sign` wrote them.
-
-    Bytes that equal their own canonical form have no repeated key and no NaN, and all parsers agree on them.
-    """
-    try:
-        match from_json(data):
-            case {"body": dict(body), "signature": str(signature)}:
-                members = {key: canonical(key) + b":" + canonical(body[key]) for key in sorted(body)}
-            case _:
-                return None
-    except ValueError:
-        return None
-    text = b"{%b}" % b",".join(members.values())
-    if data != b'{"body":%b,"signature":%b}' % (text, canonical(signature)):
-        return None
-    fields = b"{%b}" % b",".join(member for key, member in members.items() if key not in LABELS)
-    return Envelope(_labels(body), fields, sha256(text), signature, data)
-
-
-def _labels(body: dict[str, Any]) -> dict[str, Any]:
-    return {key: body.get(key) for key in LABELS}
-
-
-def _fields(body: dict[str, Any]) -> bytes:
-    return json.dumps({key: value for key, value in body.items() if key not in LABELS}).encode()
 
 
 def _message(digest: str) -> bytes:
@@ -190,16 +140,14 @@ def is_signed(digest: str, signature: str, hotkey: str) -> bool:
         return False
 
 
-def _require_within_limits(data: bytes, kind: type[Document]) -> None:
+def _parse(data: bytes, kind: type[Document]) -> dict[str, Any]:
+    """A document is a JSON object in UTF-8, without a byte order mark."""
     if len(data) > kind.MAX_BYTES:
         raise FormatError(f"a {kind.KIND} has at most {kind.MAX_BYTES} bytes")
     if fault := json_limits.excess(data, kind.MAX_VALUES, kind.MAX_CONTAINERS):
         raise FormatError(f"the {kind.KIND} is not valid JSON within our limits: {fault}")
-
-
-def _parse(data: bytes, kind: type[Document]) -> dict[str, Any]:
     try:
-        value = json.loads(data, object_pairs_hook=_without_repeats)
+        value = json.loads(data.decode(), object_pairs_hook=_without_repeats)
         canonical(value)  # refuses NaN and infinity, however they were spelled
     except ValueError as error:
         raise FormatError(f"the {kind.KIND} is not valid JSON: {error}") from error
@@ -209,7 +157,7 @@ def _parse(data: bytes, kind: type[Document]) -> dict[str, Any]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Parsers differ on a repeated key, so one signed file could tell two stories."""
+    """Parsers differ on a repeated key, so two readers could see different values under one signature."""
     if len(value := dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")
     return value

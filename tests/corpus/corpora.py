@@ -10,7 +10,7 @@ import numpy as np
 from neurons.corpus.inputs import Inputs
 from neurons.corpus.notes import Remark
 from neurons.corpus.prepared import Prepared
-from neurons.corpus.reader import Cursor, Reader
+from neurons.corpus.reader import CorpusReader, Cursor
 from neurons.corpus.shards import HASH_BYTES, HEADER
 
 _letters = random.Random(0)
@@ -28,11 +28,11 @@ def lines(texts, **options):
     return "".join(json.dumps({"id": i, "text": text}, **options) + "\n" for i, text in enumerate(texts))
 
 
-def read(path, field="text"):
+def read(path, encoding=None):
     """The documents in a file or folder, and the count of each kind of remark."""
-    inputs = Inputs.find([path], path.parent / "unused")
+    inputs = Inputs.find([path])
     documents, remarks = [], Counter(remark.note for remark in inputs.skipped)
-    for _, event in Reader(inputs.files, field, path.parent).events(Cursor(0, 0)):
+    for _, event in CorpusReader(encoding=encoding).events(inputs.files, Cursor(0, 0)):
         if isinstance(event, Remark):
             remarks[event.note] += event.times
         elif event.context:

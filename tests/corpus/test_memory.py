@@ -1,14 +1,14 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import zstandard
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from neurons.corpus.compression import zstd
 from tests.corpus.corpora import lines
 
 WRITERS = {
-    "one-line.jsonl": lambda path, texts: path.write_text(lines(["".join(texts)])),
-    "one-document.txt.zst": lambda path, texts: path.write_bytes(zstandard.compress("".join(texts).encode())),
+    "lines.jsonl": lambda path, texts: path.write_text(lines(texts)),
+    "one-document.txt.zst": lambda path, texts: path.write_bytes(zstd.compress("".join(texts).encode())),
     "one-group.parquet": lambda path, texts: pq.write_table(
         pa.table({"text": texts}), path, compression="none", use_dictionary=False, write_batch_size=64
     ),

@@ -13,7 +13,7 @@ from neurons.corpus import tokenizer
 from neurons.corpus.inputs import Inputs
 from neurons.corpus.prepare import Options, prepare
 from neurons.corpus.prepared import Prepared
-from neurons.corpus.reader import Reader
+from neurons.corpus.reader import CorpusReader
 from neurons.corpus.survey import survey
 from tests.corpus.corpora import contents, lines, prose, rows
 
@@ -65,8 +65,8 @@ def test_ids_beyond_two_bytes_and_gaps_between_ids(tmp_path):
 
 def test_the_sample_is_bounded_and_spread(tmp_path):
     (tmp_path / "a.jsonl").write_text(lines(f"{i:0100}" for i in range(5000)))
-    reader = Reader(Inputs.find([tmp_path / "a.jsonl"], tmp_path / "out").files, "text", tmp_path)
-    sample = survey(reader, 20_000, None, lambda *_: None).sample
+    (file,) = Inputs.find([tmp_path / "a.jsonl"]).files
+    sample = survey(CorpusReader().read(file), 20_000, None, lambda *_: None).sample
     assert 10_000 < sum(map(len, sample)) <= 20_000
     assert {int(text) // 500 for text in sample} == set(range(10))
 
@@ -123,8 +123,16 @@ def test_a_folder_that_is_not_ours_is_left_alone(tmp_path, corpus, small, out, m
 
 
 @pytest.mark.parametrize(
-    "options", [{"vocabulary": 300, "tokenizer": "a"}, {"end_of_text": "a"}, {"max_tokens": 128 * 2048}]
+    "options",
+    [
+        {"vocabulary": 300, "tokenizer": "a"},
+        {"end_of_text": "a"},
+        {"max_tokens": 128 * 2048},
+        {"encoding": "klingon"},
+        {"encoding": "hex"},
+        {"encoding": ""},
+    ],
 )
-def test_options_that_conflict_are_refused(options):
+def test_options_that_cannot_work_are_refused(options):
     with pytest.raises(UserError, match="--" + next(iter(options)).replace("_", "-")):
         Options(**options)

@@ -9,7 +9,7 @@ from neurons.corpus import writer
 from neurons.corpus.encoder import Encoder
 from neurons.corpus.folder import read_progress
 from neurons.corpus.prepare import Options, prepare
-from tests.corpus.corpora import contents
+from tests.corpus.corpora import contents, lines
 
 AFTER_TWO_SHARDS = 30  # changes to the folder
 
@@ -49,6 +49,19 @@ def test_a_run_stopped_anywhere_ends_the_same(
     assert {0, 1, 2} <= resumed_after
 
 
+@pytest.mark.parametrize("encoding", [None, "cp1252"])
+def test_a_run_stopped_within_a_file_of_another_encoding_ends_the_same(
+    tmp_path, texts, small, child, encoding
+):
+    source = tmp_path / "a.jsonl"
+    source.write_text(lines(texts, ensure_ascii=False), "cp1252")
+    options = small | {"encoding": encoding}
+    assert prepare([source], tmp_path / "calm", Options(**options)).notes["windows_1252"].count == 1
+    child(inputs=[source], out=tmp_path / "out", options=options, stop_at=AFTER_TWO_SHARDS)
+    assert prepare([source], tmp_path / "out", Options(**options)).earlier_shards
+    assert contents(tmp_path / "out") == contents(tmp_path / "calm")
+
+
 def test_finished_work_is_not_tokenized_again(stopped, corpus, small, texts, monkeypatch):
     seen, encode, done = [], Encoder.encode, read_progress(stopped).characters
     monkeypatch.setattr(Encoder, "encode", lambda self, pieces: seen.extend(pieces) or encode(self, pieces))
@@ -70,6 +83,7 @@ def test_a_finished_folder_is_not_touched_even_if_the_corpus_was_copied(tmp_path
     [
         ({"held_out": 9}, "--held-out 8"),
         ({"max_tokens": 9999}, "no --max-tokens"),
+        ({"encoding": "cp1251"}, "no --encoding"),
         ({"tokenizer": None}, "another --tokenizer"),
     ],
 )

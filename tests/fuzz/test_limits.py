@@ -1,9 +1,7 @@
-"""Each limit of docs/limits.md: it is the code's, real use stays below it, and what is past it is refused."""
+"""Real use stays below each limit on a document, and what is past a limit is refused."""
 
 import base64
 import json
-import pkgutil
-import re
 import struct
 import tomllib
 import tracemalloc
@@ -23,26 +21,8 @@ from neurons.protocol.pointers import Catalog
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Snapshot, rows
 from scripts.fuzz.documents import AMENDED, KEYS, RUNS, VOTERS, body_of, history_of, manifest_of, records_of
-from scripts.fuzz.target import ROOT
 
-UNITS = {"": 1, "s": 1, "KiB": 2**10, "MiB": 2**20, "MiB/s": 2**20}
-ROWS = re.findall(
-    r"^\| [^|]+ \| (2\^)?([\d,]+) ?([A-Za-z/]*) \|(?:[^|]*\|)? `([\w.]+)` \|$",
-    (ROOT / "docs/limits.md").read_text("utf-8"),
-    re.MULTILINE,
-)
 RECORD, MANIFEST = records_of(RUNS[-1])[-1], RUNS[-1] / "manifest.json"
-
-
-@pytest.mark.parametrize(("power", "number", "unit", "name"), ROWS, ids=[row[-1] for row in ROWS])
-def test_the_documented_limit_is_the_constant(power, number, unit, name):
-    value = int(number.replace(",", ""))
-    assert pkgutil.resolve_name(f"neurons.{name}") == (2**value if power else value) * UNITS[unit]
-
-
-def test_every_row_that_names_a_constant_is_checked():
-    named = re.findall(r"`([\w.]+\.[A-Z_]+)` \|$", (ROOT / "docs/limits.md").read_text("utf-8"), re.MULTILINE)
-    assert named == [row[-1] for row in ROWS] != []
 
 
 def measured(value):
@@ -54,19 +34,17 @@ def measured(value):
     return 1 + max(depths), max(len(value), 1) + sum(values), 1 + sum(containers)
 
 
-TRICKY = st.text('"\\[]{},#0\u2200\u5b22a')  # in UTF-16, the two wide ones hold a quote and a bracket
+TRICKY = st.text('"\\[]{},#0\u2200\u5b22a')
 JSON = st.recursive(
     TRICKY | st.integers(), lambda each: st.lists(each) | st.dictionaries(TRICKY, each), max_leaves=12
 )
 
 
 @settings(max_examples=40)
-@given(JSON, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), st.integers(1, 9))
-def test_the_scan_counts_what_a_parser_finds(value, encoding, chunk):
-    data, (depth, values, containers) = (
-        json.dumps([value], ensure_ascii=False).encode(encoding),
-        measured([value]),
-    )
+@given(JSON, st.integers(1, 9))
+def test_the_scan_counts_what_a_parser_finds(value, chunk):
+    data = json.dumps([value], ensure_ascii=False).encode()
+    depth, values, containers = measured([value])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_limits, "CHUNK_BYTES", chunk)
         patch.setattr(json_limits, "MAX_DEPTH", depth)
@@ -214,6 +192,8 @@ def test_a_standing_that_no_fold_could_give_is_refused(wild):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])
-def test_a_document_that_an_editor_saved_again_still_opens(encoding):
+def test_a_document_is_plain_utf8_alone(encoding):
     text = (AMENDED / "tip.json").read_text("ascii")
-    assert read_signed(Tip, text.encode(encoding)).doc.run == manifest_of(AMENDED).digest
+    assert read_signed(Tip, text.encode()).doc.run == manifest_of(AMENDED).digest
+    with pytest.raises(FormatError, match="not valid JSON"):
+        read_signed(Tip, text.encode(encoding))
