@@ -54,7 +54,7 @@ class Options:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except (LookupError, ValueError):
             raise UserError(
-                f"--encoding {self.encoding!r} is not a text encoding; give one such as utf-8, cp1251 or shift_jis"
+                f"--encoding {self.encoding!r} is not a text encoding; give one such as utf-8 or cp1251"
             ) from None
         least = (self.held_out + 1) * self.sequence_length
         if self.max_tokens is not None and self.max_tokens < least:

@@ -20,7 +20,7 @@ Event = Piece | Remark
 
 
 class Cursor(NamedTuple):
-    """How many files are finished, and how many events of the next, apart from one that names its encoding."""
+    """How many files are finished, and how many events of the next. A remark on encoding is not counted."""
 
     files: int
     events: int

@@ -53,10 +53,11 @@ def _read(name: str, files: Sequence[InputFile], limit_chars: int) -> Corpus:
     documents: list[list[str]] = []
     skipped, remarks = [], []
     room = limit_chars
-    for file, event in ((file, event) for file in files for event in reader.read(file)):
+    events = ((file.path, event) for file in files for event in reader.read(file))
+    for path, event in events:
         if isinstance(event, Remark):
             if event.note == Note.NOT_TEXT:
-                skipped.append(file.path)
+                skipped.append(path)
             elif event.names_encoding or event.note == Note.UNREADABLE:
                 remarks.append(event)
             continue

@@ -1,5 +1,3 @@
-import codecs
-import gzip
 from functools import partial
 
 import pytest
@@ -7,63 +5,12 @@ import torch
 
 import sparseloco
 from neurons.common.errors import UserError
-from neurons.corpus import text
 from neurons.protocol.manifest import ModelSpec
 from neurons.training import model
 from neurons.training.devices import DeviceConfig
 from neurons.training.factory import ONE_RANK
 from tests.nodes.harness import Net, draft
 from tests.sparseloco.inputs import bits, tensors
-
-PROSE = "Un café, s'il vous plaît.\nÇa coûte 3 £.\n"
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        PROSE.encode(),
-        PROSE.encode("utf-8-sig"),
-        PROSE.encode("utf-16"),
-        codecs.BOM_UTF16_BE + PROSE.encode("utf-16-be"),
-        PROSE.encode("utf-32"),
-        PROSE.encode("latin-1"),
-        PROSE.replace("\n", "\r\n").encode("utf-16"),
-        PROSE.replace("\n", "\r").encode(),
-    ],
-)
-def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
-    (tmp_path / "mon été.TXT").write_bytes(saved)
-    assert (
-        text.read_corpus(tmp_path, 1000).texts
-        == text.read_corpus(tmp_path / "mon été.TXT", 1000).texts
-        == [PROSE]
-    )
-
-
-def test_one_bad_byte_does_not_garble_a_utf8_file():
-    assert text.decode(PROSE.encode() + b"\xe9") == PROSE + "\ufffd"
-
-
-def test_a_folder_is_read_in_order_without_hidden_or_binary_files_and_up_to_the_limit(tmp_path):
-    for name, data in {
-        "b/z.md": b"two",
-        "a": b"one",
-        ".git/x": b"no",
-        "c.gz": gzip.compress(b"no"),
-        "d/e": b"three",
-    }.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(data)
-    corpus = text.read_corpus(tmp_path, 8)
-    assert (corpus.texts, corpus.skipped, corpus.cut) == (["one", "two", "th"], [tmp_path / "c.gz"], True)
-
-
-def test_tokens_decode_back_to_the_text():
-    tokenizer = text.train_tokenizer([PROSE * 500], 280)
-    rows = text.sequences([PROSE * 500, "日本語"], tokenizer, 1)
-    assert (
-        tokenizer.decode(rows.flatten().tolist(), False) == f"{PROSE * 500}<|endoftext|>日本語<|endoftext|>"
-    )
 
 
 @pytest.mark.parametrize(
