@@ -21,7 +21,7 @@ def open_text(
 
     Every line ending becomes a newline, and bytes that cannot be decoded become U+FFFD.
     """
-    buffered = io.BufferedReader(stream, SAMPLE_BYTES)
+    buffered: io.BufferedReader = io.BufferedReader(stream, SAMPLE_BYTES)
     detected = _detect(buffered.peek())
     if detected is None:
         raise NotText
