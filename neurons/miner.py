@@ -242,6 +242,9 @@ class Miner(Node):
             with log_outage("read our last verdict"):
                 verdicts.log_verdict(self.tracker, self.hotkey, last)
 
+    def poll(self) -> None:
+        """A miner's background work only reads data ahead, and training collects that."""
+
     def maintain(self) -> None:
         if self.adapts_slices and self.sequence_s:
             self._fit_slices(self.sequence_s)

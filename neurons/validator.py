@@ -292,9 +292,12 @@ class Validator(Node):
         with log_outage("announce our bucket"):
             yield from self._post(Kind.HELLO, window, NO_DIGEST, expires=self.window.reveal)
 
-    def maintain(self) -> None:
+    def poll(self) -> None:
         with log_outage("publish a checkpoint"):
             self.checkpoints.poll()
+
+    def maintain(self) -> None:
+        self.poll()
         with log_outage("collect the voters' signatures"):
             self.certifier.collect()
         with log_outage("check what we have published"):

@@ -26,7 +26,7 @@ from neurons.training.master_params import MasterParams
 
 
 class Node(ABC):
-    """A driver calls the four abstract methods. Nothing here calls them."""
+    """A driver calls the abstract methods. Nothing here calls them."""
 
     def __init__(
         self,
@@ -62,6 +62,10 @@ class Node(ABC):
     @abstractmethod
     def loop(self) -> BlockWaits:
         """Take part in every window."""
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Act on background work that has ended. It is called every few blocks, while the node waits."""
 
     @abstractmethod
     def maintain(self) -> None:

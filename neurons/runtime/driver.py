@@ -105,11 +105,13 @@ class Driver:
                 continue
             if final >= block:
                 return True
-            if block - final >= MAINTENANCE_BLOCKS and self._maintenance_is_due(node, final):
-                self._maintain(node, final)
-                if self._next and final < node.run.manifests.window(0).open:
-                    return False
-                continue
+            if block - final >= MAINTENANCE_BLOCKS:
+                if self._maintenance_is_due(node, final):
+                    self._maintain(node, final)
+                    if self._next and final < node.run.manifests.window(0).open:
+                        return False
+                    continue
+                node.poll()
             # Finality can jump a few blocks, so we never sleep the whole way.
             pause = max((block - final - 1) / 2, 1 / POLLS_A_BLOCK)
             if final == last_final:

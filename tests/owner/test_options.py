@@ -13,7 +13,10 @@ from neurons.corpus.prepare import Options, prepare
 from neurons.owner import config, plan, sizing
 from neurons.owner.amend import Request, amended
 from neurons.owner.publish import Publisher
-from neurons.sandbox.subnet import OWNER
+from neurons.protocol.amendments import ManifestHistory
+from neurons.protocol.documents import sign
+from neurons.protocol.lr_schedule import window_rates
+from neurons.sandbox.subnet import OWNER, throwaway_key
 from neurons.training import model
 from neurons.training.dataset import Dataset
 from neurons.training.trainer import Trainer
@@ -163,11 +166,16 @@ def test_an_honest_miner_stays_under_it_when_the_data_lacks_most_tokens(folder):
     params, trainer = model.seeded(spec, 0), Trainer(model.build(spec), manifest, 8)
     text = torch.randint(4, (40, 2, 4, 16), generator=torch.Generator().manual_seed(0))
     for applied, batches in enumerate(text):
-        trainer.train(params, applied, batches)
-        update = sparseloco.Payload(trainer.compress(params), trainer.compressor.layout)
+        trainer.inner_steps(params, batches, window_rates(manifest, applied))
+        payload = trainer.compress(trainer.pseudo_gradient(params), manifest.outer.k)
+        update = sparseloco.Payload(payload, trainer.compressor.layout)
         sparseloco.apply(params, [update])
-    unsuited = manifest.model_copy(update={"policy": LATEST["hardened"]})
-    assert unsuited.norm_bounds(40, update.count)[1] < update.norm < manifest.norm_bounds(40, update.count)[1]
+
+    def most_norm(policy):
+        signed = sign(manifest.model_copy(update={"policy": policy}), throwaway_key(0, OWNER))
+        return ManifestHistory(signed, None).scale_limits(0, 40, update.count).most_norm
+
+    assert most_norm(LATEST["hardened"]) < update.norm < most_norm(run.policy)
 
 
 def test_a_dry_run_says_how_the_run_will_train(folder, monkeypatch, capsys):

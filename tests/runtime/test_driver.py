@@ -165,7 +165,7 @@ def test_a_validator_works_on_while_a_checkpoint_is_uploaded(stage, uploading):
     assert stage.nodes[OWNER].global_model.head.applied == 3 and listed_steps(stage) == [0]
     uploading.may_end.set()
     stage.waits_for_background = True
-    stage.until(stage.run.manifests.window(3).close - 1)
+    stage.until(stage.run.manifests.window(2).close + 1)
     assert listed_steps(stage) == [2, 0]
 
 

@@ -168,10 +168,12 @@ def test_the_installed_btcli_parses_every_command_that_we_give():
         typer.main.get_command(btcli),
         NodeContext(Settings(network="test", netuid=1, wallet_path=Path("w"))),
     )
-    sources = "".join(path.read_text("utf-8") for path in ROOT.glob("neurons/runtime/*.py"))
-    calls = re.findall(r"btcli\('([^']+)'(, chain=False)?\)", sources)
-    hints = [shlex.split(context.btcli(words, chain=not local))[1:] for words, local in calls]
-    assert len(hints) >= 4 and len(documented("btcli")) >= 10
+    hints = []
+    for name, on_chain in ("checks.py", True), ("hotkey_file.py", False):
+        source = (ROOT / "neurons/runtime" / name).read_text("utf-8")
+        for words in re.findall(r"""btcli\(['"]([^'"]+)['"]\)""", source):
+            hints.append(shlex.split(context.btcli(words, on_chain))[1:])
+    assert len(hints) >= 5 and len(documented("btcli")) >= 10
     for words in *documented("btcli"), *hints:
         parse(command, words)
     with pytest.raises(Exception, match="No such option"):

@@ -165,6 +165,7 @@ def test_nodes_go_back_to_the_checkpoint_that_the_owner_names(subnet, gauntlet, 
         nodes = Nodes(subnet, tmp_path, stack)
         ((_, model),) = nodes.reach(2)
         first_end = nodes.reach(3)
+        nodes.until(nodes.chain.head)  # The last checkpoint is listed once its upload has ended.
         one_message(gauntlet("run", "amend", subnet("owner"), "--back-to", 1), 2, "choose from 0, 2, 3")
         change, said = amend(gauntlet, subnet, "--back-to", 2)
         assert change["back_to"]["model"] == model and f"back to step 2, model {model[:8]}" in said
