@@ -93,7 +93,7 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
     from neurons.protocol import summary
     from neurons.training.memory_estimate import size
 
-    wanted, phases, footprint = plan.config, plan.phases, plan.footprint
+    wanted, phases, estimate = plan.config, plan.phases, plan.estimate
     tokens = plan.data.sequences * plan.data.sequence_length
     window_s = phases.window_blocks * block_time_s
     final_tokens = plan.data.final.sequences * plan.data.sequence_length if plan.data.final else 0
@@ -103,21 +103,21 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
         console,
         f"Run     {wanted.name}, policy {wanted.policy.name} v{wanted.policy.version}, "
         f"burn {wanted.burn:.0%}",
-        f"Model   {plan.model.architecture} of {footprint.parameters:,} parameters, from {plan.start}",
+        f"Model   {plan.model.architecture} of {estimate.parameters:,} parameters, from {plan.start}",
         f"Data    {tokens:,} tokens{final}, for {plan.data.uids} uids with max_slices={plan.data.max_slices}",
         f"Inner   {summary.training(*training)}",
-        f"Update  H={wanted.inner.steps}, k={wanted.outer.k}: up to {size(footprint.payload_bytes)}",
+        f"Update  H={wanted.inner.steps}, k={wanted.outer.k}: up to {size(estimate.payload_bytes)}",
         f"Window  {phases.window_blocks} blocks (train {phases.train_blocks}, upload {phases.upload_blocks}, "
         f"propose {phases.propose_blocks}, vote {phases.vote_blocks}), {terminal.duration(window_s)}",
         f"Length  {wanted.outer.steps:,} steps, at least {terminal.duration(wanted.outer.steps * window_s)}",
     )
     return {
         "name": wanted.name,
-        "parameters": footprint.parameters,
+        "parameters": estimate.parameters,
         "tokens": tokens,
         "final_tokens": final_tokens,
         "training": summary.options(*training),
-        "payload_bytes": footprint.payload_bytes,
+        "payload_bytes": estimate.payload_bytes,
         "phases": phases.model_dump(),
     }
 
@@ -128,7 +128,7 @@ def _project(console: Console, plan: "Plan") -> dict[str, object]:
 
     phases = plan.phases
     every = plan.config.agreement.checkpoint_steps
-    cost = Projection.of(plan.config, plan.footprint, phases, plan.data.sequence_length, plan.data.uids)
+    cost = Projection.of(plan.config, plan.estimate, phases, plan.data.sequence_length, plan.data.uids)
     lines = [
         f"\nProjected for a link of {cost.link_mbps:,g} Mbps, from the shapes alone:",
         f"Computing  at most {cost.computing_share:.0%} of the time: a miner trains in "

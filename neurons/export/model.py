@@ -11,22 +11,19 @@ import torch
 from loguru import logger
 from torch import Tensor, nn
 
-from neurons.common.errors import FormatError, Outage, UserError
+from neurons.common.errors import Outage, UserError
 from neurons.export.step_index import StepEntry, StepIndex
 from neurons.protocol.discovery import posts
-from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import ModelSpec
 from neurons.records.choice import RecordQuery, choose
 from neurons.replay.recompute import buckets
 from neurons.replay.recompute.offline import OfflineHistory, OfflineModel
 from neurons.runtime.settings import Settings
-from neurons.storage.fetch import NotFound, fetch
+from neurons.storage.fetch import NotFound
 from neurons.training import model
 from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
 from neurons.training.memory_estimate import default_micro_batch, size
-
-TOKENIZER_BYTES = 256 * 2**20
 
 
 class StepUnavailable(UserError):
@@ -56,7 +53,9 @@ class TrainedModel:
         self.manifest = self.records.manifest.doc
         self.history = self._locate(location)
         self.paths = self.history.run.paths
-        self.tokenizer_json = self._read_tokenizer()  # It comes first, since building a model takes minutes.
+        # The tokenizer comes first, since building a model takes minutes.
+        holders = self._holders(self.paths.tokenizer, "tokenizer")
+        self.tokenizer_json = self.history.run.read_tokenizer(self.history.store, holders)
         self.network: Any = _build(self.manifest.model, self.device_config.device)
         self.model = OfflineModel(model.parameters(self.network), self.history)
         self.step_index = StepIndex(self.records, self.history)
@@ -167,16 +166,6 @@ class TrainedModel:
             return history
         on_chain = _addresses_on_chain(settings, self.records.verifier.validator)
         return buckets.locate(self.records, location.data_from, local, on_chain)
-
-    def _read_tokenizer(self) -> bytes:
-        def parse(data: bytes) -> bytes:
-            if sha256(data) != self.manifest.data.tokenizer:
-                raise FormatError("the tokenizer is not the one that the manifest names")
-            return data
-
-        key = self.paths.tokenizer
-        places = [(address, key) for address in self._holders(key, "tokenizer")]
-        return fetch(self.history.store, places, parse, limit=TOKENIZER_BYTES, timeout_s=0)
 
     def _holders(self, key: str, what: str) -> list[str]:
         if not (found := list(self.history.holders(key))):

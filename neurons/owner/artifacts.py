@@ -1,15 +1,19 @@
-"""The files that make up a run, and how they are written to the owner's bucket."""
+"""The files that make up a run, and how they are written and read back."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 from neurons.checkpoint import checkpoint_files
+from neurons.owner.backups import Place
 from neurons.protocol.amendments import Amendments
 from neurons.protocol.documents import Signed, Signer, sign
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.run import Run
 from neurons.storage import Store
+from neurons.storage.fetch import NotFound
+from neurons.training import model
 from neurons.training.master_params import MasterParams
 from neurons.training.model import Params
 
@@ -44,6 +48,15 @@ def write_shards(store: Store, run: Run, shards: Mapping[str, bytes], digests: I
 
 def write_first_model(store: Store, run: Run, params: Params) -> None:
     checkpoint_files.save(store, run.paths, MasterParams(params))
+
+
+def read_model(run: Run, digest: str, places: Iterable[Place]) -> Params | None:
+    """The run's checkpoint with this hash, from the first place that has it whole."""
+    like = model.parameters(model.build(run.manifest.model, "meta"))
+    for store, address in places:
+        with suppress(NotFound):
+            return checkpoint_files.read(checkpoint_files.Source(store, address), run.paths, digest, like)
+    return None
 
 
 def no_amendments(run: Run, owner: Signer) -> Signed[Amendments]:

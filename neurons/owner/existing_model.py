@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,28 +11,25 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from neurons.checkpoint import checkpoint_files
 from neurons.common.errors import FormatError, Outage, UserError
 from neurons.consensus.history import HistoryReader
 from neurons.corpus import tokenizer as tokenizers
+from neurons.owner import artifacts
 from neurons.owner.config import ModelTable
-from neurons.owner.inventory import TOKENIZER_BYTES
 from neurons.protocol import paths
 from neurons.protocol.amendments import Checkpoint
 from neurons.protocol.commitments import Kind
 from neurons.protocol.discovery import RunFinder, posts
-from neurons.protocol.documents import read_signed, sha256
+from neurons.protocol.documents import read_signed
 from neurons.protocol.manifest import Manifest, ModelSpec, StakeAgreement
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.run import Run
 from neurons.records.published import PublishedRecords
 from neurons.storage import Store
-from neurons.storage.fetch import NotFound, fetch
 from neurons.storage.folder import SCHEME, FolderStore
 from neurons.training import model
 from neurons.training.model import Params
 
-TOKENIZER_TIMEOUT_S = 300.0
 NOT_PINNED = ("architectures", "dtype", "model_type", "auto_map")  # These describe the files, not the model.
 
 
@@ -171,20 +167,12 @@ def _checkpoint(
             "give a whole hash as model.checkpoint"
         )
 
-    def parse(data: bytes) -> Tokenizer:
-        if sha256(data) != run.manifest.data.tokenizer:
-            raise FormatError("the tokenizer is not the one that the manifest names")
-        return Tokenizer.from_str(data.decode())
-
     def load() -> Params:
-        like = model.parameters(model.build(run.manifest.model, "meta"))
-        for address in addresses:
-            with suppress(NotFound):
-                return checkpoint_files.read(checkpoint_files.Source(store, address), run.paths, wanted, like)
+        if params := artifacts.read_model(run, wanted, [(store, address) for address in addresses]):
+            return params
         raise Outage(f"no bucket has a whole checkpoint {wanted[:8]} of run {run.paths.run}")
 
-    place = run.address, run.paths.tokenizer
-    tokenizer = fetch(store, [place], parse, limit=TOKENIZER_BYTES, timeout_s=TOKENIZER_TIMEOUT_S)
+    tokenizer = Tokenizer.from_str(run.read_tokenizer(store, [run.address]).decode())
     step = f", at step {listed.applied}" if listed else ""
     return ExistingModel(
         f"checkpoint {wanted[:8]} of run {run.paths.run}{step}", run.manifest.model, tokenizer, load

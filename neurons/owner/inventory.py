@@ -11,14 +11,13 @@ from neurons.common.errors import FormatError
 from neurons.corpus.shards import HASH_BYTES, HEADER
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import DataSpec, ShardSpec
-from neurons.protocol.run import Run
+from neurons.protocol.run import TOKENIZER_BYTES, Run
 from neurons.storage import Store
 
 Item = TypeVar("Item")
 
 SAMPLE = 128  # Without a listing, at most this many shards are tried, and as many parts of the checkpoint.
 TOKEN_BYTES = (2, 4)
-TOKENIZER_BYTES = 256 * 2**20
 TIMEOUT_S = 60.0
 
 

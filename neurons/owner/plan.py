@@ -40,7 +40,7 @@ class Plan:
     data: DataSpec
     tokenizer: bytes
     shards: Mapping[str, bytes]
-    footprint: MemoryEstimate
+    estimate: MemoryEstimate
     phases: Phases
     agreement: AgreementSpec
 
@@ -90,8 +90,8 @@ def plan(
     )
     spec = source.spec if source else _new_model(config, index)
     _require_fit(spec, index)
-    footprint = MemoryEstimate.of(spec, config.outer.k, config.outer.gathered, config.inner.optimizer)
-    phases = sizing.phases(config.timing, footprint, limits)
+    estimate = MemoryEstimate.of(spec, config.outer.k, config.outer.gathered, config.inner.optimizer)
+    phases = sizing.phases(config.timing, estimate, limits)
     sizing.check_data(data, config.inner, config.policy.sample, limits)
     if len(data.model_dump_json()) > MAX_DATA_SPEC_BYTES:
         count = len(data.shards) + (len(final.shards) if final else 0)
@@ -106,7 +106,7 @@ def plan(
         data=data,
         tokenizer=prepared.tokenizer,
         shards=files,
-        footprint=footprint,
+        estimate=estimate,
         phases=phases,
         agreement=agreement,
     )

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from neurons import protocol
 from neurons.chain import posting
-from neurons.checkpoint import checkpoint_files
 from neurons.common.errors import FormatError, UserError
 from neurons.owner import artifacts, inventory
 from neurons.owner.backups import Backups
@@ -26,8 +25,6 @@ from neurons.protocol.pointers import Pointer
 from neurons.protocol.run import Run
 from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.storage import Store
-from neurons.storage.fetch import NotFound
-from neurons.training import model
 from neurons.training.model import Params
 
 HELLO_BLOCKS = 16  # The owner's commitment may take this long to get into a block.
@@ -210,12 +207,7 @@ def _first_model(run: Run, intent: Intent) -> Params | None:
     """Make the run's first model again, or else look for a copy of it."""
     if intent.makes_first_model_of(run):
         return intent.params
-    like = model.parameters(model.build(run.manifest.model, "meta"))
-    for store, address in intent.backups.places:
-        with suppress(NotFound):
-            source = checkpoint_files.Source(store, address)
-            return checkpoint_files.read(source, run.paths, run.manifest.first_model, like)
-    return None
+    return artifacts.read_model(run, run.manifest.first_model, intent.backups.places)
 
 
 def _is_cut_from_longer(held: bytes | None, amendments: Signed[Amendments]) -> bool:

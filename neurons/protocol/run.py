@@ -1,5 +1,6 @@
 """A run: its signed manifest, and the owner's bucket that holds its data and first model."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.certificates import Final
 from neurons.protocol.commitments import Commitment, Commitments, Kind
-from neurons.protocol.documents import Signed, read_signed
+from neurons.protocol.documents import Signed, read_signed, sha256
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.windows import Window
@@ -18,6 +19,8 @@ from neurons.storage.fetch import fetch
 
 MANIFEST_TIMEOUT_S = 60.0
 AMENDMENTS_TIMEOUT_S = 15.0
+TOKENIZER_TIMEOUT_S = 300.0
+TOKENIZER_BYTES = 256 * 2**20  # at most
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,17 @@ class Run:
     @property
     def paths(self) -> RunPaths:
         return RunPaths.of(self.signed)
+
+    def read_tokenizer(self, store: Store, addresses: Iterable[str]) -> bytes:
+        """The tokenizer's file, from the first of these buckets that has it whole. Raises NotFound."""
+
+        def parse(data: bytes) -> bytes:
+            if sha256(data) != self.manifest.data.tokenizer:
+                raise FormatError("the tokenizer is not the one that the manifest names")
+            return data
+
+        places = [(address, self.paths.tokenizer) for address in addresses]
+        return fetch(store, places, parse, limit=TOKENIZER_BYTES, timeout_s=TOKENIZER_TIMEOUT_S)
 
     def assignment(self, chain: Chain, window: Window, applied: int) -> Assignment:
         """`applied` is that of the head from which the window is trained."""

@@ -101,7 +101,7 @@ def test_a_run_that_could_not_work_is_refused(overrides, message):
 def test_the_shortest_window_is_the_one_that_the_budget_allows():
     def phases(train_blocks):
         timing = config.TimingTable(train_blocks=train_blocks)
-        return sizing.phases(timing, planned().footprint, sizing.ChainLimits())
+        return sizing.phases(timing, planned().estimate, sizing.ChainLimits())
 
     assert phases(15).window_blocks == 33
     with pytest.raises(UserError, match=r"32 blocks is too short for the chain's budget.*lengthen it to 33"):

@@ -25,7 +25,7 @@ from tests.corpus.corpora import prose
 from tests.nodes.harness import TINY, draft
 from tests.owner.world import World
 
-ROOM = sizing.ChainLimits(tempo_blocks=60)
+LIMITS = sizing.ChainLimits(tempo_blocks=60)
 RUN = """
 preset = "tiny"
 [data]
@@ -64,7 +64,7 @@ def written(folder, text):
 
 
 def planned(folder, text):
-    return plan.plan(config.load(written(folder, text)), ROOM)
+    return plan.plan(config.load(written(folder, text)), LIMITS)
 
 
 def published(folder, tmp_path, text):
@@ -117,7 +117,7 @@ def test_an_amendment_keeps_the_options_and_must_fit_the_final_data(folder, tmp_
     world, run = published(folder, tmp_path, ALL)
 
     def amend(**request):
-        return amended(run, Request(**request), world.key(OWNER), world.chain.head, ROOM).manifest
+        return amended(run, Request(**request), world.key(OWNER), world.chain.head, LIMITS).manifest
 
     after = amend(terms={"inner_steps": 3})
     assert (after.inner, after.data) == (

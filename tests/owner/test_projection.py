@@ -29,26 +29,24 @@ def test_a_window_fits_just_when_run_create_takes_it():
     plan = toy()
     for train_blocks, fits in (222, True), (223, False):
         phases = plan.phases.model_copy(update={"train_blocks": train_blocks})
-        assert Projection.of(plan.config, plan.footprint, phases, 24, 10).fits == fits
-    longest = sizing.phases(config.TimingTable(train_blocks=222), plan.footprint, sizing.ChainLimits())
-    cost = Projection.of(plan.config, plan.footprint, longest, 24, 10)
+        assert Projection.of(plan.config, plan.estimate, phases, 24, 10).fits == fits
+    longest = sizing.phases(config.TimingTable(train_blocks=222), plan.estimate, sizing.ChainLimits())
+    cost = Projection.of(plan.config, plan.estimate, longest, 24, 10)
     assert cost.computing_share == pytest.approx(cost.best_computing_share) == 216 / 240
     assert of_preset("70b", 0.001).best_computing_share == 0
 
 
 def test_a_small_subnet_sends_no_more_updates_than_it_has_miners():
     plan = toy()
-    cost = Projection.of(plan.config, plan.footprint, plan.phases, 24, 3)
+    cost = Projection.of(plan.config, plan.estimate, plan.phases, 24, 3)
     assert (
-        cost.validator.up_bytes
-        == 3 * cost.miner.up_bytes
-        == 3 * (plan.footprint.payload_bytes + PREFIX_BYTES)
+        cost.validator.up_bytes == 3 * cost.miner.up_bytes == 3 * (plan.estimate.payload_bytes + PREFIX_BYTES)
     )
 
 
 def test_layers_too_large_for_any_device_are_said_to_be():
     plan = toy()
-    huge = replace(plan.footprint, parameters=10**12, unsharded_bytes=projection.DEVICE_BYTES)
+    huge = replace(plan.estimate, parameters=10**12, unsharded_bytes=projection.DEVICE_BYTES)
     miner = Projection.of(plan.config, huge, plan.phases, 24, 10).miner
     assert (miner.devices, miner.hardware()) == (None, "no number of 80 GB devices")
 

@@ -49,8 +49,8 @@ def lose(file):
 
 def amend(world, run, burn):
     """As from a machine with another --state-dir."""
-    room = sizing.ChainLimits(tempo_blocks=LIMITS.tempo_blocks)
-    run = amended(run, Request(terms={"burn": burn}), world.key(OWNER), world.chain.head, room)
+    limits = sizing.ChainLimits(tempo_blocks=LIMITS.tempo_blocks)
+    run = amended(run, Request(terms={"burn": burn}), world.key(OWNER), world.chain.head, limits)
     world.store(OWNER).write(run.paths.amendments, run.amendments.data)
     return run
 

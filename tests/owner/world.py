@@ -19,8 +19,8 @@ SMALL = {
 
 
 def planned(finder=None, **overrides):
-    room = sizing.ChainLimits(tempo_blocks=LIMITS.tempo_blocks)
-    return plan.plan(config.load(None, "tiny", SMALL | overrides), room, finder, corpus())
+    limits = sizing.ChainLimits(tempo_blocks=LIMITS.tempo_blocks)
+    return plan.plan(config.load(None, "tiny", SMALL | overrides), limits, finder, corpus())
 
 
 class World:

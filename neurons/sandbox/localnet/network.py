@@ -111,7 +111,7 @@ class Localnet:
     ) -> None:
         self.out, self.shape, self.planned, self.say = out.absolute(), shape, planned, say
         self.windows, self.tempo_blocks = shape.windows, TEMPO_BLOCKS
-        self.parameters = planned.footprint.parameters
+        self.parameters = planned.estimate.parameters
         self.validators = [
             self._member(name, "validator") for name in kill_schedule.validator_names(shape.validators)
         ]
