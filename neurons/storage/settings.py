@@ -84,8 +84,8 @@ class BucketSettings:
         if is_amazon(self.endpoint_url.host) and not self.public_url:
             raise UserError(
                 "Amazon disables a key that turns up in public, so no read key of Amazon S3 goes on chain. "
-                "Make the bucket public, as the manual shows, and set GAUNTLET_BUCKET_PUBLIC_URL. For "
-                "another provider, set GAUNTLET_BUCKET_ENDPOINT."
+                "Make the bucket public, as docs/run-a-node.md shows, and set GAUNTLET_BUCKET_PUBLIC_URL. "
+                "For another provider, set GAUNTLET_BUCKET_ENDPOINT."
             )
         values = {"KEY_ID": self.key_id, "SECRET": self.secret}
         if self.read_key_id or self.read_secret:
