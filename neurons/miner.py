@@ -73,7 +73,7 @@ class Miner(Node):
         self.slices = min(slices or 1, most)
         self.adapts_slices = slices is None and most > 1
         if self.adapts_slices:
-            self._fit_slices(throughput.of_trainer(self.trainer, factory.ranks))
+            self._fit_slices(throughput.of_trainer(self.trainer))
 
     def loop(self) -> BlockWaits:
         yield from self.deliver_saved_update()

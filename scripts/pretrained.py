@@ -74,9 +74,9 @@ class SharedNetwork(ModelFactory):
 
     network: nn.Module | None = None
 
-    def _network(self, manifest: Manifest, compute: DeviceConfig) -> nn.Module:
+    def build_model(self, manifest: Manifest, compute: DeviceConfig) -> nn.Module:
         if self.network is None:
-            self.network = super()._network(manifest, compute)
+            self.network = super().build_model(manifest, compute)
         return self.network
 
 

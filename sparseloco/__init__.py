@@ -5,12 +5,13 @@ Everyone:      θ ← θ − α·mean(q)                            `apply`
 """
 
 from sparseloco.aggregate import apply
-from sparseloco.compressor import Compressor, NonFiniteError
+from sparseloco.compressor import Compressor
+from sparseloco.errors import NonFiniteError, PayloadError
 from sparseloco.hashing import model_hash
 from sparseloco.layout import Layout
 from sparseloco.optimizer import SparseLoCo
 from sparseloco.payload import Payload, decompress
-from sparseloco.wire import PayloadError, max_payload_bytes
+from sparseloco.wire import max_payload_bytes
 
 __all__ = [
     "Compressor",

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseloco import backends
+from sparseloco import backends, threads
+from sparseloco.errors import PayloadError
 from sparseloco.layout import Layout
 from sparseloco.payload import Bytes, Payload
-from sparseloco.wire import MAX_LEVEL, MIN_LEVEL, Floats, PayloadError
+from sparseloco.wire import MAX_LEVEL, MIN_LEVEL, Floats
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -53,7 +54,7 @@ def apply(
             segment = layout.segments[number]
             chosen[segment.name].aggregate(segment.of(flat), segment, number, frames, values[number], scales)
 
-        backends.spread(step_segment, numbers, int(layout.sizes[numbers].sum()) if threaded else 0)
+        threads.spread(step_segment, numbers, int(layout.sizes[numbers].sum()) if threaded else 0)
 
     # The test takes microseconds, so it is made once for a backend and not for every tensor.
     batched = {each for each in set(chosen.values()) if isinstance(each, backends.Batched)}
@@ -101,7 +102,7 @@ def checked(payloads: list[Bytes | Payload], layout: Layout, backend: backends.B
             raise PayloadError("made for other tensor names or shapes")
         return payload
 
-    return backends.spread(check, payloads, int(layout.sizes.sum()))
+    return threads.spread(check, payloads, int(layout.sizes.sum()))
 
 
 def scales_by_senders(count: int, lr: float, mean: Literal["all", "senders"]) -> Floats:

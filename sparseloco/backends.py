@@ -1,26 +1,20 @@
-"""The choice between the reference and the kernels, and the threads that run either."""
+"""The choice between the reference, the CPU kernels and the Triton kernels."""
 
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from itertools import count
-from typing import Literal, Protocol, TypeVar, get_args, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol, get_args, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from sparseloco import kernels, reference
-from sparseloco.layout import SEGMENT, Ints, Layout, Segment
+from sparseloco.layout import Ints, Layout, Segment
 from sparseloco.wire import Coded, Floats, Frame
 
 BackendName = Literal["auto", "fused", "triton", "reference"]
 CPU = torch.device("cpu")
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Backend(Protocol):
@@ -105,37 +99,3 @@ def _triton(device: torch.device) -> Backend:
                     stacklevel=4,
                 )
         return _on_device[device]
-
-
-def spread(work: Callable[[Item], Result], items: Sequence[Item], values: int) -> list[Result]:
-    """`work` on every item, in as many threads as torch uses, if `values` are enough to repay starting them.
-
-    The threads are our own, around kernels that release the GIL. Numba's pools cannot follow
-    `torch.set_num_threads` upwards, and each is unsafe either across a fork or between threads.
-    """
-    threads = min(torch.get_num_threads(), len(items), values // (2 * SEGMENT))
-    if threads < 2:
-        return [work(item) for item in items]
-    results: dict[int, Result] = {}
-    turns = count()
-
-    def drain() -> None:
-        while (turn := next(turns)) < len(items):
-            results[turn] = work(items[turn])
-
-    with ThreadPoolExecutor(threads - 1) as pool:
-        helpers = []
-        with suppress(RuntimeError):  # Python starts none once its main thread has ended
-            for _ in range(threads - 1):
-                helpers.append(pool.submit(drain))
-        drain()
-        for helper in helpers:
-            helper.result()
-    return [results[turn] for turn in range(len(items))]
-
-
-def each_segment(work: Callable[[int], Result], layout: Layout, device: torch.device = CPU) -> list[Result]:
-    """`work` on the number of every segment."""
-    # A new thread would not be on the caller's CUDA stream.
-    values = int(layout.sizes.sum()) if device.type == "cpu" else 0
-    return spread(work, range(len(layout.segments)), values)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from sparseloco import backends
+from sparseloco import backends, threads
 from sparseloco.layout import Layout
 
 
@@ -19,4 +19,4 @@ def model_hash(params: Mapping[str, Tensor]) -> str:
         return hashlib.sha256(values.astype("<f4", copy=False).data).digest()
 
     device = next((param.device for param in params.values() if not param.is_cpu), backends.CPU)
-    return hashlib.sha256(layout.digest + b"".join(backends.each_segment(digest, layout, device))).hexdigest()
+    return hashlib.sha256(layout.digest + b"".join(threads.each_segment(digest, layout, device))).hexdigest()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TypeVar
@@ -127,10 +127,14 @@ class Layout:
         """The most values that each segment may send."""
         return np.add.reduceat(self.tile_keeps(k), self.tile_bounds[:-1])
 
+    def require_names(self, names: Iterable[str]) -> None:
+        """Raise ValueError unless these are the layout's names."""
+        if odd := sorted(self.shapes.keys() ^ set(names)):
+            raise ValueError(f"tensor {odd[0]!r} is {'missing' if odd[0] in self.shapes else 'unknown'}")
+
     def require(self, tensors: Mapping[str, Tensor]) -> None:
         """Raise ValueError unless these are floating-point tensors with the layout's names and shapes."""
-        if odd := sorted(self.shapes.keys() ^ tensors.keys()):
-            raise ValueError(f"tensor {odd[0]!r} is {'missing' if odd[0] in self.shapes else 'unknown'}")
+        self.require_names(tensors)
         for name, shape in self.shapes.items():
             tensor = tensors[name]
             if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:

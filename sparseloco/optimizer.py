@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from sparseloco import aggregate, wire
-from sparseloco.compressor import NonFiniteError
+from sparseloco.collectives import Group
+from sparseloco.errors import NonFiniteError
 from sparseloco.outer import Outer
 from sparseloco.replicas import Replicas
-from sparseloco.sharded.collectives import Group
 
 PROGRESS = ("steps", "pending", "syncs", "bytes_sent", "bytes_received", "history")
 
@@ -76,7 +76,7 @@ class SparseLoCo(Optimizer):
             raise ValueError("a parameter is on the meta device; give the model its values first")
         self._replicas = Replicas(params, group)
         self._outer = Outer(self._replicas, k, beta, offload)
-        self._level(params)
+        self._equalize(params)
 
     @property
     def replica(self) -> int:
@@ -94,7 +94,7 @@ class SparseLoCo(Optimizer):
         """Collective."""
         known = self._params()
         self.inner.add_param_group(param_group)
-        self._level({name: param for name, param in self._params().items() if name not in known})
+        self._equalize({name: param for name, param in self._params().items() if name not in known})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One inner step, and a sync if it ends an interval. A step that GradScaler skips still counts."""
@@ -201,10 +201,10 @@ class SparseLoCo(Optimizer):
         """Take in what is newly trainable. Doing so this late lets weights be loaded after we were built."""
         tracked = self._outer.params
         if new := {name: p for name, p in self._params().items() if p.requires_grad and name not in tracked}:
-            self._record(self._level(new))
+            self._record(self._equalize(new))
             self._outer.track(new)
 
-    def _level(self, params: Mapping[str, Tensor]) -> bytes:
+    def _equalize(self, params: Mapping[str, Tensor]) -> bytes:
         described = {
             f"parameter {name}": f"{tuple(p.shape)} {p.dtype}{'' if p.requires_grad else ' frozen'}"
             for name, p in params.items()
@@ -213,7 +213,7 @@ class SparseLoCo(Optimizer):
         for name, param in params.items():
             if param.requires_grad and param.dtype not in aggregate.DTYPES:
                 raise ValueError(f"parameter {name} is {param.dtype}; use float32, bfloat16 or float16")
-        return self._replicas.level(params)
+        return self._replicas.equalize(params)
 
     def _agree(self, doing: str, facts: Mapping[str, object]) -> None:
         settings = {"k": self._outer.compressor.k, "beta": self._outer.compressor.beta}

@@ -38,7 +38,7 @@ class Outer:
         _assign(self.params, self.synced)
 
     def state_dict(self, mid_interval: bool) -> dict[str, Any]:
-        # Building an optimizer levels the replicas, so a model's own checkpoint cannot bring `local` back.
+        # A new optimizer makes the replicas equal, so a model's own checkpoint cannot bring `local` back.
         ahead = {name: local(param) for name, param in self.params.items()} if mid_interval else {}
         return {"synced": self.synced, "error": self.compressor.error, "local": ahead}
 

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparseloco.sharded import Shards, all_gather_bytes, collectives
-from sparseloco.sharded.collectives import Group
+from sparseloco import collectives
+from sparseloco.collectives import Group, all_gather_bytes
+from sparseloco.shards import Shards
 
 
 class Member(NamedTuple):
@@ -82,7 +83,7 @@ class Replicas:
                         f"but {stated.get(fact)} on rank {rank}"
                     )
 
-    def level(self, params: Mapping[str, Tensor]) -> bytes:
+    def equalize(self, params: Mapping[str, Tensor]) -> bytes:
         """Collective: give every replica the first one's values, and return a digest of them."""
         shards, tensors = self.shards(params), {name: local(param) for name, param in params.items()}
         if self.shard_count > 1:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sparseloco.errors import PayloadError
 from sparseloco.layout import TILE, Ints, Layout
 
 MAGIC = b"SLCO"
@@ -26,10 +27,6 @@ MIN_LEVEL = 2.0**-64
 MAX_LEVEL = 2.0**40
 
 Floats = NDArray[np.float32]
-
-
-class PayloadError(ValueError):
-    """The bytes are not a payload for these shapes. Nothing was changed."""
 
 
 class Coded(NamedTuple):

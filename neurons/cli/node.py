@@ -1,7 +1,7 @@
 """What `gauntlet miner` and `gauntlet validator` share: the checks at the start, and running the node."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import filelock
@@ -17,7 +17,6 @@ from neurons.runtime.settings import Settings
 if TYPE_CHECKING:
     from neurons.node.base import Node
     from neurons.node.resources import NodeResources
-    from neurons.training.factory import ModelFactory
 
 Build = Callable[[Run, "NodeResources"], "Node"]
 
@@ -49,22 +48,14 @@ def _assist(context: NodeContext, role: str) -> None:
     """Work as a rank other than the first, which opens no wallet, chain or bucket."""
     import torch
 
-    from neurons.training.distributed.workshop import joined
+    from neurons.training.distributed.join import join
+    from neurons.training.factory import ModelFactory
 
     if context.settings.threads:
         torch.set_num_threads(context.settings.threads)
-    with joined(context.device_config(role == "miner")) as factory:
-        factory.crew.serve()
-
-
-def _factory(context: NodeContext, role: str) -> "AbstractContextManager[ModelFactory]":
-    from neurons.training.factory import ONE_RANK
-
-    if context.ranks.size == 1:
-        return nullcontext(ONE_RANK)
-    from neurons.training.distributed.workshop import joined
-
-    return joined(context.device_config(role == "miner"))
+    with join(context.ranks, context.device_config(role == "miner").device) as group:
+        ModelFactory(group)  # The group keeps it, as the counterpart of rank 0's.
+        group.serve()
 
 
 def _lead(context: NodeContext, role: str, build: Build) -> None:
@@ -79,6 +70,8 @@ def _lead(context: NodeContext, role: str, build: Build) -> None:
     from neurons.runtime import machine
     from neurons.runtime.driver import Driver
     from neurons.runtime.warm_up import warm_up
+    from neurons.training.distributed.join import join
+    from neurons.training.factory import ModelFactory
 
     if settings.threads:
         torch.set_num_threads(settings.threads)
@@ -108,14 +101,15 @@ def _lead(context: NodeContext, role: str, build: Build) -> None:
     with (
         _hotkey_lock(context),
         metrics.reporting(settings, role, context.hotkey),
-        _factory(context, role) as factory,
+        join(context.ranks, device_config.device) as group,
     ):
+        factory = ModelFactory(group)
         uid = context.graph.neurons[context.hotkey].uid
         logger.info(
             "{} {}, uid {} on subnet {}, {}", role.title(), context.hotkey, uid, context.netuid, device_config
         )
-        if factory.ranks > 1:
-            logger.info("The model is sharded over {} ranks", factory.ranks)
+        if group.size > 1:
+            logger.info("The model is sharded over {} ranks", group.size)
         for caution in cautions:
             logger.warning("{}", caution[0].upper() + caution[1:])
         with device_config.explaining_memory():

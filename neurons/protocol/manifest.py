@@ -27,6 +27,7 @@ LearningRate = Annotated[float, Field(gt=0, le=MAX_LEARNING_RATE)]
 Rate = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
 Kept = Annotated[int, Field(ge=1, le=4096)]  # values of each tile
+OptimizerName = Literal["adamw", "muon"]  # the entries of `training/optimizers.py`
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Voters = Annotated[dict[Hotkey, Whole], Field(min_length=1, max_length=MAX_VOTERS)]  # with their weights
 
@@ -110,7 +111,7 @@ class InnerSpec(Frozen):
     eps: Rate = 1e-8
     weight_decay: Annotated[float, Field(ge=0)] = 0.1
     max_grad_norm: Rate = 1.0
-    optimizer: Literal["adamw", "muon"] = "adamw"  # Muon leaves all but the hidden matrices to AdamW
+    optimizer: OptimizerName = "adamw"  # Muon leaves all but the hidden matrices to AdamW
     momentum: Momentum = 0.95  # Muon's
     schedule: Literal["cosine", "wsd"] = "cosine"  # after a linear warm-up; wsd is stable, then linear
     decay_share: Share = 0.2  # of the run's steps, under wsd

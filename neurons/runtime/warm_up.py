@@ -37,19 +37,18 @@ def _compile(node: Miner | Validator) -> None:
     full = min(worker.micro_batch, most)
     # Torch compiles three times: for the first batch size, then for any size, and separately for one row.
     for rows in sorted({full, min(2, full), 1}, reverse=True):
-        batch = throughput.made_up_tokens(rows * factory.ranks, manifest.data.sequence_length)
+        batch = throughput.made_up_tokens(rows * factory.group.size, manifest.data.sequence_length)
         if isinstance(node, Miner):
             node.trainer.backward(batch)
             node.trainer.drop_gradient()
         else:
-            node.evaluator.dots(batch)
+            node.evaluator.backward(batch)
             node.evaluator.token_losses(batch)
 
 
 def _check_speed(node: Miner | Validator) -> str:
-    ranks = node.resources.factory.ranks
     if isinstance(node, Miner):
-        sequence_s = throughput.of_trainer(node.trainer, ranks)
+        sequence_s = throughput.of_trainer(node.trainer)
         return machine.miner_speed(node.manifest, node.chain.block_time_s, sequence_s, node.slices)
-    sequence_s = throughput.of_evaluator(node.evaluator, node.manifest, ranks)
+    sequence_s = throughput.of_evaluator(node.evaluator, node.manifest)
     return machine.validator_speed(node.manifest, node.chain.block_time_s, sequence_s)

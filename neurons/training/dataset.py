@@ -29,7 +29,10 @@ class Dataset:
     """Sequences are numbered across the shards."""
 
     def __init__(self, spec: DataSpec, store: Store, address: str, paths: RunPaths) -> None:
-        self.spec, self.store, self.address, self.paths = spec, store, address, paths
+        self.spec = spec
+        self.store = store
+        self.address = address
+        self.paths = paths
         self._shards = spec.shards + (spec.final.shards if spec.final else ())
         self._firsts = [0, *accumulate(shard.sequences for shard in self._shards)]
         largest = HASH_BYTES * max(shard.sequences for shard in self._shards)

@@ -26,7 +26,7 @@ class DeviceConfig:
 
     @classmethod
     def choose(cls, device: str, precision: str, *, trains: bool, ranks: Ranks = ONE) -> "DeviceConfig":
-        """`auto` is bf16 only for training on a GPU: a validator's probe is finer than bf16 can show."""
+        """`auto` is bf16 only for training on a GPU: a LossScore is finer than bf16 can show."""
         if precision not in PRECISIONS:
             raise UserError(f"--precision is {precision!r}; choose {', '.join(PRECISIONS)}")
         device = device.strip().lower()
@@ -71,7 +71,7 @@ CPU = DeviceConfig()
 
 
 def forbid_tf32() -> None:
-    """Products of fp32 values keep all their bits. TF32 keeps 10 of 23, too few to show a probe."""
+    """Products of fp32 values keep all their bits. TF32 keeps 10 of 23, too few to show a LossScore."""
     backends: Any = torch.backends
     # Torch has an older and a newer set of switches, and raises if the two disagree.
     torch.set_float32_matmul_precision("highest")

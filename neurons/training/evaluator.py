@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +12,43 @@ from gauntlet.evidence import mean
 from gauntlet.loss_score import Losses, MeasurementError, Sample
 from neurons.training.dataset import Dataset
 from neurons.training.devices import CPU, DeviceConfig, forbid_tf32
-from neurons.training.model import Params, backward, parameters, token_losses
+from neurons.training.distributed.rank_group import ALONE, RankGroup, collective
+from neurons.training.model import (
+    Params,
+    backward,
+    gradients,
+    micro_batches,
+    parameters,
+    shapes,
+    token_losses,
+)
 from sparseloco import Payload
+from sparseloco.sharded import Shards
 
-Dots = Callable[[Payload], dict[str, float]]  # a gradient's dot product with each tensor of an update
+
+class Gradient:
+    """The gradient of one batch's loss. Each rank holds its own shards of it."""
+
+    def __init__(self, grads: Params, group: RankGroup, shards: Shards) -> None:
+        self.grads = grads
+        self.group = group
+        self.shards = shards
+        group.share(self)
+
+    @collective
+    def dots(self, update: Payload) -> dict[str, float]:
+        """Its dot product with each tensor of an update."""
+        ours = []
+        for name, grad in self.grads.items():
+            index, value = self.shards.sparse(update, name)
+            ours.append(float(grad.reshape(-1)[index.to(grad.device)].cpu().double() @ value.double()))
+        sums = self.group.all_reduce(torch.tensor(ours, dtype=torch.float64))
+        return dict(zip(self.grads, sums.tolist(), strict=True))
 
 
 class LossEvaluator:
+    """Only rank 0 reads `data`. The other ranks get the tokens with each call."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -27,6 +56,7 @@ class LossEvaluator:
         outer_lr: float,
         micro_batch: int,
         device_config: DeviceConfig = CPU,
+        group: RankGroup = ALONE,
     ) -> None:
         self.model = model.eval()
         # Before every pass, since the switches are global, and any library may set them at any time.
@@ -35,6 +65,11 @@ class LossEvaluator:
         self.outer_lr = outer_lr
         self.micro_batch = micro_batch
         self.device_config = device_config
+        self.group = group
+        self.params = parameters(model)
+        self.shards = group.shards(shapes(dict(model.named_parameters())))
+        self._originals: list[tuple[Tensor, Tensor, Tensor]] = []  # a flat tensor, indices, and their values
+        group.share(self)
 
     def losses(self, sample: Sample) -> Losses:
         losses_BT = self.token_losses(self.data.batch(sample))
@@ -43,78 +78,86 @@ class LossEvaluator:
         return Losses(losses_BT.mean(dim=1).tolist(), ends.mean(dim=1).tolist())
 
     def held_out_loss(self, final: bool = False) -> float:
-        losses = self._losses(self.data.final_held_out() if final else self.data.held_out())
+        tokens = self.data.final_held_out() if final else self.data.held_out()
+        losses = self.token_losses(tokens).mean(dim=1).tolist()
         if not all(map(math.isfinite, losses)):
             raise MeasurementError("the held-out loss is not finite")
         return mean(losses)
 
     @contextmanager
     def with_update(self, update: Payload, scale: float) -> Iterator[None]:
-        # Put back the very values that were there: adding the step again would round.
-        touched = []
+        """Within the block, the parameters are θ − scale·α·update."""
         try:
-            for name, param in self._parameters().items():
-                flat = param.view(-1)
-                index, value = (part.to(flat.device) for part in self._sparse(update, name))
-                original = flat[index]
-                # In 64 bits, the indices would be two thirds of what a probe holds.
-                touched.append((flat, index.int() if len(flat) <= 2**31 else index, original))
-                flat[index] = original - value.double().mul_(scale * self.outer_lr).float()
+            self._subtract(update, scale)
             yield
         finally:
-            for flat, index, original in touched:
-                flat[index] = original
+            self._restore()
 
     def gradient(self, sample: Sample) -> Callable[[Payload], float]:
-        dots = self.dots(self.data.batch(sample))
-        return lambda update: math.fsum(dots(update).values())
+        """A function that gives the directional derivative of the sample's loss along an update."""
+        gradient = self.backward(self.data.batch(sample))
+        return lambda update: math.fsum(gradient.dots(update).values())
 
     def part_slopes(self, sample: Sample, parts: int) -> Callable[[Payload], list[float]]:
-        dots, groups = self.dots(self.data.batch(sample)), _groups(parameters(self.model), parts)
+        """As `gradient`, for each part of the model, along that part of the update at a norm of 1."""
+        gradient = self.backward(self.data.batch(sample))
+        names_by_part = _split_into_parts(self.model, parts)
 
-        def slope(update: Payload, found: dict[str, float], names: list[str]) -> float:
+        def slope(update: Payload, dots: dict[str, float], names: list[str]) -> float:
             norm = math.hypot(*(update.norms[name] for name in names))
-            return math.fsum(found[name] for name in names if name in found) / norm if norm else 0.0
+            return math.fsum(dots[name] for name in names if name in dots) / norm if norm else 0.0
 
         def slopes(update: Payload) -> list[float]:
-            found = dots(update)
-            return [slope(update, found, names) for names in groups]
+            dots = gradient.dots(update)
+            return [slope(update, dots, names) for names in names_by_part]
 
         return slopes
 
-    def dots(self, tokens: Tensor) -> Dots:
-        backward(self.model, tokens, self.micro_batch, self.device_config)
-        grads = {name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+    @collective
+    def backward(self, tokens: Tensor) -> Gradient:
+        backward(self.model, tokens, self.micro_batch, self.device_config, self.group)
+        grads = gradients(self.model)
         self.model.zero_grad()
-        return partial(self._dot, grads)
+        return Gradient(grads, self.group, self.shards)
 
-    @torch.no_grad()
-    def token_losses(self, tokens: Tensor) -> Tensor:
-        return torch.cat(
-            [token_losses(self.model, part, self.device_config) for part in tokens.split(self.micro_batch)]
-        )
+    @collective
+    def token_losses(self, tokens_BT: Tensor) -> Tensor:
+        """The loss at each token but the first, for B sequences of T tokens."""
+        losses = torch.zeros(len(tokens_BT), tokens_BT.shape[1] - 1, device=self.device_config.device)
+        with torch.no_grad():
+            for rows, part in micro_batches(tokens_BT, self.micro_batch, self.group):
+                losses[rows] = token_losses(self.model, part, self.device_config)[: len(rows)]
+        return self.group.all_reduce(losses)
 
-    def _losses(self, tokens: Tensor) -> list[float]:
-        return self.token_losses(tokens).mean(dim=1).tolist()
+    @collective
+    def _subtract(self, update: Payload, scale: float) -> None:
+        for name, param in self.params.items():
+            flat = param.view(-1)
+            index, value = (part.to(flat.device) for part in self.shards.sparse(update, name))
+            original = flat[index]
+            # In 64 bits, the indices would be two thirds of what is kept.
+            self._originals.append((flat, index.int() if len(flat) <= 2**31 else index, original))
+            flat[index] = original - value.double().mul_(scale * self.outer_lr).float()
 
-    def _dot(self, grads: Params, update: Payload) -> dict[str, float]:
-        parts = ((name, grad.reshape(-1), *self._sparse(update, name)) for name, grad in grads.items())
-        return {name: float(g[i.to(g.device)].cpu().double() @ v.double()) for name, g, i, v in parts}
-
-    def _parameters(self) -> Params:
-        return parameters(self.model)
-
-    def _sparse(self, update: Payload, name: str) -> tuple[Tensor, Tensor]:
-        return update.sparse(name)
+    @collective
+    def _restore(self) -> None:
+        """Put back the very values that were there, since adding the update again would round."""
+        while self._originals:
+            flat, index, original = self._originals.pop()
+            flat[index] = original
 
 
-def _groups(params: Params, count: int) -> list[list[str]]:
-    """The tensors by kind and then by depth, cut into parts of about equal size.
+def _split_into_parts(model: nn.Module, count: int) -> list[list[str]]:
+    """The tensors' names by kind and then by depth, cut into parts of about equal size.
 
     So a miner that leaves out a kind of tensor, or a stretch of layers, leaves out whole parts.
     """
-    groups, total, before = [list[str]() for _ in range(count)], sum(p.numel() for p in params.values()), 0
-    for name, param in sorted(params.items(), key=lambda item: re.sub("[0-9]+", "", item[0])):
-        groups[min((2 * before + param.numel()) * count // (2 * total), count - 1)].append(name)
-        before += param.numel()
-    return groups
+    sizes = {name: param.numel() for name, param in model.named_parameters()}
+    total = sum(sizes.values())
+    parts: list[list[str]] = [[] for _ in range(count)]
+    before = 0
+    for name in sorted(sizes, key=lambda name: re.sub("[0-9]+", "", name)):
+        # A tensor belongs to the part in which its middle lies.
+        parts[min((2 * before + sizes[name]) * count // (2 * total), count - 1)].append(name)
+        before += sizes[name]
+    return parts

@@ -1,70 +1,64 @@
-"""Where a node's model is built: in this process, unless `neurons.training.distributed` spreads it over several."""
+"""Builds a role's model, and the objects that work on it, on every rank of a node."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
-import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from neurons.protocol.manifest import Manifest
-from neurons.training import model
+from neurons.training import kernels
 from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
+from neurons.training.distributed.codec import RankZeroOnly, SharedParams
+from neurons.training.distributed.rank_group import ALONE, RankGroup, collective
 from neurons.training.evaluator import LossEvaluator
-from neurons.training.kernels import compile_kernels
 from neurons.training.master_params import MasterParams
+from neurons.training.parallelize import build_parallel
 from neurons.training.saved_state import Saver
 from neurons.training.trainer import Trainer
 from sparseloco import Layout
 
 
 class ModelFactory:
-    ranks = 1
+    def __init__(self, group: RankGroup = ALONE) -> None:
+        self.group = group
+        group.share(self)
 
+    @collective
     def for_miner(
         self, manifest: Manifest, micro_batch: int, device_config: DeviceConfig
     ) -> tuple[Trainer, MasterParams]:
-        trainer = Trainer(self._network(manifest, device_config), manifest, micro_batch, device_config)
-        return trainer, MasterParams(
-            {name: param.to("cpu", copy=True) for name, param in trainer.params.items()}
-        )
+        """A miner trains a copy of the master parameters, and keeps those on the host."""
+        model = self.build_model(manifest, device_config)
+        trainer = Trainer(model, manifest, micro_batch, device_config, self.group)
+        params = SharedParams({name: param.to("cpu", copy=True) for name, param in trainer.params.items()})
+        return trainer, MasterParams(self.group.share(params), self.group, trainer.shards)
 
     def for_validator(
         self, manifest: Manifest, data: Dataset, micro_batch: int, device_config: DeviceConfig
     ) -> tuple[LossEvaluator, MasterParams]:
-        network = self._network(manifest, device_config)  # one model: probed and stepped in place
-        return LossEvaluator(network, data, manifest.outer.lr, micro_batch, device_config), MasterParams(
-            model.parameters(network)
-        )
+        """A validator has one set of parameters, which it measures on and steps in place."""
+        return self._for_validator(manifest, RankZeroOnly(data), micro_batch, device_config)
 
+    @collective
     def saver(self, trainer: Trainer) -> Saver:
         return Saver(trainer)
 
+    @collective
     def compile_kernels(self, layout: Layout, k: int, device_config: DeviceConfig) -> None:
-        compile_kernels(layout, k, device_config.device)
+        kernels.compile_kernels(layout, k, device_config.device)
+        self.group.barrier()  # Rank 0 goes on only once the slowest rank is ready.
 
-    def _network(self, manifest: Manifest, device_config: DeviceConfig) -> nn.Module:
-        return tuned(model.build(manifest.model, device_config.device), device_config)
+    def build_model(self, manifest: Manifest, device_config: DeviceConfig) -> nn.Module:
+        self.group.collect_garbage()  # The last run's model must go before the next is built.
+        return build_parallel(manifest.model, device_config, self.group)
+
+    @collective
+    def _for_validator(
+        self, manifest: Manifest, data: RankZeroOnly[Dataset], micro_batch: int, device_config: DeviceConfig
+    ) -> tuple[LossEvaluator, MasterParams]:
+        model = self.build_model(manifest, device_config)
+        evaluator = LossEvaluator(
+            model, data.value, manifest.outer.lr, micro_batch, device_config, self.group
+        )
+        return evaluator, MasterParams(evaluator.params, self.group, evaluator.shards)
 
 
 ONE_RANK = ModelFactory()
-
-
-def tuned(network: nn.Module, device_config: DeviceConfig) -> nn.Module:
-    """Only `forward` is wrapped, since a wrapping module would change the parameters' names."""
-    if device_config.compiled:
-        torch.compiler.reset()  # torch keeps only a few forms of a function, and an earlier run's would count
-    for block in model.blocks(network):
-        if device_config.compiled:
-            block.forward = torch.compile(block.forward)
-        if device_config.checkpointed:
-            block.forward = partial(_recomputed, block.forward)
-    return network
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **options)
-    return checkpoint(forward, *args, use_reentrant=False, **options)

@@ -10,7 +10,8 @@ import torch
 from neurons.common.errors import UserError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
+NVIDIA_VENDOR = "0x10de"
+DISPLAY_CLASS = "0x03"
 LEAST_DRIVERS = {"12": 525, "13": 580}  # by the major version of CUDA
 SMI_TIMEOUT_S = 10
 

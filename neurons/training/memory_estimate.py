@@ -1,21 +1,23 @@
 """What a run asks of a machine, worked out from its shapes alone. These are estimates, not measurements."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import sparseloco
 from neurons.protocol.manifest import ModelSpec
 from neurons.training import model
-from neurons.training.muon import hidden_matrices
+from neurons.training.optimizers import assign_parameters
 
-FP32, BF16 = 4, 2
+FP32 = 4  # bytes a value
+BF16 = 2
 RUNTIME_BYTES = 2**30  # Python, torch and our caches
 RECORDS_BYTES = 2**28  # on disk, for records and other small files
 MICRO_BATCH_TOKENS = 4096
 # Values kept for the backward pass, for each token and layer, as multiples of the width and the MLP's width.
 # Attention is taken to be fused, so that it keeps no T×T matrix.
-WIDTH_ACTIVATIONS, MLP_ACTIVATIONS = 12, 4
-MUON_COPIES = 5  # of a matrix, while it is orthogonalized
+WIDTH_ACTIVATIONS = 12
+MLP_ACTIVATIONS = 4
 
 
 def default_micro_batch(sequence_length: int) -> int:
@@ -36,18 +38,26 @@ class MemoryEstimate:
     mlp_width: int
     depth: int
     vocabulary: int
-    layer_parameters: int = 0  # of the largest
-    unsharded_bytes: int = 0  # of the parameters outside the layers, and of two layers
-    muon_bytes: int = 0  # of the parameters that have one moment, and not two
-    muon_scratch_bytes: int = 0
+    layer_parameters: int  # of the largest
+    unsharded_bytes: int  # of the parameters outside the layers, and of two layers
+    optimizer_bytes: int
+    optimizer_scratch_bytes: int
 
     @classmethod
     def of(cls, spec: ModelSpec, k: int, gathered: int, optimizer: str = "adamw") -> "MemoryEstimate":
         network: Any = model.build(spec, "meta")
-        layout, config = sparseloco.Layout.of(model.parameters(network)), network.config.get_text_config()
+        layout = sparseloco.Layout.of(model.parameters(network))
+        config = network.config.get_text_config()
         width = getattr(config, "hidden_size", 0)
         layers = [sum(param.numel() for param in block.parameters()) for block in model.blocks(network)]
-        hidden = [param.numel() for param in hidden_matrices(network).values()] if optimizer == "muon" else []
+        assigned = assign_parameters(network, optimizer).items()
+        state = [
+            state_shape
+            for kind, shapes in assigned
+            for shape in shapes.values()
+            for state_shape in kind.state_shapes(shape).values()
+            if state_shape  # Step counters are left out.
+        ]
         return cls(
             parameters=int(layout.sizes.sum()),
             payload_bytes=sparseloco.max_payload_bytes(layout, k),
@@ -58,8 +68,8 @@ class MemoryEstimate:
             vocabulary=getattr(config, "vocab_size", 0),
             layer_parameters=max(layers, default=0),
             unsharded_bytes=FP32 * (int(layout.sizes.sum()) - sum(layers) + sum(sorted(layers)[-2:])),
-            muon_bytes=FP32 * sum(hidden),
-            muon_scratch_bytes=FP32 * MUON_COPIES * max(hidden, default=0),
+            optimizer_bytes=FP32 * sum(map(math.prod, state)),
+            optimizer_scratch_bytes=FP32 * max(kind.scratch_values(s.values()) for kind, s in assigned),
         )
 
     @property
@@ -68,8 +78,8 @@ class MemoryEstimate:
 
     @property
     def state_bytes(self) -> int:
-        """A miner's moments and error feedback."""
-        return 3 * self.model_bytes - self.muon_bytes
+        """A miner's optimizer state and error feedback."""
+        return self.optimizer_bytes + self.model_bytes
 
     def forward_bytes(
         self, tokens: int, bf16: bool = False, ranks: int = 1, checkpointed: bool = False
@@ -103,16 +113,18 @@ class MemoryEstimate:
         backward = 2 * FP32 * self.vocabulary + (self._layer_bytes(bf16, ranks) if checkpointed else 0)
         passing = self.forward_bytes(micro_batch_tokens, bf16, ranks, checkpointed)
         passing += micro_batch_tokens * backward
-        stepping = self.muon_scratch_bytes if trains else 0
-        return state // ranks + in_use + max(passing, stepping)  # Muon steps between the passes
+        stepping = self.optimizer_scratch_bytes if trains else 0
+        return state // ranks + in_use + max(passing, stepping)  # The optimizer steps between the passes.
 
     def host_bytes(self, trains: bool, scored: int, gpu: bool, ranks: int = 1) -> int:
         """For one rank, besides its device's share: payloads, a miner's master copy, and a spare copy while a
         checkpoint loads.
 
-        A miner on a GPU also brings its state to the host to save them.
+        A miner on a GPU also brings its state to the host to save it.
         """
-        copies = self.model_bytes + trains * (self.state_bytes if gpu else self.model_bytes)
+        copies = self.model_bytes
+        if trains:
+            copies += self.state_bytes if gpu else self.model_bytes
         payloads = self.gathered + (1 if trains else scored)
         return RUNTIME_BYTES + copies // ranks + 2 * payloads * self.payload_bytes
 

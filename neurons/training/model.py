@@ -1,4 +1,4 @@
-"""The `transformers` model that a manifest describes."""
+"""The `transformers` model that a manifest describes, and its forward and backward passes."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,6 +16,8 @@ from neurons.common.errors import UserError
 from neurons.protocol.manifest import ModelSpec
 from neurons.training import attention
 from neurons.training.devices import CPU, DeviceConfig
+from neurons.training.distributed.rank_group import ALONE, RankGroup
+from sparseloco.replicas import local
 
 Params = dict[str, Tensor]
 
@@ -75,15 +77,20 @@ def _refuse_code(settings: Mapping[str, object]) -> None:
 
 
 def parameters(model: nn.Module) -> Params:
-    """Views of the model's own parameters. Tied ones appear once."""
-    return {name: param.detach() for name, param in model.named_parameters()}
+    """Views of the model's parameters, or of this rank's shards of them. Tied ones appear once."""
+    return {name: local(param) for name, param in model.named_parameters()}
 
 
-def blocks(network: nn.Module) -> list[nn.Module]:
+def gradients(model: nn.Module) -> Params:
+    """As `parameters`, for the gradients of those that have one."""
+    return {name: local(param.grad) for name, param in model.named_parameters() if param.grad is not None}
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
     """Its layers: the members of its outermost lists."""
-    if isinstance(network, nn.ModuleList):
-        return list(network)
-    return [block for child in network.children() for block in blocks(child)]
+    if isinstance(model, nn.ModuleList):
+        return list(model)
+    return [block for child in model.children() for block in blocks(child)]
 
 
 def shapes(params: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
@@ -108,14 +115,28 @@ def token_losses(model: nn.Module, tokens_BT: Tensor, device_config: DeviceConfi
     return losses.view(len(tokens_BT), -1)
 
 
+def micro_batches(tokens_BT: Tensor, micro_batch: int, group: RankGroup) -> Iterator[tuple[Tensor, Tensor]]:
+    """This rank's share of a batch, for one pass at a time: the numbers of its rows, and their tokens.
+
+    Every rank must make as many passes, so one with no rows left gets tokens that do not count.
+    """
+    for all_rows in torch.arange(len(tokens_BT)).split(micro_batch * group.size):
+        rows = all_rows.tensor_split(group.size)[group.rank]
+        yield rows, tokens_BT[rows] if len(rows) else tokens_BT[:1]
+
+
 def backward(
-    model: nn.Module, tokens_BT: Tensor, micro_batch: int, device_config: DeviceConfig = CPU
+    model: nn.Module,
+    tokens_BT: Tensor,
+    micro_batch: int,
+    device_config: DeviceConfig = CPU,
+    group: RankGroup = ALONE,
 ) -> float:
     """Leave the gradient of the batch's mean loss in the model, and return that loss."""
     model.zero_grad()
-    total = 0.0
-    for part in tokens_BT.split(micro_batch):
-        loss = sequence_losses(model, part, device_config).sum() / len(tokens_BT)
-        loss.backward()
-        total += loss.item()
-    return total
+    losses = []
+    for rows, part in micro_batches(tokens_BT, micro_batch, group):
+        loss = sequence_losses(model, part, device_config)[: len(rows)].sum() / len(tokens_BT)
+        (loss * group.size).backward()  # FSDP takes the mean over the ranks.
+        losses.append(loss.detach())
+    return group.all_reduce(torch.stack(losses).double().sum()).item()

@@ -5,25 +5,28 @@ It is one safetensors file. The model is not in it, since that comes from the va
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import safetensors
 import torch
 from torch import Tensor
 
 from gauntlet.schema import Count, Digest, Hotkey
-from neurons.common.errors import FormatError
+from neurons.common.errors import FormatError, NewerFormat
 from neurons.common.files import remove_drafts, replacing
 from neurons.common.threads import in_background
 from neurons.protocol.documents import Document
+from neurons.protocol.manifest import OptimizerName
 from neurons.protocol.uploads import Upload
-from neurons.training.trainer import ERROR, Trainer
+from neurons.training.distributed.rank_group import collective
+from neurons.training.optimizers import Shape
+from neurons.training.trainer import Trainer
 
 STATE = "miner.safetensors"
 LABEL = "gauntlet"
@@ -37,7 +40,7 @@ class Label(Document):
 
     run: Digest
     hotkey: Hotkey
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: OptimizerName = "adamw"
     window: Count | None = None  # the last one that was trained
     sealed: Digest | None = None  # the header of the upload that a file of version 1 or 2 holds
 
@@ -52,6 +55,7 @@ class SavedState:
 
 def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> SavedState:
     """Raises FormatError, and then changes nothing."""
+    expected = trainer.state_shapes()
     try:
         with safetensors.safe_open(path, "pt") as file:
             label = Label.decode((file.metadata() or {}).get(LABEL, "").encode())
@@ -60,7 +64,7 @@ def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> SavedState:
             names = file.keys()
             for name in names:
                 stored = file.get_slice(name)
-                _require_form(name, stored.get_dtype(), stored.get_shape(), trainer)
+                _require_fit(name, stored.get_dtype(), stored.get_shape(), expected)
             tensors = {name: file.get_tensor(name) for name in names}
     except (safetensors.SafetensorError, OSError) as error:
         raise FormatError(f"it cannot be read: {error}") from error
@@ -85,38 +89,107 @@ def save(path: Path, run: str, hotkey: str, trainer: Trainer, window: int | None
             file.write(tensor.to("cpu", torch.float32).reshape(-1).contiguous().numpy().data)
 
 
+class Outcome(NamedTuple):
+    """What one rank tells the others about its file."""
+
+    status: Literal["ok", "writing", "missing", "failed", "newer"]
+    reason: str = ""
+    windows: Sequence[int] = ()
+
+
 class Saver:
-    """A trainer's file, in a run's folder. It is written in a thread, while the miner waits for the chain."""
+    """A trainer's file, in a run's folder. It is written in a thread, while the miner waits for the chain.
+
+    Each rank has a file on its own disk, and they resume all together or not at all. A kill can leave some
+    ranks a window behind. No rank's state depends on another's, so those resume too.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
+        self.group = trainer.group
         self._writing: Future[None] | None = None
+        self.group.share(self)
 
     def path(self, folder: Path) -> Path:
-        return folder / STATE
+        if self.group.size == 1:
+            return folder / STATE
+        return folder / f"miner-{self.group.rank}-of-{self.group.size}.safetensors"
 
     def begin(self, folder: Path, run: str, hotkey: str, window: int | None) -> None:
-        """The trainer must not train until `ended` says so."""
-        self._writing = in_background(partial(save, self.path(folder), run, hotkey, self.trainer, window))
+        """The trainer must not train until `ended` says so. Raises OSError."""
+        self._require_all_ranks()
+        self._begin(folder, run, hotkey, window)
 
     def ended(self, timeout_s: float) -> bool:
         """Whether the last write has ended, after waiting this long at most. Raises OSError if it failed."""
-        if self._writing is None:
-            return True
-        if not wait([self._writing], timeout_s).done:
+        self._require_all_ranks()
+        outcomes = self._wait(timeout_s)
+        if any(outcome.status == "writing" for outcome in outcomes):
             return False
-        self._writing.result()
+        if reason := _first_reason(outcomes):
+            raise OSError(reason)
         return True
 
     def load(self, folder: Path, run: str, hotkey: str) -> SavedState | None:
         """None if there is no file. Raises FormatError."""
-        remove_drafts(folder)  # a kill in the middle of a write leaves one, as large as the state
-        path = self.path(folder)
-        return load(path, run, hotkey, self.trainer) if path.exists() else None
+        upload, outcomes = self._load(folder, run, hotkey)
+        statuses = {outcome.status for outcome in outcomes}
+        if statuses == {"missing"}:
+            return None
+        if reason := _first_reason(outcomes):
+            self.trainer.reset()  # Other ranks may have loaded theirs.
+            raise NewerFormat(reason) if "newer" in statuses else FormatError(reason)
+        windows = {window for outcome in outcomes for window in outcome.windows}
+        return SavedState(tuple(sorted(windows)), upload)
 
+    @collective
     def forget(self, folder: Path) -> None:
         with suppress(OSError):
             self.path(folder).unlink()
+
+    @collective
+    def _begin(self, folder: Path, run: str, hotkey: str, window: int | None) -> None:
+        self._writing = in_background(partial(save, self.path(folder), run, hotkey, self.trainer, window))
+
+    @collective
+    def _wait(self, timeout_s: float) -> list[Outcome]:
+        if self._writing is None:
+            return self._all_gather(Outcome("ok"))
+        if not wait([self._writing], timeout_s).done:
+            return self._all_gather(Outcome("writing"))
+        try:
+            self._writing.result()
+        except OSError as error:
+            return self._all_gather(Outcome("failed", str(error.strerror or error)))
+        return self._all_gather(Outcome("ok"))
+
+    @collective
+    def _load(self, folder: Path, run: str, hotkey: str) -> tuple[Upload | None, list[Outcome]]:
+        remove_drafts(folder)  # A kill in the middle of a write leaves one, as large as the state.
+        if not self.path(folder).exists():
+            return None, self._all_gather(Outcome("missing", "there is no file"))
+        try:
+            saved = load(self.path(folder), run, hotkey, self.trainer)
+        except FormatError as error:
+            status: Literal["newer", "failed"] = "newer" if isinstance(error, NewerFormat) else "failed"
+            return None, self._all_gather(Outcome(status, str(error)))
+        return saved.upload, self._all_gather(Outcome("ok", windows=saved.windows))
+
+    def _all_gather(self, ours: Outcome) -> list[Outcome]:
+        return [Outcome(*fields) for fields in self.group.all_gather(ours)]
+
+    def _require_all_ranks(self) -> None:
+        """A node that closes after a rank has failed logs that its state was not saved."""
+        if self.group.failed:
+            raise OSError("a rank has failed")
+
+
+def _first_reason(outcomes: Sequence[Outcome]) -> str | None:
+    for rank, outcome in enumerate(outcomes):
+        if outcome.status != "ok":
+            reason = outcome.reason or outcome.status
+            return f"on rank {rank}, {reason}" if len(outcomes) > 1 else reason
+    return None
 
 
 def _header(label: Label, tensors: Mapping[str, Tensor]) -> bytes:
@@ -132,15 +205,11 @@ def _header(label: Label, tensors: Mapping[str, Tensor]) -> bytes:
     return struct.pack("<Q", len(text)) + text
 
 
-def _require_form(name: str, dtype: str, shape: list[int], trainer: Trainer) -> None:
-    """Before torch sees the tensor: it has many ways to fail on an odd one."""
-    kind, _, parameter = name.partition("/")
+def _require_fit(name: str, dtype: str, shape: list[int], expected: Mapping[str, Shape]) -> None:
+    """This comes before torch sees the tensor, since torch has many ways to fail on an odd one."""
     if name == UPLOAD:
-        sound = dtype == "U8" and len(shape) == 1
-    elif parameter in trainer.params:
-        forms = {ERROR: tuple(trainer.compressor.error[parameter].shape), **trainer.moments(parameter)}
-        sound = dtype == "F32" and tuple(shape) == forms.get(kind)
+        fits = dtype == "U8" and len(shape) == 1
     else:
-        sound = False
-    if not sound:
+        fits = dtype == "F32" and tuple(shape) == expected.get(name)
+    if not fits:
         raise FormatError(f"its tensor {name!a:.80} does not fit the model")

@@ -1,7 +1,6 @@
 """How fast this machine works on a run's model, and how much of a window's data it can train on."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -10,32 +9,40 @@ from torch import Tensor, nn
 from neurons.protocol.manifest import Manifest
 from neurons.training.devices import DeviceConfig
 from neurons.training.evaluator import LossEvaluator
-from neurons.training.muon import hidden_matrices, orthogonalized
+from neurons.training.optimizers import assign_parameters
 from neurons.training.trainer import Trainer
 
 # Claiming more than is trained costs pay, and applying the last step takes some of the phase too.
 FILLED = 0.75
 MEASURING_S = 1.0
-# On a CPU, a real pass or a real Muon step of a large model takes minutes, so smaller ones are timed.
-FIRST_TOKENS, GROWTH = 128, 4
-MUON_SIDE = 512
+# On a CPU, a real pass of a large model takes minutes, so smaller batches are timed first.
+FIRST_TOKENS = 128
+GROWTH = 4
 
 Pass = Callable[[Tensor], object]  # over a batch of tokens; it returns once the device is done
 
 
-def of_trainer(trainer: Trainer, ranks: int = 1) -> float:
+def of_trainer(trainer: Trainer) -> float:
     """Seconds for one sequence of a slice. The parameters and the optimizer do not change."""
-    manifest, device_config = trainer.manifest, trainer.device_config
+    manifest, ranks = trainer.manifest, trainer.group.size
     rows = min(trainer.micro_batch * ranks, manifest.inner.batch * manifest.data.max_slices)
-    seconds = measure(trainer.backward, rows, manifest.data.sequence_length, device_config, ranks)
+    pass_s = measure(trainer.backward, rows, manifest.data.sequence_length, trainer.device_config, ranks)
     trainer.drop_gradient()
-    return seconds + of_muon(trainer.model, manifest, device_config) / ranks
+    step_s = of_optimizer(trainer.model, manifest.inner.optimizer, trainer.device_config) / ranks
+    return pass_s + step_s / manifest.inner.batch
 
 
-def of_evaluator(evaluator: LossEvaluator, manifest: Manifest, ranks: int = 1) -> float:
+def of_optimizer(model: nn.Module, optimizer: str, device_config: DeviceConfig) -> float:
+    """Seconds for one step, beyond the forward and backward passes."""
+    assigned = assign_parameters(model, optimizer)
+    return sum(kind.step_s(shapes.values(), device_config) for kind, shapes in assigned.items())
+
+
+def of_evaluator(evaluator: LossEvaluator, manifest: Manifest) -> float:
     """Seconds for the gradient of one sequence."""
+    ranks = evaluator.group.size
     rows = min(evaluator.micro_batch * ranks, manifest.policy.sample)
-    return measure(evaluator.dots, rows, manifest.data.sequence_length, evaluator.device_config, ranks)
+    return measure(evaluator.backward, rows, manifest.data.sequence_length, evaluator.device_config, ranks)
 
 
 def measure(run: Pass, rows: int, length: int, device_config: DeviceConfig, ranks: int = 1) -> float:
@@ -44,36 +51,18 @@ def measure(run: Pass, rows: int, length: int, device_config: DeviceConfig, rank
     # A GPU is slow on small batches, and a compiled model would be compiled again for them.
     shrinks = device_config.device == "cpu" and not device_config.compiled
     count = min(FIRST_TOKENS * ranks, whole) if shrinks else whole
-    run(_batch(count, length, min(rows, ranks)))  # the first pass is slower
+    run(_batch(count, length, min(rows, ranks)))  # The first pass is slower.
     while True:
         batch = _batch(count, length, min(rows, ranks))
-        passes, seconds = 1, _seconds(run, batch)
+        seconds = _seconds(run, batch)
         if count == whole or seconds > MEASURING_S / 2:
             break
         count = min(count * GROWTH, whole)
+    passes = 1
     while seconds < MEASURING_S / 2:
-        passes, seconds = passes + 1, seconds + _seconds(run, batch)
+        seconds += _seconds(run, batch)
+        passes += 1
     return seconds / passes / batch.numel() * length
-
-
-def of_muon(network: nn.Module, manifest: Manifest, device_config: DeviceConfig) -> float:
-    """Seconds that its steps add to each sequence of one slice. Unlike AdamW's, they can rival the passes."""
-    if manifest.inner.optimizer != "muon":
-        return 0.0
-    counts = Counter[tuple[int, ...]]()
-    for param in hidden_matrices(network).values():
-        counts[tuple(param.shape[-2:])] += param.shape[:-2].numel()
-
-    def step(matrix: Tensor) -> float:
-        return orthogonalized(matrix, device_config).sum().item()  # which waits for a GPU
-
-    def seconds(shape: tuple[int, ...]) -> float:
-        shrink = max(min(shape) // MUON_SIDE, 1) if device_config.device == "cpu" else 1
-        matrix = torch.ones([side // shrink for side in shape], device=device_config.device)
-        # The first of each shape is slower. The work grows with the cube of the sides.
-        return min(_seconds(step, matrix), _seconds(step, matrix)) * shrink**3
-
-    return sum(count * seconds(shape) for shape, count in counts.items()) / manifest.inner.batch
 
 
 def training_s(manifest: Manifest, block_time_s: float) -> float:

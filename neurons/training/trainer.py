@@ -1,4 +1,4 @@
-"""A miner's local training: inner steps from the shared parameters, and the payload that they make."""
+"""A miner's local training: inner steps from the global parameters, and the payload that they make."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, repeat
@@ -10,50 +10,65 @@ import sparseloco
 from neurons.common.signals import defer_signals
 from neurons.protocol.manifest import Manifest
 from neurons.training.devices import CPU, DeviceConfig
-from neurons.training.model import Params, backward, overwrite, shapes
-from neurons.training.muon import MOMENTUM, Muon, hidden_matrices
+from neurons.training.distributed.codec import SharedParams
+from neurons.training.distributed.rank_group import ALONE, RankGroup, collective
+from neurons.training.model import Params, backward, gradients, overwrite, parameters, shapes
+from neurons.training.optimizers import Shape, assign_parameters
+from sparseloco.replicas import is_sharded
 
-CPU_DEVICE = torch.device("cpu")
 ERROR = "error"
-MOMENTS = ("step", "exp_avg", "exp_avg_sq")  # AdamW's own names
 
 
 class Trainer:
+    """Each rank has θ_local, the optimizer's state and the error feedback of its own shards."""
+
     def __init__(
-        self, model: nn.Module, manifest: Manifest, micro_batch: int, device_config: DeviceConfig = CPU
+        self,
+        model: nn.Module,
+        manifest: Manifest,
+        micro_batch: int,
+        device_config: DeviceConfig = CPU,
+        group: RankGroup = ALONE,
     ) -> None:
         self.model = model.train()
         self.manifest = manifest
         self.micro_batch = micro_batch
         self.device_config = device_config
-        self.stepped = self._stepped()
-        self.params = {name: param.detach() for name, param in self.stepped.items()}
-        self.compressor = self._compressor(
-            CPU_DEVICE if device_config.error_on_host else next(model.parameters()).device
+        self.group = group
+        self.shards = group.shards(shapes(dict(model.named_parameters())))
+        self.params: Params = group.share(SharedParams(parameters(model)))
+        # The optimizers step plain tensors. Under FSDP, those are views of the model's shards.
+        self.stepped = {
+            name: nn.Parameter(self.params[name]) if is_sharded(param) else param
+            for name, param in model.named_parameters()
+        }
+        error_device = "cpu" if device_config.error_on_host else device_config.device
+        self.compressor = sparseloco.Compressor(
+            self.shards, manifest.outer.k, manifest.outer.beta, device=error_device
         )
-        inner = manifest.inner
-        hidden = hidden_matrices(model) if inner.optimizer == "muon" else {}
-        self.hidden = {name: self.stepped[name] for name in hidden}  # Muon's; the rest are AdamW's
-        stepped = [param for name, param in self.stepped.items() if name not in hidden]
-        self.optimizer = torch.optim.AdamW(
-            [
-                {"params": [p for p in stepped if p.ndim > 1], "weight_decay": inner.weight_decay},
-                {"params": [p for p in stepped if p.ndim <= 1], "weight_decay": 0.0},
-            ],
-            betas=inner.betas,
-            eps=inner.eps,
-            fused=True,
-        )
-        self.optimizers: list[torch.optim.Optimizer] = [self.optimizer]
-        if self.hidden:
-            self.optimizers.append(self._muon())
+
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self._optimizer_of: dict[str, torch.optim.Optimizer] = {}
+        self._optimizer_shapes: dict[str, dict[str, Shape]] = {}  # of each parameter's state
+        for kind, names in assign_parameters(model, manifest.inner.optimizer).items():
+            params = {name: self.stepped[name] for name in names}
+            self.optimizers.append(kind.build(params, manifest.inner, device_config, self.shards))
+            for name, param in params.items():
+                self._optimizer_of[name] = self.optimizers[-1]
+                self._optimizer_shapes[name] = kind.state_shapes(tuple(param.shape))
+        group.share(self)
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """AdamW, unless the run's optimizer leaves it no parameter."""
+        return self.optimizers[0]
 
     def inner_steps(
         self, start: Mapping[str, Tensor], batches: Iterable[Tensor], learning_rates: Sequence[float]
     ) -> list[float]:
         """From θ_local = θ, one step for each batch. Returns their losses.
 
-        The optimizer's moments carry across windows. Steps beyond the last rate repeat it.
+        The optimizer's state carries across windows. Steps beyond the last rate repeat it.
         """
         self.begin(start)
         rates = chain(learning_rates, repeat(learning_rates[-1]))
@@ -61,13 +76,15 @@ class Trainer:
         self.drop_gradient()
         return losses
 
+    @collective
     def begin(self, start: Mapping[str, Tensor]) -> None:
         overwrite(self.params, start)
 
+    @collective
     def step(self, batch: Tensor, lr: float) -> float:
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr
+            for param_group in optimizer.param_groups:
+                param_group["lr"] = lr
         loss = self.backward(batch)
         self._clip_gradient()
         with defer_signals():
@@ -75,75 +92,78 @@ class Trainer:
                 optimizer.step()
         return loss
 
+    @collective
     def backward(self, batch: Tensor) -> float:
-        return backward(self.model, batch, self.micro_batch, self.device_config)
+        self.drop_gradient()
+        loss = backward(self.model, batch, self.micro_batch, self.device_config, self.group)
+        for name, grad in gradients(self.model).items():
+            self.stepped[name].grad = grad
+        return loss
 
+    @collective
     def drop_gradient(self) -> None:
         self.model.zero_grad()
-        for optimizer in self.optimizers:
-            optimizer.zero_grad()
+        for param in self.stepped.values():
+            param.grad = None
 
+    @collective
     def pseudo_gradient(self, start: Mapping[str, Tensor]) -> Params:
         """Δ = θ − θ_local. It takes the place of θ_local, which the next window overwrites anyway."""
         for name, param in self.params.items():
             torch.sub(start[name].to(param.device), param, out=param)
         return self.params
 
+    @collective
     def compress(self, pseudo_gradient: Params, k: int) -> bytes:
         """e ← βe + Δ; q = Q(top-k(e)); e ← e − q. Returns q. Raises NonFiniteError if training diverged."""
         self.compressor.k = k
         with defer_signals():
             return self.compressor.compress(pseudo_gradient)
 
-    def state(self) -> dict[str, Tensor]:
-        """Views of the error feedback and the moments, as `kind/parameter`."""
-        state = {f"{ERROR}/{name}": error for name, error in self.compressor.error.items()}
-        for name, param in self.stepped.items():
-            held = self._optimizer_of(name).state.get(param, {})
-            state |= {f"{kind}/{name}": value for kind, value in held.items()}
-        return state
-
-    def moments(self, name: str) -> dict[str, tuple[int, ...]]:
-        """The shape of each kind that its optimizer keeps for this parameter."""
-        shape = tuple(self.params[name].shape)
-        return (
-            {MOMENTUM: shape} if name in self.hidden else dict(zip(MOMENTS, ((), shape, shape), strict=True))
-        )
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Raises ValueError, and changes nothing, unless `state` is of this model."""
-        moments = {}
-        for name in self.stepped:
-            held = {kind: state[key] for kind in (*MOMENTS, MOMENTUM) if (key := f"{kind}/{name}") in state}
-            if held and shapes(held) != self.moments(name):
-                raise ValueError(f"the optimizer's state for {name} is not whole")
-            moments[name] = held
-        errors = {key.partition("/")[2]: value for key, value in state.items() if key.startswith(f"{ERROR}/")}
-        self.compressor.load_state_dict(errors)
-        for name, held in moments.items():
-            param = self.stepped[name]
-            self._optimizer_of(name).state[param] = {
-                k: v.to(param.device, torch.float32, copy=True) for k, v in held.items()
-            }
-
+    @collective
     def reset(self) -> None:
+        """Forget the optimizer's state and the error feedback."""
         for optimizer in self.optimizers:
             optimizer.state.clear()
         self.compressor.reset()
 
-    def _optimizer_of(self, name: str) -> torch.optim.Optimizer:
-        return self.optimizers[-1] if name in self.hidden else self.optimizer
+    def state(self) -> dict[str, Tensor]:
+        """Views of this rank's error feedback and optimizer state, named `kind/parameter`."""
+        state = {f"{ERROR}/{name}": error for name, error in self.compressor.error.items()}
+        for name, param in self.stepped.items():
+            held = self._optimizer_of[name].state.get(param, {})
+            state |= {f"{kind}/{name}": value for kind, value in held.items()}
+        return state
 
-    def _muon(self) -> Muon:
-        inner = self.manifest.inner
-        return Muon(self.hidden.values(), inner.momentum, inner.weight_decay, self.device_config)
+    def state_shapes(self) -> dict[str, Shape]:
+        """The shape of each tensor that `state` may hold."""
+        expected = {f"{ERROR}/{name}": tuple(error.shape) for name, error in self.compressor.error.items()}
+        for name, kinds in self._optimizer_shapes.items():
+            expected |= {f"{kind}/{name}": shape for kind, shape in kinds.items()}
+        return expected
 
-    def _stepped(self) -> dict[str, nn.Parameter]:
-        return dict(self.model.named_parameters())
-
-    def _compressor(self, device: torch.device) -> sparseloco.Compressor:
-        outer = self.manifest.outer
-        return sparseloco.Compressor(shapes(self.params), outer.k, outer.beta, device=device)
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Raises ValueError, and changes nothing, unless `state` is of this model and this optimizer."""
+        errors: Params = {}
+        held: dict[str, Params] = {name: {} for name in self.stepped}
+        for key, tensor in state.items():
+            kind, _, name = key.partition("/")
+            if kind == ERROR:
+                errors[name] = tensor
+            else:
+                held.setdefault(name, {})[kind] = tensor
+        for name, tensors in held.items():
+            if tensors and shapes(tensors) != self._optimizer_shapes.get(name):
+                raise ValueError(f"the optimizer's state for {name} is not whole")
+        self.compressor.load_state_dict(errors)
+        for name, param in self.stepped.items():
+            self._optimizer_of[name].state[param] = {
+                kind: tensor.to(param.device, torch.float32, copy=True) for kind, tensor in held[name].items()
+            }
 
     def _clip_gradient(self) -> None:
-        nn.utils.clip_grad_norm_(self.stepped.values(), self.manifest.inner.max_grad_norm)
+        """By the norm over all ranks. It is squared in fp64, so that a lone rank's norm stays exact."""
+        params = [param for param in self.stepped.values() if param.numel()]
+        ours = nn.utils.get_total_norm([param.grad for param in params if param.grad is not None])
+        norm = self.group.all_reduce(ours.double().square()).sqrt().float()
+        nn.utils.clip_grads_with_norm_(params, self.manifest.inner.max_grad_norm, norm)

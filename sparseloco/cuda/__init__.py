@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparseloco import backends
+from sparseloco import threads
 from sparseloco.cuda import device, entries, runs, selection, stepping
 from sparseloco.kernels import decode as decode
 from sparseloco.kernels import survey as survey
@@ -91,7 +91,7 @@ def _encode(
             return EMPTY
         return Coded(count, low, high, entries.encode(part, segment.tiles.first, count, bits).tobytes())
 
-    return backends.spread(encode, range(len(jobs)), sum(int(run.sizes.sum()) for run in plan))
+    return threads.spread(encode, range(len(jobs)), sum(int(run.sizes.sum()) for run in plan))
 
 
 def aggregate(
@@ -156,5 +156,5 @@ def _decode(
         data, part = np.frombuffer(frame.data, np.uint8), parts[r].reshape(tiles, -1)
         entries.decode(data, *directory, run.segment_tiles, run.tile_sizes, part)
 
-    backends.spread(decode_payload, range(len(frames)), int(run.sizes.sum()))
+    threads.spread(decode_payload, range(len(frames)), int(run.sizes.sum()))
     return sent

@@ -1,34 +1,36 @@
 """What each of two ranks runs. Rank 0 plays sharded and plain nodes side by side, and reports what it saw."""
 
+import gc
 import json
 import math
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from loguru import logger
-from neurons.runtime.roles import Mining
 
 import sparseloco
 from gauntlet.policies import LATEST
 from neurons.checkpoint import checkpoint_files
-from neurons.node.resources import NodeResources
+from neurons.protocol.lr_schedule import window_rates
 from neurons.protocol.manifest import AgreementSpec
 from neurons.protocol.paths import RunPaths
-from neurons.protocol.run import Run
 from neurons.storage.folder import FolderStore
 from neurons.training import saved_state
 from neurons.training.devices import DeviceConfig
-from neurons.training.distributed.calls import RankFailed, together
-from neurons.training.distributed.weights import ShardedWeights
-from neurons.training.distributed.workshop import joined
-from neurons.training.factory import ONE_RANK
+from neurons.training.distributed.join import join
+from neurons.training.distributed.rank_group import RankFailed, collective
+from neurons.training.factory import ONE_RANK, ModelFactory
+from neurons.training.master_params import MasterParams
 from neurons.training.model import describe, seeded
+from neurons.training.muon import hidden_matrices
+from neurons.training.ranks import Ranks
 from neurons.validator import Validator
-from sparseloco.sharded import all_gather_bytes
 from tests.nodes.harness import TINY, Net, ToyNet, draft
 
+CHECKPOINTED = DeviceConfig(checkpointed=True)
 # 4,301 rows of 64 make two segments, and the shards part inside the first, in the middle of a tile.
 RUN = {
     "vocabulary": 4301,
@@ -52,46 +54,70 @@ MUON_MODELS = {
 
 
 class Meddler:
-    def __init__(self, crew):
-        self.crew, self.since = crew, 0
+    """Looks into every rank, and injects faults into the second."""
 
-    @together
-    def spoil(self):
-        if self.crew.rank:
-            next(iter(self.crew.shared["trainer"].optimizer.state.values()))["exp_avg"].fill_(math.nan)
+    def __init__(self, group):
+        self.group = group
+        self.since = 0
+        group.share(self)
 
-    @together
-    def held(self):
-        """Each rank's values, in the parameters of its model."""
-        count = sum(shard.numel() for shard in self.crew.shared["weights"].params.values())
-        return [int(data) for data in all_gather_bytes(str(count).encode(), self.crew.group)]
+    @collective
+    def spoil(self, trainer):
+        if self.group.rank:
+            next(iter(trainer.optimizer.state.values()))["exp_avg"].fill_(math.nan)
 
-    @together
+    @collective
+    def held(self, master):
+        """Each rank's count of parameters."""
+        return self.group.all_gather(sum(shard.numel() for shard in master.params.values()))
+
+    @collective
     def peaks(self):
         """By how many bytes each rank's memory has peaked above what it was at the last call."""
+        self.group.collect_garbage()
         status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
         peak, now = (1024 * int(status[name].split()[0]) for name in ("VmHWM", "VmRSS"))
         Path("/proc/self/clear_refs").write_text("5")
         grown, self.since = peak - self.since, now
-        return [int(data) for data in all_gather_bytes(str(grown).encode(), self.crew.group)]
+        return self.group.all_gather(grown)
 
-    @together
-    def expose(self):
+    @collective
+    def alive(self, kind):
+        """How many objects of the class with this name each rank holds."""
+        return self.group.all_gather(sum(type(each).__name__ == kind for each in gc.get_objects()))
+
+    @collective
+    def expose(self, trainer):
         """The trainer's own parameters, so that rank 0 can gather them."""
-        trainer = self.crew.shared["trainer"]
-        self.crew.shared["trained"] = ShardedWeights(self.crew, trainer.network.shards, trainer.params)
+        return MasterParams(trainer.params, self.group, trainer.shards)
 
-    @together
-    def fall_behind(self, folder, run, hotkey, window):
+    @collective
+    def fall_behind(self, saver, folder, run, hotkey, window):
         """As if the kill had come before the second rank had written its state."""
-        if self.crew.rank:
-            saver = self.crew.shared["saver"]
+        if self.group.rank:
             saved_state.save(saver.path(folder), run, hotkey, saver.trainer, window)
 
-    @together
+    @collective
+    def hash_from_another_thread(self, master):
+        """While this call is under way."""
+        return refusal_in_a_thread(master.hash)
+
+    @collective
     def die(self):
-        if self.crew.rank:
+        if self.group.rank:
             os._exit(3)
+
+
+def refusal(call):
+    try:
+        call()
+    except RuntimeError as error:
+        return str(error)
+
+
+def refusal_in_a_thread(call):
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(refusal, call).result()
 
 
 def largest_gap(ours, theirs):
@@ -114,38 +140,33 @@ def hashes(net):
     )
 
 
+def resources_of(factory, **more):
+    """The resources of a sharded node."""
+    return {"factory": factory, "micro_batch": MICRO_BATCH, "device_config": CHECKPOINTED, **more}
+
+
 def mine(net, name, factory, folder):
-    store = net.store(name)
-    chain, run = net.chain.connect(net.hotkey(name)), Run(net.run.signed, net.run.address)
-    means = NodeResources(
-        key=net.key(name),
-        chain=chain,
-        bucket=store,
-        folder=folder,
-        micro_batch=MICRO_BATCH,
-        factory=factory,
-    )
-    role = Mining(run, means, 1)
-    net.nodes[name] = role.node
-    net.start(name, role.node.loop())
-    return role
+    return net.boot(name, resources=resources_of(factory, state_dir=folder))
 
 
 def as_a_miner(folder, factory, meddler, log):
     net, seen = Net(folder / "miner", "a", **RUN), {}
     net.register("sharded")
-    role = mine(net, "sharded", factory, folder / "state")
+    miner = mine(net, "sharded", factory, folder / "state")
     net.amend(terms={"k": 100}, link_mbps=1000)
     net.finish(2)
-    seen["held"], seen["parameters"] = meddler.held(), int(net.nodes["a"].peer_client.layout.sizes.sum())
+    seen["held"], seen["parameters"] = (
+        meddler.held(miner.global_model.master),
+        int(net.nodes["a"].peer_client.layout.sizes.sum()),
+    )
 
-    before = {name: tensor.clone() for name, tensor in role.node.trainer.state().items()}
+    before = {name: tensor.clone() for name, tensor in miner.trainer.state().items()}
 
     # One gradient from the same start, by both kinds of trainer.
     single, _ = ONE_RANK.for_miner(net.run.manifest, MICRO_BATCH, DeviceConfig())
-    batch, sharded = role.node.data.batch(range(5)), role.node.trainer
+    batch, sharded = miner.data.batch(range(5)), miner.trainer
     single.begin(net.nodes["a"].global_model.params)
-    sharded.begin(role.node.global_model.params)
+    sharded.begin(miner.global_model.params)
     seen["loss_gap"] = abs(sharded.backward(batch) - single.backward(batch))
     ours, theirs = sharded.stepped["lm_head.weight"].grad, single.stepped["lm_head.weight"].grad
     seen["gradient_gap"] = ((ours - theirs[: len(ours)]).abs().max() / theirs.abs().max()).item()
@@ -153,29 +174,28 @@ def as_a_miner(folder, factory, meddler, log):
 
     # And a whole update, from fresh optimizers, with the clip at work.
     sharded.reset()
-    single.adopt(sharded.manifest)
     updates = []
-    for trainer, node in (sharded, role.node), (single, net.nodes["a"]):
-        trainer.train(node.global_model.params, 1, [node.data.batch(range(i, i + 5)) for i in (0, 5, 10)])
-        dense = sparseloco.decompress(
-            trainer.compress(node.global_model.params), node.peer_client.layout.shapes
-        )
+    for trainer, node in (sharded, miner), (single, net.nodes["a"]):
+        theta, batches = node.global_model.params, [node.data.batch(range(i, i + 5)) for i in (0, 5, 10)]
+        trainer.inner_steps(theta, batches, window_rates(node.manifest, 1))
+        payload = trainer.compress(trainer.pseudo_gradient(theta), node.manifest.outer.k)
+        dense = sparseloco.decompress(payload, node.peer_client.layout.shapes)
         updates.append(torch.cat([tensor.flatten() for tensor in dense.values()]))
     seen["update_cosine"] = torch.cosine_similarity(*updates, dim=0).item()
 
-    # As after a kill between seal and upload, and from a checkpoint that one process wrote.
-    role = mine(net, "sharded", factory, folder / "state")
-    after = role.node.trainer.state()
+    # As after a kill between commit and upload, and from a checkpoint that one process wrote.
+    miner = mine(net, "sharded", factory, folder / "state")
+    after = miner.trainer.state()
     seen["resumed"] = before.keys() == after.keys() and all(torch.equal(before[n], after[n]) for n in before)
-    seen["files"] = sorted(path.name for path in role.disk.folder.iterdir())
+    seen["files"] = sorted(path.name for path in miner.disk.folder.iterdir())
 
-    meddler.fall_behind(role.disk.folder, net.run.id, role.node.hotkey, 2)
+    meddler.fall_behind(miner.disk.saver, miner.disk.folder, net.run.id, miner.hotkey, 2)
     seen["said"] = []
     sink = logger.add(seen["said"].append, format="{message}", filter=lambda r: "Resumed" in r["message"])
-    mine(net, "sharded", factory, folder / "state")
+    miner = mine(net, "sharded", factory, folder / "state")
     logger.remove(sink)
     net.finish(3)
-    meddler.spoil()
+    meddler.spoil(miner.trainer)
     net.finish(6)
     seen["verdicts"] = [net.entry(window, "sharded").verdict.code for window in range(7)]
     seen["gathered"] = sum("sharded" in net.gathered(window) for window in range(7))
@@ -183,7 +203,7 @@ def as_a_miner(folder, factory, meddler, log):
     return seen | {"hashes": hashes(net)}
 
 
-def under_muon(folder, factory, architecture, **sizes):
+def under_muon(folder, factory, meddler, architecture, **sizes):
     """Both kinds of trainer from one start, the sharded one with a restart halfway."""
     inner, spec = (
         TINY.inner.model_copy(update={"optimizer": "muon", "steps": 1}),
@@ -194,34 +214,33 @@ def under_muon(folder, factory, architecture, **sizes):
     start, (single, _) = seeded(spec, 0), ONE_RANK.for_miner(manifest, 4, DeviceConfig())
 
     def fresh():
-        trainer, weights = factory.for_miner(manifest, 4, DeviceConfig())
+        trainer, master = factory.for_miner(manifest, 4, CHECKPOINTED)
         for name, whole in start.items():
-            weights.put(name, whole)
-        return trainer, weights.params
+            master.put(name, whole)
+        return trainer, master.params, factory.saver(trainer)
 
-    sharded, master = fresh()
-    sharded.train(master, 1, batches[:2])
-    factory.saver(sharded).begin(folder, "ab" * 32, "miner", 1)
-    assert factory.saver(sharded).ended(timeout_s=60)
-    sharded, master = fresh()
-    factory.saver(sharded).load(folder, "ab" * 32, "miner")
-    sharded.train(master, 2, batches[2:])
-    single.train(start, 1, batches[:2])
-    single.train(start, 2, batches[2:])
+    sharded, theta, saver = fresh()
+    sharded.inner_steps(theta, batches[:2], window_rates(manifest, 1))
+    saver.begin(folder, "ab" * 32, "miner", 1)
+    assert saver.ended(timeout_s=60)
+    sharded, theta, saver = fresh()
+    saver.load(folder, "ab" * 32, "miner")
+    sharded.inner_steps(theta, batches[2:], window_rates(manifest, 2))
+    single.inner_steps(start, batches[:2], window_rates(manifest, 1))
+    single.inner_steps(start, batches[2:], window_rates(manifest, 2))
 
-    factory.crew.shared["meddler"].expose()
-    trained = factory.crew.shared["trained"]
+    trained = meddler.expose(sharded)
     return {
-        name: ((trained._whole(name) - param).norm() / (param - start[name]).norm()).item()
+        name: ((trained.get(name) - param).norm() / (param - start[name]).norm()).item()
         for name, param in single.params.items()
-        if name in single.hidden
+        if name in hidden_matrices(single.model)
     }
 
 
 def as_a_validator(folder, factory, **changes):
     net = Net(folder, "ab", validator=False, voters={"v": 60, "w": 40}, **RUN | changes)
-    net.add("v", Validator, 60, factory=factory, micro_batch=MICRO_BATCH)
-    net.add("w", Validator, 40, micro_batch=MICRO_BATCH)
+    net.add("v", Validator, 60, resources=resources_of(factory))
+    net.add("w", Validator, 40, resources={"micro_batch": MICRO_BATCH})
     net.finish(2)
     records = [[net.record(window, name) for name in "vw"] for window in range(3)]
     seen = {
@@ -245,24 +264,43 @@ def as_a_large_model_comes_and_goes(folder, factory, meddler):
     manifest = draft(**RUN).manifest.doc.model_copy(update={"model": describe(vocab_size=256, **sizes)})
     store, paths = FolderStore(folder, "large"), RunPaths("0" * 16)
     meddler.peaks()
-    _, weights = factory.for_validator(manifest, None, MICRO_BATCH, DeviceConfig())
-    weights.save(store, paths)
-    weights.load(store, store.address, paths, weights.hash(), precious=False)
-    return [peak / (4 * int(weights.layout.sizes.sum())) for peak in meddler.peaks()]
+    _, master = factory.for_validator(manifest, None, MICRO_BATCH, CHECKPOINTED)
+    model = checkpoint_files.save(store, paths, master)
+    checkpoint_files.load(checkpoint_files.Source(store, store.address), paths, model, master)
+    return [peak / (4 * int(master.layout.sizes.sum())) for peak in meddler.peaks()]
+
+
+def as_calls_are_misused(factory, meddler):
+    _, master = factory.for_miner(draft().manifest.doc, MICRO_BATCH, CHECKPOINTED)
+    before = master.hash()
+    return {
+        "between calls": refusal_in_a_thread(master.hash),
+        "during a call": meddler.hash_from_another_thread(master),
+        "made on one rank": refusal(lambda: MasterParams({}, factory.group)),
+        "still works": master.hash() == before,
+    }
+
+
+def as_gradients_are_dropped(factory, meddler):
+    evaluator, _ = factory.for_validator(draft().manifest.doc, None, MICRO_BATCH, CHECKPOINTED)
+    gradients = [evaluator.backward(torch.zeros(2, 4, dtype=torch.int64)) for _ in range(3)]
+    held = meddler.alive("Gradient")
+    del gradients[1:]
+    return [held, meddler.alive("Gradient")]
 
 
 def as_a_rank_dies(folder, factory, meddler):
     net = Net(folder / "dying", "", **RUN)
     net.register("sharded")
-    role = mine(net, "sharded", factory, folder / "dying" / "state")
+    miner = mine(net, "sharded", factory, folder / "dying" / "state")
     meddler.die()
     errors = []
-    for attempt in lambda: net.finish(0), role.node.global_model.master.hash:
+    for attempt in lambda: net.finish(0), miner.global_model.master.hash:
         try:
             attempt()
         except RankFailed:
             errors.append("raised")
-    role.close()
+    miner.close()
     return errors
 
 
@@ -271,12 +309,10 @@ def main(folder):
     log = []
     logger.remove()
     logger.add(log.append, level="WARNING", format="{message}")
-    with joined(DeviceConfig(checkpointed=True)) as factory:
-        crew, meddler = factory.crew, Meddler(factory.crew)
-        shard = factory._shard
-        factory._shard = lambda *args: (shard(*args), crew.shared.update(meddler=meddler))[0]
-        if crew.rank:
-            return crew.serve()
+    with join(Ranks.read(os.environ), "cpu") as group:
+        factory, meddler = ModelFactory(group), Meddler(group)
+        if group.rank:
+            return group.serve()
         gpt2 = {"architecture": "gpt2", "sizes": {"n_embd": 32, "n_layer": 1, "n_head": 2}, "vocabulary": 301}
         seen = {
             "miner": as_a_miner(folder, factory, meddler, log),
@@ -284,9 +320,11 @@ def main(folder):
             "tied": as_a_validator(folder / "tied", factory, **gpt2),
             "peaks": as_a_large_model_comes_and_goes(folder, factory, meddler),
             "muon": {
-                name: under_muon(folder / name / "state", factory, architecture, **sizes)
+                name: under_muon(folder / name / "state", factory, meddler, architecture, **sizes)
                 for name, (architecture, sizes) in MUON_MODELS.items()
             },
+            "misused": as_calls_are_misused(factory, meddler),
+            "gradients": as_gradients_are_dropped(factory, meddler),
             "dying": as_a_rank_dies(folder, factory, meddler),
         }
         (folder / "seen.json").write_text(json.dumps(seen | {"log": log}))

@@ -14,10 +14,15 @@ def free_port():
 
 def on_two_ranks(module, folder, **variables):
     """Their exit codes."""
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"} | variables
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    place |= {"LOCAL_WORLD_SIZE": "2"} | variables
     command = [sys.executable, "-m", module, str(folder)]
     ranks = [
-        subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | place | {"RANK": rank})
+        subprocess.Popen(
+            command,
+            cwd=Path(__file__).parents[2],
+            env=os.environ | place | {"RANK": rank, "LOCAL_RANK": rank},
+        )
         for rank in "01"
     ]
     try:

@@ -76,6 +76,21 @@ def test_its_checkpoint_is_written_in_small_parts_and_loads_in_one_process(seen)
     assert seen["llama"]["checkpoint_loads"] and seen["llama"]["parts"] >= 3
 
 
+def test_a_call_from_a_second_thread_is_refused_and_the_ranks_stay_in_step(seen):
+    misused = seen["misused"]
+    assert "must come from the thread" in misused["between calls"]
+    assert "must come from the thread" in misused["during a call"]
+    assert misused["still works"]
+
+
+def test_an_object_that_only_rank_0_makes_is_refused(seen):
+    assert "within a collective call" in seen["misused"]["made on one rank"]
+
+
+def test_every_rank_frees_a_gradient_that_rank_0_has_dropped(seen):
+    assert seen["gradients"] == [[3, 3], [1, 1]]
+
+
 def test_when_a_rank_dies_the_node_exits_and_does_not_wait(seen):
     assert seen["dying"] == ["raised", "raised"]
     assert "a rank has failed" in seen["log"][-1]

@@ -9,8 +9,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from neurons.training import model
 from neurons.training.devices import CPU, DeviceConfig, forbid_tf32
 from neurons.training.evaluator import LossEvaluator
-from neurons.training.factory import tuned
 from neurons.training.memory_estimate import MemoryEstimate
+from neurons.training.parallelize import build_parallel
 
 SIZES = {
     "vocab_size": 64,
@@ -46,7 +46,7 @@ def attention(monkeypatch):
 def test_in_fp32_keys_and_values_are_repeated_and_the_results_are_the_same(
     attention, architecture, changes, device_config
 ):
-    network = tuned(model.build(model.describe(architecture, **SIZES | changes)), device_config)
+    network = build_parallel(model.describe(architecture, **SIZES | changes), device_config)
     evaluator = LossEvaluator(network, None, 1.0, 2, device_config)
 
     def measured():
@@ -103,7 +103,7 @@ def test_tf32_is_off_in_every_pass_whatever_a_library_has_set(meddle):
     evaluator = LossEvaluator(network, None, 1.0, 3)
     network.lm_head.register_forward_hook(lambda *_: seen.append(precisions()))
     network.lm_head.weight.register_hook(lambda _: seen.append(precisions()))
-    for measure in evaluator.token_losses, evaluator.dots:
+    for measure in evaluator.token_losses, evaluator.backward:
         try:
             meddle()
             assert "tf32" in precisions()

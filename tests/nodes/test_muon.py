@@ -2,17 +2,23 @@
 
 import math
 from functools import cache
+from typing import get_args
 
 import pytest
 import torch
 from torch import nn
 
 from neurons.common.errors import FormatError
+from neurons.protocol.lr_schedule import window_rates
+from neurons.protocol.manifest import OptimizerName
+from neurons.protocol.summary import OPTIMIZERS as TITLES
 from neurons.training import model, saved_state, throughput
 from neurons.training.devices import CPU
 from neurons.training.memory_estimate import MemoryEstimate
 from neurons.training.muon import Muon, hidden_matrices, orthogonalized
+from neurons.training.optimizers import OPTIMIZERS
 from neurons.training.trainer import Trainer
+from sparseloco.sharded import Shards
 from tests.nodes.harness import TINY, Net, draft
 from tests.nodes.test_resume import mining
 
@@ -33,7 +39,7 @@ def manifest(inner=MUON):
 def trained(inner=MUON, spec=None):
     spec = spec or manifest().model
     trainer, start = Trainer(model.build(spec), manifest(inner), micro_batch=4), model.seeded(spec, 0)
-    return trainer, start, trainer.train(start, 1, [TOKENS] * 4)
+    return trainer, start, trainer.inner_steps(start, [TOKENS] * 4, window_rates(manifest(inner), 1))
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
@@ -42,7 +48,7 @@ def test_it_steps_as_torch_does_within_the_rounding_of_bf16(shape):
     start = torch.randn(shape, generator=generator)
     ours, theirs = nn.Parameter(start.clone()), nn.Parameter(start.clone())
     optimizers = [
-        Muon([ours], 0.9, 0.1, CPU),
+        Muon({"w": ours}, 0.9, 0.1, CPU, Shards({"w": shape}, "alone")),
         torch.optim.Muon([theirs], momentum=0.9, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(4):
@@ -92,10 +98,18 @@ def test_only_the_hidden_matrices_step_otherwise_than_under_adamw():
     start, after = model.seeded(manifest().model, 0), []
     for inner in MUON, TINY.inner:
         trainer = Trainer(model.build(manifest().model), manifest(inner), micro_batch=4)
-        trainer.train(start, 1, [TOKENS])
+        trainer.inner_steps(start, [TOKENS], window_rates(manifest(inner), 1))
         after.append(trainer.params)
     differing = {name for name in start if not torch.equal(after[0][name], after[1][name])}
     assert differing == hidden_matrices(trainer.model).keys()
+
+
+@pytest.mark.parametrize("name", sorted({*OPTIMIZERS, *get_args(OptimizerName)}))
+def test_every_inner_optimizer_learns_and_keeps_the_state_that_it_declares(name):
+    assert name in get_args(OptimizerName) and name in TITLES
+    trainer, _, losses = trained(TINY.inner.model_copy(update={"optimizer": name}))
+    assert losses[-1] < losses[0]
+    assert model.shapes(trainer.state()) == trainer.state_shapes()
 
 
 def test_the_estimates_count_the_state_that_it_keeps():
@@ -105,10 +119,10 @@ def test_the_estimates_count_the_state_that_it_keeps():
     saved = adamw.state_bytes - muon.state_bytes
     assert adamw.device_bytes(True, 4096) - muon.device_bytes(True, 4096) == saved > 0
     assert adamw.disk_bytes(True, 8, 10) - muon.disk_bytes(True, 8, 10) == 2 * saved
-    assert muon.device_bytes(True, 0) == adamw.device_bytes(True, 0) - saved + muon.muon_scratch_bytes
+    assert muon.device_bytes(True, 0) == adamw.device_bytes(True, 0) - saved + muon.optimizer_scratch_bytes
     assert muon.device_bytes(False, 0) == adamw.device_bytes(False, 0)
-    assert throughput.of_muon(trainer.model, manifest(TINY.inner), CPU) == 0
-    assert throughput.of_muon(trainer.model, manifest(), CPU) > 0
+    assert throughput.of_optimizer(trainer.model, "adamw", CPU) == 0
+    assert throughput.of_optimizer(trainer.model, "muon", CPU) > 0
 
 
 @pytest.mark.parametrize(("writer", "reader"), [(MUON, TINY.inner), (TINY.inner, MUON)])
@@ -125,9 +139,9 @@ def test_the_state_of_another_optimizer_is_refused_and_changes_nothing(tmp_path,
 
 def test_a_restart_changes_no_later_payload(tmp_path):
     calm, net = Net(tmp_path / "calm", "a", inner=MUON).finish(2), Net(tmp_path / "net", "a", inner=MUON)
-    role = mining(net, tmp_path)
+    miner = mining(net, tmp_path)
     net.run_until(net.window(1).propose)
-    role.close()
+    miner.close()
     mining(net, tmp_path)
     assert net.finish(2).record(2) == calm.record(2)
     assert net.gathered(2) == ["a"]

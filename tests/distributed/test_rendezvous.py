@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from neurons.common.errors import Outage, UserError
-from neurons.training.distributed.meeting import INTERFACE, meet
+from neurons.training.distributed.rendezvous import INTERFACE, rendezvous
 from neurons.training.ranks import Ranks
 from tests.distributed.start import free_port
 
@@ -24,7 +24,7 @@ def port(monkeypatch):
 
 def test_ranks_take_the_interface_by_which_they_reach_each_other():
     with ThreadPoolExecutor() as pool:
-        stores = list(pool.map(meet, [Ranks(1, 2), Ranks(0, 2)]))
+        stores = list(pool.map(rendezvous, [Ranks(1, 2), Ranks(0, 2)]))
     stores[0].set("word", "hello")
     assert stores[1].get("word") == b"hello"
     assert "127.0.0.1" in [entry.address for entry in psutil.net_if_addrs()[os.environ[INTERFACE]]]
@@ -34,23 +34,23 @@ def test_a_first_machine_that_does_not_answer_is_named(port, capfd):
     with socket.socket() as held:  # bound by us, and not listening
         held.bind(("127.0.0.1", port))
         with pytest.raises(Outage, match=rf"cannot be reached at 127.0.0.1:{port}.*--master-addr"):
-            meet(Ranks(1, 2), arrival_s=0.2)
+            rendezvous(Ranks(1, 2), arrival_s=0.2)
     assert capfd.readouterr().err == ""
 
 
 def test_ranks_that_do_not_arrive_are_named():
     with pytest.raises(Outage, match=r"have not arrived at .*: 1, 2; .*--nnodes"):
-        meet(Ranks(0, 3), arrival_s=0.2)
+        rendezvous(Ranks(0, 3), arrival_s=0.2)
 
 
 def test_a_port_that_is_taken_is_named(port):
     with socket.create_server(("127.0.0.1", port)), pytest.raises(Outage, match="--master-port is free"):
-        meet(Ranks(0, 2), arrival_s=0.2)
+        rendezvous(Ranks(0, 2), arrival_s=0.2)
 
 
 def test_a_rank_that_arrives_but_never_connects_ends_the_wait_with_what_to_set(port):
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(meet, Ranks(0, 2), connection_s=0.3)
+        first = pool.submit(rendezvous, Ranks(0, 2), connection_s=0.3)
         store = dist.PrefixStore("attempt 0", dist.TCPStore("127.0.0.1", port))
         store.set("address of rank 1", "127.0.0.1")
         with pytest.raises(Outage, match=f"cannot connect to the others.*set {INTERFACE}"):
@@ -60,10 +60,10 @@ def test_a_rank_that_arrives_but_never_connects_ends_the_wait_with_what_to_set(p
 def test_an_interface_that_does_not_exist_is_refused_with_those_that_do(monkeypatch):
     monkeypatch.setenv(INTERFACE, "nosuch0")
     with pytest.raises(UserError, match=f"names 'nosuch0'.*{next(iter(psutil.net_if_addrs()))}"):
-        meet(Ranks(0, 2))
+        rendezvous(Ranks(0, 2))
 
 
 def test_ranks_without_a_master_are_sent_to_torchrun(monkeypatch):
     monkeypatch.delenv("MASTER_ADDR")
     with pytest.raises(UserError, match="start with torchrun"):
-        meet(Ranks(0, 2))
+        rendezvous(Ranks(0, 2))

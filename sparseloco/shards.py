@@ -16,18 +16,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseloco import aggregate, backends
-from sparseloco.compressor import NonFiniteError
+from sparseloco import aggregate, backends, collectives, hashing, threads
+from sparseloco.collectives import Device, Group
+from sparseloco.errors import NonFiniteError, PayloadError
 from sparseloco.layout import Layout, Segment, Shapes
 from sparseloco.payload import Bytes, Payload
-from sparseloco.sharded import collectives
-from sparseloco.sharded.collectives import Device, Group
-from sparseloco.wire import PayloadError
 
 Range = range  # inside the class, `range` is a method
 ROUNDS = 32  # a round moves at most about this part of a shard, or one segment of one tensor
 LENGTH = struct.Struct("<I")
-SOUND, MISUSED, NOT_FINITE = b"s", b"m", b"n"
+# What a rank tells the others about its tensors.
+VALID = b"s"
+MISUSED = b"m"
+NOT_FINITE = b"n"
 
 
 class Shards:
@@ -77,6 +78,9 @@ class Shards:
         mean: Literal["all", "senders"] = "all",
     ) -> None:
         """This rank's part of `sparseloco.apply`, with no communication."""
+        if self._is_whole(local):
+            aggregate.apply(local, payloads, lr, clip=clip, mean=mean)
+            return
         if isinstance(payloads, Bytes):
             raise TypeError("payloads is a list of payloads; for one, pass [payload]")
         for _ in self._required(local):
@@ -102,7 +106,7 @@ class Shards:
                 if whole is not ours:
                     ours.copy_(whole[in_segment])
 
-            backends.spread(step_segment, self._held_numbers(name), len(flat) if flat.is_cpu else 0)
+            threads.spread(step_segment, self._held_numbers(name), len(flat) if flat.is_cpu else 0)
 
         for name, param in local.items():
             master = param.detach().float().contiguous()
@@ -114,6 +118,8 @@ class Shards:
 
     def model_hash(self, local: Mapping[str, Tensor]) -> str:
         """Collective: `sparseloco.model_hash` of the whole model. A replicated tensor is read on rank 0."""
+        if self._is_whole(local):
+            return hashing.model_hash(local)
 
         def digest(number: int, values: Tensor) -> bytes:
             return hashlib.sha256(values.float().numpy().astype("<f4", copy=False).data).digest()
@@ -127,6 +133,8 @@ class Shards:
             payload = Payload(payload, self.layout)
         if payload.layout.digest != self.layout.digest:
             raise PayloadError("made for other tensor names or shapes")
+        if self.size == 1:
+            return payload.sparse(name)
         held, indices, values = self.range(name), [np.empty(0, np.int64)], [np.empty(0, np.float32)]
         for number in self._held_numbers(name):
             segment, levels = self.layout.segments[number], payload.frame.levels[number]
@@ -136,6 +144,17 @@ class Shards:
             indices.append(index[ours])
             values.append(np.concatenate([levels, -levels])[code[ours]])
         return torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values))
+
+    def require_owned(self, flat: Mapping[str, Tensor]) -> None:
+        """Raise ValueError unless each tensor is flat, and as long as the part that this rank owns."""
+        self.layout.require_names(flat)
+        for name, tensor in flat.items():
+            size = len(self.owned(name))
+            if not isinstance(tensor, Tensor) or tensor.shape != (size,):
+                raise ValueError(
+                    f"tensor {name!r} is not the {size} values that rank {self.rank} of {self.size} owns; "
+                    "load what the same rank saved, at the same number of ranks"
+                )
 
     def each_segment(
         self,
@@ -151,7 +170,7 @@ class Shards:
         If `check` raises ValueError on any rank, or their `purpose`s differ, all raise before any work.
         `local` is read more than once, a tensor at a time, so it may compute its tensors on demand.
         """
-        self._require_all_sound(local, purpose, check)
+        self._require_all_valid(local, purpose, check)
 
         def work_on(name: str, numbers: Range, tails: list[Tensor]) -> list[bytes]:
             first = self.owned(name).start
@@ -165,7 +184,7 @@ class Shards:
                 return work(number, values)
 
             # A new thread would not be on the caller's CUDA stream.
-            return backends.spread(work_on_segment, numbers, len(flat) if flat.is_cpu else 0)
+            return threads.spread(work_on_segment, numbers, len(flat) if flat.is_cpu else 0)
 
         ours = []
         for names in self._rounds():
@@ -174,9 +193,17 @@ class Shards:
                     ours += work_on(name, numbers, tails)
         return self._gather_results(ours)
 
+    def _is_whole(self, local: Mapping[str, Tensor]) -> bool:
+        """Whether the functions for a whole model apply. They are faster, since they work across tensors."""
+        return self.size == 1 and all(
+            tensor.shape == self.layout.shapes[name] for name, tensor in self._required(local)
+        )
+
     def _rounds(self) -> Iterator[list[str]]:
         """Where tensors are small, heads make up much of a shard; so they cross a few tensors at a time."""
-        names, size, most = list[str](), 0, int(self.layout.sizes.sum()) // (ROUNDS * self.size)
+        most = int(self.layout.sizes.sum()) // (ROUNDS * self.size)
+        names: list[str] = []
+        size = 0
         for name, span in self.layout.spans.items():
             names.append(name)
             size += self.layout.segments[span[0]].size if span else 0
@@ -185,10 +212,10 @@ class Shards:
                 names, size = [], 0
         yield names
 
-    def _require_all_sound(
+    def _require_all_valid(
         self, local: Mapping[str, Tensor], purpose: str, check: Callable[[str, Tensor], None]
     ) -> None:
-        status = SOUND
+        status = VALID
         try:
             for name, tensor in self._required(local):
                 check(name, tensor)
@@ -236,10 +263,7 @@ class Shards:
 
     def _required(self, local: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The tensors in the layout's order, or ValueError at one that is not this rank's shard."""
-        if odd := sorted(self.layout.shapes.keys() ^ set(local)):
-            raise ValueError(
-                f"tensor {odd[0]!r} is {'missing' if odd[0] in self.layout.shapes else 'unknown'}"
-            )
+        self.layout.require_names(local)
         for name, shape in self.layout.shapes.items():
             tensor, size = local[name], len(self.range(name))
             if (

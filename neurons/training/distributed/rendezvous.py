@@ -26,7 +26,7 @@ WARN_AFTER_S = 60.0
 POLL_S = 0.1
 
 
-def meet(ranks: Ranks, arrival_s: float = ARRIVAL_S, connection_s: float = CONNECTION_S) -> Store:
+def rendezvous(ranks: Ranks, arrival_s: float = ARRIVAL_S, connection_s: float = CONNECTION_S) -> Store:
     """The store to make the process group with, once every rank is known to reach every other."""
     host, port = _master()
     _require_interfaces_exist()
@@ -44,7 +44,7 @@ def meet(ranks: Ranks, arrival_s: float = ARRIVAL_S, connection_s: float = CONNE
         addresses = [store.get(key).decode() for key in keys]
     except (dist.DistError, OSError) as error:
         raise Outage(
-            f"the ranks could not meet at {host}:{port}: {first_line(error)}. If rank 0 has stopped, "
+            f"the ranks could not connect at {host}:{port}: {first_line(error)}. If rank 0 has stopped, "
             "its log says why; otherwise check torchrun's --master-addr, and that --master-port is free"
         ) from error
     if not os.environ.get(INTERFACE):
@@ -113,9 +113,9 @@ def _address_towards(host: str) -> str:
     failure = OSError(f"{host} has no address")
     for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)):
         try:
-            with socket.socket(family, kind) as measurement:
-                measurement.connect(target)
-                return str(measurement.getsockname()[0])
+            with socket.socket(family, kind) as udp:
+                udp.connect(target)
+                return str(udp.getsockname()[0])
         except OSError as error:
             failure = error
     raise failure

@@ -1,0 +1,76 @@
+"""Fitting a model to its devices: compilation, activation checkpointing, and sharding by FSDP2."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from neurons.protocol.manifest import ModelSpec
+from neurons.training.devices import DeviceConfig
+from neurons.training.distributed.rank_group import ALONE, RankGroup
+from neurons.training.model import blocks, build, parameters, token_losses
+
+
+def build_parallel(spec: ModelSpec, device_config: DeviceConfig, group: RankGroup = ALONE) -> nn.Module:
+    """This rank's part of the model. Its parameters mean nothing until a checkpoint is loaded."""
+    is_sharded = group.size > 1
+    model = _build_on_meta(spec) if is_sharded else build(spec, device_config.device)
+    if device_config.compiled:
+        torch.compiler.reset()  # Torch keeps few forms of a function, and an earlier run's would count.
+    # Only `forward` is wrapped, since a wrapping module would change the parameters' names.
+    for block in blocks(model):
+        if device_config.compiled:
+            block.forward = torch.compile(block.forward)
+        if device_config.checkpointed:
+            block.forward = partial(_checkpointed, block.forward)
+    if is_sharded:
+        _shard(model, device_config, group.size)
+    return model
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **options)
+    return checkpoint(forward, *args, use_reentrant=False, **options)
+
+
+def _build_on_meta(spec: ModelSpec) -> nn.Module:
+    """Its parameters take no memory. Buffers, such as rotary frequencies, are in no checkpoint, and stay."""
+
+    def to_meta(module: nn.Module, name: str, param: nn.Parameter) -> nn.Parameter:
+        return param if param.is_meta else nn.Parameter(param.to("meta"), param.requires_grad)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    try:
+        return build(spec)
+    finally:
+        hook.remove()
+
+
+def _shard(model: nn.Module, device_config: DeviceConfig, ranks: int) -> None:
+    mesh = init_device_mesh(torch.device(device_config.device).type, (ranks,))
+    # A layer is gathered in bf16. If autocast did the casting, its copy of every layer would stay on every
+    # rank until the backward pass. The shards and their gradients are fp32 all the same.
+    precision = MixedPrecisionPolicy(
+        param_dtype=torch.bfloat16 if device_config.bf16 else None,
+        reduce_dtype=torch.float32,
+        cast_forward_inputs=False,
+    )
+    buffers = dict(model.named_buffers())
+    for module in *blocks(model), model:
+        # The root too, or it would keep a whole copy that changes to the shards do not reach.
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
+    model.to_empty(device=device_config.device)
+    for name, buffer in model.named_buffers():
+        buffer.copy_(buffers[name])
+
+    # FSDP may move its shards in its first pass, so one is run before anyone keeps views of them.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        for shard in parameters(model).values():
+            shard.zero_()
+        token_losses(model, torch.zeros(1, 2, dtype=torch.int64), device_config)

@@ -1,0 +1,48 @@
+"""The threads in which a backend works on many segments."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+from typing import TypeVar
+
+import torch
+
+from sparseloco.layout import SEGMENT, Layout
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def spread(work: Callable[[Item], Result], items: Sequence[Item], values: int) -> list[Result]:
+    """`work` on every item, in as many threads as torch uses, if `values` are enough to repay starting them.
+
+    The threads are our own, around kernels that release the GIL. Numba's pools cannot follow
+    `torch.set_num_threads` upwards, and each is unsafe either across a fork or between threads.
+    """
+    threads = min(torch.get_num_threads(), len(items), values // (2 * SEGMENT))
+    if threads < 2:
+        return [work(item) for item in items]
+    results: dict[int, Result] = {}
+    turns = count()
+
+    def drain() -> None:
+        while (turn := next(turns)) < len(items):
+            results[turn] = work(items[turn])
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        helpers = []
+        with suppress(RuntimeError):  # Python starts none once its main thread has ended
+            for _ in range(threads - 1):
+                helpers.append(pool.submit(drain))
+        drain()
+        for helper in helpers:
+            helper.result()
+    return [results[turn] for turn in range(len(items))]
+
+
+def each_segment(work: Callable[[int], Result], layout: Layout, device: torch.device) -> list[Result]:
+    """`work` on the number of every segment."""
+    # A new thread would not be on the caller's CUDA stream.
+    values = int(layout.sizes.sum()) if device.type == "cpu" else 0
+    return spread(work, range(len(layout.segments)), values)
