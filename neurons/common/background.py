@@ -5,7 +5,6 @@ a seed always gives the same order of events.
 """
 
 from collections.abc import Callable
-from concurrent import futures
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -28,9 +27,7 @@ class Threads:
         return threads.in_background(work)
 
     def wait(self, future: Future[Result]) -> Result:
-        while not future.done():
-            futures.wait([future], threads.WAKE_S)
-        return future.result()
+        return threads.wait(future)
 
 
 THREADS = Threads()

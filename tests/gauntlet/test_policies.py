@@ -29,7 +29,8 @@ def test_a_policy_is_pinned_by_name_version_and_every_parameter():
     assert all(adapter.validate_python(policy.model_dump()) == policy for policy in VERSIONS.values())
     assert adapter.validate_python({"name": "hardened"}) == HARDENED
     for change in [
-        *({"version": n} for n in (1, 2, 4)),
+        *({"version": n} for n in (1, 4)),
+        {"version": 2, "max_drift": 2.0},
         {"name": "generous"},
         {"decay": 1.5},
         {"decai": 0.5},

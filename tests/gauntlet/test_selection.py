@@ -27,7 +27,7 @@ def test_changing_only_the_incentive_changes_the_gather_set():
     slopes = dict.fromkeys("abcd", 1.0)
 
     def gathered(**incentives):
-        return selection.choose(selection.by_incentive(incentives, "seed"), slopes, places=2, screen=0.1)
+        return selection.choose(selection.by_incentive(incentives, "seed"), slopes, top_g=2, screen=0.1)
 
     assert gathered(a=0.4, b=0.3, c=0.2, d=0.1) == ["a", "b"]
     assert gathered(a=0.4, b=0.1, c=0.2, d=0.3) == ["a", "d"]

@@ -70,7 +70,9 @@ def test_the_pruner_spares_an_upload_and_removes_one_that_a_kill_left_behind(tmp
     net, node, _ = slow_net(tmp_path, store={"write": index_write})
     net.finish(10)
     part = net.path("v", net.run.paths.checkpoint_part(node.checkpoints.uploading, 0))
-    node.checkpoints.publish([node.checkpoints.saved[0], *node.checkpoints.saved])  # There is one to prune.
+    first, *later = node.checkpoints.saved
+    prunable = first.model_copy(update={"model": "cd" * 32, "applied": 1, "window": 1})
+    node.checkpoints.publish([first, prunable, *later])
     stray = net.run.paths.checkpoint_part("ab" * 32, 0)
     net.store("v").write(stray, b"left by an earlier life")
     node.pruner.prune_bucket(net.now())

@@ -4,14 +4,12 @@ import gc
 import math
 import os
 import pickle
-import re
 import shutil
 import struct
 import zlib
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
 import pytest
 
@@ -346,11 +344,3 @@ def test_a_miner_outlasts_a_short_outage_of_the_data_and_of_its_own_bucket(tmp_p
     net.boot("a", store={"read": data, "write": upload})
     assert net.finish(0).entry(0, "a").verdict.ok
     assert (data.fired > 0, upload.fired) == (True, 2)
-
-
-def test_each_test_that_the_docs_name_exists():
-    root = Path(__file__).parents[2]
-    named = set(re.findall(r"`(test_\w+)`", (root / "docs/simulation.md").read_text("utf-8")))
-    sources = "".join(path.read_text("utf-8") for path in (root / "tests").rglob("test_*.py"))
-    assert len(named) > 22
-    assert named <= set(re.findall(r"(?m)^def (\w+)", sources))

@@ -11,7 +11,6 @@ from gauntlet.policies.paper import PaperV1
 from neurons.arena.player import Player
 from neurons.arena.strategies import STRATEGIES
 from neurons.arena.strategies.idle import Stale
-from neurons.common.errors import UserError
 from neurons.protocol.commitments import Kind
 from neurons.validator import Validator
 from tests.nodes.harness import LEARNER, LIMITS, TINY, Net, ToyNet
@@ -30,7 +29,7 @@ def test_honest_miners_train_one_model_and_are_paid_on_chain(tmp_path, log):
 
 @pytest.mark.parametrize("favoured", ["ab", "ca"])
 def test_only_the_incentive_changes_and_the_gather_set_follows(tmp_path, favoured):
-    net = Net(tmp_path)
+    net = Net(tmp_path, **LEARNER)
     incentives = {net.hotkey(favoured[0]): 0.6, net.hotkey(favoured[1]): 0.4}
 
     def metagraph(real, block):
@@ -61,7 +60,7 @@ def test_a_copied_miner_loses_nothing(tmp_path):
     assert copied.entry(3, "copier").verdict.code is Code.COPIED
 
 
-def test_nothing_is_uploaded_before_the_seal_is_final(tmp_path):
+def test_nothing_is_uploaded_before_the_commitment_is_final(tmp_path):
     net = Net(tmp_path, "a")
     upload = net.path("a", net.run.paths.upload(0))
     net.run_until(net.window(0).commit - 1)
@@ -73,30 +72,26 @@ def test_nothing_is_uploaded_before_the_seal_is_final(tmp_path):
 
 def test_the_screen_keeps_out_a_trusted_miner_that_turns_bad(tmp_path):
     class Turncoat(Player):
-        def train(self, window):
-            payload, shapes = super().train(window), self.peer_client.layout.shapes
-            if window.number < 7:
-                return payload
-            reversed_ = {name: -delta for name, delta in sparseloco.decompress(payload, shapes).items()}
-            return sparseloco.Compressor(shapes, self.manifest.outer.k).compress(reversed_)
+        def tamper(self, update, window):
+            return update if window.number < 4 else {name: -delta for name, delta in update.items()}
 
     net = Net(tmp_path, "ab", **LEARNER)
     net.add("t", Turncoat, slices=2)
-    net.finish(7)
-    assert net.gathered(6)[0] == "t"
-    assert net.entry(7, "t").incentive > net.entry(7, "a").incentive
-    assert net.entry(7, "t").slope < 0
-    assert sorted(net.gathered(7)) == ["a", "b"]
+    net.finish(4)
+    assert all("t" in net.gathered(window) for window in range(4))
+    assert net.entry(4, "t").incentive > max(net.entry(4, name).incentive for name in "ab")
+    assert net.entry(4, "t").slope < 0
+    assert sorted(net.gathered(4)) == ["a", "b"]
 
 
-def test_a_stronger_miner_claims_more_slices_and_earns_more(tmp_path):
+def test_a_stronger_miner_claims_more_slices_and_earns_more(tmp_path, log):
     net = Net(tmp_path, **LEARNER)
     net.add("strong", slices=2)
     accounts = net.finish(7).replay().accounts
     assert net.entry(7, "strong").slices == 2
     assert accounts[net.hotkey("strong")].paid > max(accounts[net.hotkey(name)].paid for name in "abc")
-    with pytest.raises(UserError, match="allows 1 to 2"):
-        net.boot("strong", slices=3)
+    assert net.boot("strong", slices=3).slices == 2
+    assert "--slices is 3, but this run allows 2" in "".join(log)
 
 
 def test_a_miner_with_other_parameters_is_out_of_sync_and_then_mends_itself(tmp_path):
@@ -139,9 +134,13 @@ def test_a_sealed_bad_payload_is_a_verdict_that_names_the_cause(tmp_path, spoil,
 
 
 def test_a_payload_with_another_k_is_malformed(tmp_path):
-    net = Net(tmp_path, "ab").finish(0)
-    net.nodes["b"].trainer.compressor.k = 32
-    assert "made with k=32" in net.finish(2).entry(2, "b").verdict.reason
+    class Sparser(Player):
+        def train(self, window):
+            return self.trainer.compress(self.delta(self.batches(window)), k=32)
+
+    net = Net(tmp_path, "a")
+    net.add("b", Sparser)
+    assert "made with k=32" in net.finish(0).entry(0, "b").verdict.reason
 
 
 @pytest.mark.parametrize(
@@ -163,12 +162,12 @@ def test_serving_anything_but_the_sealed_bytes_forfeits(tmp_path, serve, reason)
     assert net.record(0).evidence.measurement.no_shows == (net.hotkey("x"),)
 
 
-def test_a_miner_cannot_change_its_update_after_the_seal(tmp_path):
+def test_a_miner_cannot_change_its_update_after_its_commitment(tmp_path):
     class Switcher(Player):
         def run_window(self, window):
             yield from self.commit(window, self.sign_update(window, self.train(window)))
             yield window.commit
-            other = self.sign_update(window, self.trainer.compress(self.global_model.params))
+            other = self.sign_update(window, self.pack(self.global_model.params))
             self.store.write(self.run.paths.upload(window.number), other.encode())
             self.chain.commit(
                 self.run.commitment(Kind.UPDATE, window, other.header.digest, self.store.address),
