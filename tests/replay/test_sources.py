@@ -13,7 +13,7 @@ from neurons.records.sources import FolderReader, find
 from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 from neurons.storage import StoreError
-from neurons.storage.reader import Reader
+from neurons.storage.http_store import HttpStore
 from neurons.storage.s3 import S3Store
 from scripts import bench_replay
 from tests.cli.test_replay import GOLDEN
@@ -104,12 +104,12 @@ def test_a_bucket_is_recomputed_with_the_owners(v2, address, settings, replay, m
     assert "--data-from" in replay(*options, code=2)
     assert replay.json(*options, "--data-from", owner)["recompute"]["windows"] == 2
 
-    def read(self, address, key, real=Reader.read, **options):
+    def read(self, address, key, real=HttpStore.read, **options):
         if "/mirror/" in key:
             raise StoreError("injected")
         return real(self, address, key, **options)
 
-    monkeypatch.setattr(Reader, "read", read)
+    monkeypatch.setattr(HttpStore, "read", read)
     assert replay(*options, "--data-from", owner, code=1) == "Error: injected\n"
 
 
