@@ -61,7 +61,7 @@ def test_payloads_and_the_step_that_they_make(backend):
         assert sparseloco.model_hash(params) == EXPECTED["stepped"][mean]
 
 
-def test_an_upload_its_seal_and_its_step():
+def test_an_upload_its_commitment_and_its_step():
     commit = Commitment.decode((V1 / "commitment.bin").read_bytes())
     upload = Upload.decode((V1 / "upload.bin").read_bytes(), commit.digest)
     step = OuterStep.decode((V1 / "step.json").read_bytes())
@@ -124,10 +124,10 @@ def test_amendments_a_pointer_and_a_catalog():
     folder = V1 / "amended"
     result = replay(folder)
     assert (result.mismatch, result.accounts.windows, result.outdated) == (None, 4, [])
-    terms = result.verifier.manifests
-    last = terms.revisions[-1]
+    manifests = result.verifier.manifests
+    last = manifests.revisions[-1]
     assert (last.policy.name, last.burn, last.inner.steps, last.outer.k) == ("paper", 0.5, 3, 512)
-    assert [terms.window(number).open for number in (1, 2, 3)] == [31, 61, 106]
+    assert [manifests.window(number).open for number in (1, 2, 3)] == [31, 61, 106]
     pointer = read_signed(Pointer, (folder / "pointer.json").read_bytes()).doc
     assert (pointer.run, pointer.netuid, pointer.block, pointer.protocol) == (result.verifier.run, 7, 12, 1)
     (saved,) = read_signed(Catalog, (folder / "catalog.json").read_bytes()).doc.checkpoints
@@ -162,12 +162,12 @@ def test_a_manifest_and_amendments_under_hardened_v3():
     result, expected = replay(folder / "hardened"), json.loads((folder / "expected.json").read_text())
     assert (result.mismatch, result.accounts.windows) == (None, 3)
     assert [round(miner.paid, 9) for miner in result.accounts.miners()] == expected["paid"]
-    terms = result.verifier.manifests
-    assert [(m.policy.version, m.policy.gather_share) for m in terms.revisions] == [(3, 0.75), (3, 0.5)]
-    assert [terms.scale_limits(0, applied, 1).drift for applied in (0, 5, 19)] == pytest.approx(
+    manifests = result.verifier.manifests
+    assert [(m.policy.version, m.policy.gather_share) for m in manifests.revisions] == [(3, 0.75), (3, 0.5)]
+    assert [manifests.scale_limits(0, applied, 1).drift for applied in (0, 5, 19)] == pytest.approx(
         expected["drift"]
     )
-    assert (terms.revisions[0].agreement.quorum, terms.voters(2)) == (0.1, {})
+    assert (manifests.revisions[0].agreement.quorum, manifests.voters(2)) == (0.1, {})
 
 
 def test_a_manifest_of_version_2():
@@ -220,16 +220,16 @@ def test_a_miners_state_of_version_3(tmp_path):
     assert (tmp_path / "state").read_bytes() == path.read_bytes()
 
 
-def voters_and_terms():
+def voters_and_manifests():
     manifest = read_signed(Manifest, (VOTERS / "manifest.json").read_bytes())
     amendments = read_signed(Amendments, (VOTERS / "amendments.json").read_bytes())
     return [throwaway_key(0, name).ss58_address for name in "vw"], ManifestHistory(manifest, amendments)
 
 
 def test_a_manifest_and_amendments_with_voters_and_a_rollback():
-    (v, w), terms = voters_and_terms()
-    assert [terms.voters(window) for window in (0, 7)] == [{v: 2, w: 1}, {v: 1, w: 1}]
-    ((window, target),) = terms.rollbacks.items()
+    (v, w), manifests = voters_and_manifests()
+    assert [manifests.voters(window) for window in (0, 7)] == [{v: 2, w: 1}, {v: 1, w: 1}]
+    ((window, target),) = manifests.rollbacks.items()
     assert (window, target.applied, target.model[:8]) == (6, 3, "2a531b7d")
 
 
@@ -241,12 +241,12 @@ def test_a_manifest_has_voters_from_version_4_on_and_not_before():
 
 
 def test_a_vote_its_certificate_and_a_validators_progress():
-    (v, w), terms = voters_and_terms()
+    (v, w), manifests = voters_and_manifests()
     vote = Commitment.decode((VOTERS / "vote.bin").read_bytes())
     assert (vote.kind, vote.window, vote.address) == (Kind.VOTE, 8, "folder:v")
     assert (vote.head_window, vote.head) == (7, "e086ea447cf62de2")
     (certificate,) = Certificates.decode((VOTERS / "certificates.json").read_bytes()).certificates
-    assert certificate.valid_signatures(terms).keys() == {v, w}
+    assert certificate.valid_signatures(manifests).keys() == {v, w}
     final = Final(step=vote.digest, window=8, applied=5)
     assert (certificate.result.final, certificate.result.model[:8]) == (final, "8b949e02")
     progress = read_signed(Progress, (VOTERS / "progress.json").read_bytes()).doc
@@ -254,11 +254,23 @@ def test_a_vote_its_certificate_and_a_validators_progress():
     assert progress.stall == Stall(window=8, cause=Cause.ALL_REFUSED, voters=(w,))
 
 
-def test_an_origin_and_a_snapshot():
-    result = replay(V1 / "heir")
-    verifier, snapshot = result.verifier, read_signed(Snapshot, (V1 / "heir/snapshot.json").read_bytes()).doc
-    assert (result.mismatch, result.windows, verifier.origin.last.window) == (None, 2, 9)
-    assert (snapshot.records, snapshot.recent[-1], snapshot.next_window) == (2, verifier.link, 12)
+def test_records_of_version_3():
+    result = replay(V1.with_name("v3") / "heir")
+    assert (result.mismatch, [round(miner.paid, 9) for miner in result.accounts.miners()]) == (
+        None,
+        [0.6] * 3,
+    )
+    assert result.verifier.last.evidence.candidates == tuple(throwaway_key(0, n).ss58_address for n in "abc")
+
+
+@pytest.mark.parametrize(("version", "first_window"), [("v1", 10), ("v3", 4)])
+def test_an_origin_and_a_snapshot(version, first_window):
+    folder = V1.with_name(version) / "heir"
+    result, snapshot = replay(folder), read_signed(Snapshot, (folder / "snapshot.json").read_bytes()).doc
+    verifier = result.verifier
+    assert (result.mismatch, result.windows, verifier.origin.last.window) == (None, 2, first_window - 1)
+    assert (snapshot.records, snapshot.recent[-1]) == (2, verifier.link)
+    assert snapshot.next_window == first_window + 2
     assert list(snapshot.standings) == list(verifier.payout.standings)
     for identity, standing in verifier.payout.standings.items():
         held = snapshot.standings[identity]
