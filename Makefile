@@ -31,7 +31,7 @@ bench: $(READY)  ## Time the kernels against plain torch
 bench-window: $(READY)  ## One real window of the 512m preset, in 16 GB of memory. Options: ARGS="--preset 150m"
 	@$(BIN)/python -m scripts.bench_window $(ARGS)
 
-bench-intake: $(READY)  ## A validator's stage 1 with 256 miners on MinIO, also when a quarter hang
+bench-intake: $(READY)  ## A validator's fast checks with 256 miners on MinIO, also when a quarter hang
 	@$(BIN)/python -m neurons.sandbox.localnet.tools || echo "Going on without it." >&2
 	@$(BIN)/python -m scripts.bench_intake $(ARGS)
 

@@ -1,4 +1,4 @@
-"""Time a validator's stage 1 on a full subnet, with MinIO on loopback. Exits 1 if a target is missed."""
+"""Time a validator's fast checks on a full subnet, with MinIO on loopback. Exits 1 if a target is missed."""
 
 import argparse
 import random
@@ -37,7 +37,7 @@ from neurons.validation.submissions import Submissions
 from scripts.stalling import OPENINGS, Stalling
 
 ANSWERED_TARGET_S = 5.0
-BODY_BYTES = 2 * 2**20  # more than a block of MinIO's; stage 1 reads only what comes before it
+BODY_BYTES = 2 * 2**20  # more than a block of MinIO's; the fast checks read only the header before it
 FORGED, DRIFTED = 0, 1  # the miners that show that signatures and sync values are checked
 STALLS = ("silent", *OPENINGS)  # so half are silent
 
@@ -59,7 +59,7 @@ class Trial:
         return self.right and self.seconds < limit_s
 
 
-class Field:
+class UploadedWindow:
     """A run of the preset in which every miner has uploaded. Half are read openly, and half with a key."""
 
     def __init__(
@@ -79,9 +79,10 @@ class Field:
             own.write(self.run.paths.canary, CANARY)
             self.digests = [self._upload(stores[n % 2], n, body) for n in range(miners)]
 
-    def stage_one(self, hanging: int, block_time_s: float = 12.0) -> Trial:
-        """From the moment when the reveal is final, with no connection open yet."""
-        window, miners = self.run.manifests.window(0), len(self.keys)
+    def fast_checks(self, hanging: int, block_time_s: float = 12.0) -> Trial:
+        """Time them from the moment when the reveal is final, with no connection open yet."""
+        window = self.run.manifests.window(0)
+        miners = len(self.keys)
         with ExitStack() as stack:
             hosts = {kind: stack.enter_context(Stalling(kind)) for kind in OPENINGS}
             stalled = {miners - 1 - 4 * n: hosts[kind].url for n, kind in zip(range(hanging), cycle(STALLS))}
@@ -139,7 +140,8 @@ class Field:
         limits = Limits(
             block_time_s=block_time_s, finality_blocks=FINALITY_BLOCKS, max_uids=len(self.keys) + 1
         )
-        chain, window = EmbeddedChain(self.owner.ss58_address, limits), self.run.manifests.window(0)
+        chain = EmbeddedChain(self.owner.ss58_address, limits)
+        window = self.run.manifests.window(0)
         for key in self.owner, *self.keys:
             chain.register(key.ss58_address)
         chain.advance(window.open)
@@ -156,10 +158,11 @@ class Field:
 def _manifest(
     name: str, owner: Signer, uids: int, link_mbps: float | None
 ) -> tuple[Manifest, sparseloco.Layout]:
-    """It names data and a first model that do not exist: stage 1 reads neither."""
+    """It names data and a first model that do not exist: the fast checks read neither."""
     preset = config.load(None, name, {"timing": {"link_mbps": link_mbps}} if link_mbps else None)
-    spec, nothing = model.describe(preset.model.architecture, **preset.model.config or {}), sha256(b"")
-    footprint = MemoryEstimate.of(spec, preset.outer.k, preset.outer.gathered)
+    spec = model.describe(preset.model.architecture, **preset.model.config or {})
+    nothing = sha256(b"")
+    memory = MemoryEstimate.of(spec, preset.outer.k, preset.outer.gathered)
     sequences = least_sequences(uids * preset.data.max_slices, preset.inner, preset.policy.sample)
     shard = ShardSpec(digest=nothing, sequences=sequences)
     manifest = Manifest(
@@ -177,7 +180,7 @@ def _manifest(
         ),
         inner=preset.inner,
         outer=preset.outer,
-        timing=Timing(start_block=1, **dict(sizing.phases(preset.timing, footprint, sizing.ChainLimits()))),
+        timing=Timing(start_block=1, **dict(sizing.phases(preset.timing, memory, sizing.ChainLimits()))),
         policy=preset.policy,
     )
     return manifest, sparseloco.Layout.of(model.parameters(model.build(spec, "meta")))
@@ -195,7 +198,8 @@ def _ticking(chain: EmbeddedChain) -> Iterator[None]:
         while not stopped.wait(chain.limits.block_time_s):
             chain.advance()
 
-    (clock := threading.Thread(target=tick)).start()
+    clock = threading.Thread(target=tick)
+    clock.start()
     try:
         yield
     finally:
@@ -227,10 +231,10 @@ def main() -> int:
     try:
         with tempfile.TemporaryDirectory(prefix="bench-intake-") as folder, Minio(Path(folder)) as minio:
             for label, link_mbps in ("the preset's phases", None), ("the shortest phases", ANY_LINK_MBPS):
-                field = Field(minio, args.preset, args.miners, link_mbps)
-                blocks = field.run.manifest.timing.propose_blocks
+                uploaded = UploadedWindow(minio, args.preset, args.miners, link_mbps)
+                blocks = uploaded.run.manifest.timing.propose_blocks
                 print(f"{args.miners} miners, {label}: {blocks} blocks to propose")
-                found = [field.stage_one(hanging) for hanging in [0] * args.repeats + [args.miners // 4]]
+                found = [uploaded.fast_checks(hanging) for hanging in [0] * args.repeats + [args.miners // 4]]
                 show(found)
                 trials += found
     except UserError as error:

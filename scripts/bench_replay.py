@@ -1,4 +1,4 @@
-"""Time `gauntlet replay` on signed records of an imaginary field. `write` makes them for other uses too."""
+"""Time `gauntlet replay` on signed records of made-up miners. `write` makes them for other uses too."""
 
 import argparse
 import math
@@ -66,16 +66,17 @@ class Member:
     fault: Code
 
 
-class Field:
+class SyntheticMiners:
     """Makes up each window's evidence."""
 
     def __init__(self, miners: int, policy: Policy, seed: int) -> None:
-        self.policy, self.rng = policy, np.random.default_rng(seed)
+        self.policy = policy
+        self.rng = np.random.default_rng(seed)
         self.members = [
             Member(
                 hotkey_of(seed, f"miner-{i}").ss58_address,
                 2 + i,
-                1 + (i % 7 == 3),
+                2 if i % 7 == 3 else 1,
                 *KINDS[i * 5 % len(KINDS)],
             )
             for i in range(miners)
@@ -105,6 +106,7 @@ class Field:
 
     def _entry(self, member: Member, passed: bool, window: Window) -> Entry:
         code = Code.OK if passed else member.fault
+        size = int(self.rng.integers(4_000_000, 4_010_000))
         return Entry(
             hotkey=member.hotkey,
             uid=member.uid,
@@ -113,31 +115,33 @@ class Field:
             verdict=PASSED if passed else Verdict.against(code, f"a made-up fault: {code}"),
             committed=None if code in (Code.MISSED, Code.LATE) else digest(window.number, member.hotkey),
             committed_at=None if code is Code.MISSED else window.commit + (1 if code is Code.LATE else -2),
-            slices=member.slices * passed,
-            size=int(self.rng.integers(4_000_000, 4_010_000)) * passed,
+            slices=member.slices if passed else 0,
+            size=size if passed else 0,
         )
 
     def _measurement(
         self, drawn: Sequence[Member], no_shows: tuple[str, ...], window: int, loss: float
     ) -> Measurement:
-        control, ends, method = self._losses(loss), self._losses(loss, ENDS), self.policy.trace_method
+        random = self._losses(loss)
+        ends = self._losses(loss, ENDS)
+        method = self.policy.trace_method
         return Measurement(
             step=self.policy.step,
             norm=1.0,
-            random_before=control,
-            scores=tuple(self._score(member, control, ends, window, loss) for member in drawn),
+            random_before=random,
+            scores=tuple(self._score(member, random, ends, window, loss) for member in drawn),
             no_shows=no_shows,
             tracing=Tracing(**vars(method), random_before=ends) if method else None,
         )
 
     def _score(
-        self, member: Member, control: Sequence[float], ends: Sequence[float], window: int, loss: float
+        self, member: Member, random: Sequence[float], ends: Sequence[float], window: int, loss: float
     ) -> LossScore:
         before = self._losses(loss)
         return LossScore(
             hotkey=member.hotkey,
             norm=self.rng.uniform(0.9, 1.1),
-            random_after=self._lowered(control, member.work),
+            random_after=self._lowered(random, member.work),
             assigned_before=before,
             assigned_after=self._lowered(before, 3 * member.work),
             trace=self._trace(member, ends, window, loss),
@@ -146,7 +150,9 @@ class Field:
     def _trace(self, member: Member, ends: Sequence[float], window: int, loss: float) -> Trace | None:
         if (method := self.policy.trace_method) is None:
             return None
-        before, old, earlier = self._losses(loss, ENDS), self._losses(loss)[: method.sample], None
+        before = self._losses(loss, ENDS)
+        old = self._losses(loss)[: method.sample]
+        earlier = None
         if (then := window - method.memory_windows) >= 0:
             after = self._lowered(old, 2 * member.work)
             earlier = Earlier(
@@ -172,15 +178,20 @@ def write(
 ) -> Path:
     """A validator's manifest, tip and records, in `folder`. Fewer windows give the start of the same run."""
     policy = (policy or LATEST["hardened"]).model_copy(update={"scored": scored})
-    key, manifest = hotkey_of(seed, "validator"), signed_manifest(miners, policy, seed)
+    key = hotkey_of(seed, "validator")
+    manifest = signed_manifest(miners, policy, seed)
     (folder / paths.RECORDS).mkdir(parents=True, exist_ok=True)
     (folder / paths.MANIFEST).write_bytes(manifest.data)
-    field, epoch = Field(miners, policy, seed), Counter[str]()
+    synthetic = SyntheticMiners(miners, policy, seed)
+    epoch = Counter[str]()  # the weights so far in this epoch
     payout = Payout()
-    link, parent, applied = None, manifest.digest, 0
+    link = None
+    parent = manifest.digest
+    applied = 0
     for number in range(windows):
-        window, loss = TIMING.window(number), 3 + 7 / math.sqrt(1 + number / 20)
-        evidence = field.evidence(manifest.doc, number, loss, payout)
+        window = TIMING.window(number)
+        loss = 3 + 7 / math.sqrt(1 + number / 20)
+        evidence = synthetic.evidence(manifest.doc, number, loss, payout)
         payout = settle(policy, payout.standings, evidence)
         step = proposed_step(evidence, window, policy, parent, applied)
         record = Record(
@@ -204,10 +215,13 @@ def write(
         signed = sign(record, key)
         (folder / paths.RECORDS / paths.record_name(number)).write_bytes(signed.data)
         link = Link(window=number, digest=signed.digest)
-        parent, applied = step.digest, applied + bool(step.updates)
+        parent = step.digest
+        if step.updates:
+            applied += 1
         epoch.update(payout.weights)
         if number % EPOCH_WINDOWS == EPOCH_WINDOWS - 1:
-            field.incentives, epoch = {h: min(w / EPOCH_WINDOWS, 1.0) for h, w in epoch.items()}, Counter()
+            synthetic.incentives = {h: min(w / EPOCH_WINDOWS, 1.0) for h, w in epoch.items()}
+            epoch.clear()
     tip = Tip(run=manifest.digest, validator=key.ss58_address, first_window=0, records=windows, last=link)
     (folder / paths.TIP).write_bytes(sign(tip, key).data)
     return folder
@@ -225,7 +239,8 @@ def proposed_step(evidence: Evidence, window: Window, policy: Policy, parent: st
 
 
 def signed_manifest(miners: int, policy: Policy, seed: int) -> Signed[Manifest]:
-    owner, shard = hotkey_of(seed, "owner"), ShardSpec(digest=digest("shard"), sequences=2**30)
+    owner = hotkey_of(seed, "owner")
+    shard = ShardSpec(digest=digest("shard"), sequences=2**30)
     data = DataSpec(
         tokenizer=digest("tokenizer"),
         sequence_length=2048,
@@ -264,7 +279,9 @@ def _float32s(values: np.ndarray) -> tuple[float, ...]:
 def measure(folder: Path, options: Sequence[str]) -> tuple[float, float, int]:
     """Seconds on the clock and on the CPU, and peak resident bytes, of the command with its children."""
     command = [sys.executable, "-m", "neurons", "replay", str(folder), *options]
-    start, before, peak = time.perf_counter(), psutil.Process().cpu_times(), 0
+    start = time.perf_counter()
+    before = psutil.Process().cpu_times()
+    peak = 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         # Sampled, because the kernel's own peak for a child starts from its parent's.
         while process.poll() is None:

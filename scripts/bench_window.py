@@ -23,17 +23,19 @@ from neurons.node.base import Node
 from neurons.node.waits import BlockWaits
 from neurons.owner import config
 from neurons.owner.artifacts import RunArtifacts
-from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
+from neurons.sandbox.subnet import Subnet
 from neurons.sandbox.tiny_run import TinyRun
 from neurons.training.memory_estimate import FP32, size
 from neurons.validator import Validator
 from scripts import peak_memory
 
-SEQUENCE_LENGTH, STEPS, BATCH, SAMPLE = 32, 2, 2, 2
-# So narrow that samples this small agree. On real text the screen would pass the update only by luck.
+SEQUENCE_LENGTH = 32
+STEPS = BATCH = SAMPLE = 2
+# Samples this small agree only on so narrow a text. On real text the update would pass the screen by luck.
 TEXT = "the miner trains and seals, and the validator checks, scores and votes; both then step. " * 200
 PAYLOADS = 20
-PEAK_TARGET_BYTES, EXTRA_TARGET = 20e9, 0.15
+PEAK_TARGET_BYTES = 20e9
+EXTRA_TARGET = 0.15  # of one fp32 model
 PLANTED = "a planted copy of the model"
 TASKS = ("compute", "compress", "upload", "download", "apply", "other")
 
@@ -51,9 +53,9 @@ class Figures:
     extra_bytes: dict[str, int]  # by job
 
 
-def draft(preset: config.RunConfig) -> RunArtifacts:
+def build_run(preset: config.RunConfig) -> RunArtifacts:
     sizes: dict[str, Any] = dict(preset.model.config or {})
-    recipe = TinyRun(
+    run = TinyRun(
         outer=preset.outer,
         uids=3,
         policy=preset.policy.model_copy(update={"sample": SAMPLE}),
@@ -64,7 +66,7 @@ def draft(preset: config.RunConfig) -> RunArtifacts:
         inner=preset.inner.model_copy(update={"steps": STEPS, "batch": BATCH}),
     )
     corpus = text.Corpus("one sentence", [TEXT], skipped=[], cut=False)
-    return recipe.draft(corpus, throwaway_key(0, OWNER), preset.seed)
+    return run.build(corpus, preset.seed)
 
 
 def warm_kernels() -> None:
@@ -107,11 +109,11 @@ def play(subnet: Subnet, nodes: dict[str, Node]) -> dict[str, dict[str, float]]:
                 return
             yield block
 
-    def hear(message: Any) -> None:
+    def collect(message: Any) -> None:
         if (extra := message.record["extra"]).get("event") == "time":
             reported[extra["node"]].update(extra["figures"])
 
-    sink = logger.add(hear)
+    sink = logger.add(collect)
     try:
         for name in nodes:
             subnet.start(name, nodes[name], turns(name))
@@ -133,19 +135,22 @@ def check(miner: Miner, validator: Validator) -> None:
 
 def outer_step(miner: Miner, validator: Validator) -> dict[str, int]:
     """What each job adds at its peak, on the nodes' own tensors. It leaves them off the run's history."""
-    trainer, weights, outer = miner.trainer, validator.global_model.master, miner.manifest.outer
-    payloads, extra = list[bytes](), dict[str, int]()
+    trainer = miner.trainer
+    master = validator.global_model.master
+    outer = miner.manifest.outer
+    payloads: list[bytes] = []
+    extra: dict[str, int] = {}
 
     def compress() -> None:
         payloads.append(trainer.compress(trainer.pseudo_gradient(miner.global_model.params), outer.k))
 
     def apply() -> None:
-        checked = [sparseloco.Payload(data, weights.layout) for data in payloads]
-        weights.apply(checked, outer.lr, outer.clip, outer.mean)
+        checked = [sparseloco.Payload(data, master.layout) for data in payloads]
+        master.apply(checked, outer.lr, outer.clip, outer.mean)
 
     def measurement() -> None:
         with validator.evaluator.with_update(
-            sparseloco.Payload(payloads[0], weights.layout), validator.manifest.policy.step
+            sparseloco.Payload(payloads[0], master.layout), validator.manifest.policy.step
         ):
             pass
 
@@ -153,18 +158,19 @@ def outer_step(miner: Miner, validator: Validator) -> dict[str, int]:
     for _ in range(PAYLOADS):  # each takes other values out of the error feedback
         trainer.begin(miner.global_model.params)
         extra["compress"] = max(extra.get("compress", 0), peak_memory.extra_bytes(compress))
-    extra["a probe and its undoing"] = peak_memory.extra_bytes(measurement)
-    if weights.hash() != validator.global_model.head.model:
-        raise CheckFailed("the probe was not undone exactly")
+    extra["a LossScore's move, and back"] = peak_memory.extra_bytes(measurement)
+    if master.hash() != validator.global_model.head.model:
+        raise CheckFailed("scoring did not restore the parameters exactly")
     extra[f"check and apply {PAYLOADS} payloads"] = peak_memory.extra_bytes(apply)
-    extra["the model hash"] = peak_memory.extra_bytes(weights.hash)
-    extra[PLANTED] = peak_memory.extra_bytes(lambda: [param.clone() for param in weights.params.values()])
+    extra["the model hash"] = peak_memory.extra_bytes(master.hash)
+    extra[PLANTED] = peak_memory.extra_bytes(lambda: [param.clone() for param in master.params.values()])
     return extra
 
 
 def measure(preset: str, folder: Path) -> Figures:
     warm_kernels()
-    subnet = Subnet(folder, draft(config.load(None, preset)))
+    settings = config.load(None, preset)
+    subnet = Subnet(folder, build_run(settings), settings.seed)
     miner, validator = join(subnet)
     seconds = play(subnet, {"miner": miner, "validator": validator})
     check(miner, validator)
@@ -180,7 +186,8 @@ def measure(preset: str, folder: Path) -> Figures:
 
 def show(figures: Figures) -> bool:
     """Whether all targets are met."""
-    threads, payload = torch.get_num_threads(), size(figures.payload_bytes)
+    threads = torch.get_num_threads()
+    payload = size(figures.payload_bytes)
     print(f"{figures.parameters:,} parameters, a payload of {payload}, threads: {threads}")
     print("The miner was scored and gathered, and both nodes hold the same new model.\n")
     print(f"peak resident memory: {size(figures.peak_bytes)} (target: within {size(PEAK_TARGET_BYTES)})\n")

@@ -24,10 +24,9 @@ from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.windows import Window
-from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
+from neurons.sandbox.one_validator import OneValidatorSubnet
 from neurons.sandbox.tiny_run import TinyRun
 from neurons.training.model import Params
-from neurons.validator import Validator
 
 HONEST, POISONERS = 7, 3
 TARGET = 0.02
@@ -148,8 +147,8 @@ class Outcome:
 
 
 @cache
-def draft(defence: str, windows: int, seed: int) -> RunArtifacts:
-    recipe = TinyRun(
+def build_run(defence: str, windows: int, seed: int) -> RunArtifacts:
+    run = TinyRun(
         outer=OuterSpec(steps=windows, k=256, gathered=HONEST + POISONERS),
         inner=InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
         policy=DEFAULT if defence == "default" else Trusting(**dict(DEFENCES[defence])),
@@ -157,39 +156,33 @@ def draft(defence: str, windows: int, seed: int) -> RunArtifacts:
         sequence_length=32,
         sizes={"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
     )
-    return recipe.draft(read_corpus(None, 500_000), throwaway_key(seed, OWNER), seed)
+    return run.build(read_corpus(None, 500_000), seed)
 
 
 def play(poison: str | None, defence: str, windows: int, seed: int) -> Outcome:
     """With one seed and defence, the honest miners have the same model and data whatever the poison."""
     with tempfile.TemporaryDirectory() as folder:
-        net = Subnet(Path(folder), draft(defence, windows, seed), seed, LIMITS)
+        subnet = OneValidatorSubnet(Path(folder), build_run(defence, windows, seed), seed, LIMITS)
+        miners = []
+        for number in range(HONEST + POISONERS if poison else HONEST):
+            name = f"miner-{number}"
+            subnet.register(name)
+            kind = Player if number < HONEST else Poisoner
+            miner = kind(subnet.run, subnet.resources(name))
+            miner.stop = windows
+            miner.game = Game(windows)
+            if isinstance(miner, Poisoner) and poison:
+                miner.poison = POISONS[poison]
+            subnet.start(name, miner)
+            miners.append(miner)
 
-        def join(name: str, kind: type[Player] | type[Validator], stake: int = 0) -> Player | Validator:
-            net.register(name, stake)
-            node = kind(net.run, net.resources(name))
-            node.stop = windows
-            if isinstance(node, Player):
-                node.game = Game(windows, open_uploads=False)
-            if isinstance(node, Poisoner) and poison:
-                node.poison = POISONS[poison]
-            net.start(name, node)
-            return node
-
-        validator = join("validator", Validator, stake=100)
-        assert isinstance(validator, Validator)
-        kinds: list[type[Player]] = [*[Player] * HONEST, *[Poisoner] * (POISONERS if poison else 0)]
-        miners = [join(f"miner-{number}", kind) for number, kind in enumerate(kinds)]
-        losses, sent, gathered = [], 0, 0
-        for window in range(windows):
-            net.run_until(net.run.manifests.window(window).close)
-            record = validator.records.verifier.last
-            assert record is not None and record.window == window
-            bad = {miner.hotkey for miner in miners if isinstance(miner, Poisoner) and miner.poisons(window)}
-            losses.append(record.loss)
+        records = [subnet.finish_window(window) for window in range(windows)]
+        sent = gathered = 0
+        for record in records:
+            bad = {m.hotkey for m in miners if isinstance(m, Poisoner) and m.poisons(record.window)}
             sent += sum(entry.hotkey in bad and bool(entry.committed) for entry in record.evidence.entries)
             gathered += sum(part.hotkey in bad for part in record.proposed.updates)
-        return Outcome(losses[0], validator.evaluator.held_out_loss(), sent, gathered)
+        return Outcome(records[0].loss, subnet.validator.evaluator.held_out_loss(), sent, gathered)
 
 
 def compare(poisons: Sequence[str], defence: str, windows: int, seeds: Sequence[int]) -> bool:
@@ -205,7 +198,7 @@ def compare(poisons: Sequence[str], defence: str, windows: int, seeds: Sequence[
         print(
             f"  {poison:16} sent {sum(r.sent for r in runs):3}, "
             f"gathered {sum(r.gathered for r in runs):3}; loss {' '.join(f'{c:+.2%}' for c in costs)}"
-            f"{'  MISSED' * (max(costs) > TARGET)}",
+            f"{'  MISSED' if max(costs) > TARGET else ''}",
             flush=True,
         )
     return met

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from torch import nn
 
-import neurons.arena.strategies  # noqa: F401 (importing them enters them)
 import sparseloco
 from gauntlet.payout import Payout
 from gauntlet.policies import lifts
@@ -26,7 +25,8 @@ from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import AgreementSpec, Manifest
 from neurons.protocol.records import Record
-from neurons.sandbox.arena import TEMPO_BLOCKS, Arena
+from neurons.sandbox.arena import Arena
+from neurons.sandbox.one_validator import TEMPO_BLOCKS
 from neurons.sandbox.subnet import OWNER, VALIDATOR, hotkeys, throwaway_key
 from neurons.training.devices import DeviceConfig
 from neurons.training.factory import ModelFactory
@@ -36,7 +36,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HONEST = "honest"
 # The cheats that coverage is meant to catch, and that leave a shared network as they found it.
 STRATEGIES = (HONEST, "wrong_data", "half", "fifth", "short_sequences", "noise")
-FIELD = "honest=3,wrong_data,half"
+MINERS = "honest=3,wrong_data,half"
 PROVED = 0.8  # the coverage that honest miners must end with, and cheats must not
 MAX_TOKENS, HELD_OUT, MICRO_BATCH = 2_000_000, 64, 16
 
@@ -97,7 +97,8 @@ def create(out: Path, args: argparse.Namespace, miners: int) -> RunArtifacts:
 
     planned = plan.plan(wanted, sizing.ChainLimits(tempo_blocks=TEMPO_BLOCKS))
     planned = replace(planned, agreement=AgreementSpec(voters=hotkeys(args.seed, {VALIDATOR: 1})))
-    owner, params = throwaway_key(args.seed, OWNER), planned.first_model()
+    owner = throwaway_key(args.seed, OWNER)
+    params = planned.first_model()
     manifest = planned.manifest(owner.ss58_address, sparseloco.model_hash(params), start_block=1)
     return RunArtifacts(sign(manifest, owner), planned.tokenizer, planned.shards, params)
 
@@ -110,18 +111,18 @@ def rows(record: Record, payout: Payout, names: Mapping[str, str]) -> Iterator[s
         return shown(None if lift is None else (1 + lift) / 2, ".2f")
 
     measurement = record.evidence.measurement
-    readings = {s.hotkey: lifts.window_stats(measurement, s, 1, claim_power=0.0) for s in measurement.scores}
+    all_stats = {s.hotkey: lifts.window_stats(measurement, s, 1, claim_power=0.0) for s in measurement.scores}
     gathered = {part.hotkey for part in record.proposed.updates}
     for entry in record.evidence.entries:
         if entry.hotkey in names:
-            reading = readings.get(entry.hotkey)
+            stats = all_stats.get(entry.hotkey)
             yield ROW.format(
                 names[entry.hotkey],
                 entry.verdict.code,
-                auc(reading.spans[0] if reading else None),
-                auc(reading.memory if reading else None),
+                auc(stats.spans[0] if stats else None),
+                auc(stats.memory if stats else None),
                 shown(payout.peer_scores[entry.hotkey].factors["coverage"], ".2f"),
-                shown(reading.gain if reading else None, ".4f"),
+                shown(stats.gain if stats else None, ".4f"),
                 shown(entry.slope, ".4f"),
                 "yes" if entry.hotkey in gathered else "no",
                 shown(record.weights.get(entry.hotkey, 0.0), ".1%"),
@@ -139,36 +140,40 @@ def misses(first_loss: float, last_loss: float, coverages: Sequence[tuple[str, f
 
 def play(arena: Arena) -> list[str]:
     """Print every window and the totals, and return what was missed."""
-    verifier, losses = arena.validator.records.verifier, []
+    losses = []
     for record in arena.play():
-        names = {seat.hotkeys[0]: f"{uid} {seat.strategy}" for uid, seat in enumerate(arena.seats, 2)}
+        names = {
+            entrant.hotkeys[0]: f"{uid} {entrant.strategy}" for uid, entrant in enumerate(arena.entrants, 2)
+        }
         losses.append(record.loss)
         print(f"\nWindow {record.window}: held-out loss {record.loss:.4f}, {record.burned:.1%} burned")
-        print(HEADING, *rows(record, verifier.payout, names), sep="\n", flush=True)
+        print(HEADING, *rows(record, arena.subnet.payout, names), sep="\n", flush=True)
 
     last_loss = arena.validator.evaluator.held_out_loss()
     print(f"\nHeld-out loss: {losses[0]:.4f} at first, {last_loss:.4f} at the end")
     print(f"From window {arena.game.midway} on, with the mean honest miner as 1:")
     for name, result in zip(names.values(), arena.results(), strict=True):
         print(f"{name:18}compute {result['compute']:.2f}, pay {result['pay']:.2f}: {result['why']}")
-    peer_scores = verifier.payout.peer_scores
-    coverages = [(seat.strategy, peer_scores[seat.hotkeys[0]].factors["coverage"]) for seat in arena.seats]
+    peer_scores = arena.subnet.payout.peer_scores
+    coverages = [
+        (entrant.strategy, peer_scores[entrant.hotkeys[0]].factors["coverage"]) for entrant in arena.entrants
+    ]
     return misses(losses[0], last_loss, coverages)
 
 
 def run(args: argparse.Namespace) -> list[str]:
-    field = parse_miners(args.miners, STRATEGIES)
-    if HONEST not in field or set(field) == {HONEST}:
-        raise UserError(f"--miners needs an honest miner and a cheat, as in {FIELD}")
+    strategies = parse_miners(args.miners, STRATEGIES)
+    if HONEST not in strategies or set(strategies) == {HONEST}:
+        raise UserError(f"--miners needs an honest miner and a cheat, as in {MINERS}")
     if args.sequence_length < 2:
         raise UserError("--sequence-length must be at least 2")
     if args.out is not None:
         folders.require_free(args.out)
     out = folders.claim(args.out, NAME)
     with folders.logging_to(out, NAME):
-        draft = create(out, args, len(field))
-        arena = Arena(out, draft, field, args.seed, micro_batch=MICRO_BATCH, factory=SharedNetwork())
-        del draft  # it holds a whole model
+        artifacts = create(out, args, len(strategies))
+        arena = Arena(out, artifacts, strategies, args.seed, micro_batch=MICRO_BATCH, factory=SharedNetwork())
+        del artifacts  # It holds a whole model.
         missed = play(arena)
     export = terminal.pasteable("export", out, "--out", out / "model", "--tokenizer-from", args.model)
     print(f"\nTo get the model: {export}")
@@ -180,7 +185,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--model", default=MODEL, help="a Hugging Face name or folder")
     parser.add_argument("--data", type=Path, help="text files; by default, Python's standard library")
     parser.add_argument("--out", type=Path, help=f"a new folder; by default, {folders.RUNS}/{NAME}-N")
-    parser.add_argument("--miners", default=FIELD, help=f"of {', '.join(STRATEGIES)}")
+    parser.add_argument("--miners", default=MINERS, help=f"of {', '.join(STRATEGIES)}")
     parser.add_argument("--windows", type=int, default=6, help="memory is measured from the sixth on")
     parser.add_argument("--steps", type=int, default=8, help="inner steps a window")
     parser.add_argument("--batch", type=int, default=4, help="sequences an inner step")

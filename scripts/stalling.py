@@ -16,10 +16,11 @@ OPENINGS = {
 
 
 class Stalling:
-    """Serves while its block runs."""
+    """It serves for the length of a `with` block."""
 
     def __init__(self, kind: str) -> None:
-        self._opening, self._stopped = OPENINGS[kind], threading.Event()
+        self._opening = OPENINGS[kind]
+        self._stopped = threading.Event()
         self._listener = socket.create_server((HOST, 0), backlog=1024)
         self._listener.setblocking(False)
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -44,7 +45,8 @@ class Stalling:
                     client, _ = self._listener.accept()
                     client.setblocking(False)
                     self.connections += 1
-                    clients += [client] * _kept(client, self._opening)
+                    if _kept(client, self._opening):
+                        clients.append(client)
         for client in clients:
             client.close()
 

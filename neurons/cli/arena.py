@@ -77,15 +77,15 @@ def command(
         return
 
     names = _default_miners(known) if miners is None else demo.parse_miners(miners, list(known))
-    rule = _rule(policy, changes or (), hotkeys=sum(arena.Seat(name).kind.hotkeys for name in names))
+    rule = _rule(policy, changes or (), hotkeys=sum(arena.Entrant(name).kind.hotkeys for name in names))
     with console.status("Tokenizing"):
         corpus = read_corpus(data, demo.MAX_CHARACTERS)
-        draft = arena.draft(corpus, names, windows, seed, rule.policy, rule.burn)
+        artifacts = arena.build_run(corpus, names, windows, seed, rule.policy, rule.burn)
     with ExitStack() as stack:
         folder = folders.claim(out or Path(stack.enter_context(tempfile.TemporaryDirectory())), "arena")
         stack.enter_context(folders.logging_to(folder, "arena"))
         other_policy = next(other for name, other in LATEST.items() if name != policy)
-        game = arena.Arena(folder, draft, names, seed, also=other_policy if out else None)
+        game = arena.Arena(folder, artifacts, names, seed, also=other_policy if out else None)
         summary = _play(console, game, corpus.name)
     if out:
         write_whole(out / RESULTS, json.dumps(summary).encode())
@@ -137,7 +137,7 @@ def _play(console: Console, arena: "Arena", corpus: str) -> dict[str, Any]:
     policy = arena.run.manifest.policy
     game = arena.game
     rule = f"{policy.name} v{policy.version}"
-    say(console, f"{len(arena.seats)} miners play {game.windows} windows under {rule}, on {corpus}.")
+    say(console, f"{len(arena.entrants)} miners play {game.windows} windows under {rule}, on {corpus}.")
     losses = []
     for record in terminal.track(console, arena.play(), "Playing", game.windows):
         losses.append(record.loss)

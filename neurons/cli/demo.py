@@ -57,15 +57,15 @@ def command(
     with console.status("Loading torch and tokenizing"):
         import torch
 
-        from neurons.sandbox.demo import Demo, draft
+        from neurons.sandbox.demo import Demo, build_run
 
         torch.set_num_threads(min(torch.get_num_threads(), MAX_THREADS))
-        drafted = draft(corpus, len(strategies), windows, seed, LATEST[policy])
+        artifacts = build_run(corpus, len(strategies), windows, seed, LATEST[policy])
 
     out = folders.claim(out, "demo")
     with folders.logging_to(out, "demo"):
         try:
-            summary = _play(console, Demo(out, drafted, strategies, seed), corpus, out)
+            summary = _play(console, Demo(out, artifacts, strategies, seed), corpus, out)
         except Outage as error:
             raise Outage(f"{error}; {out / 'demo.log'} has the cause") from error
         except KeyboardInterrupt:

@@ -68,9 +68,14 @@ def command(
     try:
         with signals.on_signals():
             with console.status("Loading torch and tokenizing"):
-                from neurons.sandbox.localnet.network import Localnet, Replaced, Shape, default_block_time_s
+                from neurons.sandbox.localnet.network import (
+                    Localnet,
+                    LocalnetConfig,
+                    RunReplaced,
+                    default_block_time_s,
+                )
 
-                shape = Shape(
+                config = LocalnetConfig(
                     windows=windows,
                     seed=seed,
                     strategies=strategies,
@@ -79,11 +84,11 @@ def command(
                     block_time_s=block_time or default_block_time_s(len(strategies) + validators),
                     kills=kills,
                 )
-                planned = shape.plan(corpus)
+                planned = config.plan(corpus)
             out = folders.claim(out, "localnet")
             announce = partial(_announce, console)
-            with folders.logging_to(out, "localnet"), Localnet(out, shape, planned, announce) as net:
-                with suppress(Replaced):
+            with folders.logging_to(out, "localnet"), Localnet(out, config, planned, announce) as net:
+                with suppress(RunReplaced):
                     raise typer.Exit(_play(console, net, corpus, out, as_json))
                 console.print(
                     "The nodes are moving to your new run. `status` shows it, and Ctrl-C stops them."
@@ -101,7 +106,7 @@ def _announce(console: Console, line: str) -> None:
 
 def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json: bool) -> int:
     """Run the network to its end, and return the exit code."""
-    window_s = net.run.manifest.timing.window_blocks * net.shape.block_time_s
+    window_s = net.run.manifest.timing.window_blocks * net.config.block_time_s
     guest = "--env-file", out / net.guest.env_file.name
     say(
         console,
@@ -120,7 +125,7 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
     loss, hashes = net.finish()
     demo_view.conclude(console, net, [*losses, loss], hashes)
     weights = net.chain.weights()
-    findings = net.audit()
+    findings = net.check_records()
     _show_records(console, net, findings)
     for validator, row in weights.items():
         shares = ", ".join(f"uid {uid} {share:.1%}" for uid, share in sorted(row.items()))
@@ -133,7 +138,7 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
         "weights": weights,
         "restarts": [{"name": name, "window": window} for name, window in net.restarts],
         "missed_windows": findings.missed,
-        "records_before_kills": findings.held,
+        "records_before_kills": findings.records_before_kills,
         "record_faults": findings.faults,
     }
     if as_json:
@@ -154,5 +159,6 @@ def _show_records(console: Console, net: "Localnet", findings: "Findings") -> No
     for fault in findings.faults:
         say(console, f"Records        {fault}", style="bold red")
     if not findings.faults:
-        kept = f"; those from before a kill ({findings.held}) are unchanged" if findings.held else ""
+        count = findings.records_before_kills
+        kept = f"; those from before a kill ({count}) are unchanged" if count else ""
         say(console, f"Records        all replay{kept}")

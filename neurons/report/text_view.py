@@ -16,8 +16,8 @@ COLUMNS = "{:>6}  {:<12}  {:<8} {:>10} {:>10} {:>7} {:>8} {:>8}"
 FIGURES = {"slope": ".3g", "gain": ".3g", "lift": ".2f", "rating": ".1f"}  # with their formats
 UNDER = " " * 8
 LEGEND = (
-    "Slope: how steeply the update points downhill. Gain: its LossScore, which is how far it lowered the "
-    "loss on the random sample. Lift: how much more it did for the assigned data, from -1 to 1. "
+    "Slope: how steeply the loss falls along the update. Gain: its LossScore, which is how far it lowered "
+    "the loss on the random sample. Lift: how much more it did for the assigned data, from -1 to 1. "
     "Factors that are not listed are 1."
 )
 

@@ -1,1 +1,1 @@
-"""Whole subnets in one process: the real miner and validator, on the embedded chain and a folder store."""
+"""Whole subnets on one machine: the demo and the arena in virtual time, and localnet with real processes."""

@@ -1,4 +1,4 @@
-"""Compute, counted from the passes that a strategy runs through any model."""
+"""Counts a strategy's compute from the passes that it runs through any model."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 @contextmanager
 def metering(charge: Callable[[int], None]) -> Iterator[None]:
-    """Multiply-adds in linear layers, which are nearly all of a transformer's.
+    """Charge the multiply-adds of linear layers, which are nearly all of a transformer's.
 
     A backward pass is charged when it happens, and only for the gradients that are asked for.
     """
@@ -20,8 +20,8 @@ def metering(charge: Callable[[int], None]) -> Iterator[None]:
         work = inputs[0].numel() * module.out_features
         charge(work)
         if output.requires_grad:
-            products = inputs[0].requires_grad + module.weight.requires_grad
-            output.register_hook(lambda _: charge(products * work))
+            gradients = sum(tensor.requires_grad for tensor in (inputs[0], module.weight))
+            output.register_hook(lambda _: charge(gradients * work))
 
     with register_module_forward_hook(count):
         yield

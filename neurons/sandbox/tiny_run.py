@@ -1,4 +1,4 @@
-"""A small run from a pile of text: its sizes, tokenizer, shards, first model and manifest."""
+"""Builds a small run from some text: its tokenizer, shards, first model and manifest."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from neurons.common.errors import UserError
 from neurons.corpus import shards, text
 from neurons.owner.artifacts import RunArtifacts
 from neurons.owner.config import suited
-from neurons.protocol.documents import Signer, sha256, sign
+from neurons.protocol.documents import sha256, sign
 from neurons.protocol.manifest import (
     AgreementSpec,
     DataSpec,
@@ -23,10 +23,8 @@ from neurons.protocol.manifest import (
     least_sequences,
 )
 from neurons.protocol.windows import Timing
-from neurons.sandbox.subnet import VALIDATOR, hotkeys
+from neurons.sandbox.subnet import OWNER, VALIDATOR, hotkeys, throwaway_key
 from neurons.training import model
-
-SHARD_SEQUENCES = shards.SPLIT_SEQUENCES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,14 +58,17 @@ class TinyRun:
     voters: dict[str, int] = field(default_factory=lambda: {VALIDATOR: 1})  # weights, by members' names
     final: tuple[int, text.Corpus] | None = None  # a step, and the text from there on
 
-    def draft(self, corpus: text.Corpus, owner: Signer, seed: int) -> RunArtifacts:
+    def build(self, corpus: text.Corpus, seed: int) -> RunArtifacts:
+        """The seed also gives the owner's key. Raises UserError if the corpus is too small."""
+        owner = throwaway_key(seed, OWNER)
         tokenizer = text.train_tokenizer(corpus.texts, self.vocabulary)
         training, held_out, files = self._shards(corpus, tokenizer, seed)
         final = None
         if self.final:
-            step, other = self.final
-            last, last_held_out, more = self._shards(other, tokenizer, seed)
-            final, files = FinalSpec(from_step=step, shards=last, held_out=last_held_out), files | more
+            step, final_corpus = self.final
+            final_shards, final_held_out, final_files = self._shards(final_corpus, tokenizer, seed)
+            final = FinalSpec(from_step=step, shards=final_shards, held_out=final_held_out)
+            files |= final_files
 
         end = tokenizer.token_to_id(text.END_OF_TEXT)
         spec = model.describe(

@@ -18,7 +18,7 @@ from neurons.common.files import replacing, write_whole
 from neurons.training.devices import DeviceConfig
 from scripts.experiments import plots, tables
 from scripts.experiments.data import Data
-from scripts.experiments.lab import Bench, Lab
+from scripts.experiments.lab import Lab, Worker
 from scripts.experiments.results import STUDIES, Results, gather
 from scripts.experiments.scale import SCALES, Scale
 
@@ -52,16 +52,16 @@ def write(out: Path, results: Results) -> str:
     return text
 
 
-def run(bench: Bench, devices: Sequence[DeviceConfig], studies: Sequence[str]) -> str:
-    if blocking := file_in_the_way(bench.out):
+def run(worker: Worker, devices: Sequence[DeviceConfig], studies: Sequence[str]) -> str:
+    if blocking := file_in_the_way(worker.out):
         raise UserError(f"--out must name a folder, and {blocking} is a file")
-    data = Data.open(bench.source, bench.scale)
-    bench.out.mkdir(parents=True, exist_ok=True)
-    with FileLock(bench.out / ".lock", timeout=0):
-        claim(bench.out, Setting(scale=bench.scale, data=data.digest))
-        print(f"{bench.scale.tokens:,} tokens a trial, on {', '.join(map(str, devices))}", file=sys.stderr)
-        with Lab.open([replace(bench, compute=compute) for compute in devices]) as lab:
-            return write(bench.out, asyncio.run(gather(lab, bench.scale, studies)))
+    data = Data.open(worker.source, worker.scale)
+    worker.out.mkdir(parents=True, exist_ok=True)
+    with FileLock(worker.out / ".lock", timeout=0):
+        claim(worker.out, Setting(scale=worker.scale, data=data.digest))
+        print(f"{worker.scale.tokens:,} tokens a trial, on {', '.join(map(str, devices))}", file=sys.stderr)
+        with Lab.open([replace(worker, compute=compute) for compute in devices]) as lab:
+            return write(worker.out, asyncio.run(gather(lab, worker.scale, studies)))
 
 
 def default_devices(scale: Scale) -> list[str]:
@@ -98,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     scale, out = SCALES[args.scale], (args.out or Path("runs", f"experiments-{args.scale}")).expanduser()
     try:
         devices = [*map(compute_on, args.devices or default_devices(scale))]
-        print(run(Bench(out, scale, args.data and args.data.expanduser(), devices[0]), devices, args.only))
+        print(run(Worker(out, scale, args.data and args.data.expanduser(), devices[0]), devices, args.only))
     except Timeout:
         parser.exit(2, f"error: another set is running in {out}\n")
     except (UserError, OSError) as error:

@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-import neurons.arena.strategies  # noqa: F401
 from gauntlet.policies import VERSIONS
 from gauntlet.schema import Frozen
 from neurons.arena.player import Player
@@ -22,7 +21,6 @@ from neurons.protocol.steps import Head
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
 from neurons.sandbox.arena import Arena
-from neurons.sandbox.subnet import OWNER, throwaway_key
 from neurons.sandbox.tiny_run import TinyRun
 from neurons.training import model
 from scripts.experiments.scale import SMALL
@@ -79,7 +77,7 @@ class Game(Frozen):
 
 
 class Played(BaseModel):
-    """Lists go by seat, and `ratings` then by window."""
+    """Each list has an item for each miner, and `ratings` has one for each window within that."""
 
     game: Game
     first_loss: float
@@ -96,7 +94,7 @@ class Played(BaseModel):
 def play(game: Game, corpus: Corpus) -> Played:
     """At one seed, the honest miners get the same model and data whoever else plays."""
     sizes: dict[str, Any] = dict(SMALL.sizes)
-    recipe = TinyRun(
+    run = TinyRun(
         outer=OuterSpec(steps=game.windows, k=128, gathered=len(HONEST)),
         inner=InnerSpec(steps=15, batch=2, lr=SMALL.lr, warmup_steps=30),
         policy=VERSIONS[game.policy],
@@ -105,13 +103,15 @@ def play(game: Game, corpus: Corpus) -> Played:
         vocabulary=sizes.pop("vocab_size"),
         sizes=sizes,
     )
-    draft = recipe.draft(corpus, throwaway_key(game.seed, OWNER), game.seed)
+    artifacts = run.build(corpus, game.seed)
     with tempfile.TemporaryDirectory() as folder, _entered("laggard", Laggard):
-        arena, records, standings = Arena(Path(folder), draft, game.field, game.seed), [], []
+        arena = Arena(Path(folder), artifacts, game.field, game.seed)
+        records = []
+        standings = []
         for record in arena.play():
             records.append(record)
-            standings.append(arena.validator.records.verifier.payout.standings)
-        hotkeys = [seat.hotkeys[0] for seat in arena.seats]
+            standings.append(arena.subnet.payout.standings)
+        hotkeys = [entrant.hotkeys[0] for entrant in arena.entrants]
         return Played(
             game=game,
             first_loss=records[0].loss,

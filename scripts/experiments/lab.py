@@ -31,8 +31,8 @@ Result = TypeVar("Result", bound=BaseModel)
 
 
 @dataclass
-class Bench:
-    """What a worker holds."""
+class Worker:
+    """What a worker process holds."""
 
     out: Path
     scale: Scale
@@ -48,12 +48,12 @@ class Bench:
         return Network(self.scale, self.compute)
 
 
-_bench: Bench
+_worker: Worker
 
 
-def _start(benches: "multiprocessing.queues.SimpleQueue[Bench]") -> None:
-    global _bench
-    _bench = benches.get()
+def _start(workers: "multiprocessing.queues.SimpleQueue[Worker]") -> None:
+    global _worker
+    _worker = workers.get()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     torch.set_num_threads(1)
@@ -67,49 +67,53 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _work(job: Callable[[Bench], BaseModel], path: Path) -> None:
-    write_whole(path, job(_bench).model_dump_json().encode())
+def _work(job: Callable[[Worker], BaseModel], path: Path) -> None:
+    write_whole(path, job(_worker).model_dump_json().encode())
     path.with_suffix(".safetensors").unlink(missing_ok=True)
 
 
-def _train(trial: Trial, bench: Bench) -> Outcome:
-    return training.train(bench.network, bench.data, trial, bench.out / "jobs" / f"{trial.key}.safetensors")
+def _train(trial: Trial, worker: Worker) -> Outcome:
+    return training.train(
+        worker.network, worker.data, trial, worker.out / "jobs" / f"{trial.key}.safetensors"
+    )
 
 
 class Lab:
     def __init__(self, out: Path, pool: ProcessPoolExecutor) -> None:
-        self.out, self.pool = out, pool
+        self.out = out
+        self.pool = pool
         self._jobs: dict[str, asyncio.Task[Any]] = {}
 
     @classmethod
     @contextmanager
-    def open(cls, benches: Sequence[Bench]) -> Iterator["Lab"]:
-        """A worker for each bench."""
-        # Or glibc hands each step's tensors back to the kernel, and faults them in again.
+    def open(cls, workers: Sequence[Worker]) -> Iterator["Lab"]:
+        """Start a process for each worker."""
+        # Otherwise glibc hands each step's tensors back to the kernel, and faults them in again.
         for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"):
             os.environ.setdefault(name, str(2**30))
         context = multiprocessing.get_context("spawn")
         queue = context.SimpleQueue()
-        for bench in benches:
-            queue.put(bench)
-        pool, others = ProcessPoolExecutor(len(benches), context, _start, (queue,)), context.active_children()
+        for worker in workers:
+            queue.put(worker)
+        others = context.active_children()
+        pool = ProcessPoolExecutor(len(workers), context, _start, (queue,))
         try:
-            yield cls(benches[0].out, pool)
+            yield cls(workers[0].out, pool)
         finally:
-            for worker in set(context.active_children()).difference(others):
-                worker.kill()
+            for process in set(context.active_children()).difference(others):
+                process.kill()
             pool.shutdown(cancel_futures=True)
 
     async def train(self, trial: Trial) -> Outcome:
         return await self.once(trial.key, partial(_train, trial), Outcome)
 
-    async def once(self, key: str, job: Callable[[Bench], Result], kind: type[Result]) -> Result:
+    async def once(self, key: str, job: Callable[[Worker], Result], kind: type[Result]) -> Result:
         if key not in self._jobs:
             self._jobs[key] = asyncio.create_task(self._run(key, job, kind))
         result: Result = await self._jobs[key]
         return result
 
-    async def _run(self, key: str, job: Callable[[Bench], Result], kind: type[Result]) -> Result:
+    async def _run(self, key: str, job: Callable[[Worker], Result], kind: type[Result]) -> Result:
         path = self.out / "jobs" / f"{key}.json"
         try:
             return kind.model_validate_json(path.read_bytes())

@@ -10,7 +10,7 @@ from gauntlet.policies import DEFAULT, LATEST
 from neurons.corpus.text import read_corpus
 from scripts.experiments import games
 from scripts.experiments.games import Game, Played
-from scripts.experiments.lab import Bench, Lab
+from scripts.experiments.lab import Lab, Worker
 from scripts.experiments.scale import Scale
 from scripts.experiments.studies import SEEDS, Studies
 from scripts.experiments.trial import Outcome, Row
@@ -39,9 +39,9 @@ class Results(BaseModel):
         return list({each.trial: each for row in rows for each in (*row.tried, *row.seeds)}.values())
 
 
-def _play(game: Game, bench: Bench) -> Played:
+def _play(game: Game, worker: Worker) -> Played:
     """Prepared data has lost its text, and a game trains its own tokenizer."""
-    return games.play(game, read_corpus(None if bench.data.prepared else bench.source, GAME_CHARS))
+    return games.play(game, read_corpus(None if worker.data.prepared else worker.source, GAME_CHARS))
 
 
 async def gather(lab: Lab, scale: Scale, names: Sequence[str]) -> Results:

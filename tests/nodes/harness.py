@@ -57,7 +57,7 @@ def corpus():
 
 
 def draft(**changes):
-    return replace(TINY, **changes).draft(corpus(), throwaway_key(0, OWNER), 0)
+    return replace(TINY, **changes).build(corpus(), 0)
 
 
 class Through:

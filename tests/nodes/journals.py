@@ -38,7 +38,7 @@ def write(records, number):
     last = records.load(records.run, number)
     manifest = records.run.manifest
     window = manifest.timing.window(number)
-    field = bench.Field(MINERS, POLICY, 0)
+    field = bench.SyntheticMiners(MINERS, POLICY, 0)
     field.rng = np.random.default_rng(number)
     evidence = field.evidence(manifest, number, 3.0, last)
     seed = bench.digest(window.reveal)

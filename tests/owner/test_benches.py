@@ -16,7 +16,9 @@ def test_the_window_benchmark_runs(tmp_path, capsys):
 
 
 def test_the_intake_benchmark_runs(minio, capsys):
-    trial = bench_intake.Field(minio, "tiny", 12, None, body_bytes=5000).stage_one(3, block_time_s=0.25)
+    trial = bench_intake.UploadedWindow(minio, "tiny", 12, None, body_bytes=5000).fast_checks(
+        3, block_time_s=0.25
+    )
     bench_intake.show([trial])
     assert trial.right, capsys.readouterr().out
     assert trial.verdicts == {Code.OK: 7, Code.UNSERVED: 4, Code.OUT_OF_SYNC: 1}

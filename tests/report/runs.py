@@ -11,6 +11,7 @@ from neurons.protocol.documents import sign
 from neurons.protocol.steps import Contribution
 from neurons.records.sources import find
 from neurons.records.verified import VerifiedRecords
+from neurons.records.verifier import require_fair_draw
 from neurons.sandbox.subnet import throwaway_key
 from tests.report.synthetic import GOLDEN
 
@@ -47,8 +48,10 @@ def change_a_digit(path):
 
 def rewritten(folder, change=lambda window, evidence: evidence, windows=5, validator="v"):
     """The first `windows` records, with what `change` makes of their evidence."""
-    records, key = VerifiedRecords(find(str(GOLDEN / "hardened"))[0]), throwaway_key(0, validator)
-    verifier, manifest = records.verifier, records.verifier.manifest
+    golden = VerifiedRecords(find(str(GOLDEN / "hardened"))[0])
+    verifier = golden.verifier
+    manifest = verifier.manifest
+    key = throwaway_key(0, validator)
     verifier.validator = key.ss58_address
     (folder / "records").mkdir(parents=True, exist_ok=True)
     shutil.copy(GOLDEN / "hardened" / "manifest.json", folder)
@@ -68,10 +71,11 @@ def rewritten(folder, change=lambda window, evidence: evidence, windows=5, valid
             "proposed": old.proposed.model_copy(update={"updates": updates}),
         }
         data = sign(old.model_copy(update=changes), key).data
-        verifier.enter(old.window, data)
+        # Replay asks this only of runs that are newer than the golden ones.
+        require_fair_draw(verifier.enter(old.window, data), manifest)
         record_file(folder, old.window).write_bytes(data)
     tip = {"validator": key.ss58_address, "records": verifier.count, "last": verifier.link}
-    (folder / "tip.json").write_bytes(sign(records.tip.model_copy(update=tip), key).data)
+    (folder / "tip.json").write_bytes(sign(golden.tip.model_copy(update=tip), key).data)
     return folder
 
 
@@ -80,11 +84,18 @@ def with_entry(evidence, uid, **changes):
     return evidence.model_copy(update={"entries": entries})
 
 
+def unscored(evidence, uid):
+    scores = tuple(score for score in evidence.measurement.scores if score.hotkey != hotkey(uid))
+    measurement = evidence.measurement.model_copy(update={"scores": scores})
+    return evidence.model_copy(update={"measurement": measurement})
+
+
 def eventful(window, evidence):
     """Uid 2 is late in window 1. From window 4, uid 3 has another hotkey, and uid 4 has registered again."""
     evidence = with_entry(evidence, 2, committed_at=10)
     if window == 1:
-        return with_entry(evidence, 2, verdict=Verdict.against(Code.LATE, HOSTILE), slope=None)
+        late = Verdict.against(Code.LATE, HOSTILE)
+        return unscored(with_entry(evidence, 2, verdict=late, committed=None, slices=0, slope=None), 2)
     if window < 4:
         return evidence
     evidence = with_entry(with_entry(evidence, 3, registered_at=99), 4, registered_at=98)

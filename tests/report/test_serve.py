@@ -1,11 +1,9 @@
-import functools
 import http.client
-import http.server
 import json
 import shutil
 import signal
 import subprocess
-import threading
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,6 +16,7 @@ from neurons.report.live import Live
 from neurons.report.server import serving
 from tests.cli.cli import GAUNTLET
 from tests.report import runs
+from tests.storage.hosts import Host
 
 
 def get(url, path="/", **headers):
@@ -116,19 +115,20 @@ def test_a_change_to_what_was_checked_shows_until_it_is_undone(
     assert refresh() == before
 
 
-class Bucket(http.server.SimpleHTTPRequestHandler):
-    def do_GET(self):
-        self.send_error(403) if self.server.refusing else super().do_GET()
-
-
 @pytest.fixture
 def bucket(tmp_path):
-    handler = functools.partial(Bucket, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        server.refusing, server.url = False, f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
+    def answer(request):
+        path = tmp_path / request.path.lstrip("/")
+        if host.refusing:
+            request.reply(403)
+        elif path.is_file():
+            request.serve(path.read_bytes())
+        else:
+            request.reply(404)
+
+    with closing(Host(answer)) as host:
+        host.refusing = False
+        yield host
 
 
 def test_it_outlasts_a_bucket_that_fails(tmp_path, bucket):

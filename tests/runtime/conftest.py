@@ -69,7 +69,7 @@ class Subnet:
         self.bucket_name = f"test-{os.urandom(4).hex()}"
         shared = minio.bucket(self.bucket_name, public=False)
         for member in self.members.values():
-            member.equip(self.node.url, shared)
+            member.configure(self.node.url, shared)
 
     def __call__(self, name, **changes):
         """The flag that gives this member's settings, with some of them changed."""

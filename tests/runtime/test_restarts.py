@@ -44,7 +44,7 @@ def supervised(tmp_path):
         net.killed, net.restarted, net.lines = [], [], []
         hooks = net.killed.append, net.restarted.append, net.lines.append
         net.supervisor = Supervisor(net.store, [net.node], Path("pids"), *hooks, pause_s=0)
-        net.until = lambda condition: eventually(lambda: net.supervisor.tend() or condition())
+        net.until = lambda condition: eventually(lambda: net.supervisor.poll() or condition())
         return net
 
     with Processes() as processes:
@@ -99,7 +99,7 @@ def test_minio_comes_back_with_its_port_data_and_keys(minio):
     minio.child.kill()
     minio.child.wait()
     with pytest.raises(Outage, match="MinIO exited with -9"):
-        minio.look()
+        minio.check()
     minio.restart()
     store.write("b", b"after")
     assert store.read(store.address, "a", limit=9, timeout_s=30) == b"before"
@@ -122,7 +122,7 @@ def test_a_record_that_was_lost_or_changed_is_found(tmp_path):
     folders = {"v": store.root / store.address.removeprefix("folder:")}
     (witness := RecordCheck(paths)).note("v", store)
     found = witness.check(folders, 3)
-    assert (found.held, found.faults, found.missed) == (2, [], {"v": [2]})
+    assert (found.records_before_kills, found.faults, found.missed) == (2, [], {"v": [2]})
 
     last = net.path("v", paths.record(1))
     last.write_bytes(last.read_bytes() + b" ")

@@ -1,4 +1,4 @@
-"""--kill: which process of a local network is killed in which window."""
+"""Parses --kill, which says which process of a local network is killed in which window."""
 
 import re
 from collections import Counter
@@ -25,10 +25,11 @@ def miner_names(validators: int, miners: int) -> list[str]:
 
 
 def parse(text: str, windows: int, validators: int, strategies: Sequence[str]) -> list[Kill]:
-    """'miner@1,minio@2'. A bare `miner` is the first honest one, since only their hashes are compared."""
-    ours, miners = validator_names(validators), miner_names(validators, len(strategies))
-    first = strategies.index("honest") if "honest" in strategies else 0
-    names = {"miner": miners[first], "validator": ours[0]} | {name: name for name in (MINIO, *ours, *miners)}
+    """Parse 'miner@1,minio@2'. A bare `miner` is the first honest one, whose hash is compared."""
+    miners = miner_names(validators, len(strategies))
+    first_honest = strategies.index("honest") if "honest" in strategies else 0
+    names = {"miner": miners[first_honest], "validator": validator_names(validators)[0]}
+    names |= {name: name for name in (MINIO, *validator_names(validators), *miners)}
     kills = []
     for part in filter(str.strip, text.split(",")):
         name, _, window = (piece.strip() for piece in part.lower().partition("@"))

@@ -21,7 +21,7 @@ NETUID = 1
 
 
 def sdk_caches(out: Path) -> dict[str, str]:
-    """Otherwise the SDK keeps this chain's metadata in the home folder."""
+    """The variables without which the SDK would keep this chain's metadata in the home folder."""
     return {
         "BITTENSOR_RUNTIME_CACHE_DIR": str(out / "cache"),
         "BTCLI_TOKEN_SYMBOLS_CACHE": str(out / "cache" / "symbols.json"),
@@ -32,20 +32,26 @@ class Member:
     child: Child
 
     def __init__(self, out: Path, seed: int, name: str, role: str, strategy: str = "honest") -> None:
-        self.out, self.name, self.role, self.strategy = out, name, role, strategy
+        self.out = out
+        self.name = name
+        self.role = role
+        self.strategy = strategy
         self.key = throwaway_key(seed, name)
         self.hotkey = str(self.key.ss58_address)
-        self.env_file, self.log = out / f"{name}.env", out / "logs" / f"{name}.jsonl"
+        self.env_file = out / f"{name}.env"
+        self.log = out / "logs" / f"{name}.jsonl"
         self.folder = out / "state" / self.hotkey[:NAME_CHARACTERS]
         self.ready = False
         self.models: dict[int, str] = {}  # the hash that its latest process held as each window opened
-        self._read, self._last_words = 0, ""
+        self._log_offset = 0
+        self._last_message = ""
 
-    def equip(self, network: str, bucket: BucketSettings) -> None:
+    def configure(self, network: str, bucket: BucketSettings) -> None:
+        """Write its wallet and its .env file."""
         self.bucket = replace(bucket, prefix=self.hotkey[:NAME_CHARACTERS])
         wallets = self.out / "wallets"
         bittensor.Wallet(self.name, path=str(wallets)).hotkey_file.set_keypair(self.key, encrypt=False)
-        # Empty ones too, so that nothing meant for a real network is taken from the user's environment.
+        # Empty ones are set too, so that nothing meant for a real network comes from the user's environment.
         variables = {
             "BT_NETWORK": network,
             "BT_WALLET": self.name,
@@ -72,35 +78,34 @@ class Member:
         script = Path(sys.executable).with_name("gauntlet")
         argv = [str(script)] if script.exists() else [sys.executable, "-m", "neurons"]
         argv += [self.role, "--env-file", str(self.env_file), "--device", "cpu", "--log-format", "json"]
-        argv += [
-            "--keep-windows",
-            "0",
-            *["--strategy", self.strategy] * (self.strategy != "honest"),
-            *options,
-        ]
+        argv += ["--keep-windows", "0"]
+        if self.strategy != "honest":
+            argv += ["--strategy", self.strategy]
+        argv += options
         env = {name: value for name, value in os.environ.items() if not name.startswith(("GAUNTLET_", "BT_"))}
         self._spawn = partial(processes.start, self.name, argv, log=self.log, env=env)
         self.restart()
         return self.child
 
     def restart(self) -> None:
-        self.ready, self.models = False, {}
+        self.ready = False
+        self.models = {}
         self.child = self._spawn()
 
-    def look(self) -> None:
-        """Read what it has logged since the last look. Raises Outage if it has stopped."""
+    def check(self) -> None:
+        """Read what it has logged since the last check. Raises Outage if it has stopped."""
         code = self.child.poll()
         with self.log.open("rb") as log:
-            log.seek(self._read)
+            log.seek(self._log_offset)
             whole, end, _ = log.read().rpartition(b"\n")
-        self._read += len(whole + end)
+        self._log_offset += len(whole + end)
         for line in whole.decode(errors="replace").splitlines():
-            self._last_words = line
-            with suppress(ValueError, LookupError, TypeError):  # not every line is ours
+            self._last_message = line
+            with suppress(ValueError, LookupError, TypeError):  # Libraries log plain text.
                 entry = json.loads(line)
-                self._last_words = entry["message"]
+                self._last_message = entry["message"]
                 self.ready |= entry["event"] == "ready"
                 if entry["event"] == "window":
                     self.models[entry["figures"]["window"]] = entry["figures"]["model"]
         if code is not None:
-            raise Outage(f"{self.name} exited with {code}: {self._last_words[-300:]} (see {self.log})")
+            raise Outage(f"{self.name} exited with {code}: {self._last_message[-300:]} (see {self.log})")

@@ -23,13 +23,13 @@ from neurons.storage.settings import BucketSettings
 HOST = "127.0.0.1"
 REGION = "us-east-1"
 START_S = 60.0
-STARTS = 3  # another process can take a free port before MinIO does
+STARTS = 3  # Another process may take a free port before MinIO does.
 READ = ("s3:GetObject", "s3:ListBucket")
 WRITE = ("s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload", "s3:ListBucket")
 
 
 class Minio:
-    """Runs while its block does. Its data stays in the folder, and by default so does `minio.log`."""
+    """It runs within a `with` block. Its data stays in `folder`, and by default so does its log."""
 
     endpoint: str
     child: Child
@@ -37,7 +37,8 @@ class Minio:
     def __init__(self, folder: Path, log: Path | None = None) -> None:
         self.folder = folder.absolute()
         self.log = log or self.folder / "minio.log"
-        self.name, self.ready = "minio", False
+        self.name = "minio"
+        self.ready = False
         self._root = _new_key()
 
     def __enter__(self) -> Self:
@@ -52,13 +53,13 @@ class Minio:
     def __exit__(self, *exc_info: object) -> None:
         self._running.close()
 
-    def look(self) -> None:
+    def check(self) -> None:
         """Raises Outage if it has stopped."""
         if (code := self.child.poll()) is not None:
             raise Outage(f"MinIO exited with {code} (see {self.log})")
 
     def restart(self) -> None:
-        """On the same port and data. If that fails, `look` tells."""
+        """Start again with the same port and data. If that fails, the next `check` raises."""
         self._start(self.endpoint)
 
     def bucket(self, name: str, *, public: bool = True) -> BucketSettings:
@@ -95,8 +96,9 @@ class Minio:
         return answer.data
 
     def _start(self, endpoint: str) -> bool:
-        self.endpoint, address = endpoint, endpoint.removeprefix("http://")
-        # None of the user's environment: a MINIO_* variable there could connect it to other services.
+        self.endpoint = endpoint
+        address = endpoint.removeprefix("http://")
+        # It gets none of the user's environment, where a MINIO_* variable could connect it to other services.
         env = {
             "HOME": str(self.folder),
             "MINIO_ROOT_USER": self._root.id,
@@ -124,7 +126,7 @@ class Minio:
         return False
 
     def _add_keys(self, policies: dict[AccessKey, dict[str, Any]]) -> None:
-        # As an import: the call that adds one user wants its body encrypted, in a format of MinIO's own.
+        # They are imported, since the call that adds a user wants its body encrypted in MinIO's own format.
         files = {
             "policies": {key.id: document for key, document in policies.items()},
             "users": {key.id: {"secretKey": key.secret, "status": "enabled"} for key in policies},
@@ -144,9 +146,9 @@ def policy(bucket: str, actions: tuple[str, ...], *, anyone: bool = False) -> di
 
 
 def _free_endpoint() -> str:
-    with socket.socket() as measurement:
-        measurement.bind((HOST, 0))
-        return f"http://{HOST}:{measurement.getsockname()[1]}"
+    with socket.socket() as listener:
+        listener.bind((HOST, 0))
+        return f"http://{HOST}:{listener.getsockname()[1]}"
 
 
 def _new_key() -> AccessKey:

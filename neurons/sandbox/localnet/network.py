@@ -19,7 +19,8 @@ from neurons.consensus.fork_choice import HeadTracker
 from neurons.consensus.global_model import GlobalModel
 from neurons.consensus.history import HistoryReader
 from neurons.corpus.text import Corpus
-from neurons.owner import config, plan, sizing
+from neurons.owner import plan, sizing
+from neurons.owner.config import load
 from neurons.owner.publish import Publisher
 from neurons.protocol.discovery import RunFinder
 from neurons.protocol.records import Record
@@ -34,6 +35,7 @@ from neurons.sandbox.localnet.minio import Minio
 from neurons.sandbox.localnet.processes import Processes, removed_after
 from neurons.sandbox.localnet.record_check import Findings, RecordCheck
 from neurons.sandbox.localnet.supervisor import Supervisor
+from neurons.sandbox.one_validator import STAKE_RAO, TEMPO_BLOCKS
 from neurons.sandbox.subnet import hotkeys
 from neurons.storage.folder import FolderStore
 from neurons.storage.s3 import S3Store
@@ -43,8 +45,6 @@ from neurons.training.evaluator import LossEvaluator
 from neurons.training.master_params import MasterParams
 
 GUEST = "guest"
-STAKE_RAO = 10**12
-TEMPO_BLOCKS = 120  # a third of a real epoch, so that incentive comes back soon
 TIMING = {"train_blocks": 14, "propose_blocks": 8, "link_mbps": 10_000.0, "start_in_blocks": 100}
 START_S = 600.0
 POLL_S = 0.2
@@ -55,7 +55,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class LocalnetConfig:
     windows: int
     seed: int
     strategies: Sequence[str]
@@ -66,7 +66,7 @@ class Shape:
 
     @property
     def limits(self) -> Limits:
-        # Without commit-reveal, since the local node cannot decrypt weights.
+        # Weights are set without commit-reveal, since the local node cannot decrypt weights.
         return Limits(
             block_time_s=self.block_time_s,
             tempo_blocks=TEMPO_BLOCKS,
@@ -87,8 +87,8 @@ class Shape:
             "agreement": {"validators": list(voters)},
             "policy": {"name": self.policy},
         }
-        room = sizing.ChainLimits(block_time_s=self.block_time_s, tempo_blocks=TEMPO_BLOCKS)
-        return plan.plan(config.load(None, "tiny", overrides), room, corpus=corpus)
+        limits = sizing.ChainLimits(block_time_s=self.block_time_s, tempo_blocks=TEMPO_BLOCKS)
+        return plan.plan(load(None, "tiny", overrides), limits, corpus=corpus)
 
 
 def default_block_time_s(nodes: int) -> float:
@@ -97,7 +97,7 @@ def default_block_time_s(nodes: int) -> float:
     return round(max(0.75, 0.3 * nodes / cores), 2)
 
 
-class Replaced(Exception):
+class RunReplaced(Exception):
     """The user has published another run, as its owner."""
 
 
@@ -105,32 +105,36 @@ class Localnet:
     """The first validator has the owner's hotkey. One more hotkey is registered, for the user's own miner."""
 
     run: Run
+    tempo_blocks = TEMPO_BLOCKS
 
     def __init__(
-        self, out: Path, shape: Shape, planned: plan.Plan, say: Callable[[str], None] = lambda _: None
+        self, out: Path, config: LocalnetConfig, planned: plan.Plan, say: Callable[[str], None]
     ) -> None:
-        self.out, self.shape, self.planned, self.say = out.absolute(), shape, planned, say
-        self.windows, self.tempo_blocks = shape.windows, TEMPO_BLOCKS
+        self.out = out.absolute()
+        self.config = config
+        self.planned = planned
+        self.say = say
+        self.windows = config.windows
         self.parameters = planned.estimate.parameters
         self.validators = [
-            self._member(name, "validator") for name in kill_schedule.validator_names(shape.validators)
+            self._member(name, "validator") for name in kill_schedule.validator_names(config.validators)
         ]
-        names = kill_schedule.miner_names(shape.validators, len(shape.strategies))
-        self.miners = [self._member(n, "miner", s) for n, s in zip(names, shape.strategies, strict=True)]
+        names = kill_schedule.miner_names(config.validators, len(config.strategies))
+        self.miners = [self._member(n, "miner", s) for n, s in zip(names, config.strategies, strict=True)]
         self.guest = self._member(GUEST, "miner")
         self.strategies = {miner.hotkey: miner.strategy for miner in self.miners}
         self.accounts = Accounts()
         self.pids = self.out / "pids"
         self.restarts: list[tuple[str, int]] = []  # who, and in which window
-        self._kills = list(shape.kills)  # still to come
-        self._kept = False
+        self._kills = list(config.kills)  # still to come
+        self._buckets_saved = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._start_servers(stack)
             self._publish()
-            self._witness = RecordCheck(self.run.paths)
-            stack.callback(self._try_to_keep_buckets)
+            self._record_check = RecordCheck(self.run.paths)
+            stack.callback(self._try_to_save_buckets)
             self._processes = stack.enter_context(ExitStack())
             processes = self._processes.enter_context(Processes())
             for member in self._nodes:
@@ -148,7 +152,7 @@ class Localnet:
         """Run the windows, and yield the first validator's record of each that it did not miss."""
         # The chain stands still until all have loaded torch, so a slow start costs no window.
         give_up = time.monotonic() + START_S
-        self._until(lambda: all(m.ready for m in self._nodes) or time.monotonic() > give_up)
+        self._wait_until(lambda: all(m.ready for m in self._nodes) or time.monotonic() > give_up)
         self.node.advance(self.run.manifests.window(0).open - self.node.head)
         self.node.run_until(None)
         owner = self.validators[0]
@@ -156,29 +160,29 @@ class Localnet:
         for number in range(self.windows):
             self._await_record(number)
             yield from self._new_records(verifier, number + 1)
-        self._until(self._has_ended)
+        self._wait_until(self._has_ended)
         yield from self._new_records(verifier, self.windows)
         if not self.accounts.windows and not self.restarts:
             raise Outage(f"the validator recorded no window; see {owner.log}, or raise --block-time")
 
     def idle(self) -> NoReturn:
-        """Until a signal, or until a node stops by itself."""
+        """Keep the network running until a signal comes, or a node stops by itself."""
         while True:
-            self._until(lambda: False)
+            self._wait_until(lambda: False)
 
     def finish(self) -> tuple[float, list[str]]:
-        """Join from the chain alone, as a newcomer would. The held-out loss, and every honest node's hash."""
+        """Join as a newcomer would. Returns the held-out loss, and every honest node's hash and our own."""
         last = self._common_window() or self.windows
         held = [member.models.get(last, f"none: {member.name}") for member in self._honest]
-        loss, model_hash = self._despite_kills(lambda: self._join(last))
+        loss, model_hash = self._with_minio_up(lambda: self._join(last))
         return loss, [*held, model_hash]
 
-    def audit(self) -> Findings:
+    def check_records(self) -> Findings:
         """Stop the nodes, so that their buckets stand still, and check the records in them."""
         self._processes.close()
-        self._keep_buckets()
+        self._save_buckets()
         folders = {member.name: self.out / "buckets" / member.name for member in self.validators}
-        return self._witness.check(folders, self.windows)
+        return self._record_check.check(folders, self.windows)
 
     @property
     def _nodes(self) -> list[Member]:
@@ -189,22 +193,23 @@ class Localnet:
         return [member for member in self._nodes if member.strategy == "honest"]
 
     def _member(self, name: str, role: str, strategy: str = "honest") -> Member:
-        return Member(self.out, self.shape.seed, name, role, strategy)
+        return Member(self.out, self.config.seed, name, role, strategy)
 
     def _start_servers(self, stack: ExitStack) -> None:
         os.environ.update(sdk_caches(self.out))
         owner = self.validators[0]
-        # Not under --out, where `gauntlet replay` would take MinIO's own files for damaged records.
+        # This is not under --out, where `gauntlet replay` would take MinIO's files for damaged records.
         scratch = Path(tempfile.mkdtemp(prefix="gauntlet-minio-"))
         stack.enter_context(removed_after(scratch, self.pids))
         self.minio = stack.enter_context(Minio(scratch, self.out / "logs" / "minio.log"))
-        chain = EmbeddedChain(owner.hotkey, self.shape.limits, self.shape.seed)
+        chain = EmbeddedChain(owner.hotkey, self.config.limits, self.config.seed)
         self.node = stack.enter_context(LoopbackNode(chain, tools.metadata_file(), netuid=NETUID))
         for number, member in enumerate([*self._nodes, self.guest]):
-            self.node.register(member.hotkey, STAKE_RAO // (number + 1) * (member.role == "validator"))
-            # Both kinds of address: a public URL, and a read-only key.
-            member.equip(self.node.url, self.minio.bucket(member.name, public=number % 2 == 0))
-        self.node.advance(1 + self.shape.limits.finality_blocks)
+            stake = STAKE_RAO // (number + 1) if member.role == "validator" else 0
+            self.node.register(member.hotkey, stake)
+            # Half of the buckets are read by a public URL, and half by a read-only key.
+            member.configure(self.node.url, self.minio.bucket(member.name, public=number % 2 == 0))
+        self.node.advance(1 + self.config.limits.finality_blocks)
         self.chain = stack.enter_context(SdkChain(self.node.url, NETUID, owner.key, requests_per_s=None))
         self.bucket = stack.enter_context(closing(S3Store(owner.bucket, local=True)))
         self.finder = RunFinder(self.chain, self.bucket, NETUID)
@@ -213,38 +218,36 @@ class Localnet:
         self.node.run_until(None)
         self.run = Publisher(self.finder, self.bucket, self.validators[0].key).publish(self.planned).run
         self.node.run_until(self.node.head)
-        self.node.advance(self.shape.limits.finality_blocks)
+        self.node.advance(self.config.limits.finality_blocks)
 
     def _join(self, window: int) -> tuple[float, str]:
-        run, store = self.finder.run(self.run.id), self.finder.store
+        run = self.finder.run(self.run.id)
+        store = self.finder.store
         network = model.build(run.manifest.model)
         params = model.parameters(network)
         history = HistoryReader(run.at(window), store)
         global_model = GlobalModel(MasterParams(params), history, self.chain.block_time_s)
-        global_model.sync_to(
-            HeadTracker(self.chain, history, must_be_sure=False).head(run.manifests.window(window))
-        )
-        loss = LossEvaluator(
-            network, Dataset.of(run, store), run.manifest.outer.lr, micro_batch=16
-        ).held_out_loss()
-        return loss, global_model.head.model
+        tracker = HeadTracker(self.chain, history, must_be_sure=False)
+        global_model.sync_to(tracker.head(run.manifests.window(window)))
+        evaluator = LossEvaluator(network, Dataset.of(run, store), run.manifest.outer.lr, micro_batch=16)
+        return evaluator.held_out_loss(), global_model.head.model
 
     def _await_record(self, window: int) -> None:
-        """Or until it is too late for one."""
+        """Wait until the first validator has recorded this window, or it is too late for that."""
         owner = self.validators[0]
         path = owner.folder / self.run.paths.record(window)
-        self._until(lambda: path.exists() or window + 1 in owner.models or self._is_past(window + 1))
+        self._wait_until(lambda: path.exists() or window + 1 in owner.models or self._is_past(window + 1))
 
     def _new_records(self, verifier: RecordVerifier, stop: int) -> Iterator[Record]:
-        """From the bucket, since a kill can come between that write and the validator's copy on disk."""
-        if self._despite_kills(self.finder.run).id != self.run.id:
-            raise Replaced
-        self.run = self._despite_kills(lambda: self.finder.run(self.run.id))
+        """They are read from the bucket, since a kill can come before the validator has its copy on disk."""
+        if self._with_minio_up(self.finder.run).id != self.run.id:
+            raise RunReplaced
+        self.run = self._with_minio_up(lambda: self.finder.run(self.run.id))
         verifier.manifests = self.run.manifests
         reader = RecordReader(self.bucket, self.bucket.address, self.run.id)
         for number in range(verifier.link.window + 1 if verifier.link else 0, stop):
             try:
-                if (signed := self._despite_kills(partial(reader.document, Record, number))) is None:
+                if (signed := self._with_minio_up(partial(reader.document, Record, number))) is None:
                     continue
                 record = verifier.enter_signed(number, signed)
             except (FormatError, Mismatch) as error:
@@ -255,9 +258,9 @@ class Localnet:
             yield record
 
     def _common_window(self) -> int | None:
-        """The first, after those that were asked for, in which every honest node has told its hash."""
-        told = set.intersection(*(set(member.models) for member in self._honest))
-        return min((window for window in told if window >= self.windows), default=None)
+        """The first window after those asked for in which every honest node has logged its model's hash."""
+        logged = set.intersection(*(set(member.models) for member in self._honest))
+        return min((window for window in logged if window >= self.windows), default=None)
 
     def _has_ended(self) -> bool:
         if self._kills or not self.supervisor.all_up:
@@ -267,21 +270,21 @@ class Localnet:
         return self._is_past(max([self.windows, *(window + RETURN_WINDOWS for _, window in self.restarts)]))
 
     def _is_past(self, window: int) -> bool:
-        """Its reveal, by when a node has begun it or never will."""
+        """Whether its reveal block has passed, by when a node has begun the window or never will."""
         return self.node.head > self.run.manifests.window(window).reveal
 
     def _note_records(self, _: str = "") -> None:
         for member in self.validators:
             # With MinIO down, these copies are the only sign of what it had accepted.
-            self._witness.note(member.name, FolderStore(member.folder.parent, member.folder.name))
+            self._record_check.note(member.name, FolderStore(member.folder.parent, member.folder.name))
             if self.supervisor.is_up(self.minio.name):
                 with log_outage("list the records"), closing(S3Store(member.bucket, local=True)) as bucket:
-                    self._witness.note(member.name, bucket)
+                    self._record_check.note(member.name, bucket)
 
     def _note_restart(self, name: str) -> None:
         self.restarts.append((name, self.run.manifests.at(self.node.head).number))
 
-    def _drill(self) -> None:
+    def _kill_on_schedule(self) -> None:
         for kill in list(self._kills):
             window = self.run.manifests.window(kill.window)
             if self.node.head >= (window.open + window.close) // 2 and self.supervisor.is_up(kill.name):
@@ -290,13 +293,13 @@ class Localnet:
                     self._note_records()
                 self.supervisor.kill(kill.name)
 
-    def _try_to_keep_buckets(self) -> None:
-        if not self._kept:
-            with log_outage("keep the buckets"):
-                self._keep_buckets()
+    def _try_to_save_buckets(self) -> None:
+        if not self._buckets_saved:
+            with log_outage("save the buckets"):
+                self._save_buckets()
 
-    def _keep_buckets(self) -> None:
-        """As folders, the way that the demo leaves them."""
+    def _save_buckets(self) -> None:
+        """Copy the buckets into folders, as the demo leaves them."""
         if self.minio.child.poll() is not None:
             self.minio.restart()
         for member in *self._nodes, self.guest:
@@ -306,22 +309,24 @@ class Localnet:
                     data = bucket.read(bucket.address, key, limit=size, timeout_s=COPY_TIMEOUT_S)
                     if data is not None:
                         copy.write(key, data)
-        self._kept = True
+        self._buckets_saved = True
 
-    def _despite_kills(self, work: Callable[[], Result]) -> Result:
+    def _with_minio_up(self, work: Callable[[], Result]) -> Result:
+        """Do the work, and do it again if MinIO was killed meanwhile."""
         while True:
-            self._until(lambda: self.supervisor.is_up(self.minio.name))
+            self._wait_until(lambda: self.supervisor.is_up(self.minio.name))
             try:
                 return work()
             except Outage:
                 if self.supervisor.is_up(self.minio.name):
                     raise
 
-    def _until(self, done: Callable[[], bool]) -> None:
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        """Meanwhile it kills and restarts processes."""
         while True:
             signals.check()
-            self._drill()
-            self.supervisor.tend()
+            self._kill_on_schedule()
+            self.supervisor.poll()
             if done():
                 return
             time.sleep(POLL_S)

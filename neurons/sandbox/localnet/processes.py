@@ -29,19 +29,20 @@ class Processes:
         self._children: list[Child] = []
         # One thread starts and stops them all. Ctrl-C cannot interrupt it, and it lasts as long as they
         # do, which matters because Linux sends the death signal when the parent *thread* ends.
-        self._keeper = ThreadPoolExecutor(1, "processes")
+        self._thread = ThreadPoolExecutor(1, "processes")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        stopped, interrupt = self._keeper.submit(self._stop), None
+        stopped = self._thread.submit(self._stop)
+        interrupt = None
         while not stopped.done():
             try:
                 stopped.exception()
             except BaseException as error:  # noqa: BLE001 (raised below, once the children are gone)
                 interrupt = error
-        self._keeper.shutdown()
+        self._thread.shutdown()
         stopped.result()
         if interrupt:
             raise interrupt
@@ -74,7 +75,7 @@ class Processes:
             return child
 
         try:
-            return self._keeper.submit(spawn).result()
+            return self._thread.submit(spawn).result()
         except OSError as error:
             raise UserError(f"Cannot start {name}: {error}") from error
 
@@ -92,8 +93,9 @@ class Processes:
 
 @contextlib.contextmanager
 def removed_after(*folders: Path) -> Iterator[None]:
-    """Even after SIGKILL: another process removes them, once our end of its pipe has closed."""
-    script = 'read _; rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }'  # a dying child may still be writing
+    """Remove the folders at the end, even after SIGKILL. A child does it when our pipe to it closes."""
+    # It tries twice, since a dying child may still be writing.
+    script = 'read _; rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }'
     argv = ["sh", "-c", script, "sh", *map(str, folders)]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
@@ -102,7 +104,7 @@ def removed_after(*folders: Path) -> Iterator[None]:
 
 def _signal_group(child: Child, number: int) -> None:
     if child.returncode is not None and psutil.pid_exists(child.pid):
-        return  # its number has passed to a process that is not ours
+        return  # Its pid now belongs to a process that is not ours.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, number)
 
@@ -110,12 +112,13 @@ def _signal_group(child: Child, number: int) -> None:
 def _die_with_us() -> Callable[[], None] | None:
     if sys.platform != "linux":
         return None
-    # Looked up before the fork: after it, the loader's lock may be held by a thread that no longer exists.
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+    # It is looked up before the fork, after which the loader's lock may be held by a thread that is gone.
+    prctl = ctypes.CDLL(None).prctl
+    parent = os.getpid()
 
     def arm() -> None:
         prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        if os.getppid() != parent:  # we died before it was armed
+        if os.getppid() != parent:  # The parent died before the signal was set.
             os._exit(1)
 
     return arm

@@ -1,4 +1,4 @@
-"""Whether a local network's records came through its kills: byte for byte, and as a chain that replays."""
+"""Checks that a local network's records survived its kills byte for byte, and that they replay."""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ READ_TIMEOUT_S = 30.0
 
 @dataclass(frozen=True)
 class Findings:
-    held: int  # records that were there before a kill
+    records_before_kills: int
     faults: list[str]
     missed: dict[str, list[int]]  # each validator's windows without a record
 
@@ -26,13 +26,15 @@ class RecordCheck:
         self._seen: dict[tuple[str, str], set[bytes]] = {}  # digests, by validator and key
 
     def note(self, validator: str, bucket: Store) -> None:
+        """Remember the records that the bucket holds now."""
         for key in bucket.sizes(self.paths.folder(RECORDS)):
             if data := bucket.read(bucket.address, key, limit=Record.MAX_BYTES, timeout_s=READ_TIMEOUT_S):
                 self._seen.setdefault((validator, key), set()).add(_digest(data))
 
     def check(self, folders: Mapping[str, Path], windows: int) -> Findings:
         """`folders` has the last copy of each validator's bucket."""
-        faults, missed = [], {}
+        faults = []
+        missed = {}
         for (validator, key), digests in sorted(self._seen.items()):
             if not (path := folders[validator] / key).exists():
                 faults.append(f"{validator} has lost {key}")

@@ -39,7 +39,7 @@ def metadata_file() -> Path:
 
 
 def install() -> None:
-    """Fetch whichever is missing. If one cannot be had, the other is still installed."""
+    """Fetch whichever is missing. If one is unavailable, the other is still installed."""
     faults = []
     for variable, find, fetch in (
         ("GAUNTLET_MINIO", minio_binary, _fetch_minio),
@@ -49,7 +49,7 @@ def install() -> None:
             try:
                 find()
             except UserError:
-                if os.environ.get(variable):  # it would go on hiding whatever we installed
+                if os.environ.get(variable):  # It would hide whatever we installed.
                     raise
                 with tempfile.TemporaryDirectory() as scratch:
                     fetch(Path(scratch))
@@ -71,9 +71,10 @@ def _fetch_minio(scratch: Path) -> None:
             "MinIO comes from conda-forge, and none of micromamba, mamba and conda is on PATH. "
             "Install one of them, or set GAUNTLET_MINIO to a MinIO binary."
         )
-    prefix, channel = scratch / "env", ["--override-channels", "--channel", "conda-forge"]
+    prefix = scratch / "env"
+    channel = ["--override-channels", "--channel", "conda-forge"]
     _run("MinIO", [client, "create", "--yes", "--quiet", "--prefix", str(prefix), *channel, "minio-server"])
-    # One Go binary, which needs nothing else from its environment.
+    # It is one Go binary, which needs nothing else from its environment.
     with replacing(_home() / "minio") as draft:
         shutil.copy(prefix / "bin" / "minio", draft)
 
@@ -89,7 +90,7 @@ def _fetch_metadata(scratch: Path) -> None:
         raise UserError(f"{archive.name} does not have the expected sha256. Check which index pip uses.")
     with tarfile.open(archive) as tar:
         member = tar.extractfile(METADATA_MEMBER)
-        assert member is not None  # the hash vouches for it
+        assert member is not None  # The archive has the expected hash.
         write_whole(_home() / "golden.json", member.read())
 
 

@@ -1,0 +1,48 @@
+"""A subnet in virtual time with a single validator, on which the demo and the arena play."""
+
+from pathlib import Path
+from typing import Any
+
+from gauntlet.payout import Payout
+from gauntlet.policies import Policy
+from neurons.chain.embedded import Limits
+from neurons.common.errors import Outage
+from neurons.owner.artifacts import RunArtifacts
+from neurons.protocol.records import Record
+from neurons.sandbox.subnet import VALIDATOR, Subnet
+from neurons.validator import Validator
+
+STAKE_RAO = 10**12
+TEMPO_BLOCKS = 120  # This is a third of a real epoch, so that incentive comes back within a short run.
+
+
+class OneValidatorSubnet(Subnet):
+    def __init__(
+        self,
+        buckets: Path,
+        artifacts: RunArtifacts,
+        seed: int,
+        limits: Limits,
+        also: Policy | None = None,
+        **resources: Any,
+    ) -> None:
+        """Start the validator, for one window per outer step. `resources` replace its defaults."""
+        super().__init__(buckets, artifacts, seed, limits)
+        self.windows = self.run.manifest.outer.steps
+        self.register(VALIDATOR, STAKE_RAO)
+        self.validator = Validator(self.run, self.resources(VALIDATOR, **resources), also)
+        self.validator.stop = self.windows
+        self.start(VALIDATOR, self.validator)
+
+    @property
+    def payout(self) -> Payout:
+        """The payout of the validator's last record."""
+        return self.validator.records.verifier.payout
+
+    def finish_window(self, number: int) -> Record:
+        """Run until this window closes, and return the validator's record of it."""
+        self.run_until(self.run.manifests.window(number).close)
+        record = self.validator.records.verifier.last
+        if record is None or record.window != number:
+            raise Outage(f"the validator wrote no record of window {number}")
+        return record
