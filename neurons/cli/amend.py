@@ -1,14 +1,13 @@
 """`gauntlet run amend`"""
 
-import json
 from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 
-from neurons.cli import options, terminal, voters_view
+from neurons.cli import options, voters_view
 from neurons.cli.options import option
-from neurons.cli.terminal import say
+from neurons.cli.terminal import Terminal
 from neurons.common.config_files import assignments
 from neurons.common.errors import Outage, UserError
 from neurons.consensus.history import HistoryReader
@@ -119,18 +118,17 @@ def command(
             backups.keep(run.paths.amendments, result.amendments.data)
     change = result.manifests.changes[-1]
     block = result.manifests.window(change.window).open
-    console = terminal.console(as_json)
-    say(console, *differences(Amendment.restating(run.at(change.window).manifest, change.window), change))
+    console = Terminal(as_json)
+    console.say(*differences(Amendment.restating(run.at(change.window).manifest, change.window), change))
     for other in run.manifests.effective:
         if other.window > change.window:
-            say(console, f"This withdraws the amendment that was due in window {other.window}.")
+            console.say(f"This withdraws the amendment that was due in window {other.window}.")
     if notes:
-        say(console, "", *notes)
+        console.say("", *notes)
     done = "would hold" if dry_run else "is published, and holds"
-    say(console, "", f"Amendment {result.revision} {done} from window {change.window}, at block {block:,}.")
-    if as_json:
-        summary = {"run": run.id, "revision": result.revision, "block": block, "published": not dry_run}
-        print(json.dumps(summary | change.model_dump(mode="json")))
+    console.say("", f"Amendment {result.revision} {done} from window {change.window}, at block {block:,}.")
+    summary = {"run": run.id, "revision": result.revision, "block": block, "published": not dry_run}
+    console.json_result(summary | change.model_dump(mode="json"))
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -8,14 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.console import Console
 from rich.text import Text
 
 from gauntlet.policies import LATEST, Policy
 from gauntlet.schema import Frozen, Share
-from neurons.cli import demo, folders, options, terminal
+from neurons.cli import demo, folders, options
 from neurons.cli.options import option
-from neurons.cli.terminal import say
+from neurons.cli.terminal import Terminal, new_table, pasteable
 from neurons.common.config_files import assignments
 from neurons.common.errors import UserError
 from neurons.common.files import write_whole
@@ -64,7 +63,7 @@ def command(
     demo.require_policy(policy)
     if out is not None:
         folders.require_free(out)
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     with console.status("Loading torch"):
         import torch
 
@@ -73,7 +72,7 @@ def command(
         torch.set_num_threads(min(torch.get_num_threads(), demo.MAX_THREADS))
         known = _strategies(files or ())
     if only_list:
-        _list(console, known, as_json)
+        _list(console, known)
         return
 
     names = _default_miners(known) if miners is None else demo.parse_miners(miners, list(known))
@@ -89,12 +88,10 @@ def command(
         summary = _play(console, game, corpus.name)
     if out:
         write_whole(out / RESULTS, json.dumps(summary).encode())
-        say(
-            console,
-            f"To try other rules on these records: {terminal.pasteable('replay', out)} --set KEY=VALUE",
+        console.say(
+            f"To try other rules on these records: {pasteable('replay', out)} --set KEY=VALUE",
         )
-    if as_json:
-        print(json.dumps(summary))
+    console.json_result(summary)
 
 
 def _strategies(files: Sequence[Path]) -> dict[str, str]:
@@ -124,22 +121,21 @@ def _rule(policy: str, changes: Sequence[str], hotkeys: int) -> Rule:
     return parse(Rule, {"policy": parameters, "burn": burn}, "--set")
 
 
-def _list(console: Console, known: dict[str, str], as_json: bool) -> None:
-    table = terminal.table("strategy", "what it does", numbers=())
+def _list(console: Terminal, known: dict[str, str]) -> None:
+    table = new_table("strategy", "what it does")
     for name, line in known.items():
         table.add_row(sanitize(name), sanitize(line))
     console.print(table)
-    if as_json:
-        print(json.dumps({"strategies": known}))
+    console.json_result({"strategies": known})
 
 
-def _play(console: Console, arena: "Arena", corpus: str) -> dict[str, Any]:
+def _play(console: Terminal, arena: "Arena", corpus: str) -> dict[str, Any]:
     policy = arena.run.manifest.policy
     game = arena.game
     rule = f"{policy.name} v{policy.version}"
-    say(console, f"{len(arena.entrants)} miners play {game.windows} windows under {rule}, on {corpus}.")
+    console.say(f"{len(arena.entrants)} miners play {game.windows} windows under {rule}, on {corpus}.")
     losses = []
-    for record in terminal.track(console, arena.play(), "Playing", game.windows):
+    for record in console.track(arena.play(), "Playing", game.windows):
         losses.append(record.loss)
         if not console.is_terminal:
             console.print(f"window {record.window + 1}/{game.windows}  loss {record.loss:.3f}")
@@ -160,9 +156,9 @@ def _play(console: Console, arena: "Arena", corpus: str) -> dict[str, Any]:
     }
 
 
-def _show(console: Console, miners: Sequence[dict[str, Any]], counted: int) -> None:
+def _show(console: Terminal, miners: Sequence[dict[str, Any]], counted: int) -> None:
     columns = "strategy", "compute", "pay", "per compute", "gathered", "why"
-    table = terminal.table(*columns, numbers=columns[1:-1])
+    table = new_table(*columns, numbers=columns[1:-1])
     for miner in miners:
         compute, pay = miner["compute"], miner["pay"]
         beats = not miner["strategy"].startswith("honest") and pay > max(FAIR_PAY * compute, IDLE_PAY)
@@ -175,4 +171,4 @@ def _show(console: Console, miners: Sequence[dict[str, Any]], counted: int) -> N
             miner["why"],
         )
     console.print()
-    terminal.show(console, table)
+    console.show(table)

@@ -1,6 +1,5 @@
 """`gauntlet run create`"""
 
-import json
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -8,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from loguru import logger
-from rich.console import Console
 
-from neurons.cli import options, terminal, voters_view
+from neurons.cli import options, voters_view
 from neurons.cli.options import option
 from neurons.cli.status import hotkey_if_unlocked
-from neurons.cli.terminal import say
+from neurons.cli.terminal import Terminal, duration, pasteable
 from neurons.common.errors import UserError
 from neurons.owner import config
 from neurons.runtime import checks, logs
@@ -67,7 +65,7 @@ def command(
     if name is not None:
         overrides["name"] = name
     wanted = config.load(file, preset, overrides)
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     logger.remove()
     with NodeContext(settings) as context:
         online = not dry_run or bool(settings.network or settings.chain_endpoint)
@@ -85,11 +83,10 @@ def command(
             summary |= _dry_run(console, context, online, planned, replace)
         else:
             summary |= _publish(console, context, planned, replace)
-    if as_json:
-        print(json.dumps({"run": None, "published": False} | summary))
+    console.json_result({"run": None, "published": False} | summary)
 
 
-def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, object]:
+def _describe(console: Terminal, plan: "Plan", block_time_s: float) -> dict[str, object]:
     from neurons.protocol import summary
     from neurons.training.memory_estimate import size
 
@@ -99,8 +96,7 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
     final_tokens = plan.data.final.sequences * plan.data.sequence_length if plan.data.final else 0
     final = f" and {final_tokens:,} final ones" if final_tokens else ""
     training = wanted.inner, wanted.outer.steps, plan.data
-    say(
-        console,
+    console.say(
         f"Run     {wanted.name}, policy {wanted.policy.name} v{wanted.policy.version}, "
         f"burn {wanted.burn:.0%}",
         f"Model   {plan.model.architecture} of {estimate.parameters:,} parameters, from {plan.start}",
@@ -108,8 +104,8 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
         f"Inner   {summary.training(*training)}",
         f"Update  H={wanted.inner.steps}, k={wanted.outer.k}: up to {size(estimate.payload_bytes)}",
         f"Window  {phases.window_blocks} blocks (train {phases.train_blocks}, upload {phases.upload_blocks}, "
-        f"propose {phases.propose_blocks}, vote {phases.vote_blocks}), {terminal.duration(window_s)}",
-        f"Length  {wanted.outer.steps:,} steps, at least {terminal.duration(wanted.outer.steps * window_s)}",
+        f"propose {phases.propose_blocks}, vote {phases.vote_blocks}), {duration(window_s)}",
+        f"Length  {wanted.outer.steps:,} steps, at least {duration(wanted.outer.steps * window_s)}",
     )
     return {
         "name": wanted.name,
@@ -122,34 +118,30 @@ def _describe(console: Console, plan: "Plan", block_time_s: float) -> dict[str, 
     }
 
 
-def _project(console: Console, plan: "Plan") -> dict[str, object]:
+def _project(console: Terminal, plan: "Plan") -> dict[str, object]:
     from neurons.owner.projection import Projection
     from neurons.training.memory_estimate import size
 
     phases = plan.phases
     every = plan.config.agreement.checkpoint_steps
     cost = Projection.of(plan.config, plan.estimate, phases, plan.data.sequence_length, plan.data.uids)
-    lines = [
-        f"\nProjected for a link of {cost.link_mbps:,g} Mbps, from the shapes alone:",
+    console.say(
+        "",
+        f"Projected for a link of {cost.link_mbps:,g} Mbps, from the shapes alone:",
         f"Computing  at most {cost.computing_share:.0%} of the time: a miner trains in "
         f"{phases.training_blocks} of {phases.window_blocks} blocks",
-    ]
-    for name, role in ("Miner", cost.miner), ("Validator", cost.validator):
-        lines += [
-            f"{name:11}{size(role.up_bytes)} up and {size(role.down_bytes)} down a window, at most",
-            f"{'':11}{size(role.memory_bytes)} of device memory: {role.hardware()}, "
-            f"and {size(role.host_bytes)} on the host for each",
-        ]
-    lines.append(
-        f"{'':11}a checkpoint of {size(cost.checkpoint_bytes)} up every {every} steps, "
-        f"which takes {terminal.duration(cost.checkpoint_s)}"
     )
-    console.print("\n".join(lines), soft_wrap=True)
+    for name, role in ("Miner", cost.miner), ("Validator", cost.validator):
+        console.labelled(name, f"{size(role.up_bytes)} up and {size(role.down_bytes)} down a window, at most")
+        memory = f"{size(role.memory_bytes)} of device memory: {role.hardware()}"
+        console.labelled("", f"{memory}, and {size(role.host_bytes)} on the host for each")
+    checkpoint = f"a checkpoint of {size(cost.checkpoint_bytes)} up every {every} steps"
+    console.labelled("", f"{checkpoint}, which takes {duration(cost.checkpoint_s)}")
     return {"projection": asdict(cost)}
 
 
 def _show_voters(
-    console: Console, context: NodeContext, online: bool, plan: "Plan", run: "Run | None"
+    console: Terminal, context: NodeContext, online: bool, plan: "Plan", run: "Run | None"
 ) -> dict[str, object]:
     """`run` is the published one, if there is one, since its voters may have been amended."""
     owner = context.graph.owner_hotkey if online else hotkey_if_unlocked(context)
@@ -158,12 +150,12 @@ def _show_voters(
     else:
         voters = plan.agreement.voters or ({owner: 1} if owner else None)
     others = voters_view.non_voters(voters, context.chain) if online and voters else []
-    say(console, "", *voters_view.describe(voters, owner), *voters_view.describe_non_voters(others))
+    console.say("", *voters_view.describe(voters, owner), *voters_view.describe_non_voters(others))
     return {"voters": list(voters) if voters else "owner", "non_voters": others}
 
 
 def _dry_run(
-    console: Console, context: NodeContext, online: bool, plan: "Plan", replace: bool
+    console: Terminal, context: NodeContext, online: bool, plan: "Plan", replace: bool
 ) -> dict[str, object]:
     """Say what publishing would do. This needs no wallet or bucket."""
     from neurons.owner.backups import Backups
@@ -176,18 +168,18 @@ def _dry_run(
     voters = _show_voters(console, context, online, plan, intent.same if intent else None)
     ends, refusal = (intent.ends, intent.refusal()) if intent else (None, None)
     if refusal:
-        say(console, "", logs.redact(f"Without --dry-run it would be refused, since {refusal}."))
+        console.say("", logs.redact(f"Without --dry-run it would be refused, since {refusal}."))
     elif intent and ends:
         what = intent.objection or f"this would follow run {ends.id}, which has finished"
-        say(console, "", logs.redact(f"Without --dry-run, {what}."))
+        console.say("", logs.redact(f"Without --dry-run, {what}."))
     console.print(f"\n{'All other checks' if refusal else 'All checks'} pass. Nothing was published.")
     return voters | {"replaces": ends.id if ends else None, "needs_replace": refusal is not None}
 
 
-def _publish(console: Console, context: NodeContext, plan: "Plan", replace: bool) -> dict[str, object]:
+def _publish(console: Terminal, context: NodeContext, plan: "Plan", replace: bool) -> dict[str, object]:
     from neurons.owner.publish import Publisher
 
-    progress = partial(terminal.track, console, label="Uploading data")
+    progress = partial(console.track, label="Uploading data")
     publisher = Publisher(context.finder, context.bucket, context.key, progress, context.folder)
     published = publisher.publish(plan, replace)
     run = published.run
@@ -196,23 +188,23 @@ def _publish(console: Console, context: NodeContext, plan: "Plan", replace: bool
     voters = _show_voters(console, context, True, plan, run)
     console.print()
     if published.replaced:
-        say(console, f"Run {published.replaced} has been replaced.")
+        console.say(f"Run {published.replaced} has been replaced.")
     if published.is_new:
         # The manifest fixes the start, and a long or resumed upload can outlast it.
         if first.open <= (head := context.chain.head()):
             first = run.manifests.window(run.manifests.at(head).number + 1)
-        say(console, f"Published run {run.id}. Window {first.number} opens at block {first.open:,}.")
+        console.say(f"Published run {run.id}. Window {first.number} opens at block {first.open:,}.")
         if first.number:
-            say(console, "The earlier windows passed during the upload, and used up no steps.")
-        say(console, f"Next: {terminal.pasteable('validator')}, with the same settings")
+            console.say("The earlier windows passed during the upload, and used up no steps.")
+        console.say(f"Next: {pasteable('validator')}, with the same settings")
     elif published.was_current:
-        say(console, f"Run {run.id} is current already. To start afresh, give another --name and --replace.")
+        console.say(f"Run {run.id} is current already. To start afresh, give another --name and --replace.")
     else:
         if restored:
-            say(console, f"Restored {', '.join(restored)}.")
+            console.say(f"Restored {', '.join(restored)}.")
         if published.committed:
-            say(console, "The owner's commitment now names this bucket.")
-        say(console, f"Run {run.id} is the current one.")
+            console.say("The owner's commitment now names this bucket.")
+        console.say(f"Run {run.id} is the current one.")
     return voters | {
         "run": run.id,
         "published": not published.was_current,

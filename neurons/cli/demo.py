@@ -1,19 +1,17 @@
 """`gauntlet demo`, and the options that `localnet` and `arena` share with it."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
 
 from gauntlet.policies import LATEST
 from neurons import report
-from neurons.cli import demo_view, folders, options, terminal
+from neurons.cli import demo_view, folders, options
 from neurons.cli.options import option
-from neurons.cli.terminal import say
+from neurons.cli.terminal import Terminal, pasteable
 from neurons.common.errors import Outage, UserError
 from neurons.corpus.text import Corpus, read_corpus
 
@@ -53,7 +51,7 @@ def command(
         folders.require_free(out)
     corpus = read_corpus(data, MAX_CHARACTERS)
 
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     with console.status("Loading torch and tokenizing"):
         import torch
 
@@ -69,10 +67,9 @@ def command(
         except Outage as error:
             raise Outage(f"{error}; {out / 'demo.log'} has the cause") from error
         except KeyboardInterrupt:
-            say(console, f"Stopped. To see the pay so far: {terminal.pasteable('replay', out)}")
+            console.say(f"Stopped. To see the pay so far: {pasteable('replay', out)}")
             raise typer.Exit(130) from None
-    if as_json:
-        print(json.dumps(summary))
+    console.json_result(summary)
     if not summary["in_sync"]:
         raise typer.Exit(1)
 
@@ -101,12 +98,12 @@ def parse_miners(text: str, names: Sequence[str] = STRATEGY_NAMES) -> list[str]:
     return strategies
 
 
-def _play(console: Console, demo: "Demo", corpus: Corpus, out: Path) -> dict[str, object]:
+def _play(console: Terminal, demo: "Demo", corpus: Corpus, out: Path) -> dict[str, object]:
     demo_view.introduce(console, demo, corpus)
     losses = [*demo_view.watch(console, demo), demo.validator.evaluator.held_out_loss()]
     hashes = demo.honest_hashes()
     demo_view.conclude(console, demo, losses, hashes)
     page = report.write(str(out), out / "report.html", demo.strategies)
-    say(console, f"Report         {page}")
+    console.say(f"Report         {page}")
     demo_view.point_to_replay(console, out)
     return demo_view.summary(demo, losses, hashes, out) | {"report": str(page)}

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from neurons.cli import terminal
 from neurons.cli.replay_view import pay_table
-from neurons.cli.terminal import say
+from neurons.cli.terminal import Terminal, new_table, pasteable
 from neurons.corpus.text import Corpus
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
@@ -38,28 +37,26 @@ class RunningSubnet(Protocol):
     def play(self) -> Iterator[Record]: ...
 
 
-def introduce(console: Console, demo: RunningSubnet, corpus: Corpus) -> None:
+def introduce(console: Terminal, demo: RunningSubnet, corpus: Corpus) -> None:
     manifest = demo.run.manifest
     tokens = manifest.data.sequences * manifest.data.sequence_length
     source = f"the start of {corpus.name}" if corpus.cut else corpus.name
-    say(
-        console,
+    console.say(
         f"Model   a Llama of {demo.parameters:,} parameters",
         f"Data    {tokens:,} tokens from {source}",
     )
     if skipped := corpus.skipped:
-        say(console, f"        skipped files that are not text: {len(skipped)}, such as {skipped[0].name}")
+        console.say(f"        skipped files that are not text: {len(skipped)}, such as {skipped[0].name}")
     for line in corpus.decoding:
-        say(console, f"        {line}")
-    say(
-        console,
+        console.say(f"        {line}")
+    console.say(
         f"Subnet  miners: {len(demo.strategies)}, places in the gather set: {manifest.outer.gathered}, "
         f"policy: {manifest.policy.name}",
         "",
     )
 
 
-def watch(console: Console, demo: RunningSubnet, waiting: str = WAITING) -> list[float]:
+def watch(console: Terminal, demo: RunningSubnet, waiting: str = WAITING) -> list[float]:
     """Play the demo. Returns the held-out loss at the start of each window."""
     losses = []
     with Live(Text(waiting), console=console, auto_refresh=False, transient=True) as live:
@@ -69,13 +66,13 @@ def watch(console: Console, demo: RunningSubnet, waiting: str = WAITING) -> list
                 live.update(_board(demo, record, losses[0]), refresh=True)
             else:
                 pay = [f"{name} {record.weights.get(key, 0):.0%}" for key, name in demo.strategies.items()]
-                say(console, f"{_progress(demo, record)}  loss {record.loss:.3f}  pay: {', '.join(pay)}")
+                console.say(f"{_progress(demo, record)}  loss {record.loss:.3f}  pay: {', '.join(pay)}")
     return losses
 
 
-def conclude(console: Console, demo: RunningSubnet, losses: Sequence[float], hashes: Sequence[str]) -> None:
+def conclude(console: Terminal, demo: RunningSubnet, losses: Sequence[float], hashes: Sequence[str]) -> None:
     accounts = demo.accounts
-    terminal.show(console, pay_table(accounts, demo.strategies))
+    console.show(pay_table(accounts, demo.strategies))
     console.print(f"\nHeld-out loss  {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end")
     if len(set(hashes)) == 1:
         console.print(f"Model hash     {hashes[0][:16]} on every honest node ({len(hashes)})")
@@ -92,9 +89,9 @@ def conclude(console: Console, demo: RunningSubnet, losses: Sequence[float], has
         )
 
 
-def point_to_replay(console: Console, out: Path) -> None:
-    command = terminal.pasteable("replay", out)
-    console.print(f"\nNext, check every payout from the signed records:\n  {command}", soft_wrap=True)
+def point_to_replay(console: Terminal, out: Path) -> None:
+    command = pasteable("replay", out)
+    console.say("", "Next, check every payout from the signed records:", f"  {command}")
 
 
 def summary(
@@ -125,7 +122,7 @@ def _progress(demo: RunningSubnet, record: Record) -> str:
 def _board(demo: RunningSubnet, record: Record, first_loss: float) -> Group:
     gathered = gathered_in(record)
     columns = "uid", "strategy", "verdict", "gathered", "incentive", "pay now", "so far", ""
-    board = terminal.table(*columns, numbers=("uid", "incentive", "pay now", "so far"))
+    board = new_table(*columns, numbers=("uid", "incentive", "pay now", "so far"))
     for entry in record.evidence.entries:
         if entry.hotkey in demo.strategies:
             share = demo.accounts.share(demo.accounts[entry.hotkey].paid)

@@ -1,16 +1,15 @@
 """`gauntlet doctor`"""
 
-import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.text import Text
 
-from neurons.cli import options, terminal
+from neurons.cli import options
 from neurons.cli.options import option
+from neurons.cli.terminal import Terminal
 from neurons.common.errors import Caution, Outage, UserError
 from neurons.common.sanitize import sanitize
 from neurons.runtime import checks, logs
@@ -41,7 +40,7 @@ def command(
     """Check that this wallet, bucket and machine can take part. Exits 1 if a check fails."""
     if role not in (None, *ROLES):
         raise UserError(f"--role is {role!r}; choose {' or '.join(ROLES)}")
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     findings: dict[str, Finding] = {}
     with NodeContext(settings) as context:
         context.require_subnet()  # Naming no subnet is bad usage, not a failed check.
@@ -55,8 +54,7 @@ def command(
             _show(console, findings[check.name])
     failed = [finding.name for finding in findings.values() if finding.result == "fail"]
     console.print(f"\nNot ready as a {role}: {', '.join(failed)}." if failed else f"\nReady as a {role}.")
-    if as_json:
-        print(json.dumps({"ok": not failed, "role": role, "checks": [asdict(f) for f in findings.values()]}))
+    console.json_result({"ok": not failed, "role": role, "checks": [asdict(f) for f in findings.values()]})
     if failed:
         raise typer.Exit(1)
 
@@ -88,7 +86,7 @@ def _run_check(check: checks.Check, context: NodeContext, role: str, earlier: di
     return Finding(check.name, result, logs.redact(message))
 
 
-def _show(console: Console, finding: Finding) -> None:
+def _show(console: Terminal, finding: Finding) -> None:
     """The terminal wraps the line, so that a command in it can be pasted."""
     result = f"{finding.result:<4}", STYLES[finding.result]
     console.print(Text.assemble(result, f"  {finding.name:<13}  {sanitize(finding.message)}"), soft_wrap=True)

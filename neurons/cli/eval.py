@@ -1,14 +1,13 @@
 """`gauntlet eval`"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from neurons.cli import model_view, options, terminal
+from neurons.cli import model_view, options
 from neurons.cli.options import option
-from neurons.cli.terminal import warn
+from neurons.cli.terminal import Terminal, warn
 from neurons.common.errors import UserError
 from neurons.records.choice import RecordQuery
 from neurons.runtime.settings import Settings
@@ -67,7 +66,7 @@ def command(
         RecordQuery(target, run, validator, settings.local_buckets), data_from or (), settings
     )
     sampling = Sampling(prompt=prompt, tokens=tokens, temperature=temperature, seed=seed)
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     with model_view.guarded():
         corpus = texts.read(data) if data else None
         if corpus and (skipped := corpus.skipped):
@@ -84,6 +83,5 @@ def command(
             code, result = eval_view.each_step(console, evaluator)
         else:
             code, result = 0, eval_view.once(console, evaluator)
-    if as_json:
-        print(json.dumps(model_view.identity(trained) | result))
+    console.json_result(model_view.identity(trained) | result)
     raise typer.Exit(code)

@@ -3,11 +3,9 @@
 import math
 from time import sleep
 
-from rich.console import Console
-
 from neurons.cli import model_view
 from neurons.cli.report import BUCKET_POLL_S, FOLDER_POLL_S
-from neurons.cli.terminal import say, warn
+from neurons.cli.terminal import Terminal, warn
 from neurons.common import signals
 from neurons.export.evaluation import Evaluation, ModelEvaluator
 from neurons.export.following import follow
@@ -25,47 +23,47 @@ def _evaluate(evaluator: ModelEvaluator) -> Evaluation:
     return found
 
 
-def once(console: Console, evaluator: ModelEvaluator) -> dict[str, object]:
+def once(console: Terminal, evaluator: ModelEvaluator) -> dict[str, object]:
     model_view.describe(console, evaluator.trained)
     found = _evaluate(evaluator)
     recorded = (
         "no record has it yet" if found.recorded_loss is None else f"recorded {found.recorded_loss:.4f}"
     )
-    model_view.line(console, "Held out", f"{_loss(found.loss)}; {recorded}")
+    console.labelled("Held out", f"{_loss(found.loss)}; {recorded}")
     if found.final_loss is not None:
-        model_view.line(console, "Final data", _loss(found.final_loss))
+        console.labelled("Final data", _loss(found.final_loss))
     if found.data_loss is not None:
-        model_view.line(console, "Your text", f"{_loss(found.data_loss)}; {_predicted(evaluator):,} tokens")
+        console.labelled("Your text", f"{_loss(found.data_loss)}; {_predicted(evaluator):,} tokens")
     for task in _tasks(found):
-        model_view.line(console, "Task", task)
+        console.labelled("Task", task)
     if found.sample is not None:
         # Every line is marked, so that the model's text cannot pass for ours.
         for number, text in enumerate(found.sample.expandtabs(4).split("\n")):
-            model_view.line(console, "" if number else "Sample", f"| {text}")
+            console.labelled("" if number else "Sample", f"| {text}")
     return _json(found, evaluator)
 
 
-def each_step(console: Console, evaluator: ModelEvaluator) -> tuple[int, dict[str, object]]:
+def each_step(console: Terminal, evaluator: ModelEvaluator) -> tuple[int, dict[str, object]]:
     """Evaluate every new step until the schedule ends. Returns the exit code and the JSON."""
     trained = evaluator.trained
     rows: list[dict[str, object]] = []
     code = 0
     poll_s = BUCKET_POLL_S if isinstance(trained.records.source, BucketReader) else FOLDER_POLL_S
 
-    def tell() -> None:
+    def show_step() -> None:
         found = _evaluate(evaluator)
         rows.append(_json(found, evaluator))
-        say(console, _row(found, trained.manifest.outer.steps))
+        console.say(_row(found, trained.manifest.outer.steps))
 
     def wait() -> None:
         signals.check()
         sleep(poll_s)
 
-    model_view.line(console, "Run", f"{trained.manifest.name} ({trained.run[:16]})")
-    tell()
+    console.labelled("Run", f"{trained.manifest.name} ({trained.run[:16]})")
+    show_step()
     try:
         for _ in follow(trained, wait, warn):
-            tell()
+            show_step()
         console.print("The schedule has ended.")
     except signals.Stopped as stop:
         console.print("Stopped.")

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from neurons.cli import options, terminal
+from neurons.cli import options
 from neurons.cli.options import option
-from neurons.cli.terminal import say, warn
+from neurons.cli.terminal import Terminal, warn
 from neurons.common.errors import UserError
 from neurons.records.choice import Choice, RecordQuery, choose, default_target
 from neurons.records.sources import is_address
@@ -42,19 +42,19 @@ def command(
 
     Exits 1 if the records do not hold up, and then tells only of the windows before the fault.
     """
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     who, target = _in_order(who, target)
     if target is None:
         target, reason = default_target(Path(os.environ.get("GAUNTLET_STATE_DIR") or Settings.state_dir))
-        say(console, f"Reading {target}, {reason}")
+        console.say(f"Reading {target}, {reason}")
     with tempfile.SpooledTemporaryFile(SPOOL_BYTES, "w+", encoding="utf-8") as spool:
         history = History(who, spool)
         with console.status("Checking the records"):
             choice = _read(history, RecordQuery(target, run, validator, local_buckets))
         if choice:
-            say(console, *choice.describe())
+            console.say(*choice.describe())
         for text, style in text_view.styled_lines(history, last):
-            say(console, text, style=style)
+            console.say(text, style=style)
         if history.mismatch:
             warn(f"Mismatch: {history.mismatch}. Only the windows before that are told of.", "bold red")
         if as_json:
@@ -120,7 +120,7 @@ def _print_json(history: History, choice: Choice | None, last: int) -> None:
         "validator": choice and choice.records.verifier.validator,
     }
     # A console exits as the other commands do when its reader goes away.
-    out = terminal.console(as_json=False)
+    out = Terminal()
     out.out(json.dumps(summary).removesuffix("}") + ', "windows": [', end="")
     for number, line in enumerate(history.last(last)):
         out.out(", " if number else "", json.dumps(line), sep="", end="")

@@ -1,15 +1,12 @@
 """`gauntlet export`"""
 
-import json
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rich.console import Console
-
-from neurons.cli import folders, model_view, options, terminal
+from neurons.cli import folders, model_view, options
 from neurons.cli.options import option
-from neurons.cli.terminal import warn
+from neurons.cli.terminal import Terminal, warn
 from neurons.common.errors import UserError
 from neurons.records.choice import RecordQuery
 from neurons.runtime.settings import Settings
@@ -56,7 +53,7 @@ def command(
     location = RunLocation(
         RecordQuery(target, run, validator, settings.local_buckets), data_from or (), settings
     )
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     with model_view.guarded():
         trained = TrainedModel(location, device)
         vocabulary = Vocabulary.of(trained.tokenizer_json, trained.manifest.model)
@@ -68,8 +65,8 @@ def command(
             with console.status("Writing the folder"):
                 loader = huggingface.write(trained, vocabulary, loss, draft, shard_mb * 10**6)
     model_view.describe(console, trained)
-    model_view.line(console, "Held out", loss)
-    model_view.line(console, "Exported", out)
+    console.labelled("Held out", loss)
+    console.labelled("Exported", out)
     if loader != huggingface.AUTO:
         warn(
             f"For a {trained.manifest.model.architecture} model, AutoTokenizer splits text by rules that are "
@@ -81,19 +78,18 @@ def command(
             "A run keeps no chat template. If it began from a model that has one, "
             "name that model with --tokenizer-from."
         )
-    if as_json:
-        result = {
-            "step": trained.step,
-            "model_hash": trained.hash,
-            "loss": loss.value,
-            "recorded_loss": trained.recorded_loss,
-            "out": str(out),
-            "files": sorted(path.name for path in out.iterdir()),
-        }
-        print(json.dumps(model_view.identity(trained) | result))
+    result = {
+        "step": trained.step,
+        "model_hash": trained.hash,
+        "loss": loss.value,
+        "recorded_loss": trained.recorded_loss,
+        "out": str(out),
+        "files": sorted(path.name for path in out.iterdir()),
+    }
+    console.json_result(model_view.identity(trained) | result)
 
 
-def _loss(console: Console, trained: "TrainedModel", measure: bool, micro_batch: int | None) -> "Loss":
+def _loss(console: Terminal, trained: "TrainedModel", measure: bool, micro_batch: int | None) -> "Loss":
     from neurons.export.card import Loss
 
     if trained.recorded_loss is not None or not measure:

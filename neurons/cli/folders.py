@@ -13,7 +13,7 @@ RUNS = Path("runs")
 
 
 def file_in_the_way(out: Path) -> Path | None:
-    """What keeps `out` from being a folder: itself, or one of its parents."""
+    """Return the file, if any, that keeps `out` from being a folder: itself or one of its parents."""
     nearest = next(path for path in (out, *out.parents) if path.exists())
     return None if nearest.is_dir() else nearest
 
@@ -49,7 +49,7 @@ def claim(out: Path | None, name: str) -> Path:
 @contextmanager
 def logging_to(out: Path, name: str) -> Iterator[None]:
     logger.configure(handlers=[], extra={"node": name})
-    # A file object, because loguru would read braces in a path as a template.
+    # The sink is a file object, because loguru would read braces in a path as a template.
     with (out / f"{name}.log").open("a", encoding="utf-8", buffering=1) as log:
         sink = logger.add(log, level="INFO", format="{time:HH:mm:ss} {level: <7} {extra[node]}: {message}")
         try:

@@ -1,6 +1,5 @@
 """`gauntlet localnet`"""
 
-import json
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -8,11 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 from loguru import logger
-from rich.console import Console
 
-from neurons.cli import demo, demo_view, folders, options, terminal
+from neurons.cli import demo, demo_view, folders, options
 from neurons.cli.options import option
-from neurons.cli.terminal import say
+from neurons.cli.terminal import Terminal, pasteable
 from neurons.common import signals
 from neurons.common.errors import UserError
 from neurons.corpus.text import Corpus, read_corpus
@@ -64,7 +62,7 @@ def command(
     tools.minio_binary()
     tools.metadata_file()
 
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     try:
         with signals.on_signals():
             with console.status("Loading torch and tokenizing"):
@@ -89,7 +87,7 @@ def command(
             announce = partial(_announce, console)
             with folders.logging_to(out, "localnet"), Localnet(out, config, planned, announce) as net:
                 with suppress(RunReplaced):
-                    raise typer.Exit(_play(console, net, corpus, out, as_json))
+                    raise typer.Exit(_play(console, net, corpus, out))
                 console.print(
                     "The nodes are moving to your new run. `status` shows it, and Ctrl-C stops them."
                 )
@@ -99,17 +97,16 @@ def command(
         raise typer.Exit(128 + stop.signal) from None
 
 
-def _announce(console: Console, line: str) -> None:
+def _announce(console: Terminal, line: str) -> None:
     logger.warning("{}", line)
-    say(console, line, style="yellow")
+    console.say(line, style="yellow")
 
 
-def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json: bool) -> int:
+def _play(console: Terminal, net: "Localnet", corpus: Corpus, out: Path) -> int:
     """Run the network to its end, and return the exit code."""
     window_s = net.run.manifest.timing.window_blocks * net.config.block_time_s
     guest = "--env-file", out / net.guest.env_file.name
-    say(
-        console,
+    console.say(
         f"Chain   {net.node.url}, subnet {net.chain.netuid}; a window takes {window_s:.0f} s",
         f"Buckets MinIO at {net.minio.endpoint}",
         f"Logs    {out / 'logs'}",
@@ -118,7 +115,7 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
     demo_view.introduce(console, net, corpus)
     console.print("To join with a miner of your own, or to look on, run in another terminal:")
     for name in "miner", "status":
-        say(console, f"  {terminal.pasteable(name, *guest)}")
+        console.say(f"  {pasteable(name, *guest)}")
     console.print()
 
     losses = demo_view.watch(console, net, "Starting the nodes, and training the first window.")
@@ -129,7 +126,7 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
     _show_records(console, net, findings)
     for validator, row in weights.items():
         shares = ", ".join(f"uid {uid} {share:.1%}" for uid, share in sorted(row.items()))
-        say(console, f"On chain       uid {validator} gives {shares}")
+        console.say(f"On chain       uid {validator} gives {shares}")
     if not weights:
         console.print("On chain       no weights were set", style="bold red")
     demo_view.point_to_replay(console, out)
@@ -141,24 +138,23 @@ def _play(console: Console, net: "Localnet", corpus: Corpus, out: Path, as_json:
         "records_before_kills": findings.records_before_kills,
         "record_faults": findings.faults,
     }
-    if as_json:
-        print(json.dumps(summary))
+    console.json_result(summary)
     # Kills can leave a run with no record at all, and then no weights are due.
     paid = weights or not net.accounts.windows
     return 0 if summary["in_sync"] and paid and not findings.faults else 1
 
 
-def _show_records(console: Console, net: "Localnet", findings: "Findings") -> None:
+def _show_records(console: Terminal, net: "Localnet", findings: "Findings") -> None:
     if net.restarts:
         restarts = ", ".join(f"{name} in window {window}" for name, window in net.restarts)
-        say(console, f"Restarted      {restarts} (counted from 0)")
+        console.say(f"Restarted      {restarts} (counted from 0)")
     for validator, windows in findings.missed.items():
         if windows:
             listed = f"{'windows' if len(windows) > 1 else 'window'} {', '.join(map(str, windows))}"
-            say(console, f"Missed         {validator} has no record of {listed}")
+            console.say(f"Missed         {validator} has no record of {listed}")
     for fault in findings.faults:
-        say(console, f"Records        {fault}", style="bold red")
+        console.say(f"Records        {fault}", style="bold red")
     if not findings.faults:
         count = findings.records_before_kills
         kept = f"; those from before a kill ({count}) are unchanged" if count else ""
-        say(console, f"Records        all replay{kept}")
+        console.say(f"Records        all replay{kept}")

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-
-from neurons.cli.terminal import say, warn
+from neurons.cli.terminal import Terminal, warn
 from neurons.common import signals
 from neurons.common.errors import Outage
 from neurons.records.verifier import Mismatch
@@ -32,7 +30,7 @@ def guarded() -> Iterator[None]:
         sys.exit(128 + stop.signal)
 
 
-def load_step(console: Console, trained: "TrainedModel", step: int | None) -> None:
+def load_step(console: Terminal, trained: "TrainedModel", step: int | None) -> None:
     with console.status("Checking the records"):
         trained.step_index.refresh()
     with console.status("Loading the model"):
@@ -43,9 +41,9 @@ def load_step(console: Console, trained: "TrainedModel", step: int | None) -> No
         warn(f"Passed over a copy of checkpoint {model[:8]}: {fault}")
 
 
-def describe(console: Console, trained: "TrainedModel") -> None:
-    line(console, "Run", f"{trained.manifest.name} ({trained.run[:16]})")
-    line(console, "Step", f"{trained.step} of {trained.manifest.outer.steps}, model {trained.hash[:16]}")
+def describe(console: Terminal, trained: "TrainedModel") -> None:
+    console.labelled("Run", f"{trained.manifest.name} ({trained.run[:16]})")
+    console.labelled("Step", f"{trained.step} of {trained.manifest.outer.steps}, model {trained.hash[:16]}")
 
 
 def identity(trained: "TrainedModel") -> dict[str, object]:
@@ -55,7 +53,3 @@ def identity(trained: "TrainedModel") -> dict[str, object]:
         "validator": trained.records.verifier.validator,
         "latest_step": trained.step_index.latest,
     }
-
-
-def line(console: Console, label: str, text: object) -> None:
-    say(console, f"{label:<10} {text}")

@@ -1,6 +1,5 @@
 """`gauntlet data prepare`"""
 
-import json
 import sys
 import time
 from collections.abc import Iterator
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from neurons.cli import options, terminal
+from neurons.cli import options
 from neurons.cli.options import option
-from neurons.cli.terminal import say
+from neurons.cli.terminal import Terminal, stderr
 
 if TYPE_CHECKING:
     from neurons.corpus.inputs import Show
@@ -80,16 +79,16 @@ def command(
     )
     with _progress() as show:
         result = prepare(inputs, out, wanted, show)
-    say(terminal.console(as_json), *_lines(result, out))
-    if as_json:
-        print(json.dumps(_summary(result, out)))
+    console = Terminal(as_json)
+    console.say(*_lines(result, out))
+    console.json_result(_summary(result, out))
 
 
 @contextmanager
 def _progress() -> Iterator["Show"]:
     """Show one changing line on a terminal, and a line now and then in a log."""
 
-    console = terminal.console(as_json=True)
+    console = stderr()
     pause_s = 0.1 if console.is_terminal else 10.0
     last_stage = ""
     due = 0.0

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from neurons.cli import options, terminal
+from neurons.cli import options
 from neurons.cli.options import option
+from neurons.cli.terminal import Terminal, new_table
 from neurons.common.errors import UserError
 from neurons.owner import config
 
@@ -36,27 +36,24 @@ def command(
     from neurons.owner.needs import COLUMNS, Needs
 
     presets = [Needs.of(name) for name in config.PRESETS]
-    table = terminal.table(*COLUMNS, numbers=COLUMNS[1:])
+    table = new_table(*COLUMNS, numbers=COLUMNS[1:])
     for needs in presets:
         table.add_row(*needs.row())
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     console.print(table)
-    console.print(
-        "\nThese are estimates from the shapes, for one slice. docs/run-a-subnet.md has the method."
-    )
+    console.print("\nThese are estimates from the shapes, for one slice. See docs/run-a-subnet.md.")
     projected = {} if link_mbps is None else _project(console, link_mbps)
-    if as_json:
-        print(json.dumps({"presets": [asdict(needs) for needs in presets]} | projected))
+    console.json_result({"presets": [asdict(needs) for needs in presets]} | projected)
 
 
-def _project(console: Console, link_mbps: float) -> dict[str, object]:
+def _project(console: Terminal, link_mbps: float) -> dict[str, object]:
     from neurons.owner.projection import COLUMNS, Projection
 
     costs = {name: Projection.of_preset(name, link_mbps) for name in config.PRESETS}
-    table = terminal.table("preset", *COLUMNS, numbers=COLUMNS)
+    table = new_table("preset", *COLUMNS, numbers=COLUMNS)
     for name, cost in costs.items():
         table.add_row(name, *cost.row())
     console.print()
-    terminal.show(console, table)
-    console.print("\nThis is a projection, for one window. docs/run-a-subnet.md has the formulas.")
+    console.show(table)
+    console.print("\nThis is a projection, for one window. See docs/run-a-subnet.md.")
     return {"projections": {name: asdict(cost) for name, cost in costs.items()}}

@@ -1,7 +1,6 @@
 """`gauntlet replay`"""
 
 import gc
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -11,9 +10,9 @@ from typing import Annotated
 import typer
 
 from gauntlet.payout import Payout
-from neurons.cli import options, replay_json, replay_view, terminal
+from neurons.cli import options, replay_json, replay_view
 from neurons.cli.options import option
-from neurons.cli.terminal import say
+from neurons.cli.terminal import Terminal, stderr
 from neurons.common.errors import UserError
 from neurons.protocol.records import Record
 from neurons.records.sources import FolderReader, Source, find
@@ -101,13 +100,12 @@ def command(
     gc.freeze()  # Otherwise each full collection goes through everything that was imported.
     results = _replay_all(sources, plan, csv, csv_windows)
 
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     for result in results:
         replay_view.show(console, result)
-    if as_json:
-        print(json.dumps(replay_json.everything(results)))
+    console.json_result(replay_json.summarize(results))
     for path in filter(None, (csv, csv_windows)):
-        say(console, f"Wrote {path}" if _sound(results) else f"Did not write {path}")
+        console.say(f"Wrote {path}" if _sound(results) else f"Did not write {path}")
     if any(result.mismatch for result in results):
         raise typer.Exit(1)
     if not _sound(results):
@@ -119,7 +117,7 @@ def _replay_all(
 ) -> list[Replay]:
     """The CSV files are opened first, so that a wrong path shows before the work."""
     results: list[Replay] = []
-    with suppress(_Unsound), ExitStack() as stack, replay_view.progress() as at_window:
+    with suppress(_Unsound), ExitStack() as stack, stderr().status("Replaying") as status:
         totals = windows = None
         if csv:
             totals = stack.enter_context(csv_export.open_csv(csv, csv_export.total_columns(plan.rules)))
@@ -129,7 +127,7 @@ def _replay_all(
             )
 
         def on_summed(record: Record, recorded: Payout, others: Sequence[Payout]) -> None:
-            at_window(record.window)
+            status.update(f"Replaying: window {record.window}")
             if windows:
                 windows.add(csv_export.window_rows(record, recorded, others))
 
@@ -146,14 +144,12 @@ def _replay_all(
 
 
 def _copies(sources: Sequence[Source]) -> set[Source]:
-    """A local network keeps each validator's records twice. Both are checked, but one is worked on."""
+    """A local network keeps each validator's records twice. Both are checked, but only one is summed."""
     if len(sources) == 1:
         return set()
     seen = set()
     copies = set()
-    for source in sorted(
-        sources, key=lambda s: not (isinstance(s, FolderReader) and (s.folder / "mirror").is_dir())
-    ):
+    for source in sorted(sources, key=_has_mirror, reverse=True):
         with suppress(Mismatch):
             if (tip := VerifiedRecords(source).tip) in seen:
                 copies.add(source)
@@ -161,7 +157,12 @@ def _copies(sources: Sequence[Source]) -> set[Source]:
     return copies
 
 
+def _has_mirror(source: Source) -> bool:
+    return isinstance(source, FolderReader) and (source.folder / "mirror").is_dir()
+
+
 def _require_windows(results: Sequence[Replay], span: Span) -> None:
+    """Refuse a --from-window and --to-window between which there is no record."""
     if span == Span() or any(r.mismatch or r.summed or (r.recomputed and r.recomputed.gone) for r in results):
         return
     asked = f"from window {span.first}" + ("" if span.last is None else f" to window {span.last}")
@@ -172,6 +173,8 @@ def _require_windows(results: Sequence[Replay], span: Span) -> None:
 
 
 def _sound(results: Sequence[Replay]) -> bool:
+    """Whether all records match and, with --recompute, at least one window could be recomputed."""
+    if any(result.mismatch for result in results):
+        return False
     recomputed = [result.recomputed for result in results if result.recomputed]
-    nothing = bool(recomputed) and not any(each.done for each in recomputed)
-    return not nothing and not any(result.mismatch for result in results)
+    return not recomputed or any(each.done for each in recomputed)

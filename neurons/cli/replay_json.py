@@ -11,8 +11,8 @@ from neurons.replay.variants import Variant
 Json = dict[str, object]
 
 
-def everything(results: Sequence[Replay]) -> Json:
-    """The top level speaks for the first that fails, or else for the one with the most windows."""
+def summarize(results: Sequence[Replay]) -> Json:
+    """The top level describes the first validator that fails, or else the one with the most windows."""
     failed = [result for result in results if result.mismatch]
     main = failed[0] if failed else max(results, key=_extent)
     return {**_summary(main), "others": [_summary(result) for result in results if result is not main]}

@@ -1,13 +1,10 @@
 """What `gauntlet replay` shows a person."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 
-from rich.console import Console
 from rich.table import Table
 
-from neurons.cli import terminal
-from neurons.cli.terminal import say, warn
+from neurons.cli.terminal import Terminal, new_table, warn
 from neurons.protocol.amendments import describe_voters
 from neurons.replay.accounts import Accounts
 from neurons.replay.recompute.options import Recomputed
@@ -15,93 +12,77 @@ from neurons.replay.replay import Replay
 from neurons.replay.rules import title
 from neurons.replay.variants import Variant
 
-RULES_A_TABLE = 6  # as many as fit 80 columns
+RULES_PER_TABLE = 6  # as many as fit 80 columns
 
 
-def show(console: Console, result: Replay) -> None:
+def show(console: Terminal, result: Replay) -> None:
     _heading(console, result)
     if result.mismatch:
         warn(f"Mismatch: {result.mismatch}", "bold red")
         return
     console.print()
     if not result.variants:
-        terminal.show(console, pay_table(result.accounts))
+        console.show(pay_table(result.accounts))
     elif result.summed:
         _what_if(console, result)
     console.print(f"\nWindows replayed: {result.windows}. Every weight matches exactly.", style="green")
     if result.summed and len(result.summed) < result.windows:
-        say(console, f"The pay is that of {result.summed}.")
+        console.say(f"The pay is that of {result.summed}.")
     if result.recomputed:
         _recomputed(console, result.recomputed)
 
 
-@contextmanager
-def progress() -> Iterator[Callable[[int], None]]:
-    """A line on a terminal that names the window, and is gone afterwards."""
-    console = terminal.console(as_json=True)
-    if not console.is_terminal:
-        yield lambda window: None
-        return
-    with console.status("Replaying") as status:
-        yield lambda window: status.update(f"Replaying: window {window}")
-
-
 def pay_table(accounts: Accounts, strategies: Mapping[str, str] | None = None) -> Table:
-    named = ["strategy"] if strategies else []
-    pay = terminal.table(
-        "uid", "hotkey", *named, "pay", "gathered", "why", numbers=("uid", "pay", "gathered")
-    )
-    for miner in [accounts[hotkey] for hotkey in strategies] if strategies else accounts.miners():
-        strategy = [strategies[miner.hotkey]] if strategies else []
-        share, gathered = f"{accounts.share(miner.paid):.1%}", f"{miner.gathered}/{accounts.windows}"
-        pay.add_row(str(miner.uid), miner.hotkey[:8], *strategy, share, gathered, miner.why())
+    """With `strategies`, it lists those miners in that order, and has a column for each one's strategy."""
+    names = ("hotkey", "strategy") if strategies else ("hotkey",)
+    table = new_table("uid", *names, "pay", "gathered", "why", numbers=("uid", "pay", "gathered"))
+    miners = [accounts[hotkey] for hotkey in strategies] if strategies else accounts.miners()
+    for miner in miners:
+        name = (miner.hotkey[:8], strategies[miner.hotkey]) if strategies else (miner.hotkey[:8],)
+        pay = f"{accounts.share(miner.paid):.1%}"
+        table.add_row(str(miner.uid), *name, pay, f"{miner.gathered}/{accounts.windows}", miner.why())
     if accounts.burned:
-        blank = [""] * len(named)
-        pay.add_row(
-            "", "burned", *blank, f"{accounts.share(accounts.burned):.1%}", "", "pay that nobody earned"
-        )
-    return pay
+        name = ("burned", "") if strategies else ("burned",)
+        table.add_row("", *name, f"{accounts.share(accounts.burned):.1%}", "", "pay that nobody earned")
+    return table
 
 
-def _heading(console: Console, result: Replay) -> None:
-    say(console, f"Records in {result.folder}")
+def _heading(console: Terminal, result: Replay) -> None:
+    console.say(f"Records in {result.folder}")
     if verifier := result.verifier:
-        say(
-            console,
+        console.say(
             f"Signed by {verifier.validator}, under policy {title(verifier.manifests.revisions[0].policy)}",
         )
         if verifier.origin:
-            say(console, f"It began from {verifier.origin.describe()}, which are taken on trust")
+            console.say(f"It began from {verifier.origin.describe()}, which are taken on trust")
         for change in verifier.manifests.effective:
-            terms = f"policy {title(change.policy)}, burn {change.burn:.0%}"
+            settings = f"policy {title(change.policy)}, burn {change.burn:.0%}"
             if change.voters and change.voters != verifier.manifests.voters(change.window - 1):
-                terms += f", voters {describe_voters(change.voters)}"
+                settings += f", voters {describe_voters(change.voters)}"
             if change.back_to:
-                terms += f", back to step {change.back_to.applied}"
-            say(console, f"Amended from window {change.window}: {terms}")
+                settings += f", back to step {change.back_to.applied}"
+            console.say(f"Amended from window {change.window}: {settings}")
     if outdated := result.outdated:
-        text = (
-            f"It kept to older terms than the owner's in {len(outdated)} windows, from window {outdated[0]}"
-        )
-        say(console, text, style="yellow")
+        when = f"in {len(outdated)} windows, from window {outdated[0]}"
+        console.say(f"It kept to older settings than the owner's {when}", style="yellow")
 
 
-def _what_if(console: Console, result: Replay) -> None:
+def _what_if(console: Terminal, result: Replay) -> None:
     variants = result.variants
     if len(variants) == 1:
-        say(console, f"Pay as recorded, and under {variants[0].rule.label}:")
-        terminal.show(console, _before_and_after(result.accounts, variants[0].accounts))
+        console.say(f"Pay as recorded, and under {variants[0].rule.label}:")
+        console.show(_before_and_after(result.accounts, variants[0].accounts))
         console.print()
     else:
         numbered = list(enumerate(variants, 1))
-        for start in range(0, len(numbered), RULES_A_TABLE):
-            some = numbered[start : start + RULES_A_TABLE]
+        for start in range(0, len(numbered), RULES_PER_TABLE):
+            some = numbered[start : start + RULES_PER_TABLE]
             for number, variant in some:
-                say(console, f"#{number}: {variant.rule.label}")
-            terminal.show(console, _side_by_side(result.accounts, some))
+                console.say(f"#{number}: {variant.rule.label}")
+            console.show(_side_by_side(result.accounts, some))
             console.print()
     for note in dict.fromkeys(_notes(variants)):
-        say(console, note)
+        console.say(note)
 
 
 def _notes(variants: Sequence[Variant]) -> Iterator[str]:
@@ -111,21 +92,21 @@ def _notes(variants: Sequence[Variant]) -> Iterator[str]:
         if variant.stood_in:
             yield (
                 f"Not measured for the other rule, and so not summed: {variant.stood_in}. "
-                "There the standings follow the recorded probe."
+                "There the standings follow the recorded measurement."
             )
 
 
-def _shares(books: Sequence[Accounts]) -> Iterator[tuple[str, str | None, list[float]]]:
-    """A uid, a hotkey and its share in each book; last, with no hotkey, what is burned."""
-    for miner in books[0].miners():
-        yield str(miner.uid), miner.hotkey, [book.share(book[miner.hotkey].paid) for book in books]
-    if any(book.burned for book in books):
-        yield "", None, [book.share(book.burned) for book in books]
+def _shares(by_rule: Sequence[Accounts]) -> Iterator[tuple[str, str | None, list[float]]]:
+    """Each miner's uid, hotkey and share under each rule. A last row with no hotkey is what was burned."""
+    for miner in by_rule[0].miners():
+        yield str(miner.uid), miner.hotkey, [each.share(each[miner.hotkey].paid) for each in by_rule]
+    if any(each.burned for each in by_rule):
+        yield "", None, [each.share(each.burned) for each in by_rule]
 
 
 def _before_and_after(before: Accounts, after: Accounts) -> Table:
     numbers = "before", "after", "change"
-    table = terminal.table("uid", "hotkey", *numbers, "why", numbers=("uid", *numbers))
+    table = new_table("uid", "hotkey", *numbers, "why", numbers=("uid", *numbers))
     for uid, hotkey, (old, new) in _shares([before, after]):
         name, why = (hotkey[:8], after[hotkey].why()) if hotkey else ("burned", "")
         table.add_row(uid, name, f"{old:.2%}", f"{new:.2%}", f"{new - old:+z.2%}", why)
@@ -134,28 +115,27 @@ def _before_and_after(before: Accounts, after: Accounts) -> Table:
 
 def _side_by_side(before: Accounts, variants: Sequence[tuple[int, Variant]]) -> Table:
     numbers = "before", *(f"#{number}" for number, _ in variants)
-    table = terminal.table("uid", "hotkey", *numbers, numbers=("uid", *numbers))
+    table = new_table("uid", "hotkey", *numbers, numbers=("uid", *numbers))
     for uid, hotkey, shares in _shares([before, *(variant.accounts for _, variant in variants)]):
         table.add_row(uid, hotkey[:8] if hotkey else "burned", *(f"{share:.2%}" for share in shares))
     return table
 
 
-def _recomputed(console: Console, found: Recomputed) -> None:
+def _recomputed(console: Terminal, found: Recomputed) -> None:
     if found.done:
         agreement = (
             f"the largest difference is {found.largest_difference:.1g}, of {found.tolerance:g} allowed"
         )
-        say(console, f"Recomputed {found.done}. Every measurement holds: {agreement}.", style="green")
+        console.say(f"Recomputed {found.done}. Every measurement holds: {agreement}.", style="green")
     if found.gone:
-        say(console, f"Not recomputed, because the data is gone: {found.gone}.", style="yellow")
-        say(console, f"The first lacks this: {found.first_gone}.")
-        say(console, "A validator started with --archive keeps it all. --data-from names another copy.")
+        console.say(f"Not recomputed, because the data is gone: {found.gone}.", style="yellow")
+        console.say(f"The first lacks this: {found.first_gone}.")
+        console.say("A validator started with --archive keeps it all. --data-from names another copy.")
     if found.cut_short:
-        say(
-            console,
+        console.say(
             f"It scored only the first of the drawn miners in {found.cut_short}, as a slow one does.",
             style="yellow",
         )
     if found.other_norm:
-        text = f"In {found.other_norm} it probed at the norm of neither its own gather set nor the winner's"
-        say(console, f"{text}, as one does that votes for a step that loses.", style="yellow")
+        text = f"In {found.other_norm} it scored at the norm of neither its own gather set nor the winner's"
+        console.say(f"{text}, as one does that votes for a step that loses.", style="yellow")

@@ -1,17 +1,15 @@
 """`gauntlet report`"""
 
-import json
 import os
 import time
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
-from rich.console import Console
 
-from neurons.cli import options, terminal
+from neurons.cli import options
 from neurons.cli.options import option
-from neurons.cli.terminal import say, warn
+from neurons.cli.terminal import Terminal, warn
 from neurons.common import signals
 from neurons.common.errors import UserError
 from neurons.records.choice import RecordQuery
@@ -50,11 +48,11 @@ def command(
         raise UserError("--port is for --serve; add that, or leave it out")
     wanted = RecordQuery(target, run, validator, local_buckets)
     _require_target(wanted)
-    console = terminal.console(as_json)
+    console = Terminal(as_json)
     if serve:
-        raise typer.Exit(_serve(console, Follower(wanted), out, PORT if port is None else port, as_json))
+        raise typer.Exit(_serve(console, Follower(wanted), out, PORT if port is None else port))
     beside = Path() if is_address(target) else Path(target)
-    raise typer.Exit(_write(console, Follower(wanted), out or beside / NAME, as_json))
+    raise typer.Exit(_write(console, Follower(wanted), out or beside / NAME))
 
 
 def _require_target(wanted: RecordQuery) -> None:
@@ -66,32 +64,30 @@ def _require_target(wanted: RecordQuery) -> None:
         folders(Path(wanted.target))
 
 
-def _write(console: Console, follower: Follower, out: Path, as_json: bool) -> int:
+def _write(console: Terminal, follower: Follower, out: Path) -> int:
     page.require_writable(out)
     with console.status("Checking the records") as status:
         for window in follower.read():
             status.update(f"Checking the records: window {window:,}")
     page.save(out, follower.content())
     if follower.choice:
-        say(console, *follower.choice.describe())
-    say(console, f"Windows    {follower.summary.windows:,} checked", f"Report     {out}")
+        console.say(*follower.choice.describe())
+    console.say(f"Windows    {follower.summary.windows:,} checked", f"Report     {out}")
     if follower.mismatch:
         warn(f"Mismatch: {follower.mismatch}. The page shows only the windows before that.")
     if follower.stall:
         warn(f"{follower.stall.describe()}.")
-    if as_json:
-        print(json.dumps(_summary(follower, out)))
+    console.json_result(_summary(follower, out))
     return 1 if follower.mismatch else 0
 
 
-def _serve(console: Console, follower: Follower, out: Path | None, port: int, as_json: bool) -> int:
+def _serve(console: Terminal, follower: Follower, out: Path | None, port: int) -> int:
     if out:
         page.require_writable(out)
     try:
         with signals.on_signals(), serving(port, follower.content(READING)) as server:
             console.print(f"Serving the report at {server.url} until Ctrl-C.", soft_wrap=True)
-            if as_json:
-                print(json.dumps({"url": server.url, "out": out and str(out)}), flush=True)
+            console.json_result({"url": server.url, "out": out and str(out)})
             _follow(follower, server, out)
     except signals.Stopped as stop:
         console.print(f"Stopped. Windows checked: {follower.summary.windows:,}.")

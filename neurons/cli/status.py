@@ -1,12 +1,12 @@
 """`gauntlet status`"""
 
-import json
 from contextlib import suppress
 
-from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from neurons.cli import options, terminal
+from neurons.cli import options
+from neurons.cli.terminal import Terminal, duration, new_table
 from neurons.common.errors import UserError
 from neurons.common.sanitize import sanitize
 from neurons.runtime.context import NodeContext
@@ -20,9 +20,9 @@ def command(settings: Settings, as_json: options.Json = False) -> None:
     with NodeContext(settings) as context:
         status = look(context.run, context.chain, context.finder.store)
         own = hotkey_if_unlocked(context)
-    show(terminal.console(as_json), status, own)
-    if as_json:
-        print(json.dumps(status))
+    console = Terminal(as_json)
+    show(console, status, own)
+    console.json_result(status)
 
 
 def hotkey_if_unlocked(context: NodeContext) -> str | None:
@@ -33,6 +33,55 @@ def hotkey_if_unlocked(context: NodeContext) -> str | None:
     return None
 
 
+def show(console: Terminal, status: Json, own: str | None) -> None:
+    _show_run(console, status)
+    _show_votes(console, status)
+    for table in _validators(status, own), _miners(status, own):
+        if table.row_count:
+            console.print()
+            console.show(table)
+
+
+def _show_run(console: Terminal, status: Json) -> None:
+    console.labelled("Run", f"{status['name']} ({status['run'][:16]}), policy {status['policy']}")
+    if stall := status["stalled"]:
+        console.labelled("Stalled", f"in window {stall['window']}: {stall['reason']}. {stall['remedy']}")
+    for number, change in enumerate(status["amendments"]):
+        differences = ", ".join(change["differences"]) or "nothing"
+        console.labelled("" if number else "Amended", f"from window {change['window']}: {differences}")
+    if training := status.get("training", {}).get("summary"):
+        console.labelled("Training", training)
+    console.labelled("Window", f"{status['window']}, {_phase(status)}, at block {status['block']:,}")
+    loss = "" if status["loss"] is None else f", held-out loss {status['loss']:.3f}"
+    if (measured := status.get("loss_step")) not in (None, status["step"]):
+        loss += f" at step {measured:,}"
+    console.labelled("Model", f"step {status['step']:,} of {status['steps']:,}{loss}")
+    if saved := status["checkpoint"]:
+        console.labelled("Checkpoint", f"step {saved['applied']:,}, {saved['model']}")
+
+
+def _show_votes(console: Terminal, status: Json) -> None:
+    console.labelled("Voters", ", ".join(status["voters"]))
+    if status["phase"] != "finished":
+        console.labelled("Quorum", _quorum(status["quorum"], status["window"]))
+    age = status["weights_age_blocks"]
+    console.labelled(
+        "Weights", "none accepted yet" if age is None else f"last accepted {_blocks(age, status)} ago"
+    )
+    verdicts = "none yet"
+    if (window := status["recorded_window"]) is not None:
+        verdicts = f"of window {window}, by {status['recorded_by'][:8]}; "
+        verdicts += f"{status['burned_share']:.0%} of its pay was burned"
+    console.labelled("Verdicts", verdicts)
+
+
+def _phase(status: Json) -> str:
+    if status["phase"] == "finished":
+        return "the schedule has ended"
+    left = _blocks(status["phase_ends_in_blocks"], status)
+    return f"opens in {left}" if status["phase"] == "waiting" else f"{status['phase']} phase for {left} more"
+
+
 def _quorum(quorum: Json, window: int) -> str:
     if window == 0 and not quorum["met"]:
         return "no vote is due yet"
@@ -40,67 +89,43 @@ def _quorum(quorum: Json, window: int) -> str:
     return f"{state}: {quorum['share']:.0%} of the voters' weight is voting, and a step needs over half"
 
 
-def show(console: Console, status: Json, own: str | None) -> None:
-    def blocks(count: int) -> str:
-        return f"{count:,} block{'s' * (count != 1)} ({terminal.duration(count * status['block_time_s'])})"
-
-    phase, left, age = (status[key] for key in ("phase", "phase_ends_in_blocks", "weights_age_blocks"))
-    if phase == "finished":
-        when = "the schedule has ended"
-    else:
-        when = f"opens in {blocks(left)}" if phase == "waiting" else f"{phase} phase for {blocks(left)} more"
-    loss = "" if status["loss"] is None else f", held-out loss {status['loss']:.3f}"
-    if (measured := status.get("loss_step")) not in (None, status["step"]):
-        loss += f" at step {measured:,}"
-    stall = status["stalled"]
-    saved, recorded = status["checkpoint"], status["recorded_window"]
-    lines = {
-        "Run": f"{status['name']} ({status['run'][:16]}), policy {status['policy']}",
-        "Stalled": stall and sanitize(f"in window {stall['window']}: {stall['reason']}. {stall['remedy']}"),
-        "Amended": f"\n{'':11}".join(
-            f"from window {change['window']}: {', '.join(change['differences']) or 'nothing'}"
-            for change in status["amendments"]
-        ),
-        "Training": status.get("training", {}).get("summary"),
-        "Window": f"{status['window']}, {when}, at block {status['block']:,}",
-        "Model": f"step {status['step']:,} of {status['steps']:,}{loss}",
-        "Checkpoint": saved and f"step {saved['applied']:,}, {saved['model']}",
-        "Voters": sanitize(", ".join(status["voters"])),
-        "Quorum": phase != "finished" and _quorum(status["quorum"], status["window"]),
-        "Weights": "none accepted yet" if age is None else f"last accepted {blocks(age)} ago",
-        "Verdicts": "none yet"
-        if recorded is None
-        else f"of window {recorded}, by {status['recorded_by'][:8]}; "
-        f"{status['burned_share']:.0%} of its pay was burned",
-    }
-    for label, text in lines.items():
-        if text:
-            console.print(f"{label:<11}{text}", soft_wrap=True)
-
-    def name(row: Json) -> str:
-        return f"{row['hotkey'][:8]}{' (you)' * (row['hotkey'] == own)}"
-
-    validators = terminal.table(
+def _validators(status: Json, own: str | None) -> Table:
+    table = new_table(
         "uid", "validator", "stake", "vote", "voting", "last weights", numbers=("uid", "stake", "vote")
     )
     for row in status["validators"]:
-        weights = "never" if row["weights_age_blocks"] is None else f"{blocks(row['weights_age_blocks'])} ago"
-        voting = "yes" if row["voting"] else "no"
-        shares = f"{row['stake_share']:.0%}", f"{row['vote_share']:.0%}"
-        validators.add_row(str(row["uid"]), name(row), *shares, voting, weights)
-    columns = "uid", "miner", "pay", "incentive", "immune for", "verdict"
-    miners = terminal.table(*columns, numbers=("uid", "pay", "incentive", "immune for"))
+        age = row["weights_age_blocks"]
+        table.add_row(
+            str(row["uid"]),
+            _name(row["hotkey"], own),
+            f"{row['stake_share']:.0%}",
+            f"{row['vote_share']:.0%}",
+            "yes" if row["voting"] else "no",
+            "never" if age is None else f"{_blocks(age, status)} ago",
+        )
+    return table
+
+
+def _miners(status: Json, own: str | None) -> Table:
+    numbers = "pay", "incentive", "immune for"
+    table = new_table("uid", "miner", *numbers, "verdict", numbers=("uid", *numbers))
     for row in status["miners"]:
         verdict = ": ".join(filter(None, (row["verdict"], row["reason"]))) or "none yet"
-        miners.add_row(
+        table.add_row(
             str(row["uid"]),
-            name(row),
+            _name(row["hotkey"], own),
             f"{row['pay_share']:.1%}",
             f"{row['incentive']:.1%}",
-            terminal.duration(row["immune_blocks"] * status["block_time_s"]) if row["immune_blocks"] else "-",
+            duration(row["immune_blocks"] * status["block_time_s"]) if row["immune_blocks"] else "-",
             Text(sanitize(verdict), {"ok": "green", None: ""}.get(row["verdict"], "red")),
         )
-    for table in validators, miners:
-        if table.row_count:
-            console.print()
-            terminal.show(console, table)
+    return table
+
+
+def _name(hotkey: str, own: str | None) -> str:
+    return f"{hotkey[:8]} (you)" if hotkey == own else hotkey[:8]
+
+
+def _blocks(count: int, status: Json) -> str:
+    unit = "block" if count == 1 else "blocks"
+    return f"{count:,} {unit} ({duration(count * status['block_time_s'])})"

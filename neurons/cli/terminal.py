@@ -1,10 +1,11 @@
 """What the commands' output has in common."""
 
 import io
+import json
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -21,7 +22,44 @@ T = TypeVar("T")
 LAST_COLUMN = 12  # the least width in which text can wrap
 
 
-class _Console(Console):
+class Terminal(Console):
+    """A command's output. With --json, text goes to standard error, and standard output gets one object."""
+
+    def __init__(self, as_json: bool = False) -> None:
+        stream = sys.stderr if as_json else sys.stdout
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+        width = None if stream.isatty() else 120
+        super().__init__(stderr=as_json, width=width, markup=False, emoji=False, highlight=False)
+        self.as_json = as_json
+
+    def say(self, *lines: str, style: str | None = None) -> None:
+        """Print lines that may hold others' text. They are not broken, so that a command can be pasted."""
+        for line in lines:
+            self.print(sanitize(line), style=style, soft_wrap=True)
+
+    def labelled(self, label: str, text: object) -> None:
+        self.say(f"{label:<10} {text}")
+
+    def show(self, table: Table) -> None:
+        """Print a table. If its columns would be cut short, print a line for each row instead."""
+        columns = [[str(cell) for cell in (column.header, *column.cells)] for column in table.columns]
+        if sum(max(map(len, cells)) + 2 for cells in columns[:-1]) + LAST_COLUMN <= self.width:
+            self.print(table)
+            return
+        headers, *rows = zip(*columns, strict=True)
+        for row in rows:
+            self.print(", ".join(f"{h} {cell}" for h, cell in zip(headers, row, strict=True) if cell))
+
+    def track(self, items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+        """Show a progress bar on a terminal, and nothing in a log."""
+        return progress.track(items, label, total, console=self, transient=True, disable=not self.is_terminal)
+
+    def json_result(self, result: Mapping[str, object]) -> None:
+        """Print the command's JSON object, if --json asked for it."""
+        if self.as_json:
+            Terminal().out(json.dumps(result))
+
     def on_broken_pipe(self) -> None:
         """The reader has gone, as with `| head`. Exit as SIGPIPE would, since our 1 means a failed check."""
         with suppress(SystemExit):
@@ -29,31 +67,13 @@ class _Console(Console):
         sys.exit(141)
 
 
-def console(as_json: bool) -> Console:
-    """With --json, standard output is kept for the one object. No text is ever read as markup."""
-    stream = sys.stderr if as_json else sys.stdout
-    if isinstance(stream, io.TextIOWrapper):
-        stream.reconfigure(errors="backslashreplace")
-    width = None if stream.isatty() else 120
-    return _Console(stderr=as_json, width=width, markup=False, emoji=False, highlight=False)
-
-
-def say(console: Console, *lines: str, style: str | None = None) -> None:
-    """Print lines that may hold others' text. The terminal wraps them, so that a command can be pasted."""
-    for line in lines:
-        console.print(sanitize(line), style=style, soft_wrap=True)
+def stderr() -> Terminal:
+    return Terminal(as_json=True)
 
 
 def warn(message: str, style: str = "bold") -> None:
     """Print one line on standard error, with no secret in it."""
-    say(console(as_json=True), redact(message), style=style)
-
-
-def track(console: Console, items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    """Show a progress bar on a terminal, and nothing in a log."""
-    return progress.track(
-        items, label, total, console=console, transient=True, disable=not console.is_terminal
-    )
+    stderr().say(redact(message), style=style)
 
 
 def pasteable(*arguments: object) -> str:
@@ -75,12 +95,8 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.0f} s"
 
 
-def count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def table(*columns: str, numbers: tuple[str, ...]) -> Table:
-    """Only the last column wraps."""
+def new_table(*columns: str, numbers: tuple[str, ...] = ()) -> Table:
+    """The columns in `numbers` are aligned right. Only the last column wraps."""
     return Table(
         *(Column(c, justify="right" if c in numbers else "left", no_wrap=c != columns[-1]) for c in columns),
         box=box.SIMPLE_HEAD,
@@ -88,14 +104,3 @@ def table(*columns: str, numbers: tuple[str, ...]) -> Table:
         pad_edge=False,
         collapse_padding=True,
     )
-
-
-def show(console: Console, table: Table) -> None:
-    """Print a table. If its columns would be cut short, print a line for each row instead."""
-    columns = [[str(cell) for cell in (column.header, *column.cells)] for column in table.columns]
-    if sum(max(map(len, cells)) + 2 for cells in columns[:-1]) + LAST_COLUMN <= console.width:
-        console.print(table)
-        return
-    headers, *rows = zip(*columns, strict=True)
-    for row in rows:
-        console.print(", ".join(f"{h} {cell}" for h, cell in zip(headers, row, strict=True) if cell))

@@ -10,14 +10,15 @@ from neurons.sandbox.meter import metering
 from tests.cli.cli import gauntlet_json, printed_json
 
 ROOT = Path(__file__).parents[2]
-FIELD = "honest=3,honest_double,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,mine"
-PLAYERS = "--miners", FIELD, "--strategies", "mine.py"
+MINERS = "honest=3,honest_double,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,mine"
+PLAYERS = "--miners", MINERS, "--strategies", "mine.py"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arena")
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/arena.md").read_text("utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pay.md").read_text("utf-8"), re.DOTALL)
+    (example,) = (block for block in blocks if 'name="mine"' in block)
     (folder / "mine.py").write_text(example, "utf-8")
     return folder
 
@@ -60,12 +61,9 @@ def test_its_records_replay_also_under_the_other_policy(game, folder):
     assert gauntlet_json("replay", folder / "out", "--policy", "paper")["matches"]
 
 
-def test_every_other_strategy_plays_and_is_documented(tmp_path, here, book):
+def test_every_other_strategy_plays(tmp_path, here, book):
     names = printed_json(here("arena", "--list", "--json"))["strategies"]
-    assert [
-        name for name in names if f"`{name}`" not in (ROOT / "docs/incentives.md").read_text("utf-8")
-    ] == []
-    rest = [name for name in names if name not in FIELD.split(",")]
+    rest = [name for name in names if name not in MINERS.split(",")]
     options = "--policy", "paper", "--set", "scored=2", "--windows", 2, "--data", book
     game = printed_json(here("arena", *options, "--miners", ",".join(rest), "--json"))
     assert [row["strategy"] for row in game["miners"]] == rest

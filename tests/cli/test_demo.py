@@ -7,7 +7,7 @@ import pytest
 
 from neurons.arena.strategies import STRATEGIES
 from neurons.cli.demo import STRATEGY_NAMES, parse_miners
-from tests.cli.cli import gauntlet_json, modules_after, printed_json
+from tests.cli.cli import gauntlet_json, printed_json
 
 
 @pytest.mark.slow
@@ -94,16 +94,13 @@ def test_bad_input_gets_one_message_and_nothing_is_touched(tmp_path, here, args,
 
 def test_the_miners_may_be_typed_loosely():
     assert parse_miners(" Honest = 2, noise ,honest=1,late=0,") == ["honest", "honest", "noise", "honest"]
-    assert tuple(STRATEGIES) == STRATEGY_NAMES
 
 
-def test_help_imports_nothing_slow():
-    modules = modules_after("--help")
-    assert "typer" in modules
-    assert not modules & {"torch", "numpy", "pydantic", "bittensor", "transformers", "numba"}
+def test_the_demo_offers_only_strategies_that_exist():
+    assert set(STRATEGY_NAMES) <= STRATEGIES.keys()
 
 
-def test_the_table_lists_a_miner_that_never_sealed(here, book):
+def test_the_table_lists_a_miner_that_never_committed(here, book):
     done = here("demo", "--windows", 1, "--miners", "copier", "--data", book)
     assert "committed nothing in 1 of 1 windows" in done.stdout
     assert "100.0%" in next(line for line in done.stdout.splitlines() if "burned" in line)

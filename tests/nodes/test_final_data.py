@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from loguru import logger
 from pydantic import ValidationError
-from rich.console import Console
 
 from neurons.chain import ChainError
 from neurons.cli.status import show
+from neurons.cli.terminal import Terminal
 from neurons.corpus import shards
 from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.assignment import Assignment
@@ -116,12 +116,12 @@ def test_status_says_so(calm):
     assert (training["final_data_from"], training["on_final_data"]) == (FROM_STEP, True)
 
 
-def test_status_names_the_step_that_its_loss_is_of(calm):
+def test_status_names_the_step_that_its_loss_is_of(calm, capsys):
     status = look(calm.run, calm.chain.connect(calm.hotkey("a")), calm.store("a"))
-    record, console = calm.record(status["recorded_window"]), Console(record=True)
+    record = calm.record(status["recorded_window"])
     assert status["loss_step"] == record.proposed.applied == status["step"] - 1
-    show(console, status, None)
-    assert f"held-out loss {record.loss:.3f} at step {record.proposed.applied}\n" in console.export_text()
+    show(Terminal(), status, None)
+    assert f"held-out loss {record.loss:.3f} at step {record.proposed.applied}\n" in capsys.readouterr().out
 
 
 def test_the_report_says_so(calm, tmp_path):

@@ -6,9 +6,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from loguru import logger
-from rich.console import Console
 
 from neurons.cli.status import show
+from neurons.cli.terminal import Terminal
 from neurons.runtime import metrics
 from neurons.sandbox.subnet import OWNER
 from neurons.validator import Validator
@@ -92,10 +92,11 @@ def test_everyone_tells_the_cause_and_the_remedy_and_stops_when_it_is_over(
     for name in net.running:
         message, figures = told[name][-1]
         assert figures == {"stalled": 1, "cause": cause} and remedy in message, name
-    status, console = net.status(), Console(record=True, width=1000)
-    show(console, status, None)
+    status, console = net.status(), Terminal()
+    with console.capture() as captured:
+        show(console, status, None)
     assert status["stalled"]["cause"] == cause
-    assert status["stalled"]["reason"] in (shown := console.export_text()) and remedy in shown
+    assert status["stalled"]["reason"] in (shown := captured.get()) and remedy in shown
 
     mend()
     net.finish(6)
