@@ -65,9 +65,9 @@ def command(
     if more_hotkeys and not hotkeys:
         raise typer.BadParameter(f"{more_hotkeys[0]!r:.60} follows no option that takes it")
     from neurons.owner import sizing
-    from neurons.owner.amend import Request, amended, checkpoint_at, handover
+    from neurons.owner.amend import AmendmentRequest, amended, checkpoint_at, handover
 
-    request = Request(
+    request = AmendmentRequest(
         window=window,
         policy=policy,
         parameters=assignments(changes or []),

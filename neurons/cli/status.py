@@ -11,14 +11,14 @@ from neurons.common.errors import UserError
 from neurons.common.sanitize import sanitize
 from neurons.runtime.context import NodeContext
 from neurons.runtime.settings import Settings
-from neurons.runtime.status import Json, look
+from neurons.runtime.status import Json, read_status
 
 
 @options.with_settings(options.CHAIN | options.WALLET | options.RUN)
 def command(settings: Settings, as_json: options.Json = False) -> None:
     """Show the run, the window, and each miner's last verdict and pay. It needs no wallet or bucket."""
     with NodeContext(settings) as context:
-        status = look(context.run, context.chain, context.finder.store)
+        status = read_status(context.run, context.chain, context.finder.store)
         own = hotkey_if_unlocked(context)
     console = Terminal(as_json)
     show(console, status, own)

@@ -24,7 +24,7 @@ LISTED_STEPS = 40  # in a message
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class AmendmentRequest:
     """What is left out stays as it would have been in that window."""
 
     window: int | None = None  # by default, the earliest that is allowed
@@ -37,7 +37,7 @@ class Request:
     back_to: Checkpoint | None = None
 
 
-def amended(run: Run, request: Request, key: Signer, head: int, limits: sizing.ChainLimits) -> Run:
+def amended(run: Run, request: AmendmentRequest, key: Signer, head: int, limits: sizing.ChainLimits) -> Run:
     """The run with one more amendment, which is checked and signed but not yet published."""
     earliest = run.manifests.at(head).number + NOTICE_WINDOWS
     window = earliest if request.window is None else request.window
@@ -131,7 +131,7 @@ def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) ->
     return latest if latest.step == head.step and head.window < window.number - NOTICE_WINDOWS else None
 
 
-def _policy(latest: Manifest, request: Request) -> dict[str, Any]:
+def _policy(latest: Manifest, request: AmendmentRequest) -> dict[str, Any]:
     """The policy's parameters, before those in the request are applied."""
     if request.policy is None:
         return latest.policy.model_dump(mode="json")
@@ -139,7 +139,9 @@ def _policy(latest: Manifest, request: Request) -> dict[str, Any]:
     return suited(pinned or LATEST[request.policy], latest.inner, latest.outer).model_dump(mode="json")
 
 
-def _phases(latest: Manifest, change: Amendment, request: Request, limits: sizing.ChainLimits) -> Phases:
+def _phases(
+    latest: Manifest, change: Amendment, request: AmendmentRequest, limits: sizing.ChainLimits
+) -> Phases:
     """A manifest holds no link speed, so the phases are sized anew only if the request gives one."""
     if request.link_mbps is None and change.k == latest.outer.k and change.phases == latest.timing.phases:
         return change.phases

@@ -18,7 +18,7 @@ from neurons.storage import Store
 Json = dict[str, Any]
 
 
-def look(run: Run, chain: Chain, store: Store) -> Json:
+def read_status(run: Run, chain: Chain, store: Store) -> Json:
     block = chain.finalized()
     graph = chain.metagraph(block)
     ballot = Ballot.read(run, chain, block)

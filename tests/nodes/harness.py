@@ -10,7 +10,7 @@ from neurons.consensus.history import HistoryReader
 from neurons.consensus.tally import Ballot
 from neurons.corpus.text import read_corpus
 from neurons.miner import Miner
-from neurons.owner.amend import Request, amended, checkpoint_at, handover
+from neurons.owner.amend import AmendmentRequest, amended, checkpoint_at, handover
 from neurons.owner.sizing import ChainLimits
 from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import read_signed
@@ -19,7 +19,7 @@ from neurons.protocol.records import Record
 from neurons.protocol.run import Run
 from neurons.replay.replay import replay
 from neurons.runtime.settings import Settings
-from neurons.runtime.status import look
+from neurons.runtime.status import read_status
 from neurons.sandbox.subnet import OWNER, Subnet, throwaway_key
 from neurons.sandbox.tiny_run import TinyRun
 from neurons.storage import StoreError
@@ -122,7 +122,7 @@ class Net(Subnet):
         return self.buckets / ".state" / name
 
     def status(self):
-        return look(self.run.at(self.now()), self.chain.connect(self.hotkey(OWNER)), self.store(OWNER))
+        return read_status(self.run.at(self.now()), self.chain.connect(self.hotkey(OWNER)), self.store(OWNER))
 
     def history(self):
         """As anyone reads it from the validators' buckets."""
@@ -141,7 +141,7 @@ class Net(Subnet):
         """As `gauntlet run amend` does it."""
         store, room = self.store(OWNER), ChainLimits(tempo_blocks=self.chain.limits.tempo_blocks)
         self.run = amended(
-            self.run.refreshed(store), Request(**request), self.key(OWNER), self.chain.head, room
+            self.run.refreshed(store), AmendmentRequest(**request), self.key(OWNER), self.chain.head, room
         )
         store.write(self.run.paths.amendments, self.run.amendments.data)
         return self

@@ -15,7 +15,7 @@ from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.manifest import FinalSpec, Manifest
 from neurons.report import write
-from neurons.runtime.status import look
+from neurons.runtime.status import read_status
 from neurons.validator import Validator
 from simulation import toy
 from tests.nodes.harness import Failing, ToyNet
@@ -112,12 +112,12 @@ def test_memory_is_not_tested_across_the_switch(calm):
 
 
 def test_status_says_so(calm):
-    training = look(calm.run, calm.chain.connect(calm.hotkey("a")), calm.store("a"))["training"]
+    training = read_status(calm.run, calm.chain.connect(calm.hotkey("a")), calm.store("a"))["training"]
     assert (training["final_data_from"], training["on_final_data"]) == (FROM_STEP, True)
 
 
 def test_status_names_the_step_that_its_loss_is_of(calm, capsys):
-    status = look(calm.run, calm.chain.connect(calm.hotkey("a")), calm.store("a"))
+    status = read_status(calm.run, calm.chain.connect(calm.hotkey("a")), calm.store("a"))
     record = calm.record(status["recorded_window"])
     assert status["loss_step"] == record.proposed.applied == status["step"] - 1
     show(Terminal(), status, None)

@@ -11,7 +11,7 @@ from gauntlet.policies import LATEST
 from neurons.common.errors import UserError
 from neurons.corpus.prepare import Options, prepare
 from neurons.owner import config, plan, sizing
-from neurons.owner.amend import Request, amended
+from neurons.owner.amend import AmendmentRequest, amended
 from neurons.owner.publish import Publisher
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.documents import sign
@@ -117,7 +117,7 @@ def test_an_amendment_keeps_the_options_and_must_fit_the_final_data(folder, tmp_
     world, run = published(folder, tmp_path, ALL)
 
     def amend(**request):
-        return amended(run, Request(**request), world.key(OWNER), world.chain.head, LIMITS).manifest
+        return amended(run, AmendmentRequest(**request), world.key(OWNER), world.chain.head, LIMITS).manifest
 
     after = amend(terms={"inner_steps": 3})
     assert (after.inner, after.data) == (

@@ -8,14 +8,14 @@ import pytest
 from neurons.chain import ChainError
 from neurons.common.errors import UserError
 from neurons.owner import inventory, sizing
-from neurons.owner.amend import Request, amended
+from neurons.owner.amend import AmendmentRequest, amended
 from neurons.owner.publish import Publisher
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.discovery import posts
 from neurons.protocol.documents import sign
 from neurons.protocol.manifest import FinalSpec, ShardSpec
 from neurons.protocol.run import Run
-from neurons.runtime.status import look
+from neurons.runtime.status import read_status
 from neurons.sandbox.subnet import OWNER
 from neurons.storage import StoreError
 from neurons.training import model
@@ -50,7 +50,7 @@ def lose(file):
 def amend(world, run, burn):
     """As from a machine with another --state-dir."""
     limits = sizing.ChainLimits(tempo_blocks=LIMITS.tempo_blocks)
-    run = amended(run, Request(terms={"burn": burn}), world.key(OWNER), world.chain.head, limits)
+    run = amended(run, AmendmentRequest(terms={"burn": burn}), world.key(OWNER), world.chain.head, limits)
     world.store(OWNER).write(run.paths.amendments, run.amendments.data)
     return run
 
@@ -88,7 +88,7 @@ def stage(tmp_path):
 def reach(stage, step):
     for window in range(8):
         stage.until(stage.run.manifests.window(window).close + 3)
-        if look(stage.finder().run(), stage.finder().chain, stage.store("a"))["step"] >= step:
+        if read_status(stage.finder().run(), stage.finder().chain, stage.store("a"))["step"] >= step:
             return
     pytest.fail(f"the run did not reach step {step}")
 

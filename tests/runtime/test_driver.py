@@ -10,7 +10,7 @@ from neurons.chain import ChainError
 from neurons.common.errors import UserError
 from neurons.common.signals import Stopped
 from neurons.consensus.history import HistoryReader
-from neurons.runtime.status import look
+from neurons.runtime.status import read_status
 from neurons.sandbox.subnet import OWNER
 from neurons.validator import Validator
 from tests.nodes.harness import LIMITS, Failing
@@ -39,7 +39,7 @@ def test_nodes_follow_the_owner_to_a_new_run_after_finishing_their_window(stage)
     stage.until(stage.run.manifests.window(1).open + 1)
     old, new = stage.nodes[OWNER], stage.publish(settle=False, name="next", replace=True).run
     stage.until(stage.chain.head + 1)
-    status = look(new, stage.finder().chain, stage.store("a"))
+    status = read_status(new, stage.finder().chain, stage.store("a"))
     assert status["quorum"]["met"] and status["weights_age_blocks"] is not None
     stage.until(new.manifests.window(0).close)
     assert stage.nodes[OWNER].records.verifier.last.entry(stage.hotkey("a")).verdict.ok
@@ -93,7 +93,7 @@ def test_a_miner_logs_each_verdict_and_status_shows_the_last(stage, log):
         "Verdict on window 0: ok",
         f"Verdict on window 1: missed (no commitment on chain by block {window(1).commit})",
     ]
-    status = look(stage.run, stage.finder().chain, stage.store("a"))
+    status = read_status(stage.run, stage.finder().chain, stage.store("a"))
     assert (status["window"], status["phase"], status["phase_ends_in_blocks"]) == (2, "propose", 6)
     assert (status["step"], status["recorded_window"], status["quorum"]["met"]) == (1, 1, True)
     assert status["weights_age_blocks"] == status["block"] - (window(2).open + 3)
