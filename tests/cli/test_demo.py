@@ -72,7 +72,7 @@ def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp
         (["--policy", "generous"], "choose hardened or paper"),
         (["--data", "absent\x1b[2J.txt"], "absent\\x1b[2J.txt does not exist"),
         (["--data", "empty"], "there is no text in empty"),
-        (["--data", "full/binary"], "binary and compressed files"),
+        (["--data", "full/binary"], "binary files, and zip, tar, xz and bzip2 archives, are not read"),
         (["--data", "small.txt"], "small.txt is too small"),
         (["--out", "full"], "already exists and is not empty"),
         (["--out", "small.txt"], "is a file"),
