@@ -54,7 +54,8 @@ class Result:
     memory: dict[str, float]  # each job's peak, as a share of the model
 
 
-MAIN, DENSER = Case(targets=(8.0, 4.0)), Case(k=128)
+MAIN = Case(targets=(8.0, 4.0))
+DENSER = Case(k=128)
 HARD = [*(Case(kind) for kind in INPUTS if kind != "normal"), Case(k=32), DENSER, Case(k=256)]
 # These two answer to LINEAR_TARGET alone.
 SMALL, LARGE = Case(tensors=1, shape=(1280, 5248), targets=(0, 0)), Case(tensors=61, targets=(0, 0))
@@ -93,7 +94,8 @@ def measure(case: Case, baseline: Path, repeats: int) -> Result:
     # Each peer deals the same matrices to its tensors in another order, which spares time and memory.
     pool = [INPUTS[case.kind](case.shape) for _ in range(PEERS)]
     picked = [plain["compress"]({"w": torch.zeros(case.shape)}, {"w": delta})["w"] for delta in pool]
-    payloads, updates = [], []
+    payloads = []
+    updates = []
     for peer in range(PEERS):
         turns = {name: (peer + i) % PEERS for i, name in enumerate(shapes)}
         deltas = {name: pool[turn] for name, turn in turns.items()}
@@ -121,9 +123,11 @@ def verdict(line: str, met: bool) -> bool:
 
 
 def report(case: Case, result: Result) -> list[bool]:
-    met, one_pass = [], result.seconds["pass"]
+    met = []
+    one_pass = result.seconds["pass"]
     for job, target in zip(JOBS, case.targets, strict=True):
-        slow, fast = result.seconds[f"plain {job}"], result.seconds[f"fused {job}"]
+        slow = result.seconds[f"plain {job}"]
+        fast = result.seconds[f"fused {job}"]
         line = (
             f"{case.size / 1e6:6.1f}M {case.kind:15}{case.k:4} {job:9}{slow:7.3f}s{fast:7.3f}s"
             f"{one_pass:7.3f}s{1e9 * fast / case.size:9.2f}{fast / one_pass:7.1f}{slow / fast:6.1f}×"
@@ -163,7 +167,8 @@ def main() -> int:
     print(f"{torch.get_num_threads()} threads, baseline {args.baseline.name}")
     print(f"compress: deltas to bytes. apply: {PEERS} payloads from bytes to parameters. pass: a += b.\n")
     print("   size input             k job        plain   fused    pass ns/param passes faster target")
-    met, results = [], {}
+    met = []
+    results = {}
     for case in [MAIN] if args.quick else [SMALL, MAIN, LARGE, *HARD]:
         if case.k != MAIN.k and "K" not in plain:
             print(f"k={case.k} is left out, since the baseline has no global K to set")

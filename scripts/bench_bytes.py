@@ -30,7 +30,8 @@ def figures() -> Iterator[tuple[str, bool]]:
 
 
 def upload(payload: bytes, sync_values: int) -> bytes:
-    key, digest = throwaway_key(0, "miner"), sha256(payload)
+    key = throwaway_key(0, "miner")
+    digest = sha256(payload)
     header = Header(
         run=digest,
         window=999,

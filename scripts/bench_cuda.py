@@ -27,8 +27,10 @@ def on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def differences(deltas: dict[str, Tensor], device: torch.device) -> list[str]:
     """What differs from the CPU kernels, which equal the reference, at the size that is timed."""
     shapes = {name: delta.shape for name, delta in deltas.items()}
-    ours, theirs = sparseloco.Compressor(shapes, K, device=device), sparseloco.Compressor(shapes, K)
-    same, payloads = {}, []
+    ours = sparseloco.Compressor(shapes, K, device=device)
+    theirs = sparseloco.Compressor(shapes, K)
+    same = {}
+    payloads = []
     for turn, dtype in enumerate([torch.float32, torch.bfloat16, torch.float32], 1):
         sent = {name: delta.to(dtype) for name, delta in deltas.items()}
         payloads.append(theirs.compress(on_host(sent)))
@@ -74,7 +76,8 @@ def main() -> int:
     device = torch.device("cuda")
     if not isinstance(backends.choose("auto", device), backends.Batched):
         parser.exit(1, "The Triton kernels failed their check; the warning above says why.\n")
-    plain, race = runpy.run_path(str(args.baseline)), runpy.run_path(str(HERE / "bench.py"))["race"]
+    plain = runpy.run_path(str(args.baseline))
+    race = runpy.run_path(str(HERE / "bench.py"))["race"]
 
     torch.manual_seed(0)
     shapes = {f"w{i}": SHAPE for i in range(args.tensors)}
@@ -89,7 +92,9 @@ def main() -> int:
     print("Payloads, error feedback and stepped parameters equal the CPU's, bit for bit.")
 
     params, errors = ({name: torch.zeros(SHAPE, device=device) for name in shapes} for _ in range(2))
-    compressor, payloads, updates = sparseloco.Compressor(shapes, K, device=device), [], []
+    compressor = sparseloco.Compressor(shapes, K, device=device)
+    payloads = []
+    updates = []
     for _ in range(PEERS):
         for delta in deltas.values():
             delta.normal_()
@@ -117,7 +122,9 @@ def main() -> int:
     print("Plain torch keeps its updates on the GPU, and neither quantizes, codes nor checks them.\n")
     print(f"{'':28}{'plain':>9}{'triton':>9}{'passes':>8}{'faster':>8}{'scratch':>9}")
     for label, (rival, work) in jobs.items():
-        slow, fast, share = seconds[rival], seconds[label], scratch_bytes(work) / (4 * size)
+        slow = seconds[rival]
+        fast = seconds[label]
+        share = scratch_bytes(work) / (4 * size)
         print(
             f"{label:28}{slow:8.4f}s{fast:8.4f}s{fast / seconds['pass']:8.1f}{slow / fast:7.1f}×{share:9.1%}"
         )

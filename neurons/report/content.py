@@ -88,7 +88,7 @@ def _run(summary: RunSummary, verifier: RecordVerifier) -> dict[str, object]:
         "name": manifest.name,
         "validator": verifier.validator,
         "policy": manifest.policy.title,
-        "places": manifest.outer.gathered,
+        "top_g": manifest.outer.gathered,
         "phases": dict(manifest.timing.phases),
         "amendments": [(amendment.window, _changes(*revisions)) for amendment, revisions in amendments],
         "final_from": manifest.data.final.from_step if manifest.data.final else None,

@@ -33,7 +33,8 @@ class Setting(Frozen):
 
 def claim(out: Path, setting: Setting) -> None:
     """So that one table never mixes two sets."""
-    path, wanted = out / "setting.json", setting.model_dump_json(indent=1).encode()
+    path = out / "setting.json"
+    wanted = setting.model_dump_json(indent=1).encode()
     if not path.exists():
         write_whole(path, wanted)
     elif path.read_bytes() != wanted:
@@ -95,7 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--devices", nargs="+", help="a worker on each, as in: cpu cpu, or cuda:0 cuda:1")
     parser.add_argument("--out", type=Path, help="by default, runs/experiments-SCALE")
     args = parser.parse_args(argv)
-    scale, out = SCALES[args.scale], (args.out or Path("runs", f"experiments-{args.scale}")).expanduser()
+    scale = SCALES[args.scale]
+    out = (args.out or Path("runs", f"experiments-{args.scale}")).expanduser()
     try:
         devices = [*map(compute_on, args.devices or default_devices(scale))]
         print(run(Worker(out, scale, args.data and args.data.expanduser(), devices[0]), devices, args.only))

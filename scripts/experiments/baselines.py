@@ -22,7 +22,8 @@ class Method:
     """`state` and `series` hold all that lasts between rounds, so that a trial can stop and go on."""
 
     def __init__(self, network: Network, trial: Trial) -> None:
-        self.network, self.trial = network, trial
+        self.network = network
+        self.trial = trial
         self.together = min(network.scale.together, trial.replicas)
         self.params = network.first(trial.seed)
         self.state = {"params": self.params}
@@ -57,7 +58,8 @@ class Method:
     def descend(self, optimizer: torch.optim.Optimizer, tokens_GBT: Tensor, lr: float) -> None:
         (group,) = optimizer.param_groups
         (params_GP,) = group["params"]
-        params_GP.grad, group["lr"] = self.network.gradients(params_GP, tokens_GBT), lr
+        params_GP.grad = self.network.gradients(params_GP, tokens_GBT)
+        group["lr"] = lr
         self.network.decay(params_GP, lr)
         optimizer.step()
         optimizer.zero_grad()
@@ -84,7 +86,10 @@ class DeMo(Method):
         self.momentum = self.network.named(self.keep("momentum", self.trial.replicas))
 
     def round(self, tokens_HRBT: Tensor, rates: Sequence[float]) -> float:
-        (tokens_RBT,), (lr,), network, bits = tokens_HRBT, rates, self.network, 0.0
+        (tokens_RBT,) = tokens_HRBT
+        (lr,) = rates
+        network = self.network
+        bits = 0.0
         shared_GP = self.params.expand(self.together, -1)
         gradients_RP = torch.cat(
             [network.gradients(shared_GP, each) for each in tokens_RBT.split(self.together)]
@@ -165,7 +170,8 @@ class LocalMomentum(Local):
         self.momentum_RP = self.keep("momentum", self.trial.replicas)
 
     def round(self, tokens_HRBT: Tensor, rates: Sequence[float]) -> float:
-        beta, total = self.trial.beta, torch.zeros_like(self.params)
+        beta = self.trial.beta
+        total = torch.zeros_like(self.params)
         for replica, delta in self.deltas(tokens_HRBT, rates):
             total += delta + beta * self.momentum_RP[replica].mul_(beta).add_(delta)
         self.params -= self.trial.outer_lr * total / self.trial.replicas

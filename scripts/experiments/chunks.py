@@ -42,7 +42,8 @@ def quantize(values: Tensor, bits: int) -> Tensor:
     """A sign, and magnitudes fitted by Lloyd's method. At 2 bits that is what the wire has."""
     if bits == 32:
         return values
-    sizes, count = values.abs().flatten(), 2 ** (bits - 1)
+    sizes = values.abs().flatten()
+    count = 2 ** (bits - 1)
     levels = sizes.sort().values[(2 * torch.arange(count) + 1) * len(sizes) // (2 * count)]
     for _ in range(LLOYD_ROUNDS):
         codes = torch.bucketize(sizes, (levels[1:] + levels[:-1]) / 2)

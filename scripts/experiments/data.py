@@ -60,7 +60,8 @@ def _text(path: Path | None, scale: Scale) -> Data:
     corpus = text.read_corpus(path, MAX_CHARS)
     tokenizer = text.train_tokenizer(corpus.texts, scale.sizes["vocab_size"])
     rows = text.sequences(corpus.texts, tokenizer, scale.sequence_length)
-    digest, rows = sha256(rows.tobytes()), np.random.default_rng(0).permutation(rows)
+    digest = sha256(rows.tobytes())
+    rows = np.random.default_rng(0).permutation(rows)
     return Data(corpus.name, digest, [rows[2 * scale.held_out :]], rows[: 2 * scale.held_out])
 
 

@@ -21,7 +21,8 @@ Kernel = Callable[[Tensor, Tensor], Tensor]
 
 class Network:
     def __init__(self, scale: Scale, compute: DeviceConfig) -> None:
-        self.scale, self.compute = scale, compute
+        self.scale = scale
+        self.compute = compute
         self.spec = model.describe("llama", max_position_embeddings=scale.sequence_length, **scale.sizes)
         self.module = model.build(self.spec, compute.device)
         self.mask: Tensor | None = None
@@ -67,7 +68,8 @@ class Network:
         return kernel
 
     def _gradients(self, params_GP: Tensor, tokens_GBT: Tensor) -> Tensor:
-        gradient, total_GP = torch.func.grad(self._summed), torch.zeros_like(params_GP)
+        gradient = torch.func.grad(self._summed)
+        total_GP = torch.zeros_like(params_GP)
         for part_GBT in tokens_GBT.split(self.scale.micro_batch, dim=1):
             if len(params_GP) == 1:
                 named = gradient(self.named(params_GP[0]), part_GBT[0])

@@ -35,7 +35,8 @@ def loss_against_bytes(rows: Sequence[Row]) -> Figure:
         if row.label == LOCAL_MOMENTUM or not np.isfinite(row.loss):  # the first lies on DiLoCo's point
             continue
         colour, marker = LOOKS.get(row.best.trial.method, DILOCO_LOOK)
-        point, error = (row.best.sent, row.loss), pstdev(each.loss for each in row.seeds)
+        point = (row.best.sent, row.loss)
+        error = pstdev(each.loss for each in row.seeds)
         axes.errorbar(*point, yerr=error, color=colour, marker=marker, capsize=3)
         axes.annotate(row.label, point, xytext=(8, 0), textcoords="offset points", va="center", color=colour)
     axes.set(xscale="log", xlabel="Sent by one replica over the run", ylabel=LOSS)

@@ -15,7 +15,8 @@ from scripts.experiments.baselines import Local
 class SparseLoCo(Local):
     def prepare(self) -> None:
         super().prepare()
-        trial, self.error_RP = self.trial, self.keep("error", self.trial.replicas)
+        trial = self.trial
+        self.error_RP = self.keep("error", self.trial.replicas)
         self.compressor = sparseloco.Compressor(
             self.network.shapes, trial.k, trial.beta, device=self.params.device
         )
@@ -81,7 +82,9 @@ class Variant(Local):
         self.error_RP = self.keep("error", self.trial.replicas)
 
     def round(self, tokens_HRBT: Tensor, rates: Sequence[float]) -> float:
-        trial, total, size = self.trial, torch.zeros_like(self.params), 0.0
+        trial = self.trial
+        total = torch.zeros_like(self.params)
+        size = 0.0
         seed = draws.number(str(trial.seed), "random-k", len(self.series["sent"]))
         random = torch.Generator().manual_seed(seed) if trial.random else None
         totals = self.network.named(total)

@@ -9,16 +9,19 @@ from scripts.experiments.trial import Row, Trial
 
 H = 15
 SEEDS = 3
-HEADLINE_TRIALS, SWEEP_TRIALS = 7, 3
-INTERVALS, REPLICAS = (30, 50, 100, 250), (2, 4)
+HEADLINE_TRIALS = 7
+SWEEP_TRIALS = 3
+INTERVALS = (30, 50, 100, 250)
+REPLICAS = (2, 4)
 
-DDP, DEMO = "AdamW DDP", "DeMo"
-DILOCO, NO_MOMENTUM, LOCAL_MOMENTUM = "DiLoCo", "DiLoCo, no outer momentum", "DiLoCo, local momentum"
-PLAIN_LATE, PAYLOAD_LATE, DELTA_LATE = (
-    "no correction",
-    "ahead by its own payload",
-    "ahead by its own dense update",
-)
+DDP = "AdamW DDP"
+DEMO = "DeMo"
+DILOCO = "DiLoCo"
+NO_MOMENTUM = "DiLoCo, no outer momentum"
+LOCAL_MOMENTUM = "DiLoCo, local momentum"
+PLAIN_LATE = "no correction"
+PAYLOAD_LATE = "ahead by its own payload"
+DELTA_LATE = "ahead by its own dense update"
 
 
 def density(k: int) -> str:
@@ -74,7 +77,8 @@ class Studies:
 
     async def ablations(self) -> list[Row]:
         """A change that alters the size of the step gets a search for the outer rate."""
-        base, short = await self.tuned(SPARSE), SWEEP_TRIALS
+        base = await self.tuned(SPARSE)
+        short = SWEEP_TRIALS
         return await _all(
             self.row(SPARSE, base),
             self.row("no error feedback", base.but(beta=0.0), short),

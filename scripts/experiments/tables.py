@@ -41,10 +41,12 @@ def _message(row: Row) -> str:
 
 def _settings(row: Row) -> str:
     """† marks a setting that was searched, and whose best value is the least or the most that was tried."""
-    trial, shown = row.best.trial, []
+    trial = row.best.trial
+    shown = []
     names = {"lr": "lr", "outer_lr": "α" * (trial.sync_every > 1), "ahead": "ahead" * bool(trial.ahead)}
     for knob, name in names.items():
-        value, tried = getattr(trial, knob), {getattr(each.trial, knob) for each in row.tried}
+        value = getattr(trial, knob)
+        tried = {getattr(each.trial, knob) for each in row.tried}
         if name:
             shown.append(f"{name} {value:.3g}{'†' * (len(tried) > 1 and value in (min(tried), max(tried)))}")
     return ", ".join(shown)
@@ -158,7 +160,8 @@ def cheats(played: Sequence[Played]) -> str:
 
 
 def sections(results: Results) -> Iterator[tuple[str, str]]:
-    rows, played = results.rows, results.played
+    rows = results.rows
+    played = results.played
     if "headline" in rows:
         yield "Loss against bytes", headline(rows["headline"])
         yield f"The cosine with {DILOCO}'s global momentum", cosines(rows["headline"])

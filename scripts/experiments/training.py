@@ -18,7 +18,8 @@ from scripts.experiments.network import Network
 from scripts.experiments.trial import Outcome, Trial
 
 SAVE_EVERY_S = 600.0
-CURVE_POINTS, CURVE_SEQUENCES = 10, 128
+CURVE_POINTS = 10
+CURVE_SEQUENCES = 128
 METHODS: dict[str, type[baselines.Method]] = {
     "ddp": baselines.DDP,
     "demo": baselines.DeMo,
@@ -37,10 +38,13 @@ def method_of(network: Network, trial: Trial) -> baselines.Method:
 def train(
     network: Network, data: Data, trial: Trial, saved: Path, save_every_s: float = SAVE_EVERY_S
 ) -> Outcome:
-    scale, method = network.scale, method_of(network, trial)
+    scale = network.scale
+    method = method_of(network, trial)
     tuning_BT, reported_BT = torch.from_numpy(data.held_out.astype(np.int64)).tensor_split(2)
-    order, series = data.order(scale, trial.seed), method.series
-    began, saved_at = time.process_time(), time.monotonic()
+    order = data.order(scale, trial.seed)
+    series = method.series
+    began = time.process_time()
+    saved_at = time.monotonic()
     if saved.exists():
         began -= _load(method, saved)
     try:

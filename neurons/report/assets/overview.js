@@ -183,10 +183,10 @@ function minerList() {
 }
 
 function gatherCard(miners) {
-  const { places, stepless } = report.run,
+  const { top_g, stepless } = report.run,
     { width } = range();
   const about = [
-    `Whose updates this validator proposed for each outer step: the top ${whole(places)}.`,
+    `Whose updates this validator proposed for each outer step: the top ${whole(top_g)}.`,
     width > 1 ? `A cell covers ${whole(width)} windows: the stronger its colour, the more often.` : "",
     stepless ? `No step won the vote in ${counted(stepless, "window")}.` : "",
   ];
