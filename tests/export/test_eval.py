@@ -8,12 +8,12 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-import sparseloco
 from neurons.checkpoint import checkpoint_files
 from neurons.cli import eval_view as command
 from neurons.common.errors import Outage
 from neurons.corpus.text import Corpus
 from neurons.records.offline_store import OfflineStore
+from neurons.training.master_params import MasterParams
 from tests.export.runs import QUICK, STEPS, flip, plain_loss, record_from
 from tests.nodes.harness import TINY, Net, corpus
 from tests.replay.tools import Run, changed
@@ -132,7 +132,7 @@ def test_following_applies_each_step_once_and_outlives_an_outage(net, live, eval
         return lambda *args, **options: (calls.append(real.__name__), real(*args, **options))
 
     monkeypatch.setattr(checkpoint_files, "load", counted(checkpoint_files.load))
-    monkeypatch.setattr(sparseloco, "apply", counted(sparseloco.apply))
+    monkeypatch.setattr(MasterParams, "apply", counted(MasterParams.apply))
     outage = live.outage(True), live.to(3), live.outage(False)
     live.events = [live.to(1), live.to(2), *outage, live.to(STEPS)]
     result = evaluate.json(live.buckets, "--follow", "--tokens", 0)
@@ -162,7 +162,7 @@ def test_ctrl_c_ends_following_with_the_steps_so_far(live, evaluate):
 
 
 def test_ctrl_c_in_the_middle_of_a_step_reports_the_one_before(net, evaluate, monkeypatch):
-    monkeypatch.setattr(sparseloco, "apply", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(MasterParams, "apply", lambda *_, **__: signal.raise_signal(signal.SIGINT))
     result = evaluate.json(net.buckets, "--follow", "--step", 3, code=130)
     assert (result["step"], result["model_hash"]) == (3, record_from(net, 3).proposed.model)
 
