@@ -203,10 +203,10 @@ class Manifest(Signable):
         return self.timing.window(window).open - self.policy.newcomer_windows * self.timing.window_blocks
 
     @classmethod
-    def _from_fields(cls, labels: dict[str, Any], fields: bytes) -> Self:
-        manifest = super()._from_fields(labels, fields)
-        if (labels["version"] >= 4) != bool(manifest.voters):
-            raise FormatError(f"the manifest's agreement is not that of its format, {labels['version']}")
+    def from_body(cls, body: dict[str, Any]) -> Self:
+        manifest = super().from_body(body)
+        if (body["version"] >= 4) != bool(manifest.voters):
+            raise FormatError(f"the manifest's agreement is not that of its format, {body['version']}")
         return manifest
 
     @model_validator(mode="after")
