@@ -46,7 +46,8 @@ def apply(
     if not updates:
         return
 
-    frames, values = [update.frame for update in updates], tables(updates, layout, clip)
+    frames = [update.frame for update in updates]
+    values = tables(updates, layout, clip)
     scales = scales_by_senders(len(updates), lr, mean)
 
     def step(flat: dict[str, Tensor], numbers: Sequence[int], threaded: bool) -> None:

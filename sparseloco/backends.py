@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Literal, Protocol, get_args, runtime_checkable
 
 import torch
@@ -58,7 +59,6 @@ class KernelFallbackWarning(RuntimeWarning):
     """The Triton kernels cannot be used on a device, so plain torch is: the same bits, but slower."""
 
 
-_on_device: dict[torch.device, Backend] = {}
 _checking = threading.Lock()
 
 
@@ -83,19 +83,23 @@ def choose(name: BackendName, device: torch.device | None = None) -> Backend:
 
 def _triton(device: torch.device) -> Backend:
     with _checking:
-        if device not in _on_device:
-            try:
-                from sparseloco import cuda
-                from sparseloco.cuda.check import check
+        return checked_triton(device)
 
-                check(device)
-                _on_device[device] = cuda
-            except Exception as error:  # noqa: BLE001 (Triton, its compilers and the driver raise all kinds)
-                _on_device[device] = reference
-                warnings.warn(
-                    f"using plain torch on {device}, which is slower, because the Triton kernels failed "
-                    f"their check: {type(error).__name__}: {error}",
-                    KernelFallbackWarning,
-                    stacklevel=4,
-                )
-        return _on_device[device]
+
+@cache
+def checked_triton(device: torch.device) -> Backend:
+    """The Triton kernels if they give the reference's bits on this device, and otherwise the reference."""
+    try:
+        from sparseloco import cuda
+        from sparseloco.cuda.check import check
+
+        check(device)
+    except Exception as error:  # noqa: BLE001 (Triton, its compilers and the driver raise all kinds)
+        warnings.warn(
+            f"using plain torch on {device}, which is slower, because the Triton kernels failed "
+            f"their check: {type(error).__name__}: {error}",
+            KernelFallbackWarning,
+            stacklevel=5,
+        )
+        return reference
+    return cuda

@@ -113,7 +113,9 @@ class SparseLoCo(Optimizer):
     def sync(self) -> None:
         """Collective: end the interval now, so that all replicas are equal. An empty one changes nothing."""
         self._track_trainable()
-        outer, payload, fault = self._outer, b"", None
+        outer = self._outer
+        payload = b""
+        fault = None
         self._agree("sync", {"their past syncs, as when they load different checkpoints": self.history})
         if self.pending:
             try:
@@ -168,7 +170,8 @@ class SparseLoCo(Optimizer):
             raise ValueError(
                 "this is not the state of a SparseLoCo; load it into the inner optimizer, .inner"
             )
-        ours, here = state.pop("sparseloco"), [self._replicas.shard, self._replicas.shard_count]
+        ours = state.pop("sparseloco")
+        here = [self._replicas.shard, self._replicas.shard_count]
         if ours["shard"] != here:
             raise ValueError(
                 "the state is of shard {} of {}, but this rank holds shard {} of {}; "

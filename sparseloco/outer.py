@@ -25,7 +25,8 @@ class Outer:
         for name, param in new.items():
             self.synced[name] = self._master(local(param), param)
         self.params |= new
-        before, self.compressor = self.compressor, self._compressor(self.params)
+        before = self.compressor
+        self.compressor = self._compressor(self.params)
         for name, error in before.error.items():
             self.compressor.error[name].copy_(error)
 
@@ -73,10 +74,12 @@ class Deltas(Mapping[str, Tensor]):
     """θ − θ_local, made on demand so that they never add up to another model."""
 
     def __init__(self, params: Mapping[str, Tensor], synced: Mapping[str, Tensor]) -> None:
-        self._params, self._synced = params, synced
+        self._params = params
+        self._synced = synced
 
     def __getitem__(self, name: str) -> Tensor:
-        now, synced = local(self._params[name]), self._synced[name]
+        now = local(self._params[name])
+        synced = self._synced[name]
         # A bf16 replica set out from the rounded master. Sending that rounding would undo small outer steps.
         return synced.to(now.dtype).float() - now.to(synced.device)
 

@@ -56,9 +56,15 @@ class Payload:
 
     def sparse(self, name: str) -> tuple[Tensor, Tensor]:
         """The indices into the flattened tensor, and the fp32 values, that were sent for it."""
-        indices, values = [np.empty(0, np.int64)], [np.empty(0, np.float32)]
-        for number in self.layout.spans[name]:
-            segment, levels = self.layout.segments[number], self.frame.levels[number]
+        return self.sparse_segments(self.layout.spans[name])
+
+    def sparse_segments(self, numbers: range) -> tuple[Tensor, Tensor]:
+        """As `sparse`, for these segments of one tensor."""
+        indices = [np.empty(0, np.int64)]
+        values = [np.empty(0, np.float32)]
+        for number in numbers:
+            segment = self.layout.segments[number]
+            levels = self.frame.levels[number]
             position, code = backends.choose(self._backend).decode(self.frame, number)
             indices.append(segment.start + segment.tiles.index(position))
             values.append(np.concatenate([levels, -levels])[code])

@@ -32,7 +32,8 @@ def compress(error: Tensor, delta: Tensor, segment: Segment, k: int, beta: float
 
 def top_k(error: Tensor, segment: Segment, k: int) -> tuple[Tensor, Tensor]:
     """Positions and indices of each tile's largest values. A tie goes to the earlier one."""
-    tiles, place_C = segment.tiles, torch.arange(TILE, device=error.device)
+    tiles = segment.tiles
+    place_C = torch.arange(TILE, device=error.device)
     index = torch.from_numpy(tiles.index(np.arange(segment.size))).to(error.device)
     size_T1, keep_T1 = (index.new_tensor(x)[:, None] for x in (tiles.size, kept(k, tiles.size)))
     real_TC = place_C < size_T1  # edge tiles are padded with zeros

@@ -47,7 +47,8 @@ class Replicas:
         self._members = [Member(*json.loads(data)) for data in self._gather(json.dumps(me).encode())]
         leaders = dict.fromkeys(member.leader for member in self._members)
         self._replicas = [[r for r in range(size) if self._members[r].leader == one] for one in leaders]
-        self.number, self.count = list(leaders).index(me.leader), len(leaders)
+        self.number = list(leaders).index(me.leader)
+        self.count = len(leaders)
 
         if len({member.shards for member in self._members}) > 1:
             raise ValueError("the replicas are cut into different numbers of shards; shard them all alike")
@@ -85,7 +86,8 @@ class Replicas:
 
     def equalize(self, params: Mapping[str, Tensor]) -> bytes:
         """Collective: give every replica the first one's values, and return a digest of them."""
-        shards, tensors = self.shards(params), {name: local(param) for name, param in params.items()}
+        shards = self.shards(params)
+        tensors = {name: local(param) for name, param in params.items()}
         if self.shard_count > 1:
             for name in sorted(shards.replicated):
                 raw = _raw(tensors[name]).to(self._shard_device)

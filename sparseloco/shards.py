@@ -12,13 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from io import BytesIO
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sparseloco import aggregate, backends, collectives, hashing, threads
 from sparseloco.collectives import Device, Group
-from sparseloco.errors import NonFiniteError, PayloadError
+from sparseloco.errors import NonFiniteError
 from sparseloco.layout import Layout, Segment, Shapes
 from sparseloco.payload import Bytes, Payload
 
@@ -52,7 +51,8 @@ class Shards:
 
     def range(self, name: str, rank: int | None = None) -> Range:
         """The part of the flattened tensor that a rank holds."""
-        shape, rank = self.layout.shapes[name], self.rank if rank is None else rank
+        shape = self.layout.shapes[name]
+        rank = self.rank if rank is None else rank
         if rank not in range(self.size):
             raise ValueError(f"rank is {rank}; choose 0 to {self.size - 1}")
         size = math.prod(shape)
@@ -63,7 +63,8 @@ class Shards:
 
     def owned(self, name: str, rank: int | None = None) -> Range:
         """The part of the flattened tensor that a rank compresses, and keeps the error feedback of."""
-        numbers, segments = self._owned_numbers(name, rank), self.layout.segments
+        numbers = self._owned_numbers(name, rank)
+        segments = self.layout.segments
         if not numbers:
             return range(0)
         return range(segments[numbers[0]].start, segments[numbers[-1]].start + segments[numbers[-1]].size)
@@ -89,11 +90,13 @@ class Shards:
         updates = aggregate.checked(list(payloads), self.layout, "auto")
         if not updates:
             return
-        frames, tables = [update.frame for update in updates], aggregate.tables(updates, self.layout, clip)
+        frames = [update.frame for update in updates]
+        tables = aggregate.tables(updates, self.layout, clip)
         scales = aggregate.scales_by_senders(len(updates), lr, mean)
 
         def step(name: str, flat: Tensor) -> None:
-            backend, held = backends.choose("auto", flat.device), self.range(name)
+            backend = backends.choose("auto", flat.device)
+            held = self.range(name)
 
             def step_segment(number: int) -> None:
                 segment = self.layout.segments[number]
@@ -129,21 +132,13 @@ class Shards:
 
     def sparse(self, payload: Bytes | Payload, name: str) -> tuple[Tensor, Tensor]:
         """This rank's part of `Payload.sparse`, with indices into its flattened shard."""
-        if not isinstance(payload, Payload):
-            payload = Payload(payload, self.layout)
-        if payload.layout.digest != self.layout.digest:
-            raise PayloadError("made for other tensor names or shapes")
+        (update,) = aggregate.checked([payload], self.layout, "auto")
+        index, value = update.sparse_segments(self._held_numbers(name))
         if self.size == 1:
-            return payload.sparse(name)
-        held, indices, values = self.range(name), [np.empty(0, np.int64)], [np.empty(0, np.float32)]
-        for number in self._held_numbers(name):
-            segment, levels = self.layout.segments[number], payload.frame.levels[number]
-            position, code = backends.choose("auto").decode(payload.frame, number)
-            index = segment.start - held.start + segment.tiles.index(position)
-            ours = (index >= 0) & (index < len(held))
-            indices.append(index[ours])
-            values.append(np.concatenate([levels, -levels])[code[ours]])
-        return torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values))
+            return index, value
+        held = self.range(name)
+        ours = (index >= held.start) & (index < held.stop)
+        return index[ours] - held.start, value[ours]
 
     def require_owned(self, flat: Mapping[str, Tensor]) -> None:
         """Raise ValueError unless each tensor is flat, and as long as the part that this rank owns."""
@@ -209,7 +204,8 @@ class Shards:
             size += self.layout.segments[span[0]].size if span else 0
             if size >= most:
                 yield names
-                names, size = [], 0
+                names = []
+                size = 0
         yield names
 
     def _require_all_valid(
@@ -265,7 +261,8 @@ class Shards:
         """The tensors in the layout's order, or ValueError at one that is not this rank's shard."""
         self.layout.require_names(local)
         for name, shape in self.layout.shapes.items():
-            tensor, size = local[name], len(self.range(name))
+            tensor = local[name]
+            size = len(self.range(name))
             if (
                 not isinstance(tensor, Tensor)
                 or tensor.layout != torch.strided
@@ -287,7 +284,8 @@ class Shards:
         return segment.start // len(self.range(segment.name, 0))
 
     def _owned_numbers(self, name: str, rank: int | None = None) -> Range:
-        held, span = self.range(name, rank), self.layout.spans[name]
+        held = self.range(name, rank)
+        span = self.layout.spans[name]
         if name in self.replicated and (self.rank if rank is None else rank) > 0:
             return range(0)
         return range(
@@ -295,7 +293,8 @@ class Shards:
         )
 
     def _held_numbers(self, name: str, rank: int | None = None) -> Range:
-        held, span = self.range(name, rank), self.layout.spans[name]
+        held = self.range(name, rank)
+        span = self.layout.spans[name]
         first, stop = (
             bisect_left(self._starts, at, span.start, span.stop) for at in (held.start + 1, held.stop)
         )
@@ -306,7 +305,8 @@ class Shards:
         numbers = self._held_numbers(name, rank)
         if not numbers or name in self.replicated:
             return rank, 0
-        segment, held = self.layout.segments[numbers[0]], self.range(name, rank)
+        segment = self.layout.segments[numbers[0]]
+        held = self.range(name, rank)
         owner = self._owner(segment)
         return owner, 0 if owner == rank else min(held.stop, segment.start + segment.size) - held.start
 

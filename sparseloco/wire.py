@@ -43,7 +43,7 @@ EMPTY = Coded(0, 0.0, 0.0, b"")
 
 @dataclass(frozen=True)
 class Frame:
-    """A payload whose header and directory are sound. Its arrays have a row for each segment."""
+    """A payload whose header and directory are valid. Its arrays have a row for each segment."""
 
     data: bytes
     k: int
@@ -94,7 +94,8 @@ def max_payload_bytes(layout: Layout, k: int) -> int:
 def pack(layout: Layout, k: int, segments: Sequence[Coded]) -> bytes:
     directory = np.array([(s.values, len(s.body), (s.low, s.high)) for s in segments], ENTRY)
     header = HEADER.pack(MAGIC, VERSION, k, layout.digest[:8])
-    parts, checksum = [header, directory.tobytes(), *(s.body for s in segments)], 0
+    parts = [header, directory.tobytes(), *(s.body for s in segments)]
+    checksum = 0
     for part in parts:
         checksum = zlib.crc32(part, checksum)
     return b"".join([*parts, CHECKSUM.pack(checksum)])
@@ -117,7 +118,8 @@ def unpack(data: bytes, layout: Layout) -> Frame:
         raise PayloadError(f"cut off: {len(data)} bytes are too few for the directory")
 
     directory = np.frombuffer(data, ENTRY, len(layout.segments), HEADER.size)
-    counts, lengths = directory["count"].astype(np.int64), directory["length"].astype(np.int64)
+    counts = directory["count"].astype(np.int64)
+    lengths = directory["length"].astype(np.int64)
     declared = _frame_bytes(layout) + int(lengths.sum())
     if declared != len(data):
         raise PayloadError(f"declares {declared} bytes but has {len(data)}")

@@ -25,8 +25,10 @@ def default_micro_batch(sequence_length: int) -> int:
 
 
 def size(count: float) -> str:
-    unit, scale = next((u for u in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= u[1]), ("kB", 1e3))
-    return f"{count / scale:,.1f} {unit}"
+    for unit, scale in ("TB", 1e12), ("GB", 1e9), ("MB", 1e6):
+        if count >= scale:
+            return f"{count / scale:,.1f} {unit}"
+    return f"{count / 1e3:,.1f} kB"
 
 
 @dataclass(frozen=True, kw_only=True)

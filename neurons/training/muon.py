@@ -107,7 +107,8 @@ class Muon(torch.optim.Optimizer):
             param.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view_as(param), alpha=group["lr"])
 
     def _updates(self) -> Iterator[tuple[str, Tensor]]:
-        shapes, ranks = self.shards.layout.shapes, self.shards.size
+        shapes = self.shards.layout.shapes
+        ranks = self.shards.size
         split = []
         for name, param in self.params.items():
             if param.grad is None:
@@ -124,7 +125,8 @@ class Muon(torch.optim.Optimizer):
 
     def _direction(self, name: str) -> Tensor:
         """Take the gradient into the momentum, and return Nesterov's direction."""
-        param, momentum = self.params[name], self.defaults["momentum"]
+        param = self.params[name]
+        momentum = self.defaults["momentum"]
         assert param.grad is not None
         state = self.state[param]
         if not state:

@@ -24,7 +24,8 @@ Pass = Callable[[Tensor], object]  # over a batch of tokens; it returns once the
 
 def of_trainer(trainer: Trainer) -> float:
     """Seconds for one sequence of a slice. The parameters and the optimizer do not change."""
-    manifest, ranks = trainer.manifest, trainer.group.size
+    manifest = trainer.manifest
+    ranks = trainer.group.size
     rows = min(trainer.micro_batch * ranks, manifest.inner.batch * manifest.data.max_slices)
     pass_s = measure(trainer.backward, rows, manifest.data.sequence_length, trainer.device_config, ranks)
     trainer.drop_gradient()

@@ -37,7 +37,7 @@ def within_all(deltas: Sequence[Tensor], limit: float) -> list[bool]:
 
 def compress(error: Tensor, delta: Tensor, segment: Segment, k: int, beta: float) -> Coded:
     run = runs.Run([segment])
-    return _encode([run], [_select(error, delta, run, k, beta)], error.device)[0]
+    return _encode([run], [select_run(error, delta, run, k, beta)], error.device)[0]
 
 
 def compress_all(
@@ -45,11 +45,11 @@ def compress_all(
 ) -> list[Coded]:
     slots = runs.budget(int(layout.sizes.sum())) // (ENTRY_BYTES + VALUE_BYTES)
     plan = list(runs.split(layout.segments, [k], slots))
-    selected = [_select(run.whole.of(error), run.whole.of(delta), run, k, beta) for run in plan]
+    selected = [select_run(run.whole.of(error), run.whole.of(delta), run, k, beta) for run in plan]
     return _encode(plan, selected, plan[0].whole.of(error).device) if plan else []
 
 
-def _select(error: Tensor, delta: Tensor, run: runs.Run, k: int, beta: float) -> tuple[Tensor, Tensor]:
+def select_run(error: Tensor, delta: Tensor, run: runs.Run, k: int, beta: float) -> tuple[Tensor, Tensor]:
     """The run's entries and summaries, on their way to the host."""
     tiles, slots = len(run.tile_sizes), run.slots(k)
     values, sent = error.new_zeros(tiles, slots), error.new_empty(tiles, slots, dtype=torch.int16)

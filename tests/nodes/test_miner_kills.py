@@ -65,6 +65,7 @@ class SlowDisk(ModelFactory):
     """From `WINDOW` on, a write of the state stands still in its middle until `release` is set."""
 
     def __init__(self, net):
+        super().__init__()
         self.net, self.release, self.stuck = net, threading.Event(), threading.Event()
 
     def saver(self, trainer):

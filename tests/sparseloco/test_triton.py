@@ -29,11 +29,6 @@ def cuda():
     return importlib.import_module("sparseloco.cuda")
 
 
-@pytest.fixture
-def unchecked(monkeypatch):
-    monkeypatch.setattr(backends, "_on_device", {})
-
-
 def test_the_cases_pass_in_the_interpreter(cuda):
     child = subprocess.run(
         [
@@ -62,7 +57,7 @@ def test_every_form_compiles_for_an_h100_with_exact_arithmetic(cuda, monkeypatch
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
-    monkeypatch.setattr(triton.runtime.driver, "_active", h100)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", h100)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     forms = {}
 
@@ -80,7 +75,7 @@ def test_every_form_compiles_for_an_h100_with_exact_arithmetic(cuda, monkeypatch
         update = sparseloco.Payload(sparseloco.Compressor(shapes, k).compress(tensors(shapes)), layout)
         for segment, dtype in product(layout.segments, [torch.float32, torch.bfloat16]):
             error = torch.zeros(segment.size + offset)[offset:]
-            cuda._select(error, error.to(dtype), cuda.runs.Run([segment]), k, 0.95)
+            cuda.select_run(error, error.to(dtype), cuda.runs.Run([segment]), k, 0.95)
             for scales in np.float32([[1, 1], [1, 2]]):
                 tables = aggregate.tables([update], layout, False)
                 cuda.aggregate_all(error, layout, segment.name, [update.frame], tables, scales)

@@ -210,14 +210,15 @@ BREAKS = {
 
 
 @pytest.mark.parametrize("fault", BREAKS)
-def test_a_broken_kernel_gives_one_warning_and_the_right_bits(fault, tmp_path, monkeypatch):
-    name, sound, broken, reason = BREAKS[fault]
-    (tmp_path / "broken.py").write_text(Path(getattr(cuda, name).__file__).read_text().replace(sound, broken))
+def test_a_broken_kernel_gives_one_warning_and_the_right_bits(fault, tmp_path, monkeypatch, unchecked):
+    name, correct, broken, reason = BREAKS[fault]
+    (tmp_path / "broken.py").write_text(
+        Path(getattr(cuda, name).__file__).read_text().replace(correct, broken)
+    )
     spec = importlib.util.spec_from_file_location("broken", tmp_path / "broken.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     monkeypatch.setattr(cuda, name, module)
-    monkeypatch.setattr(backends, "_on_device", {})
 
     shapes = {"w": (70, 48)}
     with pytest.warns(backends.KernelFallbackWarning, match=reason) as caught:

@@ -76,7 +76,8 @@ def _require_interfaces_exist() -> None:
 
 def _wait(fault: Callable[[], str | None], timeout_s: float) -> None:
     """Until `fault` finds none."""
-    began, warned = time.monotonic(), False
+    began = time.monotonic()
+    warned = False
     while found := fault():
         waited_s = time.monotonic() - began
         if waited_s > timeout_s:
