@@ -1,7 +1,7 @@
 """Choosing the gather set: the top G miners, whose updates make the next outer step.
 
 Miners are ranked, and their updates are then screened in that order until G have passed. An update passes
-the screen if the loss on random data falls along it; its slope is that directional derivative.
+the screen if the loss on random data falls along it; its slope is how fast, and is positive downhill.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

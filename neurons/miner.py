@@ -1,5 +1,6 @@
 """The miner: one replica of SparseLoCo (arXiv 2508.15706). `run_window` is the whole algorithm.
 
+The head is the latest model that the validators have agreed on; docs/how-it-works.md has the other words.
 A method that must wait for the chain yields the block that it waits for, as `node/waits.py` explains.
 """
 
@@ -51,7 +52,7 @@ class InnerSteps:
 
 class Miner(Node):
     def __init__(self, run: Run, resources: NodeResources, slices: int | None = 1) -> None:
-        """It trains on this many slices of data in each window. With None, on as many as its speed allows."""
+        """It trains on this many slices of H batches in a window. None is as many as it has time for."""
         factory = resources.factory
         self.trainer, master = factory.for_miner(run.manifest, resources.micro_batch, resources.device_config)
         super().__init__(run, resources, resources.store, master)
@@ -62,7 +63,7 @@ class Miner(Node):
             self.disk = StateFolder(folder, run.id, self.hotkey, factory.saver(self.trainer))
         self.outbox = Outbox(self.chain, self.store, self.disk, self.stopwatch)
         self.last_trained: int | None = None  # the last window for which this process made an update
-        self.sequence_s: float | None = None  # how long a sequence took in that window, all told
+        self.sequence_s: float | None = None  # seconds for each sequence then, with download and compression
         self._clock = HeadClock(self.chain, self.chain.block_time_s, least=self.window.open)
         self._saved_window: int | None = None  # that of an update from before a restart
         self._awaits_verdict: int | None = None  # a window
@@ -78,7 +79,7 @@ class Miner(Node):
     def loop(self) -> BlockWaits:
         yield from self.deliver_saved_update()
         while True:
-            yield from self.catch_up(self.sync)
+            yield from self.catch_up(self.reach_head)
             if self.stopped:
                 return
             self.outbox.abandon(self.run)
@@ -100,11 +101,11 @@ class Miner(Node):
         yield from self.commit(window, upload)  # Its hash goes on chain.
         yield from self.reveal(window, upload)  # Once that is final, q goes into our bucket.
         updates = yield from self.prefetch(window)  # The validators choose the top G meanwhile.
-        ballot = yield from self.tally(window)
-        self.outer_step(ballot, updates)  # θ ← θ − α·mean(q), over the step that won
+        votes = yield from self.tally(window)
+        self.outer_step(votes, updates)  # θ ← θ − α·mean(q), over the updates that won the vote
 
     def inner_steps(self, window: Window) -> WaitsFor[InnerSteps]:
-        """Train, and try again after an outage of the owner's bucket or of the chain, until midway."""
+        """Train, and after an outage of the owner's bucket or of the chain try again, until halfway."""
         final = window.open
         with suppress(ChainError):
             final = self.chain.finalized()
@@ -116,7 +117,7 @@ class Miner(Node):
         if self.finished or window.number == self._saved_window:
             raise NothingToSend
         if self.sequence_s is None and self._clock.head() > window.midway + FINALITY_BLOCKS:
-            # So little work would prove nothing, and would count against us.
+            # Too few inner steps are left to score well, and a bad score would count against us.
             logger.info("Window {} is too far gone; we start with the next", window.number)
             raise NothingToSend
         if self.disk and self.disk.still_saving(timeout_s=0):
@@ -159,7 +160,8 @@ class Miner(Node):
             )
             self.trainer.reset()
             raise NothingToSend from error
-        done, seconds = len(steps.losses), time.monotonic() - steps.began
+        done = len(steps.losses)
+        seconds = time.monotonic() - steps.began
         self.last_trained = self.window.number
         self.sequence_s = seconds / (done * self.manifest.inner.batch * self.slices)
         log_event(
@@ -189,7 +191,7 @@ class Miner(Node):
         return Upload(sign(header, self.key), payload)
 
     def commit(self, window: Window, upload: Upload) -> BlockWaits:
-        """The optimizer's state is saved while the commitment becomes final, and if need be beyond that."""
+        """Post the update's hash. Then save our state in the background, waiting until the reveal."""
         yield from self.outbox.commit(self.run, window, upload)
         if self.disk and self.last_trained == window.number:
             self.disk.begin_saving(window.number)
@@ -210,16 +212,16 @@ class Miner(Node):
         yield from self.log_last_verdict(window)
         return updates
 
-    def outer_step(self, ballot: Ballot, updates: list[Update]) -> None:
-        """Apply the step that won, if one did. If that fails, `catch_up` goes on trying."""
-        if ballot.window in self.run.manifests.rollbacks:  # The owner has overruled it.
+    def outer_step(self, votes: Ballot, updates: list[Update]) -> None:
+        """Apply the proposal that won, if one did. If that fails, `catch_up` goes on trying."""
+        if votes.window in self.run.manifests.rollbacks:  # The owner has overruled it.
             return
         self.up_to_date = False
         with suppress(Outage):
-            self.global_model.sync_to(self.tracker.after(ballot), updates)
+            self.global_model.sync_to(self.tracker.after(votes), updates)
             self.up_to_date = True
 
-    def sync(self, window: Window) -> None:
+    def reach_head(self, window: Window) -> None:
         """Hold the model that this window starts from, by a checkpoint and the outer steps that we lack."""
         self.global_model.sync_to(self.tracker.head(window))
 
@@ -237,7 +239,8 @@ class Miner(Node):
     def log_last_verdict(self, window: Window) -> BlockWaits:
         """Validators score a window during the next, so the last one's record is there by now."""
         yield window.reveal
-        last, self._awaits_verdict = self._awaits_verdict, None if self.finished else window.number
+        last = self._awaits_verdict
+        self._awaits_verdict = None if self.finished else window.number
         if last is not None:
             with log_outage("read our last verdict"):
                 verdicts.log_verdict(self.tracker, self.hotkey, last)

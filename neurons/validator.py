@@ -1,6 +1,7 @@
 """The validator: Gauntlet (arXiv 2505.21684). `run_window` is the whole algorithm.
 
 The rules are in `gauntlet/`, and the parts behind each step in `validation/`.
+The head is the latest model that the validators have agreed on; docs/how-it-works.md has the other words.
 A method that must wait for the chain yields the block that it waits for, as `node/waits.py` explains.
 """
 
@@ -54,10 +55,10 @@ class Validator(Node):
         self,
         run: Run,
         resources: NodeResources,
-        also: Policy | None = None,
+        second_policy: Policy | None = None,
         standings_from: str | None = None,
     ) -> None:
-        """It also measures what the policy `also` needs, so that the run can be replayed under that.
+        """It also measures what `second_policy` needs, so that the run can be replayed under that one too.
 
         `standings_from` is the hotkey of a validator whose standings it starts from.
         """
@@ -70,7 +71,7 @@ class Validator(Node):
             run.manifest, Dataset.of(run, store), resources.micro_batch, resources.device_config
         )
         super().__init__(run, resources, store, master, own_addresses=(DISK, store.address))
-        self.also = also
+        self.second_policy = second_policy
         bootstrap = (
             Bootstrap(standings_from, self.hotkey, self.chain, store.bucket) if standings_from else None
         )
@@ -87,12 +88,12 @@ class Validator(Node):
         self._verified_for = -1  # the last window before which the parameters were checked for damage
 
     def loop(self) -> BlockWaits:
-        for block in self._windows():
+        for block in self._every_window():  # The health monitor notes how long each wait took.
             yield from self.health.wait(block)
 
-    def _windows(self) -> BlockWaits:
+    def _every_window(self) -> BlockWaits:
         while True:
-            stall = yield from self.catch_up(self.sync)
+            stall = yield from self.catch_up(self.reach_head)
             self.progress.publish(stall)
             self.set_weights()  # Recorded work is paid even after a window that failed.
             if self.stopped:
@@ -108,16 +109,16 @@ class Validator(Node):
         submissions = yield from self.fast_checks(window)  # a verdict on every miner
         proposal = self.select(submissions)  # the top G whose updates point downhill
         choice = yield from self.vote(proposal, submissions)
-        ballot = yield from self.tally(window)
-        evidence = self.loss_scores(submissions, proposal, choice, ballot)  # L(θ) − L(θ − cαΔ)
+        votes = yield from self.tally(window)
+        evidence = self.loss_scores(submissions, proposal, choice, votes)  # L(θ) − L(θ − cαq), for a small c
         payout = self.rate(window, evidence)  # OpenSkill ratings, and each miner's share of the pay
-        self.record(submissions, evidence, payout, proposal, ballot)
+        self.record(submissions, evidence, payout, proposal, votes)
         self.set_weights()
-        self.outer_step(ballot, submissions.updates.values())  # θ ← θ − α·mean(q), over the step that won
+        self.outer_step(votes, submissions.updates.values())  # θ ← θ − α·mean(q), over the winning updates
 
     def fast_checks(self, window: Window) -> WaitsFor[Submissions]:
         """Wait until the uploads are due, and check that each is in time, well formed and in sync."""
-        self.store.write(self.run.paths.canary, CANARY)
+        self.store.write(self.run.paths.canary, CANARY)  # Reading it back tests our own link and bucket.
         self.peer_client.require_reads_work()  # If not, miners may have had no step to train from.
         last = self.records.verifier.last
         self.health.begin_window(window, last.window if last else -1, self.tracker.missed_a_tally)
@@ -144,7 +145,8 @@ class Validator(Node):
             proposal = propose(submissions, self.global_model.head, self.records.verifier.payout, gradient)
         # One late start may be due to a restart or to the chain. Two in a row are due to our own speed.
         late = submissions.began >= submissions.last_download
-        is_excused, self._began_late = late and not self._began_late, late
+        is_excused = late and not self._began_late
+        self._began_late = late
         cause = stall_cause(proposal, submissions)
         if cause and not (cause is Cause.TOO_SLOW and is_excused):
             self.progress.publish_own_fault(number, cause)
@@ -171,11 +173,12 @@ class Validator(Node):
         return choice
 
     def loss_scores(
-        self, submissions: Submissions, proposal: Proposal, choice: OuterStep, ballot: Ballot
+        self, submissions: Submissions, proposal: Proposal, choice: OuterStep, votes: Ballot
     ) -> Evidence:
         """Score a random draw of miners, for as long as that does not hold up the next fast checks."""
-        window, following = submissions.window, self.run.manifests.window(submissions.window.number + 1)
-        mirrors = [address for hotkey, address in ballot.addresses.items() if hotkey != self.hotkey]
+        window = submissions.window
+        following = self.run.manifests.window(window.number + 1)
+        mirrors = [address for hotkey, address in votes.addresses.items() if hotkey != self.hotkey]
         submissions.retry_headers(following.midway)  # The time after midway is for measuring.
         submissions.search_mirrors(submissions.unserved(), mirrors, following.midway)
         drawn = self._draw(submissions)
@@ -201,9 +204,9 @@ class Validator(Node):
 
         measurement = measure(self.manifest.policy)
         others = []
-        if self.also and self.also.lacks(measurement):
+        if self.second_policy and self.second_policy.lacks(measurement):
             with log_outage("measure for the second policy"):
-                others.append(measure(self.also))
+                others.append(measure(self.second_policy))
         # Our own failure must never cost a miner its pay. If it may have, the window goes unrecorded.
         submissions.require_certainty()
         self.health.require_healthy(window, submissions.verdicts, self._expected(submissions))
@@ -219,12 +222,12 @@ class Validator(Node):
         return settle(self.manifest.policy, standings, evidence, self.manifest.burn)
 
     def record(
-        self, submissions: Submissions, evidence: Evidence, payout: Payout, proposal: Proposal, ballot: Ballot
+        self, submissions: Submissions, evidence: Evidence, payout: Payout, proposal: Proposal, votes: Ballot
     ) -> None:
         """Publish the signed record from which anyone can work out the pay again."""
         with self.stopwatch("compute"):
             loss = self.evaluator.held_out_loss()
-        winner = ballot.winner(submissions.window.number)
+        winner = votes.winner(submissions.window.number)
         with self.stopwatch("upload"):
             self.records.append(submissions.seeds, evidence, payout, loss, proposal.step, winner)
         if self.manifest.data.is_final(proposal.step.applied):
@@ -235,22 +238,23 @@ class Validator(Node):
                 )
 
     def set_weights(self) -> None:
-        """Each window since the schedule's end is burned, whether or not we hold the final model."""
+        """Send the last epoch's mean pay. Once training has ended, further windows' pay is burned."""
         last = self.records.verifier.last
-        idle = self.window.number - (last.window + 1 if last else 0) if self.tracker.ended else 0
+        first_unrecorded = last.window + 1 if last else 0
+        idle = self.window.number - first_unrecorded if self.tracker.ended else 0
         with log_outage("set weights"):
             self.weight_setter.send(self.records, idle)
 
-    def outer_step(self, ballot: Ballot, updates: Iterable[Update]) -> None:
-        """Apply the step that won, if one did. If that fails, `catch_up` goes on trying."""
-        if ballot.window in self.run.manifests.rollbacks:  # The owner has overruled it.
+    def outer_step(self, votes: Ballot, updates: Iterable[Update]) -> None:
+        """Apply the proposal that won, if one did. If that fails, `catch_up` goes on trying."""
+        if votes.window in self.run.manifests.rollbacks:  # The owner has overruled it.
             return
         self.up_to_date = False
         with suppress(Outage):
-            self._advance(self.tracker.after(ballot), ballot.window, updates)
+            self._advance(self.tracker.after(votes), votes.window, updates)
             self.up_to_date = True
 
-    def sync(self, window: Window) -> None:
+    def reach_head(self, window: Window) -> None:
         """Hold the standings and the model that this window starts from. Sign that model, and publish it."""
         try:
             self.records.load(self.run, window.number)
@@ -284,8 +288,8 @@ class Validator(Node):
             and stall.cause is not Cause.OUTAGE
             and self.hotkey not in self.tracker.ballot.commitments.posts
         ):
-            # Our bucket may hold the checkpoint that ends the stall. We name only the window up to which we
-            # know the head, or others would take our word that no step has won since.
+            # Our bucket may hold the checkpoint that ends the stall. We name the first window that we have
+            # not tallied, since a later one would tell others that nothing won in between.
             window = self.run.manifests.window(self.tracker.tallied + 1)
         else:
             return
@@ -331,9 +335,9 @@ class Validator(Node):
         yield from post(self.chain, commitment, expires)
 
     def _require_head_is_certified(self, window: Window) -> None:
-        """Until the head has a certificate, our vote for it is the only proof that it won, and must stay."""
-        standing = self.tracker.ballot.posts.get(self.hotkey)
-        if standing and standing.digest == self.tracker.final.step and self.certifier.awaited():
+        """A new vote overwrites our last, which is the head's only proof until it has a certificate."""
+        our_vote = self.tracker.ballot.posts.get(self.hotkey)
+        if our_vote and our_vote.digest == self.tracker.final.step and self.certifier.awaited():
             self.certifier.collect()
             if awaited := self.certifier.awaited():
                 stall = Stall(window=window.number, cause=Cause.UNSIGNED, voters=awaited)
@@ -348,7 +352,8 @@ class Validator(Node):
         self._sync_values[self.global_model.head.step] = {
             h: self.global_model.sync_values(h) for h in hotkeys
         }
-        self._sync_values = dict(list(self._sync_values.items())[-1 - self.manifest.policy.max_lag :])
+        kept = 1 + self.manifest.policy.max_lag
+        self._sync_values = dict(list(self._sync_values.items())[-kept:])
 
     def _draw(self, submissions: Submissions) -> list[str]:
         new_since = self.manifest.new_since(submissions.window.number)

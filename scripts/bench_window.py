@@ -86,7 +86,7 @@ def join(subnet: Subnet) -> tuple[Miner, Validator]:
     window = subnet.run.manifests.window(0)
     subnet.run_until(window.open)
     for node in nodes:
-        node.sync(window)
+        node.reach_head(window)
         node.stopwatch.report(window.number)
     nodes[1].checkpoints.finish()
     return nodes

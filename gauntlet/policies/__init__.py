@@ -1,7 +1,8 @@
 """Policies: named, versioned pay rules with typed parameters.
 
-To add one, subclass `base.Rules` in a file of its own, and list it below. If it remembers more about a miner
-than its rating, list its state too. A released version never changes, so that old records always replay.
+To add one, subclass `base.Rules` in a file of its own, and list it in `Policy` and `VERSIONS`. If it
+remembers more about a miner than its rating, list its state in `State`.
+A released version never changes, so that old records always replay.
 """
 
 from typing import Annotated
@@ -32,4 +33,5 @@ VERSIONS: dict[str, Policy] = {
     policy.title: policy for policy in (HardenedV1(), Hardened(version=2), Hardened(), PaperV1())
 }
 LATEST: dict[str, Policy] = {policy.name: policy for policy in VERSIONS.values()}  # each name's last above
+NAMES = " or ".join(LATEST)
 DEFAULT = "hardened"

@@ -131,7 +131,7 @@ class Rules(Frozen):
 
     @property
     def tensor_drift(self) -> float:
-        """The share of what error feedback can hold, up to which a tensor passes whatever that ratio."""
+        """A tensor skips that check if it is under this share of the most that error feedback can hold."""
         return 0.0
 
     def rank_penalty(

@@ -33,7 +33,7 @@ ADDED_IN_V3 = "max_drift", "gather_share"
 MAX_MEMORY_WINDOWS = 16
 MAX_STRIKES = 3
 LEAST_MINERS = 3  # with fewer, one miner could set the reference norm against another
-BEST_SHARE_FLOOR = 0.88  # of the one best lift: the least that the reference for coverage can be
+BEST_SHARE_FLOOR = 0.88  # The reference for coverage is at least this share of the best lift.
 # That reference's range, against the level. The top bounds what a few miners with outsize lifts can take.
 LEAST_REFERENCE, MOST_REFERENCE = 0.8, 1.25
 
@@ -243,7 +243,7 @@ class Hardened(Rules):
     def _add(
         self, old: Sequence[EmaRatio], values: Sequence[float], levels: Sequence[float], slices: int
     ) -> tuple[EmaRatio, ...]:
-        """A window weighs as its claim, or small honest windows would vouch for a large false one."""
+        """Each window is weighted by its slices, or small honest ones would vouch for a large false one."""
         if len(old) != len(values):
             old = [(0.0, 0.0)] * len(values)
         return tuple(

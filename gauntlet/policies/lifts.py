@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from gauntlet.evidence import LossScore, Measurement, mean
 
-# More data leaves less trace on each sequence. A faint trace, far from its ceiling, falls as the root.
+# More data leaves less trace on each sequence. A small lift falls as 1/√slices.
 FAINT_POWER = 0.5
 MEMORY_POWER = 0.7  # as measured: an old trace falls faster
 MAX_LIFT = 1.2  # once scaled; or a large claim with a strong proof would set the level for everyone
@@ -84,7 +84,7 @@ def level(values: Sequence[float]) -> float:
 
 
 def near_best(values: Sequence[float], share: float) -> float:
-    """The value that this share of the others exceed. Given three, one does, so no one miner sets it."""
+    """The value that this share of the others exceed. Of three or more, it is never the highest."""
     ranked = sorted(values, reverse=True)
     if len(ranked) < 3:  # The second of two would be the worst.
         return max(ranked, default=0.0)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gauntlet.policies import NAMES
 from neurons.cli import options, voters_view
 from neurons.cli.options import option
 from neurons.cli.terminal import Terminal
@@ -27,7 +28,7 @@ def command(
     window: Annotated[
         int | None, option("--window N", "The first window under it.  [default: the next but one]")
     ] = None,
-    policy: Annotated[str | None, option("--policy P", "hardened or paper, with its defaults.")] = None,
+    policy: Annotated[str | None, option("--policy P", f"{NAMES}, with its defaults.")] = None,
     changes: options.PolicyChanges = None,
     burn: Annotated[float | None, option("--burn SHARE", "Of the pay, from 0 to 1.")] = None,
     inner_steps: Annotated[int | None, option("--inner-steps N", "H, a miner's steps in a window.")] = None,

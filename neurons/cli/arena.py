@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.text import Text
 
-from gauntlet.policies import LATEST, Policy
+from gauntlet.policies import DEFAULT, LATEST, Policy
 from gauntlet.schema import Frozen, Share
 from neurons.cli import demo, folders, options
 from neurons.cli.options import option
@@ -50,7 +50,7 @@ def command(
         str | None,
         option("--miners NAME=COUNT,...", "The miners; see --list.  [default: 5 honest, and 1 of each]"),
     ] = None,
-    policy: demo.PolicyName = "hardened",
+    policy: demo.PolicyName = DEFAULT,
     changes: options.PolicyChanges = None,
     files: Annotated[
         list[Path] | None,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gauntlet.policies import LATEST
+from gauntlet.policies import DEFAULT, LATEST, NAMES
 from neurons import report
 from neurons.cli import demo_view, folders, options
 from neurons.cli.options import option
@@ -29,7 +29,7 @@ Data = Annotated[
     Path | None, option("--data PATH", "A text file, or a folder of them.  [default: Python's own library]")
 ]
 Miners = Annotated[str, option("--miners NAME=COUNT,...", f"The miners, from: {', '.join(STRATEGY_NAMES)}.")]
-PolicyName = Annotated[str, option("--policy P", "The pay rule: hardened or paper.", parser=str.lower)]
+PolicyName = Annotated[str, option("--policy P", f"The pay rule: {NAMES}.", parser=str.lower)]
 
 
 def command(
@@ -41,7 +41,7 @@ def command(
     seed: Annotated[int, option("--seed S", "The same seed gives the same losses and pay.")] = 0,
     data: Data = None,
     miners: Miners = DEFAULT_MINERS,
-    policy: PolicyName = "hardened",
+    policy: PolicyName = DEFAULT,
     as_json: options.Json = False,
 ) -> None:
     """Run a whole subnet here: train a model and pay its miners."""
@@ -76,7 +76,7 @@ def command(
 
 def require_policy(policy: str) -> None:
     if policy not in LATEST:
-        raise UserError(f"--policy is {policy!r}; choose {' or '.join(LATEST)}")
+        raise UserError(f"--policy is {policy!r}; choose {NAMES}")
 
 
 def parse_miners(text: str, names: Sequence[str] = STRATEGY_NAMES) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from loguru import logger
 
+from gauntlet.policies import DEFAULT
 from neurons.cli import demo, demo_view, folders, options
 from neurons.cli.options import option
 from neurons.cli.terminal import Terminal, pasteable
@@ -32,7 +33,7 @@ def command(
     data: demo.Data = None,
     miners: demo.Miners = "honest=3",
     validators: Annotated[int, option("--validators N", "The first is the owner.", min=1, max=16)] = 1,
-    policy: demo.PolicyName = "hardened",
+    policy: demo.PolicyName = DEFAULT,
     block_time: Annotated[
         float | None,
         option("--block-time SECONDS", "[default: by the count of nodes and cores]", min=0.25, max=12),

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from gauntlet.payout import Payout
+from gauntlet.policies import NAMES
 from neurons.cli import options, replay_json, replay_view
 from neurons.cli.options import option
 from neurons.cli.terminal import Terminal, stderr
@@ -34,7 +35,7 @@ def command(
         str, typer.Argument(metavar="DIR|ADDRESS", help="A demo's --out, or a validator's folder or bucket.")
     ],
     policy: Annotated[
-        str | None, option("--policy P", "Show the pay under hardened, paper or NAME@VERSION.")
+        str | None, option("--policy P", f"Show the pay under {NAMES}, or NAME@VERSION.")
     ] = None,
     changes: Annotated[
         list[str] | None,

@@ -26,7 +26,7 @@ class HeadTracker:
     old model. A miner can go on from the last step that it knows to be final.
     """
 
-    ballot: Ballot  # as the last window that was asked for opened
+    ballot: Ballot  # read at the opening of the window that `head` was last called for
 
     def __init__(self, chain: Chain, history: HistoryReader, must_be_sure: bool) -> None:
         self.chain = chain

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 
 from neurons.chain import Chain
 from neurons.protocol.amendments import ManifestHistory
@@ -64,7 +63,7 @@ class Ballot:
         return dict(votes)
 
     def winner(self, window: int) -> str | None:
-        """The step with over half of all the voters' weight. None is sure only at that window's close."""
+        """The step with over half of all the voters' weight. None is reliable only as that window closes."""
         voters = self.manifests.voters(window)
         return next((step for step, by in self.votes(window).items() if is_majority(by, voters)), None)
 
@@ -94,7 +93,10 @@ class Ballot:
         voter does changes that, so the first place cannot stay with a minority.
         """
         voters = self.voters
-        held = [0, *accumulate(voters.values())]
-        front = deque(h for h, before in zip(voters, held, strict=False) if 2 * before <= held[-1])
-        front.rotate(-turn)
-        return list(dict.fromkeys([*front, *voters]))
+        heaviest_majority = deque[str]()
+        for hotkey in voters:
+            if is_majority(heaviest_majority, voters):
+                break
+            heaviest_majority.append(hotkey)
+        heaviest_majority.rotate(-turn)
+        return list(dict.fromkeys([*heaviest_majority, *voters]))

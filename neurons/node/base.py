@@ -43,14 +43,15 @@ class Node(ABC):
         self.chain = resources.chain
         self.store = store
         self.stopwatch = Stopwatch()
+        is_validator = bool(own_addresses)
         self.peer_client = PeerClient(run, store, master.layout, self.chain.block_time_s)
         self.history = HistoryReader(run, store, self.peer_client.short_timeout_s, own_addresses)
-        self.tracker = HeadTracker(self.chain, self.history, must_be_sure=bool(own_addresses))
+        self.tracker = HeadTracker(self.chain, self.history, must_be_sure=is_validator)
         self.global_model = GlobalModel(
             master,
             self.history,
             self.chain.block_time_s,
-            mirrors=bool(own_addresses),
+            mirrors=is_validator,
             background=resources.background,
             stopwatch=self.stopwatch,
         )
@@ -97,15 +98,15 @@ class Node(ABC):
     def stopped(self) -> bool:
         return self.stop is not None and self.window.number >= self.stop
 
-    def catch_up(self, sync: Callable[[Window], object]) -> WaitsFor[Stall | None]:
-        """Enter the window that is open, and `sync` the model to the head. Sets `up_to_date`.
+    def catch_up(self, reach_head: Callable[[Window], object]) -> WaitsFor[Stall | None]:
+        """Enter the window that is open, and bring the model to the head. Sets `up_to_date`.
 
         After a window that went well, the model is there already. Otherwise this is tried at every block
         until the commitments are due, so that a short outage costs no window. Returns the stall, if any.
         """
         yield self.window.open
         try:
-            yield from self._sync_by_deadline(sync)
+            yield from self._reach_head_by_deadline(reach_head)
             head = self.global_model.head
             self._log_window(head.applied, head.model)
             stall = stalls.diagnose(self.history, self.tracker.ballot, self.tracker.final)
@@ -132,13 +133,13 @@ class Node(ABC):
         self.stopwatch.report(self.window.number)
         self.window = self.run.manifests.window(self.window.number + 1)
 
-    def _sync_by_deadline(self, sync: Callable[[Window], object]) -> BlockWaits:
+    def _reach_head_by_deadline(self, reach_head: Callable[[Window], object]) -> BlockWaits:
         block = self.chain.finalized()
         while True:
             try:
                 self._enter(block)
                 if block >= self.window.open:
-                    sync(self.window)
+                    reach_head(self.window)
                     self.up_to_date = True
                     return
                 block = self.window.open  # An amendment that we had not seen has moved it.

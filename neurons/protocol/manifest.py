@@ -28,6 +28,7 @@ Rate = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
 Kept = Annotated[int, Field(ge=1, le=4096)]  # values of each tile
 OptimizerName = Literal["adamw", "muon"]  # the entries of `training/optimizers.py`
+OPTIMIZER_TITLES: dict[OptimizerName, str] = {"adamw": "AdamW", "muon": "Muon"}
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Voters = Annotated[dict[Hotkey, Whole], Field(min_length=1, max_length=MAX_VOTERS)]  # with their weights
 

@@ -1,8 +1,6 @@
 """How a run trains, in short. `run create`, `doctor` and `status` all say it alike."""
 
-from neurons.protocol.manifest import DataSpec, InnerSpec
-
-OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
+from neurons.protocol.manifest import OPTIMIZER_TITLES, DataSpec, InnerSpec
 
 
 def options(inner: InnerSpec, steps: int, data: DataSpec) -> dict[str, object]:
@@ -20,4 +18,4 @@ def training(inner: InnerSpec, steps: int, data: DataSpec) -> str:
     else:
         rate = "cosine decay" if inner.schedule == "cosine" else "a stable rate to the end"
     final = f"; final data from step {data.final.from_step:,}" if data.final else ""
-    return f"{OPTIMIZERS[inner.optimizer]} at {inner.lr:g}, with {rate}{final}"
+    return f"{OPTIMIZER_TITLES[inner.optimizer]} at {inner.lr:g}, with {rate}{final}"

@@ -31,7 +31,7 @@ class Window:
 
     @property
     def midway(self) -> int:
-        """Of training. A miner that gets the model by this block still has time to commit something."""
+        """The training phase's midpoint. A miner that has the model by then can still commit something."""
         return (self.open + self.commit) // 2
 
     def phase(self, block: int) -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """The inner optimizers that a manifest may name.
 
-To add one, write an `InnerOptimizer` and enter it in `OPTIMIZERS`. Then add its name to `OptimizerName`, and
-any settings to `InnerSpec`, in `protocol/manifest.py`, and its title to `protocol/summary.py`. Training,
+To add one, write an `InnerOptimizer` and enter it in `OPTIMIZERS`. Then, in `protocol/manifest.py`, add it to
+`OptimizerName` and `OPTIMIZER_TITLES`, and any settings to `InnerSpec`. Training,
 the saved state and the estimates of memory and speed all follow from the entry.
 """
 

@@ -33,8 +33,8 @@ class HealthMonitor:
         self._waits = deque[Wait](maxlen=REMEMBERED_WAITS)
         self._failure: tuple[int, str] | None = None  # the last window in which we saw one, and what it was
         self._began_in: int | None = None  # the last window that we took part in
-        self._unbroken = False  # whether we came to it straight from the one before
-        self._blind_in: int | None = None  # the last window that we cannot speak for
+        self._saw_last_window = False  # whether we came to it straight from the one before
+        self._unobserved_in: int | None = None  # the last window that we cannot speak for
         self._excused_in: int | None = None  # the last window that went unrecorded for that reason
 
     def wait(self, block: int) -> Iterator[int]:
@@ -60,14 +60,14 @@ class HealthMonitor:
 
     def begin_window(self, window: Window, last_recorded: int, missed_a_tally: bool) -> None:
         has_waited = any(wait.final_before < wait.final_after for wait in self._waits)
-        self._unbroken = has_waited and self._began_in == window.number - 1
+        self._saw_last_window = has_waited and self._began_in == window.number - 1
         self._began_in = window.number
-        late = not self._unbroken and self.chain.head() > window.midway
+        late = not self._saw_last_window and self.chain.head() > window.midway
         # If we were away for longer than a restart takes, our bucket may have been away too.
         if late and last_recorded < window.number - 2:
             self.note_failure(window, "we were away")
         if late or missed_a_tally:
-            self._blind_in = window.number
+            self._unobserved_in = window.number
 
     def watch(self, window: Window, peer_client: PeerClient) -> Iterator[int]:
         """Wait for the reveal block, and check meanwhile what miners depend on: our bucket, and finality."""
@@ -92,7 +92,7 @@ class HealthMonitor:
         absent = sum(verdicts[hotkey].code in ABSENCES for hotkey in expected)
         if absent and self._failure and self._failure[0] == window.number:
             raise Outage(f"{self._failure[1]}, which may be why a miner failed, so we give no verdicts")
-        if absent and self._blind_in == window.number and 2 * absent >= len(expected):
+        if absent and self._unobserved_in == window.number and 2 * absent >= len(expected):
             self._excused_in = window.number
             raise Outage("half the miners failed, and we cannot tell why, so we give no verdicts")
 
@@ -102,9 +102,9 @@ class HealthMonitor:
             return
         if any(wait.final_before < block <= wait.final_after for wait in self._waits):
             self.note_failure(window, f"block {block} was final too late for miners {purpose}")
-        elif not self._unbroken:
+        elif not self._saw_last_window:
             self.note_failure(window, f"we were away, and cannot tell if finality left miners time {purpose}")
         elif self._excused_in != window.number - 1:
-            # We were still scoring the last window. A slow validator always is, so miners who fail on
-            # purpose must not be able to stop its records: it takes half of them, and never twice running.
-            self._blind_in = window.number
+            # We were still scoring the last window, as a slow validator always is. Miners must not be able
+            # to stop its records, so it skips one only if half of them fail, and never two in a row.
+            self._unobserved_in = window.number

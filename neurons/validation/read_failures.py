@@ -28,10 +28,10 @@ class ReadFailures:
         self.link_failed |= canary_losses > 0
 
     @property
-    def proved(self) -> bool:
+    def is_certain(self) -> bool:
         return self.p_value <= SURE
 
     @property
-    def likely(self) -> bool:
+    def is_likely(self) -> bool:
         """This is enough once time has run out, or a miner whose bucket hangs could void every window."""
         return self.p_value <= LIKELY

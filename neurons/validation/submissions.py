@@ -105,17 +105,19 @@ class Submissions:
         if until is None:
             self._ask(wanted, min(self.chain.head() + RETRY_BLOCKS, self.last_download), 1)
         else:
-            wanted += [hotkey for hotkey in self._unproved() if hotkey in self.headers]
+            wanted += [hotkey for hotkey in self._of_uncertain_blame() if hotkey in self.headers]
             self._ask(wanted, until, read_failures.LEAST_TRIES)
         self.search_mirrors([*hotkeys, *wanted], mirrors, until)
         return {hotkey: self.updates[hotkey].payload for hotkey in hotkeys if hotkey in self.updates}
 
     def retry_headers(self, until: int) -> None:
         """Try again the headers that `check_headers` had no time to be sure about."""
-        self._ask([h for h in self._unproved() if h not in self.headers], until, read_failures.LEAST_TRIES)
+        self._ask(
+            [h for h in self._of_uncertain_blame() if h not in self.headers], until, read_failures.LEAST_TRIES
+        )
 
     def require_certainty(self) -> None:
-        if doubtful := [hotkey for hotkey in self.unserved() if not self._failures[hotkey].likely]:
+        if doubtful := [hotkey for hotkey in self.unserved() if not self._failures[hotkey].is_likely]:
             raise Outage(f"our link is too unreliable to blame {doubtful[0]}, so we give no verdicts")
 
     def search_mirrors(
@@ -134,7 +136,7 @@ class Submissions:
         lost = [hotkey for hotkey in dict.fromkeys(hotkeys) if self.verdicts[hotkey].code is Code.UNSERVED]
         jobs = [(hotkey, address) for address in addresses for hotkey in lost]
         holders: dict[str, list[str]] = {hotkey: [] for hotkey in lost}
-        # Any stake can name a bucket that hangs. The largest come first, and the rest while there is time.
+        # Any validator's mirror may hang, so the largest stakes come first, and the rest if there is time.
         for first in range(0, len(jobs), IN_PARALLEL):
             if first and until is not None and self.chain.head() >= until:
                 break
@@ -177,8 +179,8 @@ class Submissions:
             for hotkey, neuron in self.neurons.items()
         )
 
-    def _unproved(self) -> list[str]:
-        return [hotkey for hotkey in self.unserved() if not self._failures[hotkey].proved]
+    def _of_uncertain_blame(self) -> list[str]:
+        return [hotkey for hotkey in self.unserved() if not self._failures[hotkey].is_certain]
 
     def _ask(self, hotkeys: list[str], until: int, least_tries: int) -> None:
         """Read what each one owes next. A failure is tried again until it is surely theirs, or `until`."""
@@ -195,7 +197,7 @@ class Submissions:
             for hotkey in failed:
                 failures = self._failures[hotkey]
                 failures.failed(losses)
-                if not (failures.proved or (late and failures.tries >= least_tries)):
+                if not (failures.is_certain or (late and failures.tries >= least_tries)):
                     hotkeys.append(hotkey)
 
     def _mirror(self, hotkey: str, address: str) -> Place:

@@ -42,7 +42,7 @@ def v2(tmp_path_factory):
 def amended(tmp_path_factory):
     """Hardened v1 with a second measurement for the paper's rule, and from window 2 that rule with a burn."""
     net = Net(tmp_path_factory.mktemp("amended") / "buckets", validator=False, policy=V1)
-    net.add("v", Validator, stake=100, also=PAPER)
+    net.add("v", Validator, stake=100, second_policy=PAPER)
     return net.amend(policy="paper", parameters={"sample": 8}, terms={"burn": 0.25}, window=2).finish(LAST)
 
 

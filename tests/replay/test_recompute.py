@@ -233,7 +233,7 @@ def test_another_measurement_pays_what_a_validator_that_took_it_would(tmp_path, 
     other = changed(V2, step=0.4, sample=12)
     nets = [Net(tmp_path / str(i), validator=False, miners="ab", policy=V2) for i in range(2)]
     for net, also in zip(nets, (None, other), strict=True):
-        net.add("v", Validator, stake=100, also=also)
+        net.add("v", Validator, stake=100, second_policy=also)
         net.finish(2)
     options = "--set", "step=0.4", "--set", "sample=12", "--set", "doubt=0", "--set", "worthless=0"
     assert "--recompute" in replay(nets[0].buckets, *options, code=2)

@@ -64,9 +64,9 @@ class Stale(Player, name="stale"):
 
     joined: Window | None = None
 
-    def sync(self, window: Window) -> None:
+    def reach_head(self, window: Window) -> None:
         if self.joined is None:
-            super().sync(window)
+            super().reach_head(window)
             self.joined = window
 
     def train(self, window: Window) -> bytes | None:

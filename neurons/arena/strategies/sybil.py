@@ -16,7 +16,7 @@ class Ring(Player, name="ring"):
 
     def rows(self, window: Window) -> list[torch.Tensor]:
         for mate in self.team:  # their turns come later, and the step decides which data is theirs
-            mate.sync(window)
+            mate.reach_head(window)
         return [torch.cat(step) for step in zip(*(mate.batches(window) for mate in self.team), strict=True)]
 
     def mine(self, value: torch.Tensor) -> torch.Tensor:
