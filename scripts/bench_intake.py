@@ -73,7 +73,7 @@ class UploadedWindow:
         values = range(manifest.agreement.sync_values)
         self.sync = {key.ss58_address: tuple(float(n + v) for v in values) for n, key in enumerate(self.keys)}
         self.buckets = [minio.bucket("open"), minio.bucket("keyed", public=False)]
-        body = random.randbytes(body_bytes)
+        body = random.randbytes(min(body_bytes, sparseloco.max_payload_bytes(self.layout, manifest.outer.k)))
         with ExitStack() as stack:
             own, *stores = (stack.enter_context(_store(each)) for each in (self.home, *self.buckets))
             own.write(self.run.paths.canary, CANARY)
