@@ -13,13 +13,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .target import ROOT
-from .worker import HANG_S, TARGETS, Tally
+from .worker import HANG_S, TARGETS, Counts
 
 PAYLOAD_CASES, OTHER_CASES = 1_000_000, 2000
 
 
-def campaign(cases: Mapping[str, int], seed: int = 0, first: int = 0) -> Iterator[Tally]:
-    """Each parser's tally. A case that ends the worker is a fault, and the next parser gets a new one."""
+def campaign(cases: Mapping[str, int], seed: int = 0, first: int = 0) -> Iterator[Counts]:
+    """Each parser's counts. A case that ends the worker is a fault, and the next parser gets a new one."""
     waiting = dict(cases)
     while waiting:
         with tempfile.TemporaryDirectory() as folder:
@@ -31,15 +31,15 @@ def campaign(cases: Mapping[str, int], seed: int = 0, first: int = 0) -> Iterato
                 [*command, *jobs], cwd=ROOT, env=environment, stdout=subprocess.PIPE
             ) as child:
                 for line in child.stdout or ():
-                    tally = Tally(**json.loads(line))
-                    del waiting[tally.parser]
-                    yield tally
+                    counts = Counts(**json.loads(line))
+                    del waiting[counts.parser]
+                    yield counts
             if waiting:
                 del waiting[name := next(iter(waiting))]
                 number = progress.read_text().strip().partition(" ")[2]
                 hung = child.returncode == -signal.SIGALRM
                 fault = f"no answer in {HANG_S} s" if hung else f"the worker ended with {child.returncode}"
-                yield Tally(name, faults={fault: int(number or first)})
+                yield Counts(name, faults={fault: int(number or first)})
 
 
 def _environment() -> dict[str, str]:
@@ -49,20 +49,20 @@ def _environment() -> dict[str, str]:
     return {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(cache), "OMP_NUM_THREADS": "1"}
 
 
-def describe(tally: Tally, seed: int) -> Iterator[str]:
+def describe(counts: Counts, seed: int) -> Iterator[str]:
     yield (
-        f"{tally.parser}: {sum(tally.accepted.values()):,} accepted, {sum(tally.refused.values()):,} refused "
-        f"for {len(tally.refused)} reasons, {len(tally.faults)} faults; "
-        f"slowest {tally.slowest_s * 1000:.0f} ms; "
-        f"at most {tally.most_bytes / 2**20:.2f} MiB and {tally.most_of_allowance:.0%} of the allowance; "
-        f"the process grew by {tally.resident_growth_bytes / 2**20:.0f} MiB"
+        f"{counts.parser}: {sum(counts.accepted.values()):,} accepted, {sum(counts.refused.values()):,} refused "
+        f"for {len(counts.refused)} reasons, {len(counts.faults)} faults; "
+        f"slowest {counts.slowest_s * 1000:.0f} ms; "
+        f"at most {counts.most_bytes / 2**20:.2f} MiB and {counts.most_of_allowance:.0%} of the allowance; "
+        f"the process grew by {counts.resident_growth_bytes / 2**20:.0f} MiB"
     )
-    for title, counts in ("accepted", tally.accepted), ("refused", tally.refused):
-        for reason, count in Counter(counts).most_common():
+    for title, reasons in ("accepted", counts.accepted), ("refused", counts.refused):
+        for reason, count in Counter(reasons).most_common():
             yield f"  {count:9,} {title}: {reason}"
-    for fault, number in tally.faults.items():
+    for fault, number in counts.faults.items():
         yield f"  FAULT {fault}"
-        yield f'    make fuzz ARGS="{tally.parser} --seed {seed} --first {number} --cases 1"'
+        yield f'    make fuzz ARGS="{counts.parser} --seed {seed} --first {number} --cases 1"'
 
 
 def main() -> int:
@@ -80,11 +80,11 @@ def main() -> int:
         parser.error("--cases must be at least 1")
     usual = dict.fromkeys(TARGETS, OTHER_CASES) | {"payload": PAYLOAD_CASES}
     failed = False
-    for tally in campaign(
+    for counts in campaign(
         {n: args.cases or usual[n] for n in args.parsers or TARGETS}, args.seed, args.first
     ):
-        print(*describe(tally, args.seed), sep="\n", flush=True)
-        failed |= bool(tally.faults)
+        print(*describe(counts, args.seed), sep="\n", flush=True)
+        failed |= bool(counts.faults)
     return int(failed)
 
 

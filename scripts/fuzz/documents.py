@@ -38,13 +38,18 @@ from .target import GOLDEN, Use, require
 
 D = TypeVar("D", bound=Signable)
 
-V1, AMENDED = GOLDEN / "v1", GOLDEN / "v1" / "amended"
+V1 = GOLDEN / "v1"
+AMENDED = V1 / "amended"
 RUNS = [V1 / "hardened", V1 / "paper", AMENDED, GOLDEN / "v2" / "hardened"]
 OPTIONS = GOLDEN / "v2" / "options"  # a manifest with Muon, wsd and final data, and no records
 VOTERS = GOLDEN / "v4" / "voters"  # a run with voters and a rollback, and no records
 # The golden files' signers.
-KEYS = {key.ss58_address: key for key in (throwaway_key(0, name) for name in (OWNER, "v", "validator", "a"))}
-BYTES_A_BYTE, FIXED_BYTES = 200, 2**21
+HOTKEYS = {
+    key.ss58_address: key for key in (throwaway_key(0, name) for name in (OWNER, "v", "validator", "a"))
+}
+# The memory that parsing may take: so much for each byte of input, and a fixed amount.
+BYTES_A_BYTE = 200
+FIXED_BYTES = 2**21
 
 
 def body_of(path: Path) -> dict[str, Any]:
@@ -58,7 +63,7 @@ def signed(rng: Random, body: Any, signer: str) -> tuple[bytes, str]:
     digest = sha256(text)
     with suppress(ValueError, RecursionError):
         digest = sha256(canonical(json.loads(text)))
-    signature = KEYS[signer].sign(b"gauntlet:" + digest.encode()).hex()
+    signature = HOTKEYS[signer].sign(b"gauntlet:" + digest.encode()).hex()
     data = b'{"body":%b,"signature":"%b"}' % (text, signature.encode())
     match rng.randrange(50):
         case 0:
@@ -81,13 +86,15 @@ class Parser:
         return FIXED_BYTES + BYTES_A_BYTE * len(case[0])
 
 
-class Signables(Parser, Generic[D]):
-    """`use` also gets the place, in `bodies`, of the one that was changed."""
+class SignedDocuments(Parser, Generic[D]):
+    """Signed documents of one kind. `use` also gets the index of the body that was changed."""
 
     def __init__(
         self, kind: type[D], bodies: Sequence[dict[str, Any]], use: Callable[[Signed[D], int], str | None]
     ) -> None:
-        self.kind, self.bodies, self.use = kind, bodies, use
+        self.kind = kind
+        self.bodies = bodies
+        self.use = use
         self.signers = [kind.from_body(body).signer for body in bodies]
 
     def mutate(self, rng: Random) -> tuple[bytes, int]:
@@ -136,8 +143,8 @@ class CommitmentSlots(Parser):
         return havoc(rng, data[:front]) + data[front:], None
 
     def parse(self, case: tuple[bytes, None]) -> Use:
-        board = Commitments.read({"hotkey": Slot(data=case[0], block=1)}, "0123456789abcdef")
-        require(len(board.posts) + len(board.faults) == 1, "the slot is neither a post nor a fault")
+        slots = Commitments.read({"hotkey": Slot(data=case[0], block=1)}, "0123456789abcdef")
+        require(len(slots.posts) + len(slots.faults) == 1, "the slot is neither a post nor a fault")
         post = Commitment.decode(case[0])
 
         def use() -> None:
@@ -174,7 +181,7 @@ class Uploads(Parser):
     def __init__(self) -> None:
         digest = Commitment.decode((V1 / "commitment.bin").read_bytes()).digest
         upload = Upload.decode((V1 / "upload.bin").read_bytes(), digest)
-        self.signer, self.payload = next(iter(KEYS)), upload.payload
+        self.signer, self.payload = next(iter(HOTKEYS)), upload.payload
         self.header = header = upload.header.doc.model_copy(update={"hotkey": self.signer})
         self.expected = fast_checks.Expected(
             run=header.run,
@@ -217,17 +224,19 @@ def next_payout(verifier: RecordVerifier, evidence: Evidence, revision: int = 0)
     return require_sound(settle(manifest.policy, verifier.payout.standings, evidence, manifest.burn))
 
 
-def manifests() -> Signables[Manifest]:
+def manifests() -> SignedDocuments[Manifest]:
     def use(manifest: Signed[Manifest], number: int) -> None:
-        _use_terms(ManifestHistory(manifest))
+        _use_history(ManifestHistory(manifest))
         verifier = RecordVerifier(manifest, "validator")
         for _, record in history_of(RUNS[number])[:3] if number < len(RUNS) else ():
             verifier.payout = next_payout(verifier, record.evidence)
 
-    return Signables(Manifest, [body_of(run / "manifest.json") for run in [*RUNS, OPTIONS, VOTERS]], use)
+    return SignedDocuments(
+        Manifest, [body_of(run / "manifest.json") for run in [*RUNS, OPTIONS, VOTERS]], use
+    )
 
 
-def amendments() -> Signables[Amendments]:
+def amendments() -> SignedDocuments[Amendments]:
     manifests = [manifest_of(run) for run in (AMENDED, AMENDED, VOTERS)]
     body = body_of(AMENDED / "amendments.json")
     (change,) = body["changes"]
@@ -236,17 +245,17 @@ def amendments() -> Signables[Amendments]:
 
     def use(changes: Signed[Amendments], number: int) -> str | None:
         try:
-            terms = ManifestHistory(manifests[number], changes)
+            history = ManifestHistory(manifests[number], changes)
         except FormatError as error:
-            return f"refused by Terms: {error}"
-        _use_terms(terms)
+            return f"refused by the history: {error}"
+        _use_history(history)
         return None
 
     bodies = [body, body | {"changes": several}, body_of(VOTERS / "amendments.json")]
-    return Signables(Amendments, bodies, use)
+    return SignedDocuments(Amendments, bodies, use)
 
 
-def records() -> Signables[Record]:
+def records() -> SignedDocuments[Record]:
     paths = [path for run in [*RUNS, RUNS[-1]] for path in records_of(run)]
     history = [moment for run in [*RUNS, RUNS[-1]] for moment in history_of(run)]
 
@@ -256,7 +265,7 @@ def records() -> Signables[Record]:
         try:
             verifier.enter(original.window, record.data)
         except Mismatch as error:
-            outcome = f"refused by Ledger: {error}"
+            outcome = f"refused by the verifier: {error}"
             if "weights" not in outcome:
                 return outcome
         else:
@@ -267,54 +276,54 @@ def records() -> Signables[Record]:
         next_payout(verifier, original.evidence, original.proposed.revision)
         return outcome
 
-    return Signables(Record, list(map(body_of, paths)), use)
+    return SignedDocuments(Record, list(map(body_of, paths)), use)
 
 
-def tips() -> Signables[Tip]:
+def tips() -> SignedDocuments[Tip]:
     def use(tip: Signed[Tip], number: int) -> str | None:
         try:
             history_of(RUNS[number])[-1][0].require_reaches(tip.doc)
         except Mismatch as error:
-            return f"refused by Ledger: {error}"
+            return f"refused by the verifier: {error}"
         return None
 
-    return Signables(Tip, [body_of(run / "tip.json") for run in RUNS], use)
+    return SignedDocuments(Tip, [body_of(run / "tip.json") for run in RUNS], use)
 
 
-def pointers() -> Signables[Pointer]:
-    return Signables(Pointer, [body_of(AMENDED / "pointer.json")], lambda *_: None)
+def pointers() -> SignedDocuments[Pointer]:
+    return SignedDocuments(Pointer, [body_of(AMENDED / "pointer.json")], lambda *_: None)
 
 
-def catalogs() -> Signables[Catalog]:
-    return Signables(Catalog, [body_of(AMENDED / "catalog.json")], lambda *_: None)
+def catalogs() -> SignedDocuments[Catalog]:
+    return SignedDocuments(Catalog, [body_of(AMENDED / "catalog.json")], lambda *_: None)
 
 
-def progresses() -> Signables[Progress]:
+def progresses() -> SignedDocuments[Progress]:
     def use(progress: Signed[Progress], _: int) -> None:
         if stall := progress.doc.stall:
             require(stall.describe().isprintable(), "its stall cannot be shown as text")
 
-    return Signables(Progress, [body_of(VOTERS / "progress.json")], use)
+    return SignedDocuments(Progress, [body_of(VOTERS / "progress.json")], use)
 
 
-def _use_terms(terms: ManifestHistory) -> None:
-    for change in terms.effective[:3]:
-        terms.describe(change)
+def _use_history(history: ManifestHistory) -> None:
+    for change in history.effective[:3]:
+        history.describe(change)
     for number in 0, 7, 2**32 - 1:
-        window, revision = terms.window(number), terms.revision(number)
-        require(terms.at(window.open) == window, "windows overlap")
-        require(window.close == terms.window(number + 1).open, "windows leave a gap")
-        limits = terms.scale_limits(revision, number, 1000)
+        window, revision = history.window(number), history.revision(number)
+        require(history.at(window.open) == window, "windows overlap")
+        require(window.close == history.window(number + 1).open, "windows leave a gap")
+        limits = history.scale_limits(revision, number, 1000)
         require(0 <= limits.least_norm <= limits.most_norm * (1 + 1e-9), "no norm is allowed")
-    manifest = terms.revisions[-1]
+    manifest = history.revisions[-1]
     require(math.isfinite(learning_rate(manifest, 3, 0)), "the learning rate is not finite")
     require(manifest.outer.lr <= 2**40, "`sparseloco.apply` would refuse the outer rate")
     for applied in 0, manifest.outer.steps:
         assignment = Assignment(manifest, "seed", applied)
         assignment.sequences(1, 1)
-        assignment.assigned_sample(4095, manifest.data.max_slices, "seal")
-        control = assignment.random_sample("seal")
-        require(len(control) == manifest.policy.sample, "the control sample is short")
+        assignment.assigned_sample(4095, manifest.data.max_slices, "hash")
+        sample = assignment.random_sample("hash")
+        require(len(sample) == manifest.policy.sample, "the random sample is short")
 
 
 def require_sound(payout: Payout) -> Payout:
@@ -333,7 +342,7 @@ def records_of(run: Path) -> list[Path]:
 
 @cache
 def history_of(run: Path) -> list[tuple[RecordVerifier, Record]]:
-    """Each record, with the ledger as it stood before it."""
+    """Each record, with the verifier as it stood before it."""
     verifier, history = RecordVerifier(manifest_of(run), body_of(run / "tip.json")["validator"]), []
     if (path := run / "amendments.json").exists():
         verifier.manifests = ManifestHistory(manifest_of(run), read_signed(Amendments, path.read_bytes()))

@@ -8,13 +8,13 @@ from neurons.protocol.records import Record
 from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.records.verifier import Mismatch, RecordVerifier
 
-from .documents import RUNS, Signables, history_of, next_payout, records_of
+from .documents import RUNS, SignedDocuments, history_of, next_payout, records_of
 
-# A ledger, the last record in it, and the next.
+# A verifier, the last record in it, and the next.
 Moment = tuple[RecordVerifier, Signed[Record], Record]
 
 
-def snapshots() -> Signables[Snapshot]:
+def snapshots() -> SignedDocuments[Snapshot]:
     moments = _moments()
 
     def use(snapshot: Signed[Snapshot], number: int) -> str | None:
@@ -24,7 +24,7 @@ def snapshots() -> Signables[Snapshot]:
         try:
             (verifier := copy.copy(verifier)).resume(last, snapshot.doc)
         except Mismatch as error:
-            return f"refused by Ledger: {error}"
+            return f"refused by the verifier: {error}"
         next_payout(verifier, following.evidence, following.proposed.revision)
         return None
 
@@ -35,10 +35,10 @@ def snapshots() -> Signables[Snapshot]:
         for verifier, _, following in moments
         if verifier.link
     ]
-    return Signables(Snapshot, [snapshot.body() for snapshot in made], use)
+    return SignedDocuments(Snapshot, [snapshot.body() for snapshot in made], use)
 
 
-def origins() -> Signables[Origin]:
+def origins() -> SignedDocuments[Origin]:
     moments = _moments()
 
     def use(origin: Signed[Origin], number: int) -> None:
@@ -51,7 +51,7 @@ def origins() -> Signables[Origin]:
         Origin(**_table(verifier), source=verifier.validator, last=verifier.link)
         for verifier, _, _ in moments
     ]
-    return Signables(Origin, [origin.body() for origin in made], use)
+    return SignedDocuments(Origin, [origin.body() for origin in made], use)
 
 
 def _moments() -> list[Moment]:

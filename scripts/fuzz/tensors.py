@@ -30,7 +30,7 @@ from neurons.training.trainer import Trainer
 from .mutations import EDGES, changed, havoc, near, spelled
 from .target import GOLDEN, Use, require
 
-KEYS = RunPaths("0123456789abcdef")
+PATHS = RunPaths("0123456789abcdef")
 LENGTH = struct.Struct("<Q")
 BITS = {"BOOL": 8, "U8": 8, "F8_E4M3": 8, "F8_E8M0": 8, "F4": 4, "F6_E2M3": 6, "BF16": 16, "F16": 16}
 BITS |= {"U16": 16, "I32": 32, "U32": 32, "F32": 32, "F64": 64, "I64": 64, "C64": 64}
@@ -38,7 +38,7 @@ BYTES_A_BYTE, FIXED_BYTES = 200, 2**19
 
 
 @dataclass
-class Served(ReadOnly):
+class MemoryBucket(ReadOnly):
     """A bucket in memory."""
 
     objects: dict[str, bytes] = field(default_factory=dict)
@@ -97,36 +97,36 @@ class Checkpoints:
 
     def __init__(self, parts: bool) -> None:
         """It changes a part, or else the index."""
-        self.parts, self.sound = parts, Served()
+        self.parts, self.valid = parts, MemoryBucket()
         self.like = {"a": torch.arange(48.0).view(6, 8), "b": torch.ones(4), "c": torch.tensor(2.0)}
         self.model = sparseloco.model_hash(self.like)
-        checkpoint_files.save(self.sound, KEYS, MasterParams(self.like), part_bytes=100)
+        checkpoint_files.save(self.valid, PATHS, MasterParams(self.like), part_bytes=100)
 
-    def mutate(self, rng: Random) -> Served:
-        served, key = Served(dict(self.sound.objects)), KEYS.checkpoint_index(self.model)
-        index = json.loads(served.objects[key])
+    def mutate(self, rng: Random) -> MemoryBucket:
+        bucket, key = MemoryBucket(dict(self.valid.objects)), PATHS.checkpoint_index(self.model)
+        index = json.loads(bucket.objects[key])
         if self.parts:
             number = rng.randrange(len(index["parts"]))
-            part = safetensors_file(rng, served.objects[KEYS.checkpoint_part(self.model, number)])
-            served.write(KEYS.checkpoint_part(self.model, number), part)
+            part = safetensors_file(rng, bucket.objects[PATHS.checkpoint_part(self.model, number)])
+            bucket.write(PATHS.checkpoint_part(self.model, number), part)
             index["parts"][number] = {"size": len(part), "digest": sha256(part)}
-        served.write(key, json.dumps(index).encode() if self.parts else spelled(rng, changed(rng, index)))
-        return served
+        bucket.write(key, json.dumps(index).encode() if self.parts else spelled(rng, changed(rng, index)))
+        return bucket
 
-    def parse(self, served: Served) -> Use:
+    def parse(self, bucket: MemoryBucket) -> Use:
         params = checkpoint_files.read(
-            checkpoint_files.Source(served, served.address), KEYS, self.model, self.like
+            checkpoint_files.Source(bucket, bucket.address), PATHS, self.model, self.like
         )
         return lambda: require(all(torch.equal(params[n], t) for n, t in self.like.items()), "another model")
 
-    def allowance(self, served: Served) -> int:
-        return served.allowance()
+    def allowance(self, bucket: MemoryBucket) -> int:
+        return bucket.allowance()
 
 
 class Shards:
     refusal: type[Exception] = NotFound
 
-    def mutate(self, rng: Random) -> tuple[Served, DataSpec]:
+    def mutate(self, rng: Random) -> tuple[MemoryBucket, DataSpec]:
         count, length, top = rng.choice([1, 3, 9]), rng.choice([2, 5]), rng.choice([2**16, 2**32])
         _, data = shards.encode(np.array([[rng.randrange(top) for _ in range(length)] for _ in range(count)]))
         fields: list[Any] = list(shards.HEADER.unpack_from(data))
@@ -146,11 +146,11 @@ class Shards:
         front = data[: shards.HEADER.size + shards.HASH_BYTES * count]
         shard = ShardSpec(digest=sha256(front if rng.random() < 0.97 else b""), sequences=count)
         spec = DataSpec(tokenizer="0" * 64, sequence_length=length, shards=(shard,), held_out=shard)
-        return Served({KEYS.shard(shard.digest): data}), spec
+        return MemoryBucket({PATHS.shard(shard.digest): data}), spec
 
-    def parse(self, case: tuple[Served, DataSpec]) -> Use:
-        served, spec = case
-        dataset = Dataset(spec, served, served.address, KEYS)
+    def parse(self, case: tuple[MemoryBucket, DataSpec]) -> Use:
+        bucket, spec = case
+        dataset = Dataset(spec, bucket, bucket.address, PATHS)
         tokens = dataset.held_out()
 
         def use() -> None:
@@ -160,7 +160,7 @@ class Shards:
 
         return use
 
-    def allowance(self, case: tuple[Served, DataSpec]) -> int:
+    def allowance(self, case: tuple[MemoryBucket, DataSpec]) -> int:
         return case[0].allowance()
 
 
@@ -169,13 +169,13 @@ class MinerStates:
     state, run = GOLDEN / "v1", GOLDEN / "v1" / "hardened"
 
     def __init__(self) -> None:
-        self.sound = (self.state / saved_state.STATE).read_bytes()
+        self.valid = (self.state / saved_state.STATE).read_bytes()
         self.manifest = read_signed(Manifest, (self.run / "manifest.json").read_bytes()).doc
         self.folder = tempfile.TemporaryDirectory()
-        self.parse(self.sound)()  # compile now, outside any case's time and memory
+        self.parse(self.valid)()  # compile now, outside any case's time and memory
 
     def mutate(self, rng: Random) -> bytes:
-        return safetensors_file(rng, self.sound)
+        return safetensors_file(rng, self.valid)
 
     def model(self, layer: torch.nn.Module) -> torch.nn.Module:
         return layer

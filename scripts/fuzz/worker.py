@@ -21,7 +21,7 @@ from random import Random
 from .target import Target, require
 
 HANG_S = 30
-WEIGHED_EVERY = 64  # tracing every allocation is slow
+MEMORY_MEASURED_EVERY = 64  # tracing every allocation is slow
 MOST_FAULTS = 10
 
 
@@ -55,7 +55,7 @@ TARGETS: dict[str, Callable[[], Target]] = {
 
 
 @dataclass
-class Tally:
+class Counts:
     parser: str
     accepted: Counter[str] = field(default_factory=Counter)  # by what came of using it
     refused: Counter[str] = field(default_factory=Counter)
@@ -78,8 +78,8 @@ def reason(message: str) -> str:
     return ascii(re.sub(r"(?<!\w)'.*?'|-?\b[0-9a-f]*\d\w*|\b[a-f]{8}\b", "_", message))[1:-1][:110]
 
 
-def run(name: str, seed: int, cases: range, progress: mmap.mmap) -> Tally:
-    target, tally = TARGETS[name](), Tally(name)
+def run(name: str, seed: int, cases: range, progress: mmap.mmap) -> Counts:
+    target, counts = TARGETS[name](), Counts(name)
     resident = _resident_bytes()
     for number in cases:
         progress[:] = f"{name} {number}".encode().ljust(len(progress))
@@ -87,42 +87,42 @@ def run(name: str, seed: int, cases: range, progress: mmap.mmap) -> Tally:
         case = target.mutate(Random(f"{name}/{seed}/{number}"))
         began = time.process_time()
         try:
-            _attempt(target, case, tally)
-            tally.slowest_s = max(tally.slowest_s, time.process_time() - began)
-            if number % WEIGHED_EVERY == 0:
-                _weigh(target, case, tally)
+            _attempt(target, case, counts)
+            counts.slowest_s = max(counts.slowest_s, time.process_time() - began)
+            if number % MEMORY_MEASURED_EVERY == 0:
+                _measure_memory(target, case, counts)
         except Exception as error:  # noqa: BLE001 - finding these is the point
             place = traceback.extract_tb(error.__traceback__)[-1]
             fault = f"{type(error).__name__} in {place.name}: {reason(str(error))}"
-            if tally.faults.setdefault(fault, number) == number and len(cases) == 1:
+            if counts.faults.setdefault(fault, number) == number and len(cases) == 1:
                 traceback.print_exc()
-            if len(tally.faults) == MOST_FAULTS:
+            if len(counts.faults) == MOST_FAULTS:
                 break
     signal.alarm(0)
     progress[:] = b" " * len(progress)
-    tally.resident_growth_bytes = _resident_bytes() - resident
-    return tally
+    counts.resident_growth_bytes = _resident_bytes() - resident
+    return counts
 
 
-def _attempt(target: Target, case: object, tally: Tally) -> None:
+def _attempt(target: Target, case: object, counts: Counts) -> None:
     try:
         use = target.parse(case)
     except target.refusal as error:
-        tally.refused[reason(str(error))] += 1
+        counts.refused[reason(str(error))] += 1
     else:
-        tally.accepted[reason(use() or "used")] += 1
+        counts.accepted[reason(use() or "used")] += 1
 
 
-def _weigh(target: Target, case: object, tally: Tally) -> None:
+def _measure_memory(target: Target, case: object, counts: Counts) -> None:
     """On a second run, so that imports and caches do not count. It sees numpy's and Numba's arrays."""
     tracemalloc.start()
     try:
-        _attempt(target, case, Tally(""))
+        _attempt(target, case, Counts(""))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    tally.most_bytes = max(tally.most_bytes, peak)
-    tally.most_of_allowance = max(tally.most_of_allowance, peak / target.allowance(case))
+    counts.most_bytes = max(counts.most_bytes, peak)
+    counts.most_of_allowance = max(counts.most_of_allowance, peak / target.allowance(case))
     require(peak <= target.allowance(case), f"it took {peak} bytes, more than its allowance")
 
 
@@ -137,8 +137,8 @@ def main(progress_file: str, seed: str, first: str, *jobs: str) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     with Path(progress_file).open("r+b") as file, mmap.mmap(file.fileno(), 0) as progress:
         for name, count in (job.split("=") for job in jobs):
-            tally = run(name, int(seed), range(int(first), int(first) + int(count)), progress)
-            print(json.dumps(vars(tally)), flush=True)
+            counts = run(name, int(seed), range(int(first), int(first) + int(count)), progress)
+            print(json.dumps(vars(counts)), flush=True)
 
 
 if __name__ == "__main__":

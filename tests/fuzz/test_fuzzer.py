@@ -15,21 +15,21 @@ CASES = dict.fromkeys(TARGETS, 120) | {"payload": 2000}
 
 
 @pytest.fixture(scope="module")
-def tallies():
-    return {tally.parser: tally for tally in campaign(CASES)}
+def results():
+    return {counts.parser: counts for counts in campaign(CASES)}
 
 
 @pytest.mark.parametrize("parser", CASES)
-def test_mutated_input_gives_a_result_or_a_refusal(tallies, parser):
-    tally = tallies[parser]
-    assert not tally.faults, "\n".join(describe(tally, seed=0))
-    assert sum(tally.accepted.values()) + sum(tally.refused.values()) == CASES[parser]
-    assert tally.accepted and len(tally.refused) >= 3  # or the mutations stop at a digest
+def test_mutated_input_gives_a_result_or_a_refusal(results, parser):
+    counts = results[parser]
+    assert not counts.faults, "\n".join(describe(counts, seed=0))
+    assert sum(counts.accepted.values()) + sum(counts.refused.values()) == CASES[parser]
+    assert counts.accepted and len(counts.refused) >= 3  # or the mutations stop at a digest
 
 
-def test_payloads_reach_every_check_and_the_reference(tallies):
-    assert len(tallies["payload"].refused) == 12
-    assert tallies["payload"].accepted["the same bits as the reference"]
+def test_payloads_reach_every_check_and_the_reference(results):
+    assert len(results["payload"].refused) == 12
+    assert results["payload"].accepted["the same bits as the reference"]
 
 
 def test_a_broken_check_is_caught_with_the_command_that_repeats_it(tmp_path):

@@ -19,8 +19,17 @@ from neurons.protocol.documents import canonical, read_signed, sign
 from neurons.protocol.manifest import InnerSpec, Manifest, ModelSpec, OuterSpec
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.records import Record, Tip
-from neurons.protocol.snapshots import Snapshot, rows
-from scripts.fuzz.documents import AMENDED, KEYS, RUNS, VOTERS, body_of, history_of, manifest_of, records_of
+from neurons.protocol.snapshots import Row, Snapshot, rows
+from scripts.fuzz.documents import (
+    AMENDED,
+    HOTKEYS,
+    RUNS,
+    VOTERS,
+    body_of,
+    history_of,
+    manifest_of,
+    records_of,
+)
 
 RECORD, MANIFEST = records_of(RUNS[-1])[-1], RUNS[-1] / "manifest.json"
 
@@ -105,7 +114,7 @@ PARTS = base64.b64encode(struct.pack("<65f", *[1] * 65)).decode()
 PAST = [
     (Record, {"evidence/entries": [{}] * 1000}, "not valid in 5000 places"),
     (Record, {"evidence/entries": lambda entries: strangers(entries, 8193)}, "more than 8192 entries"),
-    (Record, {"evidence/others": lambda measurements: measurements * 9}, "more than 8 probes"),
+    (Record, {"evidence/others": lambda measurements: measurements * 9}, "more than 8 measurements"),
     (Record, {"policy/scored": 1}, "scores more miners"),
     (Record, {"policy/sample": lambda sample: sample - 1}, "a sample has more"),
     (Record, dict.fromkeys(ASSIGNED, doubled), "a sample has more"),
@@ -135,7 +144,7 @@ def test_a_number_past_its_limit_is_refused(kind, changes, cause):
 
 def resigned(kind, body):
     doc = kind.from_body(body)
-    return read_signed(kind, sign(doc, KEYS[doc.signer]).data)
+    return read_signed(kind, sign(doc, HOTKEYS[doc.signer]).data)
 
 
 def test_an_amendment_cannot_raise_a_slice_past_its_limit():
@@ -177,18 +186,25 @@ def test_a_record_of_4096_uids_that_are_all_scored_opens():
 
 def test_the_counts_allow_a_snapshot_of_4096_uids_with_64_parts():
     row = rows(history_of(RUNS[-1])[-1][0].payout.standings)[0].model_dump(mode="json")
-    _, values, containers = measured(row | {"parts": [[0.5, 0.5]] * 64, "spans": [[0.5, 0.5]] * 4})
+    row["states"][0] |= {"parts": [[0.5, 0.5]] * 64, "spans": [[0.5, 0.5]] * 4}
+    _, values, containers = measured(row)
     assert 4096 * (values + 1) < Snapshot.MAX_VALUES / 2 and 4096 * containers < Snapshot.MAX_CONTAINERS / 2
 
 
 @pytest.mark.parametrize(
-    "wild", [{"rating": (1e308, 1.0)}, {"rating": (25.0, 1e200)}, {"spans": (), "memory": (1.0, 1.0)}]
+    ("changes", "cause"),
+    [
+        ({"rating": [1e308, 1.0]}, "rating"),
+        ({"rating": [25.0, 1e200]}, "rating"),
+        ({"states": [{"policy": "hardened", "spans": [], "memory": [1.0, 1.0]}]}, "without spans"),
+    ],
 )
-def test_a_standing_that_no_fold_could_give_is_refused(wild):
+def test_a_standing_that_no_fold_could_give_is_refused(changes, cause):
     row = rows(history_of(RUNS[-1])[-1][0].payout.standings)[0]
-    assert type(row)(**dict(row)) == row
-    with pytest.raises(ValueError, match=r"rating|without spans"):
-        type(row)(**dict(row) | wild)
+    stored = row.model_dump(mode="json")
+    assert Row.model_validate_json(json.dumps(stored)) == row
+    with pytest.raises(ValueError, match=cause):
+        Row.model_validate_json(json.dumps(stored | changes))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])

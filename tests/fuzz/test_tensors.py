@@ -20,7 +20,7 @@ from neurons.training.master_params import MasterParams
 from neurons.training.trainer import Trainer
 from scripts.fuzz.documents import RUNS, manifest_of
 from scripts.fuzz.target import GOLDEN
-from scripts.fuzz.tensors import KEYS, LENGTH, Checkpoints, Served
+from scripts.fuzz.tensors import LENGTH, PATHS, Checkpoints, MemoryBucket
 
 
 def empty(*shape):
@@ -39,18 +39,22 @@ def rewritten(data, change):
     [
         (lambda _: {"odd": empty(2**63)}, "other tensors"),
         (lambda header: {"b": header["b"] | {"dtype": "I32"}}, "other tensors"),
-        (lambda _: {"__metadata__": {"note": "x" * 2100}}, "header is too long"),
+        (lambda _: {"__metadata__": {"note": "x" * 3 * checkpoint_files.NAME_BYTES}}, "header is too long"),
     ],
 )
 def test_an_odd_checkpoint_part(change, cause):
-    sound = Checkpoints(parts=True)
-    served, key, index = sound.sound, KEYS.checkpoint_part(sound.model, 1), KEYS.checkpoint_index(sound.model)
-    served.write(key, part := rewritten(served.objects[key], change))
-    listed = json.loads(served.objects[index])
+    target = Checkpoints(parts=True)
+    bucket, key, index = (
+        target.valid,
+        PATHS.checkpoint_part(target.model, 1),
+        PATHS.checkpoint_index(target.model),
+    )
+    bucket.write(key, part := rewritten(bucket.objects[key], change))
+    listed = json.loads(bucket.objects[index])
     listed["parts"][1] = {"size": len(part), "digest": sha256(part)}
-    served.write(index, json.dumps(listed).encode())
+    bucket.write(index, json.dumps(listed).encode())
     with pytest.raises(NotFound, match=cause):
-        sound.parse(served)
+        target.parse(bucket)
 
 
 @pytest.mark.parametrize(
@@ -67,18 +71,18 @@ def test_an_absurd_index_is_refused_before_any_part_is_read(parts, cause):
     index = json.dumps({"kind": "checkpoint", "version": 1, "model": model, "parts": parts}).encode()
     with pytest.raises(NotFound, match=cause):
         checkpoint_files.read(
-            checkpoint_files.Source(Served({KEYS.checkpoint_index(model): index}), "memory"),
-            KEYS,
+            checkpoint_files.Source(MemoryBucket({PATHS.checkpoint_index(model): index}), "memory"),
+            PATHS,
             model,
             like,
         )
 
 
 def test_a_checkpoint_may_hold_scalars_and_empty_tensors():
-    params, served = {"none": torch.ones(0, 3), "scalar": torch.tensor(2.0)}, Served()
-    checkpoint_files.save(served, KEYS, MasterParams(params))
+    params, bucket = {"none": torch.ones(0, 3), "scalar": torch.tensor(2.0)}, MemoryBucket()
+    checkpoint_files.save(bucket, PATHS, MasterParams(params))
     loaded = checkpoint_files.read(
-        checkpoint_files.Source(served, "memory"), KEYS, sparseloco.model_hash(params), params
+        checkpoint_files.Source(bucket, "memory"), PATHS, sparseloco.model_hash(params), params
     )
     assert loaded["none"].shape == (0, 3) and loaded["scalar"].add_(1) == 3
 
@@ -107,7 +111,7 @@ def test_a_shard_that_only_claims_many_sequences_costs_no_memory(count, cause):
     front = shards.HEADER.pack(shards.MAGIC, shards.VERSION, 2, 2, count) + np.zeros(4, "<u2").tobytes()
     shard = ShardSpec(digest=sha256(front), sequences=count)
     spec = DataSpec(tokenizer="0" * 64, sequence_length=2, shards=(shard,), held_out=shard)
-    dataset = Dataset(spec, Served({KEYS.shard(shard.digest): front}), "memory", KEYS)
+    dataset = Dataset(spec, MemoryBucket({PATHS.shard(shard.digest): front}), "memory", PATHS)
     tracemalloc.start()
     try:
         with pytest.raises(NotFound, match=cause):
