@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gauntlet.evidence import Code, Verdict
+from gauntlet.policies.hardened_state import HardenedState
+from gauntlet.policies.paper import PaperState
 from neurons.common.errors import FormatError
 from neurons.owner.config import PRESETS, preset_text
 from neurons.protocol import json_limits
@@ -185,9 +187,9 @@ def test_a_record_of_4096_uids_that_are_all_scored_opens():
 
 
 def test_the_counts_allow_a_snapshot_of_4096_uids_with_64_parts():
-    row = rows(history_of(RUNS[-1])[-1][0].payout.standings)[0].model_dump(mode="json")
-    row["states"][0] |= {"parts": [[0.5, 0.5]] * 64, "spans": [[0.5, 0.5]] * 4}
-    _, values, containers = measured(row)
+    state = HardenedState(spans=((0.5, 0.5),) * 4, parts=((0.5, 0.5),) * 64)
+    row = Row(hotkey="5" * 48, registered_at=0, rating=(25.0, 8.0), states=(state, PaperState(0.5)))
+    _, values, containers = measured(row.model_dump(mode="json"))
     assert 4096 * (values + 1) < Snapshot.MAX_VALUES / 2 and 4096 * containers < Snapshot.MAX_CONTAINERS / 2
 
 

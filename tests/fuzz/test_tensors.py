@@ -22,6 +22,8 @@ from scripts.fuzz.documents import RUNS, manifest_of
 from scripts.fuzz.target import GOLDEN
 from scripts.fuzz.tensors import LENGTH, PATHS, Checkpoints, MemoryBucket
 
+LONG_NOTE = "x" * 3 * checkpoint_files.NAME_BYTES  # all that the headers of three tensors may take
+
 
 def empty(*shape):
     return {"dtype": "F32", "shape": [0, *shape], "data_offsets": [0, 0]}
@@ -37,19 +39,18 @@ def rewritten(data, change):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda _: {"odd": empty(2**63)}, "other tensors"),
-        (lambda header: {"b": header["b"] | {"dtype": "I32"}}, "other tensors"),
-        (lambda _: {"__metadata__": {"note": "x" * 3 * checkpoint_files.NAME_BYTES}}, "header is too long"),
+        (lambda part: rewritten(part, lambda _: {"odd": empty(2**63)}), "other tensors"),
+        (lambda part: rewritten(part, lambda header: {"b": header["b"] | {"dtype": "I32"}}), "other tensors"),
+        (lambda part: rewritten(part, lambda _: {"__metadata__": {"note": LONG_NOTE}}), "declares more"),
+        (lambda part: LENGTH.pack(len(LONG_NOTE) + 1) + part[LENGTH.size :], "header is too long"),
     ],
 )
 def test_an_odd_checkpoint_part(change, cause):
     target = Checkpoints(parts=True)
-    bucket, key, index = (
-        target.valid,
-        PATHS.checkpoint_part(target.model, 1),
-        PATHS.checkpoint_index(target.model),
-    )
-    bucket.write(key, part := rewritten(bucket.objects[key], change))
+    bucket = target.valid
+    key = PATHS.checkpoint_part(target.model, 1)
+    index = PATHS.checkpoint_index(target.model)
+    bucket.write(key, part := change(bucket.objects[key]))
     listed = json.loads(bucket.objects[index])
     listed["parts"][1] = {"size": len(part), "digest": sha256(part)}
     bucket.write(index, json.dumps(listed).encode())
