@@ -29,7 +29,7 @@ from neurons.consensus.tally import Ballot
 from neurons.node.base import Node
 from neurons.node.resources import NodeResources
 from neurons.node.waits import BlockWaits, WaitsFor
-from neurons.protocol.certificates import Final, Result
+from neurons.protocol.certificates import FinalStep, Result
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.run import Run
@@ -279,14 +279,14 @@ class Validator(Node):
     def announce(self, stall: Stall | None) -> BlockWaits:
         """Name our bucket on chain. The others need it to find our first proposal, and our checkpoints."""
         if self.up_to_date:
-            named = self.tracker.ballot.commitments.posts.get(self.hotkey)
+            named = self.tracker.ballot.commitments.by_hotkey.get(self.hotkey)
             if named and named.kind is not Kind.UPDATE and named.address == self.store.address:
                 return
             window = self.window
         elif (
             stall
             and stall.cause is not Cause.OUTAGE
-            and self.hotkey not in self.tracker.ballot.commitments.posts
+            and self.hotkey not in self.tracker.ballot.commitments.by_hotkey
         ):
             # Our bucket may hold the checkpoint that ends the stall. We name the first window that we have
             # not tallied, since a later one would tell others that nothing won in between.
@@ -322,7 +322,7 @@ class Validator(Node):
             self.checkpoints.finish()
             self.certifier.collect()
 
-    def _advance(self, goal: Final, window: int, updates: Iterable[Update] = ()) -> None:
+    def _advance(self, goal: FinalStep, window: int, updates: Iterable[Update] = ()) -> None:
         if self._verified_for != window:  # Others follow a validator, so damage must not reach its proposal.
             self.global_model.verify()
             self._verified_for = window
@@ -336,7 +336,7 @@ class Validator(Node):
 
     def _require_head_is_certified(self, window: Window) -> None:
         """A new vote overwrites our last, which is the head's only proof until it has a certificate."""
-        our_vote = self.tracker.ballot.posts.get(self.hotkey)
+        our_vote = self.tracker.ballot.of_validators.get(self.hotkey)
         if our_vote and our_vote.digest == self.tracker.final.step and self.certifier.awaited():
             self.certifier.collect()
             if awaited := self.certifier.awaited():

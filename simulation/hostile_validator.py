@@ -9,7 +9,7 @@ import torch
 import sparseloco
 from neurons.chain import ChainError
 from neurons.checkpoint import checkpoint_files
-from neurons.protocol.certificates import Certificate, Certificates, Final, Result
+from neurons.protocol.certificates import Certificate, Certificates, FinalStep, Result
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import sha256, sign, signature_of
 from neurons.protocol.pointers import Catalog, CheckpointInfo
@@ -46,7 +46,7 @@ class HostileValidator:
         self._friend = ""  # the reader whose version it votes for
         self._proposal = ""  # its key
 
-    def act(self, run: Run, window: Window, head: Final) -> None:
+    def act(self, run: Run, window: Window, head: FinalStep) -> None:
         """Just before the others look for proposals. `head` is the true one."""
         random = self.world.draws(self.site.name, window.number)
         self._trick = random.choice(self.tricks)
@@ -73,12 +73,12 @@ class HostileValidator:
         with suppress(ChainError):
             self.world.chain.commit(self.hotkey, vote.encode(), window.close)
 
-    def _serve_own_model(self, run: Run, window: Window, head: Final) -> str:
+    def _serve_own_model(self, run: Run, window: Window, head: FinalStep) -> str:
         """With all that would make it final if anyone else had signed: a step, checkpoint and certificate."""
         parent = head.step if self._trick == "own model" else run.id
         applied = min(head.applied, run.manifest.outer.steps - 1)
         step = OuterStep(parent=parent, window=window.number, model=self.model, applied=applied, updates=())
-        final = Final(step=step.digest, window=window.number, applied=applied)
+        final = FinalStep(step=step.digest, window=window.number, applied=applied)
         result = Result(run=run.id, revision=run.revision, final=final, model=self.model)
         signature = signature_of(result.digest, self.key)
         forged = dict.fromkeys([*run.manifest.voters, self.hotkey], signature)

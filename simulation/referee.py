@@ -9,7 +9,7 @@ from neurons.common.errors import Outage
 from neurons.consensus.global_model import GlobalModel
 from neurons.consensus.history import HistoryReader
 from neurons.node.base import Node
-from neurons.protocol.certificates import Final
+from neurons.protocol.certificates import FinalStep
 from neurons.protocol.commitments import Commitments, Kind
 from neurons.protocol.run import Run
 from neurons.protocol.steps import OuterStep
@@ -26,12 +26,12 @@ class Referee:
 
     def __init__(self, world: World, run: Run) -> None:
         self.world = world
-        self.head = Final(step=run.id, window=-1, applied=0)
+        self.head = FinalStep(step=run.id, window=-1, applied=0)
         self.moved_in = -1  # the last window whose winner had updates
         self.outcomes = Counter[str]()
         self.models = {run.id: run.manifest.first_model}  # by step, as the first honest node computed it
         self._final = {run.id: self.head}  # every step that has ever been the head
-        self._known: dict[str, tuple[object, Final]] = {}  # each member's node, and the last head it knew
+        self._known: dict[str, tuple[object, FinalStep]] = {}  # each member's node, and the last head it knew
 
     def close(self, run: Run, window: Window) -> None:
         voters, votes = run.manifests.voters(window.number), Counter[str]()
@@ -48,14 +48,14 @@ class Referee:
             if (target.model, target.applied) != (self.models[target.step], self._final[target.step].applied):
                 raise Violation("the owner was offered a checkpoint that was never final")
             self.outcomes["rollback"] += 1
-            self.head = Final(step=target.step, window=window.number, applied=target.applied)
+            self.head = FinalStep(step=target.step, window=window.number, applied=target.applied)
 
     def _extend(self, run: Run, step: OuterStep) -> None:
         if step.parent != self.head.step or step.model != self.models.setdefault(step.parent, step.model):
             raise Violation(f"the winner of window {step.window} leaves the final history")
         if self.head.applied >= run.manifest.outer.steps:
             raise Violation(f"a step won window {step.window}, after the schedule's end")
-        self.head = Final(step=step.digest, window=step.window, applied=step.applied_after)
+        self.head = FinalStep(step=step.digest, window=step.window, applied=step.applied_after)
         self._final[step.digest] = self.head
         self.outcomes["step" if step.updates else "empty"] += 1
         if step.updates:

@@ -12,7 +12,7 @@ from neurons.checkpoint import checkpoint_files
 from neurons.common.errors import FormatError
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
-from neurons.protocol.certificates import Certificates, Final
+from neurons.protocol.certificates import Certificates, FinalStep
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.documents import read_signed
 from neurons.protocol.lr_schedule import learning_rate
@@ -247,7 +247,7 @@ def test_a_vote_its_certificate_and_a_validators_progress():
     assert (vote.head_window, vote.head) == (7, "e086ea447cf62de2")
     (certificate,) = Certificates.decode((VOTERS / "certificates.json").read_bytes()).certificates
     assert certificate.valid_signatures(manifests).keys() == {v, w}
-    final = Final(step=vote.digest, window=8, applied=5)
+    final = FinalStep(step=vote.digest, window=8, applied=5)
     assert (certificate.result.final, certificate.result.model[:8]) == (final, "8b949e02")
     progress = read_signed(Progress, (VOTERS / "progress.json").read_bytes()).doc
     assert (progress.validator, progress.head, progress.tallied) == (v, final, 8)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from neurons.chain import Chain
 from neurons.protocol.amendments import describe_voters
 from neurons.protocol.commitments import Kind
-from neurons.protocol.discovery import posts
+from neurons.protocol.discovery import all_commitments
 
 NAMED = 10  # hotkeys in one list
 
@@ -28,14 +28,14 @@ def describe(voters: Mapping[str, int] | None, owner: str | None) -> list[str]:
 def non_voters(voters: Mapping[str, int], chain: Chain) -> list[str]:
     """The subnet's other validators: those that have committed as one, and then the other permit holders."""
     block = chain.finalized()
-    graph, committed = chain.metagraph(block), posts(chain, block)
+    graph, committed = chain.metagraph(block), all_commitments(chain, block)
     # A staked miner has a permit too, and `run create` names the owner's bucket as a validator would.
     running = [
         hotkey
-        for hotkey, post in committed.items()
-        if post.kind is Kind.VOTE or (post.kind is Kind.HELLO and hotkey != graph.owner_hotkey)
+        for hotkey, commitment in committed.items()
+        if commitment.kind is Kind.VOTE or (commitment.kind is Kind.HELLO and hotkey != graph.owner_hotkey)
     ]
-    miners = {hotkey for hotkey, post in committed.items() if post.kind is Kind.UPDATE}
+    miners = {hotkey for hotkey, commitment in committed.items() if commitment.kind is Kind.UPDATE}
     by_stake = sorted(graph.neurons.values(), key=lambda neuron: -neuron.stake)
     permitted = [neuron.hotkey for neuron in by_stake if neuron.permit and neuron.hotkey not in miners]
     return [hotkey for hotkey in dict.fromkeys([*running, *permitted]) if hotkey not in voters]

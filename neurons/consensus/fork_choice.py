@@ -6,7 +6,7 @@ from neurons.chain import Chain, ChainError
 from neurons.consensus.history import HistoryReader
 from neurons.consensus.stalls import Stalled
 from neurons.consensus.tally import Ballot
-from neurons.protocol.certificates import Final
+from neurons.protocol.certificates import FinalStep
 from neurons.protocol.commitments import Kind
 from neurons.protocol.progress import Cause, Progress
 from neurons.protocol.windows import Window
@@ -32,7 +32,7 @@ class HeadTracker:
         self.chain = chain
         self.history = history
         self.must_be_sure = must_be_sure
-        self.final = Final(step=history.run.id, window=-1, applied=0)
+        self.final = FinalStep(step=history.run.id, window=-1, applied=0)
         self.missed_a_tally = False  # whether the head came from the commitments, since the last winner
         self._tallied = -1  # no step has won after `final` or `_winner`, up to this window
         self._winner: Winner | None = None  # not yet shown to descend from `final`
@@ -57,14 +57,14 @@ class HeadTracker:
         elif self._tallied == window - 1:
             self._tallied = window
 
-    def after(self, ballot: Ballot) -> Final:
+    def after(self, ballot: Ballot) -> FinalStep:
         """The head once the window that closed with this ballot has been tallied. Raises Stalled."""
         self.history.peers = [*ballot.addresses.values(), self.history.run.address]
         if self._winner:
             self._accept(self._winner)
         return self.final
 
-    def head(self, window: Window) -> Final:
+    def head(self, window: Window) -> FinalStep:
         """The step from which this window is trained. Raises Stalled, or another Outage."""
         run, number = self.history.run, window.number
         self.ballot = Ballot.read(run, self.chain, window.open)
@@ -92,7 +92,7 @@ class HeadTracker:
         since = manifests.last_rollback(window)
         if since and self.final.window < since and self._tallied < since:
             target = manifests.rollbacks[since]
-            self.final = Final(step=target.step, window=since - 1, applied=target.applied)
+            self.final = FinalStep(step=target.step, window=since - 1, applied=target.applied)
             self._winner, self._tallied = None, since - 1
 
     def _read_certificates(self, window: int) -> None:
@@ -134,7 +134,7 @@ class HeadTracker:
                     break
                 if step.parent == self.final.step:
                     applied = self.history.step(winner.step).applied_after
-                    self.final = Final(step=winner.step, window=winner.window, applied=applied)
+                    self.final = FinalStep(step=winner.step, window=winner.window, applied=applied)
                     self._winner = None
                     return
                 before = step.window
@@ -152,20 +152,22 @@ def last_winner(ballot: Ballot, after: int) -> Winner | None:
     voter's commitment is still its vote for the winner, or names the winner or a later one as its head.
     Raises Stalled if they leave a doubt, so a voter that lies can pause a node but not lead it astray.
     """
-    manifests, posts = ballot.manifests, ballot.posts
+    manifests, commitments = ballot.manifests, ballot.of_validators
     votes = {
-        hotkey: Winner(post.window, post.digest)
-        for hotkey, post in posts.items()
-        if post.kind is Kind.VOTE
-        and after < post.window < ballot.window
-        and hotkey in manifests.voters(post.window)
+        hotkey: Winner(commitment.window, commitment.digest)
+        for hotkey, commitment in commitments.items()
+        if commitment.kind is Kind.VOTE
+        and after < commitment.window < ballot.window
+        and hotkey in manifests.voters(commitment.window)
     }
     winner = max((vote for vote in votes.values() if ballot.winner(vote.window) == vote.step), default=None)
     # The ballot is the very tally of the last window, so only those before it can be in doubt.
     unsettled = range((winner.window if winner else after) + 1, ballot.window - 1)
-    for hotkey, post in posts.items():
-        if post.head_window in unsettled and hotkey in manifests.voters(post.head_window):
-            raise Stalled(Cause.UNDECIDED, f"voter {hotkey} says that a step won window {post.head_window}")
+    for hotkey, commitment in commitments.items():
+        if commitment.head_window in unsettled and hotkey in manifests.voters(commitment.head_window):
+            raise Stalled(
+                Cause.UNDECIDED, f"voter {hotkey} says that a step won window {commitment.head_window}"
+            )
     for hotkey, vote in votes.items():
         if vote.window in unsettled and ballot.may_have_won(*vote):
             raise Stalled(Cause.UNDECIDED, f"the vote of {hotkey} in window {vote.window} may have won")

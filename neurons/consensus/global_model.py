@@ -20,7 +20,7 @@ from neurons.common.stopwatch import Stopwatch
 from neurons.consensus.history import HistoryReader
 from neurons.consensus.peers import PeerClient, Update
 from neurons.consensus.stalls import Stalled
-from neurons.protocol.certificates import Final
+from neurons.protocol.certificates import FinalStep
 from neurons.protocol.progress import Cause
 from neurons.protocol.run import Run
 from neurons.protocol.steps import Contribution, Head, OuterStep
@@ -71,7 +71,7 @@ class GlobalModel:
             raise Outage("the model is not loaded yet")
         return self.position
 
-    def sync_to(self, goal: Final | Head, updates: Iterable[Update] = ()) -> Head:
+    def sync_to(self, goal: FinalStep | Head, updates: Iterable[Update] = ()) -> Head:
         """Hold the model after this step. Raises Stalled, or an Outage of our own.
 
         A `Head` also gives the model's hash, by which the goal's own checkpoint can be found.
@@ -81,7 +81,7 @@ class GlobalModel:
             pass
         return self.head
 
-    def walk_to(self, goal: Final | Head, updates: Iterable[Update] = ()) -> Iterator[Head]:
+    def walk_to(self, goal: FinalStep | Head, updates: Iterable[Update] = ()) -> Iterator[Head]:
         """As `sync_to`, but it yields each model on the way before it applies the next step to it."""
         self._updates |= {update.upload.header.digest: update for update in updates}
         for step, times in self._mismatches.items():
@@ -144,7 +144,7 @@ class GlobalModel:
             yield self.head
             self._outer_step(step)
 
-    def _apply_recent_steps(self, goal: Final | Head) -> Generator[Head, None, bool]:
+    def _apply_recent_steps(self, goal: FinalStep | Head) -> Generator[Head, None, bool]:
         """A few steps cost less than a checkpoint. Returns whether they have led to the goal."""
         if self.position is None:
             return False
@@ -191,7 +191,7 @@ class GlobalModel:
                 return steps
         raise NotFound("no bucket has a whole checkpoint of the run")
 
-    def _signed(self, goal: Final) -> Head | None:
+    def _signed(self, goal: FinalStep) -> Head | None:
         """The model after this step, if the owner or a majority of the voters has signed its hash."""
         signed = {self.run.id: self.run.manifest.first_model}
         signed |= {target.step: target.model for target in self.run.manifests.rollbacks.values()}

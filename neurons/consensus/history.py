@@ -7,7 +7,7 @@ from itertools import product
 from typing import TypeVar
 
 from neurons.common.errors import FormatError
-from neurons.protocol.amendments import Checkpoint
+from neurons.protocol.amendments import RollbackTarget
 from neurons.protocol.certificates import Certificate, Certificates, Result
 from neurons.protocol.documents import Document, read_signed, sha256
 from neurons.protocol.paths import RunPaths
@@ -94,27 +94,27 @@ class HistoryReader:
         complete = (each.result for each in self.certificates() if each.is_complete(self.run.manifests))
         return [result for result in complete if result.revision in revisions]
 
-    def latest_model(self) -> Checkpoint:
+    def latest_model(self) -> RollbackTarget:
         """The last that the voters have signed, or else the one from which the owner had them start."""
         return self.certified_model() or self.starting_model()
 
-    def certified_model(self) -> Checkpoint | None:
+    def certified_model(self) -> RollbackTarget | None:
         for result in self.certified():
-            return Checkpoint(step=result.final.step, applied=result.final.applied, model=result.model)
+            return RollbackTarget(step=result.final.step, applied=result.final.applied, model=result.model)
         return None
 
-    def starting_model(self) -> Checkpoint:
+    def starting_model(self) -> RollbackTarget:
         """The target of the last rollback, or else the run's first model."""
         manifests = self.run.manifests
         if first := manifests.revisions_since_rollback(self.run.revision).start:
             return manifests.rollbacks[manifests.changes[first - 1].window]
         return self._first_model
 
-    def final_checkpoints(self) -> Iterator[Checkpoint]:
+    def final_checkpoints(self) -> Iterator[RollbackTarget]:
         """Those on the final history that a voter offers, or failing that anyone; latest first."""
         return self.checkpoints_up_to(self.latest_model())
 
-    def checkpoints_up_to(self, latest: Checkpoint) -> Iterator[Checkpoint]:
+    def checkpoints_up_to(self, latest: RollbackTarget) -> Iterator[RollbackTarget]:
         catalogs = self._catalogs().values()
         voters = {hotkey for revision in self.run.manifests.revisions for hotkey in revision.voters}
         trusted = [catalog for catalog in catalogs if catalog.validator in voters] or catalogs
@@ -124,7 +124,7 @@ class HistoryReader:
         with suppress(NotFound):  # Nothing before a lost step can be proved.
             for step in self.ancestors(latest.step):
                 if step.updates and step.applied and step.model in offered:
-                    yield Checkpoint(step=step.parent, applied=step.applied, model=step.model)
+                    yield RollbackTarget(step=step.parent, applied=step.applied, model=step.model)
         yield self._first_model
 
     def checkpoints(self) -> dict[str, list[str]]:
@@ -157,8 +157,8 @@ class HistoryReader:
         return {each.validator: each for each in found.values() if each.run == self.run.id}
 
     @property
-    def _first_model(self) -> Checkpoint:
-        return Checkpoint(step=self.run.id, applied=0, model=self.run.manifest.first_model)
+    def _first_model(self) -> RollbackTarget:
+        return RollbackTarget(step=self.run.id, applied=0, model=self.run.manifest.first_model)
 
     def _catalogs(self) -> dict[str, Catalog]:
         return self._read_all(Catalog, self.run.paths.catalog, lambda data: read_signed(Catalog, data).doc)

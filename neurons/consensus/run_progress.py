@@ -11,7 +11,7 @@ from neurons.consensus.history import HistoryReader
 from neurons.consensus.tally import Ballot
 from neurons.protocol.certificates import is_majority
 from neurons.protocol.commitments import Kind
-from neurons.protocol.discovery import posts
+from neurons.protocol.discovery import all_commitments
 from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.run import Run
 from neurons.protocol.windows import STALLED_BLOCKS
@@ -63,8 +63,8 @@ class Quorum:
         # run count as well, since those validators are on their way to this one.
         voted = {
             hotkey
-            for hotkey, post in posts(chain, block).items()
-            if post.kind is Kind.VOTE and slots[hotkey].block >= since
+            for hotkey, commitment in all_commitments(chain, block).items()
+            if commitment.kind is Kind.VOTE and slots[hotkey].block >= since
         }
         if stall and stall.cause is Cause.VOTERS_ABSENT:
             voted -= set(stall.voters)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from neurons.common.errors import Outage
 from neurons.consensus.history import HistoryReader
 from neurons.consensus.tally import Ballot
-from neurons.protocol.certificates import Final, is_majority
+from neurons.protocol.certificates import FinalStep, is_majority
 from neurons.protocol.progress import Cause, Stall
 from neurons.storage.fetch import NotFound
 
@@ -31,7 +31,7 @@ class Stalled(Outage):
         self.cause = cause
 
 
-def diagnose(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | None:
+def diagnose(history: HistoryReader, ballot: Ballot, head: FinalStep) -> Stall | None:
     """`ballot` and `head` are those with which a window opened."""
     manifests, window = ballot.manifests, ballot.window - 1
     if window < 0 or ballot.window in manifests.rollbacks:
@@ -54,7 +54,7 @@ def diagnose(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | Non
     return told or Stall(window=window, cause=Cause.VOTERS_ABSENT, voters=absent)
 
 
-def _unsigned(history: HistoryReader, ballot: Ballot, head: Final) -> Stall | None:
+def _unsigned(history: HistoryReader, ballot: Ballot, head: FinalStep) -> Stall | None:
     """A last step without a certificate cannot be exported."""
     certificates = [each for each in history.certificates() if each.result.final == head]
     if any(each.is_complete(ballot.manifests) for each in certificates):

@@ -37,21 +37,21 @@ class Ballot:
         return self.manifests.voters(self.window)
 
     @cached_property
-    def posts(self) -> dict[str, Commitment]:
+    def of_validators(self) -> dict[str, Commitment]:
         """The validators' commitments: the voters', then those of earlier voters, then the rest by stake."""
         earlier = (hotkey for manifest in reversed(self.manifests.revisions) for hotkey in manifest.voters)
-        posts = self.commitments.posts
+        commitments = self.commitments.by_hotkey
         # A staked miner has a permit too, but commits only updates.
         return {
-            hotkey: posts[hotkey]
+            hotkey: commitments[hotkey]
             for hotkey in (*self.voters, *earlier, *self.permitted)
-            if hotkey in posts and posts[hotkey].kind is not Kind.UPDATE
+            if hotkey in commitments and commitments[hotkey].kind is not Kind.UPDATE
         }
 
     @property
     def addresses(self) -> dict[str, str]:
-        """The validators' buckets, in the order of `posts`."""
-        return {hotkey: post.address for hotkey, post in self.posts.items()}
+        """The validators' buckets, in the order of `of_validators`."""
+        return {hotkey: commitment.address for hotkey, commitment in self.of_validators.items()}
 
     def votes(self, window: int) -> dict[str, set[str]]:
         """For each step, the voters who voted for it in time, and have written nothing since."""
@@ -74,7 +74,10 @@ class Ballot:
         """
         close, voters = self.manifests.window(window).close, self.manifests.voters(window)
         # A majority holds an honest voter, who would have named the winner as it moved on.
-        if is_majority((hotkey for hotkey, post in self.posts.items() if post.window > window), voters):
+        if is_majority(
+            (hotkey for hotkey, commitment in self.of_validators.items() if commitment.window > window),
+            voters,
+        ):
             return False
         rewritten = (hotkey for hotkey in voters if self.commitments.blocks.get(hotkey, math.inf) > close)
         return is_majority([*rewritten, *self.votes(window).get(step or "", ())], voters)

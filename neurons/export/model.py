@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from neurons.common.errors import Outage, UserError
 from neurons.export.step_index import StepEntry, StepIndex
-from neurons.protocol.discovery import posts
+from neurons.protocol.discovery import all_commitments
 from neurons.protocol.manifest import ModelSpec
 from neurons.records.choice import RecordQuery, choose
 from neurons.replay.recompute import buckets
@@ -187,8 +187,8 @@ def _addresses_on_chain(settings: Settings, validator: str) -> list[str]:
 
     with NodeContext(settings) as context:
         block = context.chain.finalized()
-        post = posts(context.chain, block).get(validator)
-        return [*([post.address] if post else []), context.finder.owner_address(block)]
+        commitment = all_commitments(context.chain, block).get(validator)
+        return [*([commitment.address] if commitment else []), context.finder.owner_address(block)]
 
 
 def _build(spec: ModelSpec, device: str) -> nn.Module:

@@ -11,7 +11,7 @@ from neurons.consensus.fork_choice import HeadTracker
 from neurons.consensus.history import HistoryReader
 from neurons.owner import sizing
 from neurons.owner.config import TimingTable, parse, suited
-from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments, Checkpoint
+from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments, RollbackTarget
 from neurons.protocol.certificates import is_majority
 from neurons.protocol.documents import Signer, sign
 from neurons.protocol.manifest import Manifest
@@ -34,7 +34,7 @@ class AmendmentRequest:
     phases: dict[str, int] = field(default_factory=dict)
     link_mbps: float | None = None  # if given, the phases that are left out are sized for it
     voters: dict[str, int] | None = None
-    back_to: Checkpoint | None = None
+    back_to: RollbackTarget | None = None
 
 
 def amended(run: Run, request: AmendmentRequest, key: Signer, head: int, limits: sizing.ChainLimits) -> Run:
@@ -83,7 +83,7 @@ def amended(run: Run, request: AmendmentRequest, key: Signer, head: int, limits:
         raise UserError(str(error)) from error
 
 
-def checkpoint_at(history: HistoryReader, applied: int) -> Checkpoint:
+def checkpoint_at(history: HistoryReader, applied: int) -> RollbackTarget:
     """The target of a rollback to the model with this many outer steps applied."""
     steps = []
     for checkpoint in rollback_targets(history):
@@ -96,7 +96,7 @@ def checkpoint_at(history: HistoryReader, applied: int) -> Checkpoint:
     )
 
 
-def rollback_targets(history: HistoryReader) -> Iterator[Checkpoint]:
+def rollback_targets(history: HistoryReader) -> Iterator[RollbackTarget]:
     """The final checkpoints, to which the owner can take the run back.
 
     If the last rollback's target was lost before any voter reached it, those that it undid are offered too.
@@ -111,7 +111,7 @@ def rollback_targets(history: HistoryReader) -> Iterator[Checkpoint]:
     yield from history.checkpoints_up_to(latest)
 
 
-def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) -> Checkpoint | None:
+def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) -> RollbackTarget | None:
     """The head, if the voters have stopped and `voters` leaves out a majority of them.
 
     Going back to it undoes nothing. It keeps those who are removed from signing a later history of their own,

@@ -12,7 +12,7 @@ from pathlib import Path
 from neurons.common.errors import FormatError, NewerFormat, Outage, UserError, outdated
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.commitments import Commitment, Kind
-from neurons.protocol.discovery import TIMEOUT_S, RunFinder, posts
+from neurons.protocol.discovery import TIMEOUT_S, RunFinder, all_commitments
 from neurons.protocol.documents import Signed, read_signed
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.run import Run
@@ -45,21 +45,27 @@ class Backups:
         return self.finder.chain.metagraph(self.block).owner_hotkey
 
     @cached_property
-    def posts(self) -> dict[str, Commitment]:
-        return posts(self.finder.chain, self.block)
+    def commitments(self) -> dict[str, Commitment]:
+        return all_commitments(self.finder.chain, self.block)
 
     @cached_property
     def validators(self) -> dict[str, Commitment]:
-        every = ((hotkey, post) for hotkey, post in self.posts.items() if post.kind is not Kind.UPDATE)
+        every = (
+            (hotkey, commitment)
+            for hotkey, commitment in self.commitments.items()
+            if commitment.kind is not Kind.UPDATE
+        )
         return dict(islice(every, MOST_VALIDATORS))
 
     @cached_property
     def places(self) -> list[Place]:
         """Where copies may lie: the owner's buckets, then the state folders, then validators' buckets."""
         owners = [self.bucket.address] if self.bucket else []
-        if self.owner in self.posts:
-            owners.append(self.posts[self.owner].address)
-        others = [post.address for post in self.validators.values() if post.address not in owners]
+        if self.owner in self.commitments:
+            owners.append(self.commitments[self.owner].address)
+        others = [
+            commitment.address for commitment in self.validators.values() if commitment.address not in owners
+        ]
         return [
             *((self.finder.store, address) for address in dict.fromkeys(owners)),
             *self._folders(),
@@ -134,7 +140,7 @@ class Backups:
 
     def revision_in_use(self, run: Run) -> int:
         """The least number of amendments, by the owner's own latest record. Another validator's could lie."""
-        own = {self.owner: self.posts[self.owner].address} if self.owner in self.posts else {}
+        own = {self.owner: self.commitments[self.owner].address} if self.owner in self.commitments else {}
         record = PublishedRecords(self.finder.store, run.id, own).latest_record()
         return record.proposed.revision if record else 0
 

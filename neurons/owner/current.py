@@ -34,12 +34,12 @@ class Mention(NamedTuple):
 
 def find_current(backups: Backups) -> CurrentRun | None:
     """Returns None if nothing shows that the subnet has a run."""
-    post = backups.posts.get(backups.owner)
+    commitment = backups.commitments.get(backups.owner)
     own_address = backups.bucket.address if backups.bucket else ""
-    address = post.address if post else own_address
+    address = commitment.address if commitment else own_address
     served, doubt = _pointer(backups, address)
     # If the owner has no commitment, a kept pointer is left over from another chain with the same genesis.
-    kept = _kept_pointer(backups) if post else None
+    kept = _kept_pointer(backups) if commitment else None
     if served and kept and kept.run != served.run and served.block < kept.block <= backups.block:
         doubt = "the pointer in the owner's bucket is older than the one in --state-dir"
     elif served:
@@ -60,7 +60,7 @@ def find_current(backups: Backups) -> CurrentRun | None:
         if run or run_id in trusted:
             others = [other for other in runs.values() if other and other is not run]
             return CurrentRun(run_id, run, doubt, others)
-    return CurrentRun(post.run, None, doubt) if post else None
+    return CurrentRun(commitment.run, None, doubt) if commitment else None
 
 
 def why_not_end(current: CurrentRun, backups: Backups) -> str | None:
@@ -98,12 +98,12 @@ def _mentions_on_chain(backups: Backups) -> list[Mention]:
     """
     slots = backups.finder.chain.commitments(backups.block)
     neurons = backups.finder.chain.metagraph(backups.block).neurons
-    owners = backups.posts.get(backups.owner)
+    owners = backups.commitments.get(backups.owner)
     mentions = [Mention(slots[backups.owner].block, owners.run, True)] if owners else []
-    for hotkey, post in backups.validators.items():
-        is_live = post.kind is Kind.VOTE and backups.block - slots[hotkey].block < LIVE_VOTE_BLOCKS
+    for hotkey, commitment in backups.validators.items():
+        is_live = commitment.kind is Kind.VOTE and backups.block - slots[hotkey].block < LIVE_VOTE_BLOCKS
         mentions.append(
-            Mention(slots[hotkey].block, post.run, not owners and is_live and neurons[hotkey].permit)
+            Mention(slots[hotkey].block, commitment.run, not owners and is_live and neurons[hotkey].permit)
         )
     return mentions
 

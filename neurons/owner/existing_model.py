@@ -17,9 +17,9 @@ from neurons.corpus import tokenizer as tokenizers
 from neurons.owner import artifacts
 from neurons.owner.config import ModelTable
 from neurons.protocol import paths
-from neurons.protocol.amendments import Checkpoint
+from neurons.protocol.amendments import RollbackTarget
 from neurons.protocol.commitments import Kind
-from neurons.protocol.discovery import RunFinder, posts
+from neurons.protocol.discovery import RunFinder, all_commitments
 from neurons.protocol.documents import read_signed
 from neurons.protocol.manifest import Manifest, ModelSpec, StakeAgreement
 from neurons.protocol.pointers import Catalog, CheckpointInfo
@@ -109,9 +109,9 @@ def _on_chain(finder: RunFinder, named: str, checkpoint: str | None) -> Existing
         may_validate &= set(agreement.validators)
     # They may have moved on to a later run, but their buckets are the same.
     validators = {
-        hotkey: post.address
-        for hotkey, post in posts(finder.chain, block).items()
-        if hotkey in may_validate and post.kind is not Kind.UPDATE
+        hotkey: commitment.address
+        for hotkey, commitment in all_commitments(finder.chain, block).items()
+        if hotkey in may_validate and commitment.kind is not Kind.UPDATE
     }
     catalog = next(PublishedRecords(finder.store, run.id, validators).catalogs(), None)
     run = run.at(run.manifests.at(block).number)
@@ -148,7 +148,7 @@ def _in_folder(folder: Path, run_id: str, checkpoint: str | None) -> ExistingMod
 def _checkpoint(
     store: Store, run: Run, addresses: Sequence[str], catalog: Catalog | None, named: str | None
 ) -> ExistingModel:
-    offered: Iterable[CheckpointInfo | Checkpoint]
+    offered: Iterable[CheckpointInfo | RollbackTarget]
     if run.manifest.voters:
         offered = HistoryReader(run, store, peers=addresses).final_checkpoints()
     else:  # A run of protocol 1 has no certificates, so a validator's catalog must be trusted.

@@ -19,7 +19,7 @@ from neurons.owner.config import FinalTable, RunConfig
 from neurons.owner.existing_model import ExistingModel
 from neurons.protocol.discovery import RunFinder
 from neurons.protocol.documents import sha256
-from neurons.protocol.manifest import AgreementSpec, DataSpec, FinalSpec, Manifest, ModelSpec
+from neurons.protocol.manifest import AgreementSpec, DataSpec, FinalDataSpec, Manifest, ModelSpec
 from neurons.protocol.windows import Phases, Timing
 from neurons.training import model
 from neurons.training.memory_estimate import MemoryEstimate
@@ -77,7 +77,7 @@ def plan(
     if table := config.data.final:
         step = _final_step(config, table)
         last = _final_data(config, table, prepared)
-        final = FinalSpec(from_step=step, shards=last.index.shards, held_out=last.index.held_out)
+        final = FinalDataSpec(from_step=step, shards=last.index.shards, held_out=last.index.held_out)
         files = ChainMap(files, last.shards)  # type: ignore[arg-type]  # It is only read, a shard at a time.
     data = DataSpec(
         tokenizer=index.tokenizer,

@@ -95,12 +95,16 @@ class Publisher:
         # This is reported last, since nodes that have a later checkpoint can go on without the first.
         if lost.first_checkpoint and not params:
             raise _no_first_model(run, written)
-        is_new = intent.same is None or backups.owner not in backups.posts
+        is_new = intent.same is None or backups.owner not in backups.commitments
         return Published(run, is_new, written, committed, replaced)
 
     def _require_no_vote_elsewhere(self, backups: Backups) -> None:
-        post = backups.posts.get(backups.owner)
-        if post is None or post.address == self.bucket.address or post.kind is not Kind.VOTE:
+        commitment = backups.commitments.get(backups.owner)
+        if (
+            commitment is None
+            or commitment.address == self.bucket.address
+            or commitment.kind is not Kind.VOTE
+        ):
             return
         age = backups.block - self.finder.chain.commitments(backups.block)[backups.owner].block
         if age < LIVE_VOTE_BLOCKS:
@@ -191,11 +195,11 @@ class Publisher:
         """Returns False if the owner's commitment names our bucket already."""
         chain = self.finder.chain
         address = self.bucket.address
-        post = backups.posts.get(backups.owner)
-        if post and post.address == address:
+        commitment = backups.commitments.get(backups.owner)
+        if commitment and commitment.address == address:
             return False
-        if post and post.run == run.paths.run:  # It may be a vote, which must stand.
-            data = dataclasses.replace(post, address=address).encode()
+        if commitment and commitment.run == run.paths.run:  # It may be a vote, which must stand.
+            data = dataclasses.replace(commitment, address=address).encode()
         else:
             data = run.commitment(Kind.HELLO, run.manifests.window(0), NO_DIGEST, address)
         for _ in posting.post(chain, data, expires=chain.head() + HELLO_BLOCKS):

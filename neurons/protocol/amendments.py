@@ -13,7 +13,7 @@ from gauntlet.schema import Count, Digest, Frozen, Hotkey, Share
 from neurons.common.errors import FormatError
 from neurons.protocol.documents import Signable, Signed
 from neurons.protocol.lr_schedule import learning_rate
-from neurons.protocol.manifest import InnerSteps, Kept, Manifest, Voters
+from neurons.protocol.manifest import InnerStepCount, Kept, Manifest, Voters
 from neurons.protocol.windows import Phases, Timing, Window
 
 # An amendment made in window w starts no sooner than w + 2. So a node that read them in w knows w + 1.
@@ -21,7 +21,7 @@ NOTICE_WINDOWS = 2
 MAX_CHANGES = 1000
 
 
-class Checkpoint(Frozen):
+class RollbackTarget(Frozen):
     """A model, and its place in the history."""
 
     step: Digest  # the step that gave it, or the run's id
@@ -35,11 +35,11 @@ class Amendment(Frozen):
     window: Count
     policy: Policy
     burn: Share
-    inner_steps: InnerSteps  # H
+    inner_steps: InnerStepCount  # H
     k: Kept
     phases: Phases
     voters: Voters | None = None  # None in a run of protocol 1
-    back_to: Checkpoint | None = None  # it acts once, as the window opens
+    back_to: RollbackTarget | None = None  # it acts once, as the window opens
 
     @classmethod
     def restating(cls, manifest: Manifest, window: int) -> Self:
@@ -114,7 +114,7 @@ class ManifestHistory:
         return [c for revision, c in enumerate(self.changes, 1) if self.revision(c.window) == revision]
 
     @property
-    def rollbacks(self) -> dict[int, Checkpoint]:
+    def rollbacks(self) -> dict[int, RollbackTarget]:
         """By the window from which each holds, earliest first."""
         return {change.window: change.back_to for change in self.effective if change.back_to}
 

@@ -16,7 +16,7 @@ def is_majority(hotkeys: Iterable[str], voters: Mapping[str, int]) -> bool:
     return 2 * sum(voters.get(hotkey, 0) for hotkey in set(hotkeys)) > sum(voters.values())
 
 
-class Final(Frozen):
+class FinalStep(Frozen):
     """A step that has won, or that the owner has gone back to."""
 
     step: Digest  # before the first, the run's id
@@ -32,7 +32,7 @@ class Result(Document):
 
     run: Digest
     revision: Count  # whose voters sign it
-    final: Final
+    final: FinalStep
     model: Digest  # the hash of the parameters after the step
 
     @property

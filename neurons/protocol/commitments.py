@@ -73,26 +73,28 @@ def _require_address(address: str) -> None:
 class Commitments:
     """One run's commitments in the state at one block, by hotkey."""
 
-    posts: dict[str, Commitment]
+    by_hotkey: dict[str, Commitment]
     blocks: dict[str, int]  # in which each slot was written, whatever it holds
     faults: dict[str, str]  # why a hotkey's slot holds none
 
     @classmethod
     def read(cls, slots: Mapping[str, Slot], run: str) -> "Commitments":
-        posts, faults = {}, {}
+        by_hotkey, faults = {}, {}
         for hotkey, slot in slots.items():
             try:
-                post = Commitment.decode(slot.data)
+                commitment = Commitment.decode(slot.data)
             except FormatError as error:
                 faults[hotkey] = str(error)
                 continue
-            if post.run == run:
-                posts[hotkey] = post
+            if commitment.run == run:
+                by_hotkey[hotkey] = commitment
             else:
-                faults[hotkey] = f"it names run {post.run}, and this is run {run}"
-        return cls(posts, {hotkey: slot.block for hotkey, slot in slots.items()}, faults)
+                faults[hotkey] = f"it names run {commitment.run}, and this is run {run}"
+        return cls(by_hotkey, {hotkey: slot.block for hotkey, slot in slots.items()}, faults)
 
     def of(self, kind: Kind, window: int) -> dict[str, Commitment]:
         return {
-            hotkey: post for hotkey, post in self.posts.items() if (post.kind, post.window) == (kind, window)
+            hotkey: commitment
+            for hotkey, commitment in self.by_hotkey.items()
+            if (commitment.kind, commitment.window) == (kind, window)
         }

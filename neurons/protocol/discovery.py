@@ -92,10 +92,10 @@ class RunFinder:
         return pointer if pointer and (pointer.owner, pointer.genesis, pointer.netuid) == ours else None
 
 
-def posts(chain: Chain, block: int) -> dict[str, Commitment]:
+def all_commitments(chain: Chain, block: int) -> dict[str, Commitment]:
     """Every registered hotkey's commitment, of whatever run, largest stake first."""
-    neurons, slots, posts = chain.metagraph(block).neurons, chain.commitments(block), {}
+    neurons, slots, commitments = chain.metagraph(block).neurons, chain.commitments(block), {}
     for hotkey in sorted(neurons.keys() & slots.keys(), key=lambda h: (-neurons[h].stake, neurons[h].uid)):
         with suppress(FormatError):
-            posts[hotkey] = Commitment.decode(slots[hotkey].data)
-    return posts
+            commitments[hotkey] = Commitment.decode(slots[hotkey].data)
+    return commitments

@@ -141,13 +141,13 @@ def is_signed(digest: str, signature: str, hotkey: str) -> bool:
 
 
 def _parse(data: bytes, kind: type[Document]) -> dict[str, Any]:
-    """A document is a JSON object in UTF-8, without a byte order mark."""
+    """A document is a JSON object in UTF-8. An editor may have added a byte order mark."""
     if len(data) > kind.MAX_BYTES:
         raise FormatError(f"a {kind.KIND} has at most {kind.MAX_BYTES} bytes")
     if fault := json_limits.excess(data, kind.MAX_VALUES, kind.MAX_CONTAINERS):
         raise FormatError(f"the {kind.KIND} is not valid JSON within our limits: {fault}")
     try:
-        value = json.loads(data.decode(), object_pairs_hook=_without_repeats)
+        value = json.loads(data.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
         canonical(value)  # refuses NaN and infinity, however they were spelled
     except ValueError as error:
         raise FormatError(f"the {kind.KIND} is not valid JSON: {error}") from error

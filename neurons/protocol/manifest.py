@@ -22,7 +22,7 @@ MAX_VOTERS = 256
 REPEATS = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|experts)")
 
 Whole = Annotated[int, Field(ge=1, lt=MAX_COUNT)]
-InnerSteps = Annotated[int, Field(ge=1, le=MAX_INNER_STEPS)]
+InnerStepCount = Annotated[int, Field(ge=1, le=MAX_INNER_STEPS)]
 LearningRate = Annotated[float, Field(gt=0, le=MAX_LEARNING_RATE)]
 Rate = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")]
@@ -59,7 +59,7 @@ class ShardSpec(Frozen):
 Shards = Annotated[tuple[ShardSpec, ...], Field(min_length=1, fail_fast=True)]
 
 
-class FinalSpec(Frozen):
+class FinalDataSpec(Frozen):
     """Other data, for every window whose model has had `from_step` steps or more."""
 
     from_step: Whole
@@ -78,7 +78,7 @@ class DataSpec(Frozen):
     held_out: ShardSpec  # never assigned; validators record its loss, also in the final phase
     uids: Whole = 256  # how many get data of their own
     max_slices: Whole = 1  # that one miner may claim
-    final: FinalSpec | None = None
+    final: FinalDataSpec | None = None
 
     @property
     def sequences(self) -> int:
@@ -103,7 +103,7 @@ class DataSpec(Frozen):
 class InnerSpec(Frozen):
     """A miner's optimizer, and the schedule of its rate."""
 
-    steps: InnerSteps  # H
+    steps: InnerStepCount  # H
     batch: Whole  # sequences a step, for each slice
     lr: LearningRate
     warmup_steps: Count

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gauntlet.schema import Count, Digest, Frozen, Hotkey
-from neurons.protocol.certificates import Final
+from neurons.protocol.certificates import FinalStep
 from neurons.protocol.documents import Signable
 from neurons.protocol.manifest import MAX_VOTERS
 
@@ -133,7 +133,7 @@ class Progress(Signable):
 
     run: Digest
     validator: Hotkey
-    head: Final
+    head: FinalStep
     tallied: Annotated[int, Field(ge=-1)]  # the last window of which it knows that no later step has won
     stall: Stall | None
     written: Count  # a Unix time

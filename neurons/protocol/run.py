@@ -8,7 +8,7 @@ from neurons.chain import Chain
 from neurons.common.errors import FormatError, NewerFormat, Outage, outdated
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
-from neurons.protocol.certificates import Final
+from neurons.protocol.certificates import FinalStep
 from neurons.protocol.commitments import Commitment, Commitments, Kind
 from neurons.protocol.documents import Signed, read_signed, sha256
 from neurons.protocol.manifest import Manifest
@@ -117,9 +117,11 @@ class Run:
         return Commitments.read(chain.commitments(block), self.paths.run)
 
     def commitment(
-        self, kind: Kind, window: Window, digest: str, address: str, head: Final | None = None
+        self, kind: Kind, window: Window, digest: str, address: str, head: FinalStep | None = None
     ) -> bytes:
-        post = Commitment(kind=kind, run=self.paths.run, window=window.number, digest=digest, address=address)
+        commitment = Commitment(
+            kind=kind, run=self.paths.run, window=window.number, digest=digest, address=address
+        )
         if head:
-            post = replace(post, head_window=head.window, head=head.step[:16])
-        return post.encode()
+            commitment = replace(commitment, head_window=head.window, head=head.step[:16])
+        return commitment.encode()

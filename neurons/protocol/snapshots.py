@@ -76,7 +76,7 @@ def rows(standings: Standings) -> tuple[Row, ...]:
     )
 
 
-class Table(Signable):
+class SavedStandings(Signable):
     VERSION = 2  # it gives each policy's state apart
     MAX_BYTES = 32 * 2**20  # 4,096 uids with 64 parts each take half of it
 
@@ -97,7 +97,7 @@ class Table(Signable):
         return (self.run, self.validator, self.first_window) == (tip.run, tip.validator, tip.first_window)
 
 
-class Snapshot(Table):
+class Snapshot(SavedStandings):
     """The standings after the last of `recent`."""
 
     KIND = "snapshot"
@@ -115,7 +115,7 @@ class Snapshot(Table):
         return self
 
 
-class Origin(Table):
+class Origin(SavedStandings):
     """The standings before a validator's first record, which it took from another."""
 
     KIND = "origin"

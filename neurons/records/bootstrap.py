@@ -75,12 +75,12 @@ class Bootstrap:
         self._require_registered()
         slot = self.chain.commitments(self.chain.finalized()).get(self.source)
         try:
-            post = Commitment.decode(slot.data if slot else b"")
+            commitment = Commitment.decode(slot.data if slot else b"")
         except FormatError as error:
             raise self._refusal("names no bucket on chain") from error
-        if post.kind is Kind.UPDATE:
+        if commitment.kind is Kind.UPDATE:
             raise self._refusal("is a miner")
-        return post.address
+        return commitment.address
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(f"--standings-from: {self.source} {cause}; {REMEDY}")

@@ -4,7 +4,7 @@ from neurons.common.events import log_event
 from neurons.protocol import paths
 from neurons.protocol.documents import Signed
 from neurons.protocol.records import Link, Record, Tip
-from neurons.protocol.snapshots import Origin, Snapshot, Table
+from neurons.protocol.snapshots import Origin, SavedStandings, Snapshot
 from neurons.records.local_copy import DISK, LocalCopy
 from neurons.records.reader import RecordReader, batches
 from neurons.records.sources import listing
@@ -22,7 +22,7 @@ class Restore:
     def put_back(self) -> Tip | None:
         """Write all but the tip, which is returned. None if the copy has no records. May raise an Outage."""
         windows, _ = listing(self.store.folder / self.paths.folder(paths.RECORDS))
-        tables: dict[str, Signed[Table] | None] = {
+        tables: dict[str, Signed[SavedStandings] | None] = {
             self.paths.origin: self.disk.peek(Origin),
             self.paths.snapshot: self.disk.peek(Snapshot),
         }
@@ -51,7 +51,7 @@ class Restore:
         log_event("restored", text, "WARNING")
         return tip
 
-    def _is_ours(self, doc: Tip | Table) -> bool:
+    def _is_ours(self, doc: Tip | SavedStandings) -> bool:
         return (doc.run, doc.validator) == (self.verifier.run, self.verifier.validator)
 
     def _record(self, window: int) -> Signed[Record] | None:

@@ -7,7 +7,7 @@ from neurons.consensus.run_progress import Quorum, RunProgress, share_of
 from neurons.consensus.tally import Ballot
 from neurons.protocol import summary
 from neurons.protocol.commitments import Kind
-from neurons.protocol.discovery import posts
+from neurons.protocol.discovery import all_commitments
 from neurons.protocol.lr_schedule import learning_rate
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record
@@ -32,12 +32,13 @@ def read_status(run: Run, chain: Chain, store: Store) -> Json:
     quorum = Quorum.read(run, chain, progress.stall)
     finished = progress.step >= run.manifest.outer.steps
 
-    committed = posts(chain, block)
+    committed = all_commitments(chain, block)
     may_validate = {*ballot.voters, *ballot.permitted}
     validators = {
-        hotkey: _validator(graph.neurons[hotkey], graph, ballot, quorum, block) | {"address": post.address}
-        for hotkey, post in committed.items()
-        if hotkey in may_validate and post.kind is not Kind.UPDATE
+        hotkey: _validator(graph.neurons[hotkey], graph, ballot, quorum, block)
+        | {"address": commitment.address}
+        for hotkey, commitment in committed.items()
+        if hotkey in may_validate and commitment.kind is not Kind.UPDATE
     }
     # The owner's hotkey is listed as a miner only if it has made a commitment as one.
     miners = [

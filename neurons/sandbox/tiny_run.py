@@ -15,7 +15,7 @@ from neurons.protocol.documents import sha256, sign
 from neurons.protocol.manifest import (
     AgreementSpec,
     DataSpec,
-    FinalSpec,
+    FinalDataSpec,
     InnerSpec,
     Manifest,
     OuterSpec,
@@ -67,7 +67,7 @@ class TinyRun:
         if self.final:
             step, final_corpus = self.final
             final_shards, final_held_out, final_files = self._shards(final_corpus, tokenizer, seed)
-            final = FinalSpec(from_step=step, shards=final_shards, held_out=final_held_out)
+            final = FinalDataSpec(from_step=step, shards=final_shards, held_out=final_held_out)
             files |= final_files
 
         end = tokenizer.token_to_id(text.END_OF_TEXT)

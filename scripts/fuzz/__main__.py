@@ -52,7 +52,8 @@ def _environment() -> dict[str, str]:
 def describe(counts: Counts, seed: int) -> Iterator[str]:
     yield (
         f"{counts.parser}: {sum(counts.accepted.values()):,} accepted, "
-        f"{sum(counts.refused.values()):,} refused for {len(counts.refused)} reasons, {len(counts.faults)} faults; "
+        f"{sum(counts.refused.values()):,} refused for {len(counts.refused)} reasons, "
+        f"{len(counts.faults)} faults; "
         f"slowest {counts.slowest_s * 1000:.0f} ms; "
         f"at most {counts.most_bytes / 2**20:.2f} MiB and {counts.most_of_allowance:.0%} of the allowance; "
         f"the process grew by {counts.resident_growth_bytes / 2**20:.0f} MiB"

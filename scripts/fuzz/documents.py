@@ -144,12 +144,16 @@ class CommitmentSlots(Parser):
 
     def parse(self, case: tuple[bytes, None]) -> Use:
         slots = Commitments.read({"hotkey": Slot(data=case[0], block=1)}, "0123456789abcdef")
-        require(len(slots.posts) + len(slots.faults) == 1, "the slot is neither a post nor a fault")
-        post = Commitment.decode(case[0])
+        require(len(slots.by_hotkey) + len(slots.faults) == 1, "the slot is neither a commitment nor a fault")
+        commitment = Commitment.decode(case[0])
 
         def use() -> None:
             is_current = case[0][1] == commitments.VERSION
-            same = post.encode() == case[0] if is_current else Commitment.decode(post.encode()) == post
+            same = (
+                commitment.encode() == case[0]
+                if is_current
+                else Commitment.decode(commitment.encode()) == commitment
+            )
             require(same, "it changes when it is written again")
 
         return use

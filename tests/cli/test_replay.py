@@ -119,7 +119,7 @@ def test_a_mismatch_exits_1_and_names_the_window(run):
 
 def test_a_record_that_was_only_saved_again_still_matches(run):
     pretty = json.dumps(json.loads(path(run, 2).read_text()), indent=2)
-    path(run, 2).write_text(pretty, encoding="utf-8", newline="\r\n")
+    path(run, 2).write_text(pretty, encoding="utf-8-sig", newline="\r\n")
     (run / "records" / "._00000002.json").write_bytes(b"\0")
     assert gauntlet_json("replay", run / "records")["windows"] == 5
 

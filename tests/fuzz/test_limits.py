@@ -209,9 +209,10 @@ def test_a_standing_that_no_fold_could_give_is_refused(changes, cause):
         Row.model_validate_json(json.dumps(stored | changes))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])
-def test_a_document_is_plain_utf8_alone(encoding):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32-be"])
+def test_a_document_is_utf8_alone(encoding):
     text = (AMENDED / "tip.json").read_text("ascii")
-    assert read_signed(Tip, text.encode()).doc.run == manifest_of(AMENDED).digest
+    for utf8 in "utf-8", "utf-8-sig":
+        assert read_signed(Tip, text.encode(utf8)).doc.run == manifest_of(AMENDED).digest
     with pytest.raises(FormatError, match="not valid JSON"):
         read_signed(Tip, text.encode(encoding))

@@ -50,17 +50,19 @@ def write(records, number):
 
 def chain():
     """On it, `v` validates and `miner` mines."""
-    posts = {
+    commitments = {
         key(name).ss58_address: Commitment(
             kind=kind, run=KEYS.run, window=0, digest=NO_DIGEST, address=f"folder:{name}"
         )
         for name, kind in (("v", Kind.VOTE), ("miner", Kind.UPDATE))
     }
-    neurons = {*posts, key("silent").ss58_address}
+    neurons = {*commitments, key("silent").ss58_address}
     return SimpleNamespace(
         finalized=lambda: 0,
         metagraph=lambda block: SimpleNamespace(neurons=neurons),
-        commitments=lambda block: {h: Slot(data=post.encode(), block=0) for h, post in posts.items()},
+        commitments=lambda block: {
+            h: Slot(data=commitment.encode(), block=0) for h, commitment in commitments.items()
+        },
     )
 
 

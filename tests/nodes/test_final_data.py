@@ -13,7 +13,7 @@ from neurons.cli.terminal import Terminal
 from neurons.corpus import shards
 from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.assignment import Assignment
-from neurons.protocol.manifest import FinalSpec, Manifest
+from neurons.protocol.manifest import FinalDataSpec, Manifest
 from neurons.report import write
 from neurons.runtime.status import read_status
 from neurons.validator import Validator
@@ -38,7 +38,7 @@ class Switching(ToyNet):
         first = ToyNet.draft(voters=voters)
         tokens = HALF + np.random.default_rng(1).integers(HALF, size=(toy.SEQUENCES - 7, toy.LENGTH))
         training, held_out, files = shards.split(tokens, held_out=4, seed=0)
-        final = FinalSpec(from_step=FROM_STEP, shards=training, held_out=held_out)
+        final = FinalDataSpec(from_step=FROM_STEP, shards=training, held_out=held_out)
         both = ToyNet.draft(voters=voters, data=changed(first.manifest.doc.data, final=final))
         return RunArtifacts(both.manifest, b"", first.shards | files, first.params)
 

@@ -7,7 +7,7 @@ import pytest
 import sparseloco
 from neurons.checkpoint import checkpoint_files
 from neurons.export.model import RunLocation, TrainedModel
-from neurons.protocol.certificates import Certificate, Certificates, Final, Result
+from neurons.protocol.certificates import Certificate, Certificates, FinalStep, Result
 from neurons.protocol.commitments import NO_DIGEST, Kind
 from neurons.protocol.documents import sign, signature_of
 from neurons.protocol.pointers import Catalog, CheckpointInfo
@@ -97,7 +97,7 @@ def test_a_claim_does_not_make_a_winner_of_a_vote_that_lost(tmp_path):
     net.run_until(net.window(3).close - 1)
     net.stop("v")
     lost = OuterStep.decode(net.finish(3).path("v", net.run.paths.proposal(3)).read_bytes())
-    overwrite_vote(net, "x", 4, Final(step=lost.digest, window=3, applied=4))
+    overwrite_vote(net, "x", 4, FinalStep(step=lost.digest, window=3, applied=4))
     net.finish(4).boot("v", Validator)
     assert (net.finish(5).applied(), len(net.hashes())) == (3, 1)
 
@@ -113,7 +113,7 @@ def test_a_voter_in_doubt_is_no_witness(tmp_path):
     overwrite_vote(net, "x", 4, before)
     late = net.finish(3 + PRUNED).boot("w", Validator)
     net.finish(6 + PRUNED)
-    assert late.global_model.position is None and net.hotkey("w") in late.tracker.ballot.posts
+    assert late.global_model.position is None and net.hotkey("w") in late.tracker.ballot.of_validators
 
 
 @pytest.mark.parametrize("steps", [4, 100])
@@ -175,7 +175,7 @@ def test_after_a_rollback_removed_voters_have_no_say_though_nobody_else_has_sign
     net.stop("v")
     net.register("w")
     target = net.go_back(3).name_voters(w=1).finish(11).record(3).proposed.model
-    forge(net, "v", 0, Final(step=UNKNOWN, window=8, applied=8))
+    forge(net, "v", 0, FinalStep(step=UNKNOWN, window=8, applied=8))
     offer(net, "v", target)
     assert {exported(net)} == {next(net.history().final_checkpoints()).model} == net.hashes() == {target}
 
@@ -186,7 +186,7 @@ def test_a_voter_that_stopped_and_was_replaced_cannot_mislead_its_successor(tmp_
     net.stop("v")
     net.register("new", 1)
     (true,) = net.finish(7).name_voters(new=1).finish(10).hashes()
-    forge(net, "v", 0, Final(step=UNKNOWN, window=6, applied=6))
+    forge(net, "v", 0, FinalStep(step=UNKNOWN, window=6, applied=6))
     net.boot("new", Validator)
     assert (net.finish(12).applied(), len(net.hashes())) == (7, 1)
     assert net.record(11, "w").proposed.model == true
@@ -210,12 +210,12 @@ def test_not_even_a_majority_swaps_the_model_of_a_running_node(tmp_path, log):
     net = ToyNet(tmp_path, "ab", (1, 1), voters={"v": 1})
     true, head = net.finish(3).hashes(), net.nodes["v"].global_model.head
     net.stop("v")
-    false = forge(net, "v", 0, Final(step=UNKNOWN, window=4, applied=4))
+    false = forge(net, "v", 0, FinalStep(step=UNKNOWN, window=4, applied=4))
     parent = head.step
     for window in range(4, 9):  # until the nodes are further behind than checkpoints are apart
         step = OuterStep(parent=parent, window=window, model=false, applied=4, updates=())
         net.store("v").write(net.run.paths.step(parent := step.digest), step.encode())
-        forge(net, "v", 0, Final(step=parent, window=window, applied=4))
+        forge(net, "v", 0, FinalStep(step=parent, window=window, applied=4))
         net.vote("v", window, parent)
         assert net.finish(window).hashes() == true
     assert any("does not follow the final history" in line for line in log)

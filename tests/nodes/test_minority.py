@@ -8,7 +8,7 @@ import torch
 import sparseloco
 from neurons.chain import ChainError
 from neurons.checkpoint import checkpoint_files
-from neurons.protocol.certificates import Certificate, Certificates, Final, Result
+from neurons.protocol.certificates import Certificate, Certificates, FinalStep, Result
 from neurons.protocol.documents import sign, signature_of
 from neurons.protocol.manifest import OuterSpec
 from neurons.protocol.pointers import Catalog, CheckpointInfo
@@ -69,7 +69,7 @@ def serve_own_model(net, window, name="z"):
     params = {n: torch.randn(p.shape, generator=noise) for n, p in net.nodes["a"].global_model.params.items()}
     model = sparseloco.model_hash(params)
     step = OuterStep(parent=head.step, window=window, model=model, applied=head.applied, updates=())
-    final = Final(step=step.digest, window=window, applied=head.applied)
+    final = FinalStep(step=step.digest, window=window, applied=head.applied)
     result = Result(run=net.run.id, revision=0, final=final, model=model)
     signatures = dict.fromkeys(
         [net.hotkey("v"), net.hotkey(name)], signature_of(result.digest, net.key(name))

@@ -64,7 +64,7 @@ def test_nothing_is_uploaded_before_the_commitment_is_final(tmp_path):
     net = Net(tmp_path, "a")
     upload = net.path("a", net.run.paths.upload(0))
     net.run_until(net.window(0).commit - 1)
-    assert net.hotkey("a") in net.run.commitments(net.nodes["a"].chain, net.chain.head).posts
+    assert net.hotkey("a") in net.run.commitments(net.nodes["a"].chain, net.chain.head).by_hotkey
     assert not upload.exists()
     net.run_until(net.window(0).commit)
     assert upload.exists()

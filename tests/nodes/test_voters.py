@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from neurons.common.errors import UserError
-from neurons.protocol.certificates import Certificate, Certificates, Final, Result
+from neurons.protocol.certificates import Certificate, Certificates, FinalStep, Result
 from neurons.protocol.documents import signature_of
 from neurons.sandbox.subnet import OWNER
 from neurons.validator import Validator
@@ -72,7 +72,7 @@ def test_a_voter_that_was_removed_can_neither_vote_nor_mislead_a_joiner(tmp_path
     net.stop("v")
     net.stop("w")
     true = net.hashes()
-    final = Final(step="ee" * 32, window=6, applied=7)
+    final = FinalStep(step="ee" * 32, window=6, applied=7)
     for revision in 0, 1:
         result = Result(run=net.run.id, revision=revision, final=final, model="ee" * 32)
         signatures = {net.hotkey("v"): signature_of(result.digest, net.key("v"))}

@@ -11,9 +11,9 @@ from neurons.owner import inventory, sizing
 from neurons.owner.amend import AmendmentRequest, amended
 from neurons.owner.publish import Publisher
 from neurons.protocol.commitments import NO_DIGEST, Kind
-from neurons.protocol.discovery import posts
+from neurons.protocol.discovery import all_commitments
 from neurons.protocol.documents import sign
-from neurons.protocol.manifest import FinalSpec, ShardSpec
+from neurons.protocol.manifest import FinalDataSpec, ShardSpec
 from neurons.protocol.run import Run
 from neurons.runtime.status import read_status
 from neurons.sandbox.subnet import OWNER
@@ -162,7 +162,7 @@ def test_each_lost_file_is_noticed_and_restored(world, damage):
 def test_a_stranger_needs_few_reads_and_the_owner_finds_every_loss(world):
     run = world.publish().run
     many = tuple(ShardSpec(digest=f"{number:064x}", sequences=1000) for number in range(100_000))
-    final = FinalSpec(from_step=1, shards=many[-2:-1], held_out=many[-1])
+    final = FinalDataSpec(from_step=1, shards=many[-2:-1], held_out=many[-1])
     data = run.manifest.data.model_copy(update={"shards": many[:-2], "final": final})
     large = Run(replace(run.signed, doc=run.manifest.model_copy(update={"data": data})), run.address)
     reads = []
@@ -258,10 +258,10 @@ def test_a_run_moves_to_another_bucket_with_its_amendments_and_the_owners_vote(w
     vote = run.commitment(Kind.VOTE, run.manifests.window(3), "ab" * 32, "folder:owner")
     world.chain.commit(world.hotkey(OWNER), vote, 10**6)
     world.chain.advance(303)
-    before = posts(world.finder().chain, world.chain.head - 3)[world.hotkey(OWNER)]
+    before = all_commitments(world.finder().chain, world.chain.head - 3)[world.hotkey(OWNER)]
     refusal = Failing(lambda *_: True, times=3, error=ChainError)
     assert world.publish(world.store("elsewhere"), chain={"commit": refusal}).committed
-    after = posts(world.finder().chain, world.finder().chain.finalized())[world.hotkey(OWNER)]
+    after = all_commitments(world.finder().chain, world.finder().chain.finalized())[world.hotkey(OWNER)]
     assert (after, refusal.fired) == (replace(before, address="folder:elsewhere"), 3)
     found = world.finder().run()
     assert (found.id, found.address, found.amendments) == (run.id, "folder:elsewhere", run.amendments)

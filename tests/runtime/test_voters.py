@@ -32,8 +32,10 @@ def amend(gauntlet, subnet, *args):
 
 
 def commit(subnet, name, kind):
-    post = Commitment(kind=kind, run="0" * 16, window=0, digest=NO_DIGEST, address="https://127.0.0.1:1/x")
-    subnet.chain.commit(subnet.members[name].hotkey, post.encode(), 10**6)
+    commitment = Commitment(
+        kind=kind, run="0" * 16, window=0, digest=NO_DIGEST, address="https://127.0.0.1:1/x"
+    )
+    subnet.chain.commit(subnet.members[name].hotkey, commitment.encode(), 10**6)
 
 
 def give_a_permit(subnet, name, stake):

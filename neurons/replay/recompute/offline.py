@@ -9,7 +9,7 @@ from neurons.consensus.global_model import GlobalModel
 from neurons.consensus.history import HistoryReader
 from neurons.consensus.peers import Update
 from neurons.consensus.stalls import Stalled
-from neurons.protocol.certificates import Final
+from neurons.protocol.certificates import FinalStep
 from neurons.protocol.progress import Cause
 from neurons.protocol.run import Run
 from neurons.protocol.steps import Head, OuterStep
@@ -89,7 +89,7 @@ class OfflineModel(GlobalModel):
         """Hold the model after this step. `model` is its hash, if anything names that yet."""
         if self.hash == step.model:
             self.position = Head.before(step)
-        goal: Final | Head = Final(step=step.digest, applied=step.applied_after, window=step.window)
+        goal: FinalStep | Head = FinalStep(step=step.digest, applied=step.applied_after, window=step.window)
         if model:
             goal = Head(step=step.digest, applied=step.applied_after, window=step.window, model=model)
         reached = self._sync(goal, step.window)
@@ -103,7 +103,7 @@ class OfflineModel(GlobalModel):
             if not self._load(head, self.history.checkpoint_finder()(model)):
                 raise NotFound("no checkpoint of it is here, and no step that leads to it")
 
-    def _sync(self, goal: Final | Head, window: int, updates: Iterable[Update] = ()) -> Head:
+    def _sync(self, goal: FinalStep | Head, window: int, updates: Iterable[Update] = ()) -> Head:
         try:
             with _quiet():
                 return self.sync_to(goal, updates)
