@@ -260,7 +260,8 @@ class Validator(Node):
             self.records.load(self.run, window.number)
             self.progress.resume()
             rolls_back = window.number in self.run.manifests.rollbacks
-            if rolls_back and self.up_to_date and self.tracker.final.window < window.number - 1:
+            held, last = self.global_model.position, self.tracker.final
+            if rolls_back and held and held.step == last.step and last.window < window.number - 1:
                 with log_outage("publish the model that a rollback leaves"), self.stopwatch("upload"):
                     self.checkpoints.save()
             self.up_to_date = False

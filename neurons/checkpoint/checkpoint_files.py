@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
@@ -110,11 +111,11 @@ def load(source: Source, paths: RunPaths, model: str, into: MasterParams, keep: 
     if len(index.parts) > len(lacking) or sum(part.size for part in index.parts) > most:
         raise NotFound(f"checkpoint {model[:8]} declares more than the model holds")
 
-    def read_part(number: int, addresses: Sequence[str]) -> Params:
+    def read_part(number: int, address: str) -> Params:
         part = index.parts[number]
-        places = [(address, paths.checkpoint_part(model, number)) for address in addresses]
+        place = address, paths.checkpoint_part(model, number)
         parse = partial(_tensors, part, into.layout.shapes)
-        return fetch(source.store, places, parse, limit=part.size, timeout_s=timeout_s(part.size))
+        return fetch(source.store, [place], parse, limit=part.size, timeout_s=timeout_s(part.size))
 
     if keep:
         into.back_up()
@@ -141,9 +142,7 @@ def read(source: Source, paths: RunPaths, model: str, like: Params) -> Params:
     return into.params
 
 
-def _download(
-    source: Source, count: int, read_part: Callable[[int, Sequence[str]], Params]
-) -> Iterator[Params]:
+def _download(source: Source, count: int, read_part: Callable[[int, str], Params]) -> Iterator[Params]:
     """Every part, in any order. While we read from the first bucket, helpers read from the others.
 
     We never wait for a helper, and in the end read its part ourselves. So a slow bucket slows nobody down.
@@ -151,16 +150,26 @@ def _download(
     helpers = source.others[:MOST_HELPERS]
     unread, idle = deque(range(count)), list(helpers)
     reading: dict[str, tuple[int, Future[Params]]] = {}
+    buckets = deque([source.address, *helpers])
+
+    def read_ourselves(number: int) -> Params:
+        """A bucket that fails goes to the back, so that one which hangs costs a single timeout."""
+        for _ in helpers:
+            with suppress(NotFound):
+                return read_part(number, buckets[0])
+            buckets.rotate(-1)
+        return read_part(number, buckets[0])
+
     try:
         while unread or reading:
             while idle and len(unread) > 1:
                 address, number = idle.pop(0), unread.pop()
-                reading[address] = number, source.background.submit(partial(read_part, number, [address]))
+                reading[address] = number, source.background.submit(partial(read_part, number, address))
             if not unread:
                 _, (number, future) = reading.popitem()
                 future.cancel()
                 unread.append(number)
-            yield read_part(unread.popleft(), [source.address, *helpers])
+            yield read_ourselves(unread.popleft())
             for address in [address for address, (_, future) in reading.items() if future.done()]:
                 number, future = reading.pop(address)
                 if isinstance(future.exception(), NotFound):  # That bucket is not asked to help again.

@@ -44,6 +44,7 @@ class HeldModel(Protocol):
     def loaded(self) -> Head | None: ...
     @property
     def master(self) -> MasterParams: ...
+    def unload(self) -> None: ...
 
 
 @dataclass
@@ -75,6 +76,11 @@ class CheckpointManager:
     def uploading(self) -> str | None:
         """The hash of the model that is staged but not yet listed. Its files must not be pruned."""
         return self._staged.info.model if self._staged else None
+
+    @property
+    def lead_to_head(self) -> bool:
+        """Whether the last listed checkpoint, with the steps that we have mirrored since, gives our model."""
+        return bool(self.saved) and not self._came_by_another_checkpoint()
 
     def save_if_due(self) -> None:
         """It returns as soon as the checkpoint is staged. While one is being uploaded, the next waits."""
@@ -122,6 +128,8 @@ class CheckpointManager:
             index = self.background.wait(staged.upload or self._begin_upload(staged))
         except NotFound:  # The disk has lost it, so another try would not help.
             self._staged = None
+            if staged.info.applied in self.model.run.manifest.milestones:
+                self.model.unload()  # The walk from the last listed checkpoint passes it, and saves it again.
             raise
         except Outage:
             staged.upload = None
@@ -165,7 +173,7 @@ class CheckpointManager:
 
     def _is_due(self) -> bool:
         """Whether the model that we hold needs a checkpoint, or a later entry in the catalog."""
-        if not self.saved or self._came_by_another_checkpoint():
+        if not self.lead_to_head:
             return True
         head, manifest, last = self.model.head, self.model.run.manifest, self.saved[-1]
         every = manifest.agreement.checkpoint_steps

@@ -101,7 +101,11 @@ class GlobalModel:
         with self.stopwatch("apply"):
             if self.position and self.master.hash() != self.position.model:
                 logger.error("The parameters have changed since the last step; loading them again")
-                self.position = None
+                self.unload()
+
+    def unload(self) -> None:
+        """Have the next sync start from a checkpoint."""
+        self.position = None
 
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
         """For the fast check of sync: the parameters at places drawn anew for each hotkey and step."""
@@ -178,7 +182,9 @@ class GlobalModel:
             if head.model in tried:  # Steps without updates share a model.
                 return False
             tried.add(head.model)
-            return self._load(head, holders(head.model))
+            # A kill may have left a checkpoint on our disk that no catalog lists yet.
+            own_disk = self.history.own_addresses[:1] if self.mirrors else []
+            return self._load(head, holders(head.model) or own_disk)
 
         steps: list[OuterStep] = []
         if known and load(known):

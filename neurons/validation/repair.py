@@ -49,8 +49,7 @@ class Repair:
         """May raise an Outage, and goes on from there when it is called again."""
         if up_to_date:
             self.checkpoints.save_if_due()
-        # Until the newest checkpoint is listed, our bucket is not expected to lead to the head.
-        leads_to_head = up_to_date and not self.checkpoints.uploading
+        leads_to_head = up_to_date and self.checkpoints.lead_to_head
         if leads_to_head:
             self._check_model(window)
         if not self.records.recovered:
@@ -85,7 +84,8 @@ class Repair:
             message = "Our latest checkpoint, or an update since, is lost; publishing the model that we hold"
             self._note_loss(window, message)
             self._full_check_due = True
-            self.checkpoints.save(rewrite=True)
+            if not self.checkpoints.uploading:
+                self.checkpoints.save(rewrite=True)
         self._unlist_lost(self._listing(self.bucket) if self._full_check_due else in_bucket)
 
     def _way_to_head(self) -> dict[str, int] | None:

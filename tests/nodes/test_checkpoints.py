@@ -1,5 +1,6 @@
 """Checkpoints go up while the validator works on, and come down from several buckets at once."""
 
+import shutil
 import threading
 
 import pytest
@@ -150,3 +151,74 @@ def test_a_helper_that_hangs_is_not_waited_for_and_one_that_lies_is_not_believed
     loaded = checkpoint_files.read(source, PATHS, MODEL, PARAMS)
     assert not release.is_set() and bits(loaded) == bits(PARAMS)
     release.set()
+
+
+@pytest.mark.parametrize("others", ["v", "vwx"])
+def test_a_first_bucket_that_hangs_costs_one_timeout(tmp_path, others):
+    for name in "u" + others:
+        checkpoint_files.save(FolderStore(tmp_path, name), PATHS, MasterParams(PARAMS), part_bytes=32)
+    hangs = Failing(lambda address, key: address == "folder:u" and key.endswith(".safetensors"))
+    store = Through(FolderStore(tmp_path, "reader"), read=hangs)
+    source = Source(store, "folder:u", [f"folder:{name}" for name in others], Deferred())
+    assert sparseloco.model_hash(checkpoint_files.read(source, PATHS, MODEL, PARAMS)) == MODEL
+    assert hangs.fired == 1
+
+
+def test_lost_mirrors_are_repaired_during_an_upload_and_cost_no_miner(tmp_path):
+    net, node, background = slow_net(tmp_path)
+    for name in "bc":
+        net.add(name)
+    net.finish(1)
+    background.held = True
+    net.finish(4)
+    shutil.rmtree(net.path("v", net.run.paths.mirror(3, net.hotkey("a"))).parents[1])
+    net.boot("a")
+    net.finish(8)
+    assert node.checkpoints.uploading and 8 in net.recorded()
+    assert all(net.entry(window, "a").verdict.ok for window in net.recorded())
+
+
+def test_a_staged_checkpoint_leads_to_the_head_after_a_kill(tmp_path):
+    """It is the only one left, since the validator from which this one joined has gone."""
+    net, background = ToyNet(tmp_path, "a").finish(7), Slow()
+    net.register("w", 50)
+    background.held = True
+    net.boot("w", Validator, resources={"background": background, "state_dir": net.state("w")})
+    head = net.finish(9).nodes["w"].global_model.head
+    net.stop("v")
+    shutil.rmtree(tmp_path / "v")
+    node = net.serve("w")
+    net.finish(13)
+    assert node.up_to_date and node.global_model.head.model == head.model
+
+
+def test_the_model_that_a_rollback_leaves_is_published_after_a_short_outage(tmp_path):
+    net = ToyNet(tmp_path, "a", stakes=())
+    net.register("v", 100)
+    net.serve("v")
+    net.finish(5).go_back(3)
+    (window,) = net.run.manifests.rollbacks
+    last_record, outage_ends = net.run.paths.record(window - 1), net.window(window).open + 3
+    write = Failing(lambda key, data: key == last_record)
+    read = Failing(lambda address, key: key == last_record and net.chain.head <= outage_ends)
+    node = net.serve("v", store={"write": write, "read": read})
+    net.run_until(net.window(window - 1).reveal)
+    left = node.global_model.head
+    net.finish(window + 1)
+    assert read.fired and left.applied % toy.CHECKPOINT_STEPS
+    assert left.model in [each.model for each in node.checkpoints.saved]
+
+
+def test_a_milestone_outlives_the_loss_of_its_staged_copy(tmp_path):
+    inner = ToyNet.draft().manifest.doc.inner.model_copy(update={"schedule": "wsd"})
+    net, background = ToyNet(tmp_path, "a", stakes=(), steps=20, inner=inner), Slow()
+    net.register("v", 100)
+    node = net.boot("v", Validator, resources={"background": background, "state_dir": net.state("v")})
+    milestone = inner.decay_from(20)
+    net.run_until(net.window(milestone - 1).reveal)
+    background.held = True
+    net.finish(milestone + 1)
+    (net.state("v") / net.run.paths.checkpoint_part(node.checkpoints.uploading, 0)).unlink()
+    background.held = False
+    net.finish(24)
+    assert milestone in listed(node)

@@ -62,11 +62,11 @@ def nothing_is_published_again(patch):
     ("fault", "seed", "caught"),
     [
         (miners_sum_in_another_order, 0, "hold different models"),
-        (miners_are_judged_whatever_kept_them, 20, "penalised m. .*missed"),
+        (miners_are_judged_whatever_kept_them, 7, "penalised m. .*missed"),
         (weights_are_the_last_records_alone, 0, "but its records give"),
-        (any_signature_makes_a_certificate, 1, "has left the final history"),
+        (any_signature_makes_a_certificate, 6, "has left the final history"),
         (any_vote_wins, 1, "has left the final history|has not moved|is still not at the head"),
-        (nothing_is_published_again, 0, "the bucket of v. does not lead to the head"),
+        (nothing_is_published_again, 1, "the bucket of v. does not lead to the head"),
     ],
 )
 def test_a_broken_rule_is_caught_with_the_command_that_repeats_it(monkeypatch, fault, seed, caught):
