@@ -24,7 +24,8 @@ ADVICE = {
 
 @dataclass(frozen=True)
 class PaperState:
-    own_work: float = 0.0  # the paper's μ: how often its update did better on assigned than on random data
+    # The paper's μ: how often its update did better on assigned than on random data.
+    own_work: Annotated[float, Field(ge=-1, le=1)] = 0.0
     policy: Literal["paper"] = "paper"
 
 
