@@ -6,8 +6,7 @@ import io
 import chardet
 
 SAMPLE_BYTES = 2**20  # The encoding is chosen from this much of a file's start.
-# These differ from Windows-1252 in a few letters, so chardet takes text with few accents for any of them.
-OTHER_LATIN_ENCODINGS = ("cp1250", "cp1254", "cp1257", "cp1258")
+NEAR_TIE = 0.8  # of the best guess's confidence
 
 
 class NotText(Exception):
@@ -30,25 +29,22 @@ def open_text(
 
 
 def _detect(sample: bytes) -> str | None:
-    # chardet reads some valid UTF-8 as something else: text that quotes an escape sequence or declares
-    # another charset, and ASCII with its first accent beyond the sample.
+    # chardet reads some UTF-8 as something else: text with one bad byte, text that quotes an escape sequence
+    # or declares another charset, and ASCII with its first accent beyond the sample.
     if _is_utf8_text(sample):
         return "utf-8"
-    return chardet.detect(
-        sample,
-        max_bytes=SAMPLE_BYTES,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        exclude_encodings=OTHER_LATIN_ENCODINGS,
-        prefer_superset=True,
-    )["encoding"]
+    era = chardet.EncodingEra.MODERN_WEB
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, max_bytes=SAMPLE_BYTES, encoding_era=era, prefer_superset=True
+    )
+    # Text with few accents fits several Latin encodings about as well, and then the commonest is likeliest.
+    near = [each["encoding"] for each in guesses if each["confidence"] >= NEAR_TIE * guesses[0]["confidence"]]
+    return "Windows-1252" if "Windows-1252" in near else guesses[0]["encoding"]
 
 
 def _is_utf8_text(sample: bytes) -> bool:
-    """UTF-16 and binary files can be valid UTF-8 too, but over 1% of their bytes are zero."""
-    try:
-        codecs.utf_8_decode(
-            sample, "strict", len(sample) < SAMPLE_BYTES
-        )  # A full sample may end mid-character.
-    except UnicodeDecodeError:
-        return False
-    return sample.count(0) <= len(sample) / 100
+    """Other encodings have more bad bytes than valid sequences. UTF-16 and binary files have many zeros."""
+    text, length = codecs.utf_8_decode(sample, "ignore", len(sample) < SAMPLE_BYTES)
+    bad_bytes = length - len(text.encode())
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return bad_bytes <= beyond_ascii and sample.count(0) <= len(sample) / 100

@@ -239,3 +239,10 @@ def test_a_line_over_the_limit_is_refused(tmp_path, monkeypatch):
 def test_a_bad_line_is_named(tmp_path, line, message):
     with pytest.raises(UserError, match=f"a.jsonl, line 2 .*{message}"):
         read(saved(tmp_path, "a.jsonl", f"\n{line}".encode()))
+
+
+def test_czech_is_read_from_windows_1250_and_from_utf8_with_a_bad_byte(tmp_path):
+    czech = "Babička měla ráda své děti a každý večer jim četla příběhy o žlutém koni. " * 20
+    saved(tmp_path, "a.txt", czech.encode("cp1250"))
+    saved(tmp_path, "b.txt", b"\xff" + czech.encode())
+    assert read(tmp_path) == ([czech, "\ufffd" + czech], {"cp1250": 1, Note.UNREADABLE: 1})
