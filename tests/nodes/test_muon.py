@@ -10,8 +10,7 @@ from torch import nn
 
 from neurons.common.errors import FormatError
 from neurons.protocol.lr_schedule import window_rates
-from neurons.protocol.manifest import OptimizerName
-from neurons.protocol.summary import OPTIMIZERS as TITLES
+from neurons.protocol.manifest import OPTIMIZER_TITLES, OptimizerName
 from neurons.training import model, saved_state, throughput
 from neurons.training.devices import CPU
 from neurons.training.memory_estimate import MemoryEstimate
@@ -106,7 +105,7 @@ def test_only_the_hidden_matrices_step_otherwise_than_under_adamw():
 
 @pytest.mark.parametrize("name", sorted({*OPTIMIZERS, *get_args(OptimizerName)}))
 def test_every_inner_optimizer_learns_and_keeps_the_state_that_it_declares(name):
-    assert name in get_args(OptimizerName) and name in TITLES
+    assert name in get_args(OptimizerName) and name in OPTIMIZER_TITLES
     trainer, _, losses = trained(TINY.inner.model_copy(update={"optimizer": name}))
     assert losses[-1] < losses[0]
     assert model.shapes(trainer.state()) == trainer.state_shapes()

@@ -7,6 +7,7 @@ from loguru import logger
 
 import sparseloco
 from gauntlet.evidence import Code
+from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.paper import PaperV1
 from neurons.arena.player import Player
 from neurons.arena.strategies import STRATEGIES
@@ -29,7 +30,7 @@ def test_honest_miners_train_one_model_and_are_paid_on_chain(tmp_path, log):
 
 @pytest.mark.parametrize("favoured", ["ab", "ca"])
 def test_only_the_incentive_changes_and_the_gather_set_follows(tmp_path, favoured):
-    net = Net(tmp_path, **LEARNER)
+    net = Net(tmp_path, **LEARNER | {"policy": Hardened(gather_share=0.0)})  # A weak score then moves nobody.
     incentives = {net.hotkey(favoured[0]): 0.6, net.hotkey(favoured[1]): 0.4}
 
     def metagraph(real, block):
