@@ -6,7 +6,7 @@ import io
 import chardet
 
 SAMPLE_BYTES = 2**20  # The encoding is chosen from this much of a file's start.
-NEAR_TIE = 0.8  # of the best guess's confidence
+NEAR_TIE = 0.75  # of the best guess's confidence
 
 
 class NotText(Exception):
