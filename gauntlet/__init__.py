@@ -7,5 +7,6 @@ can repeat a payout. An update is seen only through `loss_score.Update` and `los
     `selection`     chooses the top G miners, whose updates make the outer step
     `loss_score`    measures the loss before and after the updates of a sample of miners
     `ratings`       turns those LossScores into OpenSkill ratings
+    `audit`         draws the windows that a validator does again, and judges the result
     `payout`        folds a window's `evidence` into standings and weights, by one of the `policies`
 """

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, model_validator
 from gauntlet.schema import Count, Digest, Float32s, Frozen, Hotkey
 
 MAX_REASON = 300
+MAX_ERROR = 1e6
 
 
 # The fields that a record stores under another name.
@@ -48,14 +49,23 @@ class Code(StrEnum):
     OUT_OF_SYNC = "out_of_sync"  # names the right step, but holds other parameters
 
 
+Reason = Annotated[str, Field(max_length=MAX_REASON, pattern=r"^[ -~]*$")]
+Error = Annotated[float, Field(ge=0, le=MAX_ERROR)]
+Work = Annotated[float, Field(ge=0, le=2**63)]  # in slices; a short window counts in proportion
+
+
+def printable(reason: str) -> str:
+    """A reason may quote the miner, so it is cut short and kept to printable ASCII."""
+    return "".join(c if " " <= c <= "~" else "?" for c in reason[:MAX_REASON])
+
+
 class Verdict(Frozen):
     code: Code
-    reason: Annotated[str, Field(max_length=MAX_REASON, pattern=r"^[ -~]*$")] = ""
+    reason: Reason = ""
 
     @classmethod
     def against(cls, code: Code, reason: str) -> Self:
-        """A reason may quote the miner, so it is cut short and kept to printable ASCII."""
-        return cls(code=code, reason="".join(c if " " <= c <= "~" else "?" for c in reason[:MAX_REASON]))
+        return cls(code=code, reason=printable(reason))
 
     @property
     def ok(self) -> bool:
@@ -77,6 +87,9 @@ class Entry(Recorded):
     committed_at: Count | None = None  # the block of its commitment, in time or not
     slices: Count = 0  # of data, as claimed
     size: Count = 0  # of its update, in bytes
+    work: Work = 0.0  # as claimed; records before version 3 lack it
+    start: Digest | None = None  # the states in which it says that it began and ended the window
+    end: Digest | None = None
     slope: float | None = None  # the loss's directional derivative along its update, if that was screened
 
     @property
@@ -164,12 +177,48 @@ class Measurement(Recorded):
         )
 
 
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"  # the window could not be reproduced
+    UNSERVED = "unserved"  # the miner did not publish its update and states in time
+    EXCUSED = "excused"  # the validator could not make the audit, and no majority of voters had
+
+
+class Errors(Frozen):
+    """How far a miner's window is from the validator's repeat of it. An audit that ends early has only one."""
+
+    loss: Error  # the largest, in nats
+    pseudo_gradient: Error | None = None  # these two as a share of what the window's data contributed
+    optimizer: Error | None = None
+    payload: Error | None = None  # as a share of the validator's own payload
+    tile: Error | None = None  # the same, squared, for the worst tile
+
+
+class Audit(Frozen):
+    """The result of an audit that an earlier record drew."""
+
+    hotkey: Hotkey
+    window: Count  # that was audited
+    outcome: Outcome
+    reason: Reason = ""
+    work: Work = 0.0  # that the window's header claims
+    errors: Errors | None = None
+    from_voters: bool = False  # whether it was taken from the voters' records
+
+
+class Audits(Frozen):
+    window: Count
+    seed: Digest  # the hash of that window's reveal block, which draws its audits
+    results: tuple[Audit, ...]  # that were reached since the last record
+
+
 class Evidence(Recorded):
     entries: tuple[Entry, ...]
     measurement: Measurement
     others: tuple[Measurement, ...] = ()  # the same miners, measured for another policy
     # Who had passed the fast checks when the gather set was chosen. Records before version 3 lack it.
     candidates: tuple[Hotkey, ...] | None = None
+    audits: Audits | None = None  # None under a policy that makes none
 
     @model_validator(mode="after")
     def _hotkeys_add_up(self) -> Self:
@@ -182,6 +231,8 @@ class Evidence(Recorded):
                 raise ValueError("a hotkey was drawn that has no entry")
         if not known.issuperset(self.candidates or ()):
             raise ValueError("a candidate has no entry")
+        if self.audits and not known.issuperset(result.hotkey for result in self.audits.results):
+            raise ValueError("an audited hotkey has no entry")
         return self
 
 

@@ -27,6 +27,8 @@ class Claim(Protocol):
     @property
     def slices(self) -> int: ...
     @property
+    def steps(self) -> int: ...
+    @property
     def size(self) -> int: ...
     @property
     def sync(self) -> tuple[float, ...]: ...
@@ -38,6 +40,7 @@ class Expected:
     window: int
     hotkey: str
     max_slices: int
+    max_steps: int
     max_size: int
     max_lag: int
     history: Sequence[tuple[str, tuple[float, ...]]]  # steps, newest first, with this hotkey's sync values
@@ -63,6 +66,9 @@ def check_claim(claim: Claim, expected: Expected) -> Verdict:
     if not 1 <= claim.slices <= expected.max_slices:
         limit = expected.max_slices
         return Verdict.against(Code.MALFORMED, f"claims {claim.slices} slices; the run allows 1 to {limit}")
+    if not 1 <= claim.steps <= expected.max_steps:
+        limit = expected.max_steps
+        return Verdict.against(Code.MALFORMED, f"claims {claim.steps} inner steps; a window has 1 to {limit}")
     if claim.size > expected.max_size:
         limit = expected.max_size
         return Verdict.against(Code.MALFORMED, f"declares {claim.size} bytes; an update has at most {limit}")

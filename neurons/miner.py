@@ -7,7 +7,7 @@ A method that must wait for the chain yields the block that it waits for, as `no
 import runpy
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from loguru import logger
 from torch import Tensor
 
 import sparseloco
+from gauntlet.audit import AuditRules
 from neurons.chain import ChainError
 from neurons.chain.head_clock import HeadClock
 from neurons.common.errors import Outage
@@ -22,8 +23,10 @@ from neurons.common.events import log_event, log_outage
 from neurons.consensus.peers import Update
 from neurons.consensus.tally import Ballot
 from neurons.mining import prefetch, verdicts
+from neurons.mining.audits import AuditServer
 from neurons.mining.outbox import Outbox
-from neurons.mining.state_folder import StateFolder
+from neurons.mining.saved_update import SavedUpdate
+from neurons.mining.states import States
 from neurons.node.base import Node
 from neurons.node.pruning import delete_windows
 from neurons.node.resources import NodeResources
@@ -37,8 +40,6 @@ from neurons.training import throughput
 from neurons.training.dataset import Dataset
 from neurons.training.model import Params
 
-POLLS_A_BLOCK = 4  # of the chain, while the optimizer's state is being written
-
 
 class NothingToSend(Exception):
     """The miner makes no update in this window. Whoever raises it has logged why."""
@@ -50,6 +51,15 @@ class InnerSteps:
     began: float  # by `time.monotonic`
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a header says about a window, so that a validator can do it again."""
+
+    steps: int
+    start: str | None  # the digests of the states before and after it
+    end: str
+
+
 class Miner(Node):
     def __init__(self, run: Run, resources: NodeResources, slices: int | None = 1) -> None:
         """It trains on this many slices of H batches in a window. None is as many as it has time for."""
@@ -57,13 +67,15 @@ class Miner(Node):
         self.trainer, master = factory.for_miner(run.manifest, resources.micro_batch, resources.device_config)
         super().__init__(run, resources, resources.store, master)
         self.data = Dataset.of(run, self.store)
-        self.disk = None
-        if resources.state_dir:
-            folder = resources.state_dir / run.paths.root
-            self.disk = StateFolder(folder, run.id, self.hotkey, factory.saver(self.trainer))
-        self.outbox = Outbox(self.chain, self.store, self.disk, self.stopwatch)
-        self.last_trained: int | None = None  # the last window for which this process made an update
-        self.sequence_s: float | None = None  # seconds for each sequence then, with download and compression
+        folder = resources.state_dir / run.paths.root if resources.state_dir else None
+        self.states = States(folder, self.trainer)
+        self.states.resume(run.id, self.hotkey)
+        self.audits = AuditServer(self.chain, self.store, self.states, resources.background)
+        saved_update = SavedUpdate(folder, run.id, self.hotkey) if folder else None
+        self.outbox = Outbox(self.chain, self.store, saved_update, self.stopwatch)
+        self.sequence_s: float | None = (
+            None  # seconds for each sequence lately, with download and compression
+        )
         self._clock = HeadClock(self.chain, self.chain.block_time_s, least=self.window.open)
         self._saved_window: int | None = None  # that of an update from before a restart
         self._awaits_verdict: int | None = None  # a window
@@ -83,6 +95,7 @@ class Miner(Node):
             if self.stopped:
                 return
             self.outbox.abandon(self.run)
+            self.serve_audits()
             if self.up_to_date:
                 with log_outage(f"finish window {self.window.number}"):
                     try:
@@ -97,9 +110,12 @@ class Miner(Node):
         steps = yield from self.inner_steps(window)  # H steps from θ, on the assigned data
         pseudo_gradient = self.trainer.pseudo_gradient(theta)  # Δ = θ − θ_local
         payload = self.compress(pseudo_gradient, steps)  # e ← βe + Δ; q = Q(top-k(e)); e ← e − q
-        upload = self.sign_update(window, payload)
+        work = self.carry_state(steps.losses)  # The optimizer's state and e are rounded, and hashed.
+        upload = self.sign_update(window, payload, work)
         yield from self.commit(window, upload)  # Its hash goes on chain.
         yield from self.reveal(window, upload)  # Once that is final, q goes into our bucket.
+        yield window.reveal
+        self.serve_audits()  # That block's hash draws the windows that validators do again.
         updates = yield from self.prefetch(window)  # The validators choose the top G meanwhile.
         votes = yield from self.tally(window)
         self.outer_step(votes, updates)  # θ ← θ − α·mean(q), over the updates that won the vote
@@ -120,9 +136,7 @@ class Miner(Node):
             # Too few inner steps are left to score well, and a bad score would count against us.
             logger.info("Window {} is too far gone; we start with the next", window.number)
             raise NothingToSend
-        if self.disk and self.disk.still_saving(timeout_s=0):
-            logger.warning("Training waits until the last state is written; give --state-dir a faster disk")
-            self.disk.finish_saving()
+        self.states.begin_window()
         began = time.monotonic()
         rates = window_rates(self.manifest, self.global_model.head.applied)
         with self.stopwatch("compute"):
@@ -137,10 +151,8 @@ class Miner(Node):
         if neuron is None:
             raise Outage(f"{self.hotkey} was not registered when the window opened")
         assignment = self.run.assignment(self.chain, window, self.global_model.head.applied)
-        sequences = assignment.sequences(neuron.uid, self.slices)
-        steps, size = self.manifest.inner.steps, self.manifest.inner.batch * self.slices
-        groups = (sequences[step * size : (step + 1) * size] for step in range(steps))
-        batches = self.data.batches(groups, self.resources.background)
+        steps = self.manifest.inner.steps
+        batches = self.data.batches(assignment.batches(neuron.uid, self.slices), self.resources.background)
         for step in range(steps):
             if self._clock.head() >= window.commit - self.manifest.timing.margin_blocks:
                 logger.warning("Out of time in window {} after {} of {} steps", window.number, step, steps)
@@ -158,11 +170,10 @@ class Miner(Node):
             logger.warning(
                 "Training diverged in window {}, so nothing is sent: {}", self.window.number, error
             )
-            self.trainer.reset()
+            self.states.reset()
             raise NothingToSend from error
         done = len(steps.losses)
         seconds = time.monotonic() - steps.began
-        self.last_trained = self.window.number
         self.sequence_s = seconds / (done * self.manifest.inner.batch * self.slices)
         log_event(
             "trained",
@@ -177,35 +188,45 @@ class Miner(Node):
         )
         return payload
 
-    def sign_update(self, window: Window, payload: bytes) -> Upload:
+    def carry_state(self, losses: Sequence[float]) -> Work:
+        start = self.states.current
+        with self.stopwatch("compress"):
+            return Work(len(losses), start, end=self.states.save(losses))
+
+    def sign_update(self, window: Window, payload: bytes, work: Work) -> Upload:
         header = Header(
             run=self.run.id,
             window=window.number,
             parent=self.global_model.head.step,
             hotkey=self.hotkey,
             slices=self.slices,
+            steps=work.steps,
+            start=work.start,
+            end=work.end,
             size=len(payload),
             payload=sha256(payload),
             sync=self.global_model.sync_values(self.hotkey),
         )
-        return Upload(sign(header, self.key), payload)
+        upload = Upload(sign(header, self.key), payload)
+        self.states.keep(upload)
+        return upload
 
     def commit(self, window: Window, upload: Upload) -> BlockWaits:
-        """Post the update's hash. Then save our state in the background, waiting until the reveal."""
         yield from self.outbox.commit(self.run, window, upload)
-        if self.disk and self.last_trained == window.number:
-            self.disk.begin_saving(window.number)
-            with suppress(ChainError):
-                while self.disk.still_saving(self.chain.block_time_s / POLLS_A_BLOCK):
-                    if self.chain.finalized() >= window.commit:
-                        break
 
     def reveal(self, window: Window, upload: Upload) -> BlockWaits:
         yield from self.outbox.reveal(self.run, window, upload)
 
+    def serve_audits(self) -> None:
+        """Publish the states of our drawn windows, in the background."""
+        with log_outage("serve our audits"):
+            self.audits.serve(self.run, lambda drawn_window: self.serves_audit(drawn_window, self.window))
+
+    def serves_audit(self, drawn_window: int, window: Window) -> bool:
+        return True
+
     def prefetch(self, window: Window) -> WaitsFor[list[Update]]:
-        """Once all uploads are due, download those that are likely to be gathered."""
-        yield window.reveal
+        """Download the updates that are likely to be gathered."""
         updates = []
         with log_outage("fetch updates ahead of the step"), self.stopwatch("download"):
             updates = prefetch.likely_updates(self.peer_client, self.chain, window)
@@ -249,19 +270,21 @@ class Miner(Node):
         """A miner's background work only reads data ahead, and training collects that."""
 
     def maintain(self) -> None:
+        self.serve_audits()
         if self.adapts_slices and self.sequence_s:
             self._fit_slices(self.sequence_s)
+        self.audits.prune(self.run, self.window.number)
         if keep := self.resources.keep_windows:
+            if isinstance(policy := self.manifest.policy, AuditRules):
+                keep = max(keep, policy.expiry_windows)
             delete_windows(self.store, self.run.paths.folder("uploads"), range(self.window.number - keep))
 
     def close(self) -> None:
         self.outbox.close(self.run)
-        if self.disk:
-            self.disk.close(self.last_trained)
 
     def leave(self) -> None:
-        if self.disk:
-            self.disk.forget()
+        self.states.forget()
+        self.outbox.drop()
 
     def _fit_slices(self, sequence_s: float) -> None:
         slices = throughput.slices(self.manifest, self.chain.block_time_s, sequence_s)

@@ -15,9 +15,12 @@ from pathlib import Path
 from shutil import rmtree
 
 from gauntlet import loss_score
-from gauntlet.evidence import Evidence, Measurement
+from gauntlet.audit import AuditRules
+from gauntlet.evidence import Audits, Evidence, Measurement
 from gauntlet.payout import Payout, settle
 from gauntlet.policies import Policy
+from gauntlet.policies.base import Standings
+from neurons.auditing.auditor import Auditor
 from neurons.chain.posting import post
 from neurons.checkpoint.manager import CheckpointManager
 from neurons.common.errors import Outage
@@ -67,8 +70,9 @@ class Validator(Node):
             weakref.finalize(self, rmtree, state_dir, ignore_errors=True)
         store = LocalCopy(resources.store, state_dir)
         store.keep(run.paths.manifest, run.signed.data)
+        data = Dataset.of(run, store)
         self.evaluator, master = resources.factory.for_validator(
-            run.manifest, Dataset.of(run, store), resources.micro_batch, resources.device_config
+            run.manifest, data, resources.micro_batch, resources.device_config
         )
         super().__init__(run, resources, store, master, own_addresses=(DISK, store.address))
         self.second_policy = second_policy
@@ -76,6 +80,7 @@ class Validator(Node):
             Bootstrap(standings_from, self.hotkey, self.chain, store.bucket) if standings_from else None
         )
         self.records = RecordLog(run, self.key, store, bootstrap)
+        self.auditor = Auditor(resources, store, self.tracker, data)
         self.weight_setter = WeightSetter(self.chain, self.hotkey)
         self.checkpoints = CheckpointManager(self.global_model, self.key, store, resources.background)
         self.certifier = Certifier(self.history, self.key)
@@ -88,7 +93,8 @@ class Validator(Node):
         self._verified_for = -1  # the last window before which the parameters were checked for damage
 
     def loop(self) -> BlockWaits:
-        for block in self._every_window():  # The health monitor notes how long each wait took.
+        for block in self._every_window():
+            self.audit(until=block)  # It does drawn windows again while miners train.
             yield from self.health.wait(block)
 
     def _every_window(self) -> BlockWaits:
@@ -111,7 +117,9 @@ class Validator(Node):
         choice = yield from self.vote(proposal, submissions)
         votes = yield from self.tally(window)
         evidence = self.loss_scores(submissions, proposal, choice, votes)  # L(θ) − L(θ − cαq), for a small c
-        payout = self.rate(window, evidence)  # OpenSkill ratings, and each miner's share of the pay
+        standings = self.records.load(self.run, window.number).standings
+        evidence = self.add_audits(evidence, standings, submissions)  # whether drawn windows' work was real
+        payout = self.rate(standings, evidence)  # OpenSkill ratings, and each miner's share of the pay
         self.record(submissions, evidence, payout, proposal, votes)
         self.set_weights()
         self.outer_step(votes, submissions.updates.values())  # θ ← θ − α·mean(q), over the winning updates
@@ -193,7 +201,7 @@ class Validator(Node):
             step=choice,
             seeds=submissions.seeds,
             entries=submissions.entries(proposal.slopes),
-            past=[record.passed for record in self.records.recent],
+            past=(),
         )
 
         def measure(policy: Policy) -> Measurement:
@@ -217,8 +225,24 @@ class Validator(Node):
             candidates=proposal.candidates,
         )
 
-    def rate(self, window: Window, evidence: Evidence) -> Payout:
-        standings = self.records.load(self.run, window.number).standings
+    def audit(self, until: int) -> None:
+        if self.up_to_date and not self.finished and until <= self.window.reveal:
+            with log_outage("go on with our audits"), self.stopwatch("compute"):
+                self.auditor.work(
+                    self.records.verifier.payout.standings, self.peer_client, self.window, until
+                )
+
+    def add_audits(self, evidence: Evidence, standings: Standings, submissions: Submissions) -> Evidence:
+        """The results that we have reached since the last record. The policy draws the next audits."""
+        if not isinstance(policy := self.manifest.policy, AuditRules):
+            return evidence
+        registered = {entry.identity for entry in evidence.entries}
+        found = self.auditor.results(standings, policy, submissions.window)
+        results = tuple(result for identity, result in found if identity in registered)
+        audits = Audits(window=submissions.window.number, seed=submissions.seeds.reveal, results=results)
+        return evidence.model_copy(update={"audits": audits})
+
+    def rate(self, standings: Standings, evidence: Evidence) -> Payout:
         return settle(self.manifest.policy, standings, evidence, self.manifest.burn)
 
     def record(
@@ -312,7 +336,10 @@ class Validator(Node):
         if self.up_to_date:
             self.pruner.prune_disk(self.window.number)
             if keep := self.resources.keep_windows:
-                self.pruner.prune_bucket(self.window.number - keep)
+                audited = (
+                    number for number, _ in self.auditor.pending(self.records.verifier.payout.standings)
+                )
+                self.pruner.prune_bucket(min([self.window.number - keep, *audited]))
 
     def close(self) -> None:
         """All that it knows is in its bucket. A checkpoint that was being uploaded is saved again."""

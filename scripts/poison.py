@@ -16,7 +16,7 @@ import torch
 from loguru import logger
 
 from gauntlet.policies.base import Standing
-from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from neurons.arena.player import Game, Player
 from neurons.chain.embedded import Limits
 from neurons.corpus.text import read_corpus
@@ -33,7 +33,7 @@ TARGET = 0.02
 VICTIM = "lm_head.weight"
 INSIDE = 0.95  # of a bound: coding the update again moves its norm a little
 LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)  # incentive comes back within three windows
-DEFAULT = Hardened(scored=2)
+DEFAULT = HardenedV3(scored=2)
 DEFENCES = {
     "default": DEFAULT,
     "clip": DEFAULT.model_copy(update={"screen": None, "norm_range": None, "max_tensor": None}),
@@ -131,7 +131,7 @@ class Poisoner(Player):
         return self.poison.tamper(update, Bounds(limits.most_norm, DEFAULT.max_tensor or 1.0, limits.drift))
 
 
-class Trusting(Hardened):
+class Trusting(HardenedV3):
     """It suspends nobody, so that one defence can be measured alone."""
 
     def suspends(self, standing: Standing) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 
 import sparseloco
 from gauntlet.payout import Payout
-from gauntlet.policies import lifts
+from gauntlet.policies.legacy import lifts
 from neurons.cli import folders, terminal
 from neurons.cli.demo import MAX_CHARACTERS, parse_miners
 from neurons.common.errors import Outage, UserError

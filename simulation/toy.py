@@ -89,7 +89,7 @@ def draft(
         outer=OuterSpec(steps=steps, k=512, beta=0.5, gathered=gathered),
         timing=TIMING,
         agreement=AgreementSpec(checkpoint_steps=CHECKPOINT_STEPS, sync_values=2),
-        policy=Hardened(scored=scored, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
+        policy=Hardened(scored=scored, sample=6),
         burn=0.1,
     )
     manifest = manifest.model_copy(update=changes)

@@ -10,8 +10,10 @@ from typing import Annotated
 from pydantic import Discriminator, Field, Tag
 
 from gauntlet.policies.hardened import Hardened
-from gauntlet.policies.hardened_state import HardenedState
+from gauntlet.policies.hardened_state import AuditState
+from gauntlet.policies.legacy.hardened_state import LiftState
 from gauntlet.policies.legacy.hardened_v1 import HardenedV1
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperState, PaperV1
 
 
@@ -22,15 +24,17 @@ def _tag(policy: object) -> str:
 
 Policy = Annotated[
     Annotated[HardenedV1, Tag("hardened v1")]
-    | Annotated[Hardened, Tag("hardened v2")]
-    | Annotated[Hardened, Tag("hardened v3")]
+    | Annotated[HardenedV3, Tag("hardened v2")]
+    | Annotated[HardenedV3, Tag("hardened v3")]
+    | Annotated[Hardened, Tag("hardened v4")]
     | Annotated[PaperV1, Tag("paper v1")],
     Discriminator(_tag),
 ]
-State = Annotated[HardenedState | PaperState, Field(discriminator="policy")]
+State = Annotated[AuditState | LiftState | PaperState, Field(discriminator="policy")]
 
 VERSIONS: dict[str, Policy] = {
-    policy.title: policy for policy in (HardenedV1(), Hardened(version=2), Hardened(), PaperV1())
+    policy.title: policy
+    for policy in (HardenedV1(), HardenedV3(version=2), HardenedV3(), Hardened(), PaperV1())
 }
 LATEST: dict[str, Policy] = {policy.name: policy for policy in VERSIONS.values()}  # each name's last above
 NAMES = " or ".join(LATEST)

@@ -86,6 +86,7 @@ class Rules(Frozen):
 
     # If all miners together earn fewer points than this, the rest of the pay is burned.
     full_pay_points: ClassVar[float] = 0.0
+    is_retired: ClassVar[bool] = False  # Stored records replay under such a policy, but no node runs it.
 
     name: str
     version: int
@@ -139,6 +140,10 @@ class Rules(Frozen):
     ) -> float:
         """How far down the ranking a miner's standing puts it. At 0 its incentive decides."""
         return 0.0
+
+    def pending_audits(self, standing: Standing) -> list[int]:
+        """The windows for which a miner's audit was drawn, and has no result yet."""
+        return []
 
     def suspends(self, standing: Standing) -> bool:
         """Whether a miner's record keeps it out of the gather set, whatever its incentive."""

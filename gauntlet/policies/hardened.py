@@ -1,99 +1,54 @@
-"""The default rule. A miner's points are the slices that it claims, times six factors from 0 to 1:
+"""The default rule: pay for audited work.
 
-    worth      how much of its assigned data its updates show
-    breadth    how much of the model they show it in
-    memory     whether they carry error feedback
-    size       whether their norm is like the others'
-    standing   whether its OpenSkill rating is sound
-    clear      whether it has no strikes
+    weight = this window's claimed work, up to what an audit backs × a rating factor / all seats' claims
 
-Honest work gets 1 in each. Each is measured against a reference, which the best working miners set.
+A window is paid by the last audit drawn at or before it. Every paid window is drawn with the same chance p,
+and so decides the pay of 1/p windows with chance p. No strategy can therefore expect more pay than it did
+honest windows, however rare audits are. Three things keep that true:
+
+- Pay waits for the result. Each record pays the oldest held window, once all its audits have one.
+- An applicant's chance of a draw is never higher than a seat's.
+- Nothing that a miner does after it has seen a draw changes whether that draw counts.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from statistics import median
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from gauntlet import ratings
-from gauntlet.evidence import Entry, Evidence, mean
-from gauntlet.loss_score import TraceMethod
-from gauntlet.policies import base, hardened_advice, lifts
-from gauntlet.policies.base import Factors, PeerScore, Penalty, PositiveShare, Rules, Standing
-from gauntlet.policies.hardened_state import MAX_PARTS, SPANS, EmaRatio, HardenedState, ratio
-from gauntlet.policies.lifts import WindowStats
+from gauntlet import audit, draws, ratings
+from gauntlet.audit import AuditRules
+from gauntlet.evidence import Audit, Entry, Evidence, Outcome
+from gauntlet.policies import base, hardened_advice, seats
+from gauntlet.policies.base import Factors, NotRecorded, PeerScore, Penalty, Rules, Standing
+from gauntlet.policies.hardened_state import AuditState, Claim, Draw
+from gauntlet.policies.seats import Strength
 from gauntlet.schema import Share
 
-QUALITIES = "worth", "breadth", "memory", "size", "standing", "clear"
-ADDED_IN_V3 = "max_drift", "gather_share"
-MAX_MEMORY_WINDOWS = 16
-MAX_STRIKES = 3
-LEAST_MINERS = 3  # with fewer, one miner could set the reference norm against another
-BEST_SHARE_FLOOR = 0.88  # The reference for coverage is at least this share of the best lift.
-# That reference's range, against the level. The top bounds what a few miners with outsize lifts can take.
-LEAST_REFERENCE, MOST_REFERENCE = 0.8, 1.25
+States = dict[str, AuditState]
 
 
-class Hardened(Rules):
-    """Versions 2 and 3 pay alike. Version 3 adds `max_drift` and `gather_share`."""
-
+class Hardened(AuditRules, Rules):
     name: Literal["hardened"] = "hardened"
-    version: Literal[2, 3] = 3
-    full_pay_points: ClassVar[float] = 1.0  # one slice of fully proved work
+    version: Literal[4] = 4
+    full_pay_points: ClassVar[float] = 1.0  # Points are shares of one window's pay.
 
     step: base.StepSize = 0.2  # the paper's, so that one measurement serves both policies
-    max_lag: base.Lag = 0
+    max_lag: Literal[0] = 0  # An audit starts from the window's own model.
     screen: Share | None = 0.1
     norm_range: base.NormRange | None = (0.02, 10.0)
     rating_beta: base.RatingBeta = 4.0
     max_tensor: Annotated[float, Field(ge=1)] | None = 16.0
-    parts: Annotated[int, Field(ge=1, le=MAX_PARTS)] = 12
-    memory_windows: Annotated[int, Field(ge=1, le=MAX_MEMORY_WINDOWS)] = 5
-    trace_sample: Annotated[int, Field(ge=1, le=4096)] = 16
-
-    decay: Share = 0.93  # of old statistics, each time that a miner is drawn
-    claim_power: Share = 0.34  # more data leaves less trace on each sequence
-    proof_floor: PositiveShare = 0.3  # a window's level is never taken as less
-    doubt: Annotated[float, Field(ge=0, le=10)] = 2.0  # standard errors by which lifts must beat luck
-
-    best: Share = 0.12  # the share of the working miners that may exceed a reference
-    best_share: PositiveShare = 0.96  # of the reference, which counts as full coverage
-    end_share: PositiveShare = 0.8  # the same, on the first and the last quarter of sequences
-    middle_share: PositiveShare = 0.88
-    leeway: Share = 0.1  # for a miner that was drawn once; it falls as 1/n
-    part_share: PositiveShare = 0.5
-    memory_share: PositiveShare = 0.68
-    worthless: Annotated[float, Field(ge=0, le=0.9)] = 0.35  # coverage up to this earns nothing
-    power: Annotated[float, Field(ge=1, le=8)] = 1.5
-    size_slack: Annotated[float, Field(ge=1)] = 1.5
-    least_factor: Share = 0.5  # of memory and size, whose references a majority could bend
-
-    lapse_share: Share = 0.4  # of the level, below which one window's lift is a strike
-    lapse_doubt: Annotated[float, Field(ge=0, le=10)] = 3.0  # if also this many standard errors below it
-    uphill: Annotated[float, Field(gt=0)] = 1.0  # a loss that rises by this many spreads is a strike too
-
-    losing_chance: Annotated[float, Field(ge=0, le=0.2)] = 0.05  # standing is 0 at this chance of winning
-    sound_chance: Annotated[float, Field(gt=0.2, le=0.5)] = 0.25  # and 1 from this one on
-    useful_share: PositiveShare = 0.5  # of the median gain, from which standing is 1 whatever the rating
-
     # Of the most that error feedback can hold. It is over 1 for weight decay, and for rounding to two bits.
     max_drift: Annotated[float, Field(ge=0)] = 1.25
-    gather_share: Share = 0.75  # of full pay for its slices, from which a miner keeps its rank
 
-    @model_validator(mode="after")
-    def _has_only_its_own_settings(self) -> Self:
-        for name in ADDED_IN_V3 if self.version == 2 else ():
-            if getattr(self, name) != Hardened.model_fields[name].default:
-                raise ValueError(f"{name} is not a setting of hardened v2; v3 has it, so set version=3")
-        return self
-
-    @property
-    def trace_method(self) -> TraceMethod:
-        return TraceMethod(parts=self.parts, memory_windows=self.memory_windows, sample=self.trace_sample)
+    seats: Annotated[int, Field(ge=1, le=4096)] = 25
+    seat_margin: Share = 0.1  # by which an applicant's work must exceed a seat's, to take it
+    applicant_audits: Annotated[int, Field(ge=1, le=4096)] = 2  # the most in one window
+    rating_floor: Share = 0.9  # of the rating factor
 
     @property
     def tensor_ratio(self) -> float | None:
@@ -101,228 +56,198 @@ class Hardened(Rules):
 
     @property
     def tensor_drift(self) -> float:
-        return 0.0 if self.version == 2 else self.max_drift
+        return self.max_drift
+
+    def pending_audits(self, standing: Standing) -> list[int]:
+        return standing.state(AuditState).pending
 
     def suspends(self, standing: Standing) -> bool:
-        return standing.state(HardenedState).strikes > 0
+        return standing.state(AuditState).has_failed
 
     def rank_penalty(
         self, standing: Standing | None, peer_score: PeerScore | None, incentive: float
     ) -> float:
-        if self.version == 2:
-            return 0.0
-        if not (standing and peer_score and standing.state(HardenedState).lifts.count):
-            return 0.0 if incentive else 1.0  # Only the other validators can vouch for it.
-        # Just after an amendment, the score is another policy's and lacks these factors.
-        proved = math.prod(peer_score.factors.get(name, 1.0) for name in QUALITIES)
-        return 0.0 if proved >= self.gather_share else 1 - proved
+        """Audited miners come first, and among them, as among the rest, those with a seat."""
+        state = (standing or Standing()).state(AuditState)
+        if state.backed:
+            return 0.0 if state.seat else 1.0
+        if incentive:  # Other validators have audited it.
+            return 1.0
+        return 2.0 if state.seat else 3.0
 
     def explain(self, factors: Factors) -> str:
         return hardened_advice.explain(factors)
 
     def penalties(self, factors: Factors, best: Factors) -> list[Penalty]:
-        return hardened_advice.penalties(factors)
+        return hardened_advice.penalties(factors, self.seat_margin)
+
+    def evidence_for(self, evidence: Evidence) -> Evidence:
+        if evidence.audits is None:
+            raise NotRecorded("audits, which only a validator under this policy makes")
+        return super().evidence_for(evidence)
 
     def update(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, Standing]:
-        measurement = evidence.measurement
-        after, sizes = self.rate_by_size(standings, evidence)
-        stats = {
-            score.hotkey: lifts.window_stats(measurement, score, sizes[score.hotkey], self.claim_power)
-            for score in measurement.scores
+        if evidence.audits is None:
+            raise NotRecorded("audits")
+        window, seed = evidence.audits.window, evidence.audits.seed
+        active = {entry.hotkey: entry for entry in evidence.entries if audit.may_be_drawn(entry)}
+        states = {hotkey: standing.state(AuditState) for hotkey, standing in standings.items()}
+
+        # Seats and draws follow from the last window's standings, which no miner can change any more.
+        strengths = {hotkey: Strength.of(states[hotkey], standings[hotkey].rating) for hotkey in states}
+        seated = self._seated(states, strengths, active, window, seed)
+        drawn = self._drawn(states, strengths, active, seated, seed)
+        for result in evidence.audits.results:
+            states[result.hotkey] = _with_result(states[result.hotkey], result)
+        for hotkey, state in states.items():
+            if hotkey in active:
+                state = _continued(state, active[hotkey], window)
+            if hotkey in drawn:
+                state = replace(state, draws=(*state.draws, Draw(window)))
+            states[hotkey] = (
+                state if state.seat == (hotkey in seated) else replace(state, seat=not state.seat)
+            )
+
+        rated, _ = self.rate_by_size(standings, evidence)
+        claims = {h: active[h].work for h in seated if h in active and active[h].verdict.ok}
+        states = _pay_oldest_window(self._hold(states, claims, self._rating_factors(rated, seated), window))
+        return {
+            hotkey: standing
+            if states[hotkey] == standing.state(AuditState)
+            else standing.with_state(states[hotkey])
+            for hotkey, standing in rated.items()
         }
-        level = self._level(list(stats.values()))
-        uphill = _screened_uphill(evidence.entries)
-        for hotkey, standing in after.items():
-            before = standing.state(HardenedState)
-            state = _with_spans(before, level)
-            if hotkey in stats:
-                state = self._scored(state, stats[hotkey], level, sizes[hotkey])
-            elif hotkey in sizes:
-                state = _struck(self._no_show(state, level, sizes[hotkey]))
-            elif hotkey in uphill:
-                state = _struck(state)
-            if state is not before:
-                after[hotkey] = standing.with_state(state)
-        return after
 
     def peer_scores(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, PeerScore]:
-        states = {hotkey: standing.state(HardenedState) for hotkey, standing in standings.items()}
-        # Only those that work set a reference, so a crowd of idle hotkeys cannot lower it.
-        workers = [
-            entry
-            for entry in evidence.entries
-            if entry.verdict.ok
-            and self._beats_luck(states[entry.hotkey])
-            and not states[entry.hotkey].strikes
-        ]
-        full_memory = self._full_memory([states[entry.hotkey] for entry in workers])
-        memory = {hotkey: self._memory(state, full_memory) for hotkey, state in states.items()}
-        # Without error feedback an update shows more of its last window, which must not raise a reference.
-        sound = [entry for entry in workers if memory[entry.hotkey] == 1] or workers
-        full_spans = self._full_spans([states[entry.hotkey] for entry in sound])
-        full_parts = self._full_parts([states[entry.hotkey] for entry in sound])
-        rival_mu = {
-            size: _low_quartile([standings[e.hotkey].rating.mu for e in sound if e.slices == size])
-            for size in {entry.slices for entry in sound}
-        }
-
-        peer_scores = {}
+        states = {hotkey: standing.state(AuditState) for hotkey, standing in standings.items()}
+        seated = [hotkey for hotkey, state in states.items() if state.seat]
+        rating_factors = self._rating_factors(standings, seated)
+        weakest = min((states[hotkey].backed for hotkey in seated), default=0.0)
+        scores = {}
         for entry in evidence.entries:
-            state, rating = states[entry.hotkey], standings[entry.hotkey].rating
-            coverage = self._coverage(state, full_spans)
-            chance = ratings.win_chance(rating, rival_mu.get(entry.slices, rating.mu), self.rating_beta)
-            ranked = (chance - self.losing_chance) / (self.sound_chance - self.losing_chance)
+            state = states[entry.hotkey]
             factors = {
-                "slices": entry.slices if entry.verdict.ok else 0,
-                "worth": _unit((coverage - self.worthless) / (1 - self.worthless)) ** self.power,
-                "breadth": _breadth(state.part_ratios, full_parts),
-                "memory": memory[entry.hotkey],
-                "size": max(min(self.size_slack / state.excess, 1.0), self.least_factor),
-                # Rank alone would ruin a miner that is always a little behind, as a newcomer is.
-                "standing": _unit(max(ranked, ratio(state.gain) / self.useful_share)),
-                "clear": 0.0 if state.strikes else 1.0,
+                "work": entry.work if entry.verdict.ok else 0.0,
+                "backed": state.backed,
+                "seat": float(state.seat),
+                "rating": standings[entry.hotkey].rating.ordinal,
+                "rating_factor": rating_factors.get(entry.hotkey, 1.0),
+                "restarted": float(state.restarted and entry.verdict.ok),
+                "held": math.fsum(claim.share for claim in state.held),
+                "weakest_seat": weakest,
             }
-            points = math.prod(factors.values())
-            peer_scores[entry.hotkey] = PeerScore(
-                points, factors | {"coverage": coverage, "rating": rating.ordinal}
-            )
-        return peer_scores
+            if state.last_audit:
+                factors["audited_window"] = state.last_audit.window
+            if state.settled:
+                factors["paid_window"] = state.settled.window
+            scores[entry.hotkey] = PeerScore(state.paid, factors)
+        return scores
 
-    def _level(self, stats: Sequence[WindowStats]) -> WindowStats:
-        """The statistics of good work in this window."""
-        spans = tuple(
-            max(lifts.level([each.spans[span] for each in stats]), self.proof_floor) for span in range(SPANS)
+    def _seated(
+        self,
+        states: States,
+        strengths: Mapping[str, Strength],
+        active: Mapping[str, Entry],
+        window: int,
+        seed: str,
+    ) -> list[str]:
+        """A seat outlasts an absence as long as an audit's deadline."""
+        holders = [
+            hotkey
+            for hotkey, state in states.items()
+            if state.seat and (hotkey in active or window - (state.active_in or 0) <= self.audit_windows)
+        ]
+        applicants = draws.shuffled((hotkey for hotkey in active if not states[hotkey].seat), seed, "seat")
+        return seats.assign(holders, applicants, strengths, self.seats, self.seat_margin)
+
+    def _drawn(
+        self,
+        states: States,
+        strengths: Mapping[str, Strength],
+        active: Mapping[str, Entry],
+        seated: Sequence[str],
+        seed: str,
+    ) -> set[str]:
+        """Every drawn seat, and a few drawn applicants for whom a pass would win one."""
+        drawn = [hotkey for hotkey in active if self.is_drawn(hotkey, seed)]
+
+        def is_worth_an_audit(hotkey: str) -> bool:
+            if hotkey in seated or not active[hotkey].verdict.ok or states[hotkey].pending:
+                return False
+            hopeful = strengths[hotkey].if_backed(active[hotkey].work)
+            return hopeful.displaces(strengths[seated[-1]], self.seat_margin)
+
+        # Those that have failed go last, so that a crowd of forgers cannot use up the audits.
+        applicants = sorted(
+            draws.shuffled(filter(is_worth_an_audit, drawn), seed, "applicant"),
+            key=lambda h: (states[h].failures, -active[h].work, -strengths[h].rating.mu),
         )
-        working = [each for each in stats if each.spans[0] >= self.lapse_share * spans[0]]
-        parts = zip(*(each.parts for each in working), strict=True)
-        memories = [each.memory for each in working if each.memory is not None]
-        norms = [each.norm for each in working]
-        return WindowStats(
-            spans=spans,
-            variance=0.0,
-            parts=tuple(max(lifts.level(part), 0.0) for part in parts),
-            memory=max(lifts.level(memories), self.proof_floor / 2),
-            gain=median([each.gain for each in working] or [0.0]),
-            spread=median([each.spread for each in working] or [0.0]),
-            norm=lifts.near_best(norms, self.best) if len(norms) >= LEAST_MINERS else 0.0,
-        )
+        return {*applicants[: self.applicant_audits], *(hotkey for hotkey in drawn if hotkey in seated)}
 
-    def _scored(
-        self, old: HardenedState, stats: WindowStats, level: WindowStats, slices: int
-    ) -> HardenedState:
-        harms = stats.gain < min(level.gain, 0.0) - self.uphill * level.spread
-        # Where everyone's lifts are faint, a lift of nothing may be plain bad luck.
-        luck = self.lapse_doubt * math.sqrt(stats.variance)
-        idle = stats.spans[0] < min(self.lapse_share * level.spans[0], level.spans[0] - luck)
-        memory, gain = old.memory, old.gain
-        if level.gain > 0:
-            (gain,) = self._add([gain], [stats.gain], [level.gain], slices)
-        if stats.memory is not None:
-            (memory,) = self._add([memory], [stats.memory], [level.memory or 0.0], slices)
-        return HardenedState(
-            lifts=old.lifts.added(stats.spans[0], stats.variance, self.decay),
-            spans=self._add(old.spans, stats.spans, level.spans, slices),
-            parts=self._add(old.parts, stats.parts, level.parts, slices) if level.parts else old.parts,
-            memory=memory,
-            gain=gain,
-            excess=max(stats.norm / level.norm, 1.0) if level.norm else 1.0,
-            strikes=min(old.strikes + 1, MAX_STRIKES) if harms or idle else max(old.strikes - 1, 0),
-        )
+    def _rating_factors(self, standings: Mapping[str, Standing], seated: Sequence[str]) -> dict[str, float]:
+        """Each rises with the chance of beating the median seat, so that weights order the gather set."""
+        middle = median([standings[hotkey].rating.mu for hotkey in seated] or [0.0])
+        chances = {h: ratings.win_chance(standings[h].rating, middle, self.rating_beta) for h in seated}
+        return {h: self.rating_floor + (1 - self.rating_floor) * chance for h, chance in chances.items()}
 
-    def _no_show(self, old: HardenedState, level: WindowStats, slices: int) -> HardenedState:
-        """It counts as no better than nothing, and no better than the miner's record."""
-        ratios = old.span_ratios or (0.0,) * SPANS
-        shown = [min(own, 0.0) * full for own, full in zip(ratios, level.spans, strict=True)]
-        variance = lifts.chance_variance(self.sample, self.sample)
-        return replace(
-            old,
-            spans=self._add(old.spans, shown, level.spans, slices),
-            lifts=old.lifts.added(old.lifts.no_show_lift, variance, self.decay),
-        )
-
-    def _add(
-        self, old: Sequence[EmaRatio], values: Sequence[float], levels: Sequence[float], slices: int
-    ) -> tuple[EmaRatio, ...]:
-        """Each window is weighted by its slices, or small honest ones would vouch for a large false one."""
-        if len(old) != len(values):
-            old = [(0.0, 0.0)] * len(values)
-        return tuple(
-            (self.decay * total + slices * value, self.decay * weight + slices * level)
-            for (total, weight), value, level in zip(old, values, levels, strict=True)
-        )
-
-    def _beats_luck(self, state: HardenedState) -> bool:
-        return state.lifts.total > self.doubt * math.sqrt(state.lifts.variance)
-
-    def _leeways(self, state: HardenedState) -> list[float]:
-        """One for each span. Luck neither ruins a miner that was seldom drawn, nor makes it the reference."""
-        leeway = self.leeway / max(state.lifts.count, 1.0)
-        return [leeway, 2 * leeway, 2 * leeway, 2 * leeway]
-
-    def _coverage(self, state: HardenedState, full_spans: Sequence[float]) -> float:
-        """The share of its assigned data that it has shown, on the span where it shows least."""
-        if not self._beats_luck(state):
-            return 0.0
-        spans = zip(state.span_ratios, self._leeways(state), full_spans, strict=False)
-        return _unit(min(((own + leeway) / full for own, leeway, full in spans), default=0.0))
-
-    def _full_spans(self, sound: Sequence[HardenedState]) -> list[float]:
-        """For each span, the lift that counts as full coverage."""
-        shares = self.best_share, self.end_share, self.middle_share, self.end_share
-        full = []
-        for span, share in enumerate(shares):
-            sure = [state.span_ratios[span] - self._leeways(state)[span] for state in sound if state.spans]
-            # It is near the very best too, so that one honest miner is enough to show up a crowd of skimpers.
-            reference = max(lifts.near_best(sure, self.best), BEST_SHARE_FLOOR * max(sure, default=0.0))
-            full.append(share * min(max(reference, LEAST_REFERENCE), MOST_REFERENCE))
-        return full
-
-    def _full_parts(self, sound: Sequence[HardenedState]) -> list[float]:
-        parts = zip_longest(*(state.part_ratios for state in sound), fillvalue=0.0)
-        return [self.part_share * lifts.near_best(part, self.best) for part in parts]
-
-    def _full_memory(self, workers: Sequence[HardenedState]) -> float:
-        proved = [state for state in workers if state.memory[1] and state.span_ratios[0] >= LEAST_REFERENCE]
-        return self.memory_share * lifts.near_best([state.retention for state in proved], 2 * self.best)
-
-    def _memory(self, state: HardenedState, full: float) -> float:
-        """Until some miners have shown error feedback, none is asked to."""
-        shown = _unit(state.retention / full) if full > 0 else 1.0
-        return self.least_factor + (1 - self.least_factor) * shown
+    def _hold(
+        self, states: States, claims: Mapping[str, float], factors: Mapping[str, float], window: int
+    ) -> States:
+        """Every claim counts in the divisor, so that what is not backed is burned and not shared out."""
+        total = math.fsum(work * factors[hotkey] for hotkey, work in claims.items())
+        held = dict(states)
+        for hotkey, work in claims.items():
+            if total and not states[hotkey].restarted:
+                claim = Claim(window, work, work * factors[hotkey] / total)
+                held[hotkey] = replace(states[hotkey], held=(*states[hotkey].held, claim))
+        return held
 
 
-def _breadth(ratios: Sequence[float], full_parts: Sequence[float]) -> float:
-    pairs = zip(ratios, full_parts, strict=False)
-    if all(own >= full for own, full in pairs):  # This is the common case, and replay meets it very often.
-        return 1.0
-    shown = [_unit(own / full) for own, full in zip(ratios, full_parts, strict=False) if full > 0]
-    share = mean(shown) if shown else 1.0
-    return share * share
-
-
-def _screened_uphill(entries: Sequence[Entry]) -> set[str]:
-    """The miners whose updates clearly raise the loss. The screen sees the best-paid ones, drawn or not."""
-    slopes = {entry.hotkey: entry.slope for entry in entries if entry.slope is not None}
-    downhill = [slope for slope in slopes.values() if slope > 0]
-    if 2 * len(downhill) <= len(slopes):  # If most point uphill, the cause is the model and not the miners.
-        return set()
-    return {hotkey for hotkey, slope in slopes.items() if slope < -median(downhill) / 2}
-
-
-def _with_spans(state: HardenedState, level: WindowStats) -> HardenedState:
-    """After an amendment from version 1, a miner's lifts stand in for the spans that it lacks."""
-    if state.spans or not state.lifts.count:
+def _with_result(state: AuditState, result: Audit) -> AuditState:
+    """An excused audit was the validator's own failure, so it counts as never drawn."""
+    if result.window not in state.pending:  # Under another rate than the run's, it was not drawn.
         return state
-    return replace(state, spans=((state.lifts.total, state.lifts.count * level.spans[0]),) * SPANS)
+    if result.outcome is Outcome.EXCUSED:
+        return replace(state, draws=tuple(draw for draw in state.draws if draw.window != result.window))
+    passed = result.outcome is Outcome.PASSED
+    decided = Draw(result.window, result.work if passed else 0.0)
+    return replace(
+        state,
+        draws=tuple(decided if draw.window == result.window else draw for draw in state.draws),
+        failures=0 if passed else state.failures + 1,
+    )
 
 
-def _struck(state: HardenedState) -> HardenedState:
-    return replace(state, strikes=min(state.strikes + 1, MAX_STRIKES))
+def _continued(state: AuditState, entry: Entry, window: int) -> AuditState:
+    """Any start is allowed after a window that we did not see, since that window earned nothing."""
+    saw_last = state.active_in == window - 1 and state.end is not None
+    return replace(state, active_in=window, end=entry.end, restarted=saw_last and entry.start != state.end)
 
 
-def _unit(value: float) -> float:
-    return min(max(value, 0.0), 1.0)
+def _pay_oldest_window(states: States) -> States:
+    """If one of its audits has no result yet, this record pays nobody, and all pay comes a window later."""
+    oldest = min((state.held[0].window for state in states.values() if state.held), default=0)
+    due = {hotkey for hotkey, state in states.items() if state.held and state.held[0].window == oldest}
+    if any((draw := states[hotkey].deciding(oldest)) and draw.backed is None for hotkey in due):
+        due = set()
+    return {h: _without_spent_draws(_paid(s) if h in due else _unpaid(s)) for h, s in states.items()}
 
 
-def _low_quartile(values: Sequence[float]) -> float:
-    return sorted(values)[len(values) // 4]
+def _paid(state: AuditState) -> AuditState:
+    claim = state.held[0]
+    draw = state.deciding(claim.window)
+    allowed = draw.backed + state.surplus if draw and draw.backed else 0.0
+    work = min(claim.work, allowed)
+    paid = claim.share * (work / claim.work) if work else 0.0
+    return replace(state, held=state.held[1:], surplus=allowed - work, settled=claim, paid=paid)
+
+
+def _unpaid(state: AuditState) -> AuditState:
+    return replace(state, settled=None, paid=0.0) if state.settled else state
+
+
+def _without_spent_draws(state: AuditState) -> AuditState:
+    """Of the audits with a result from before its oldest claim, only the last can still decide any pay."""
+    horizon = state.held[0].window if state.held else math.inf
+    spent = [draw for draw in state.draws if draw.backed is not None and draw.window <= horizon][:-1]
+    return replace(state, draws=tuple(draw for draw in state.draws if draw not in spent)) if spent else state

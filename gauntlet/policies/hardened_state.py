@@ -1,82 +1,64 @@
 """What the `hardened` rule remembers about a miner."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from statistics import median
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from gauntlet.schema import Count
+from gauntlet.evidence import Work
+from gauntlet.schema import Count, Digest, Share
 
-SPANS = 4  # whole sequences, their first quarters, their middles, and their last quarters
-MAX_PARTS = 64
-LEAST_SHARPNESS = 0.25
-
-Unsigned = Annotated[float, Field(ge=0)]
-# Two decayed sums: of a miner's values, and of the reference level in the same windows.
-EmaRatio = tuple[float, float]
-
-
-def ratio(sums: EmaRatio) -> float:
-    return sums[0] / sums[1] if sums[1] > 0 else 0.0
+MAX_HELD = 4096
 
 
 @dataclass(frozen=True)
-class Lifts:
-    """Decayed sums over the windows in which a miner was drawn."""
+class Draw:
+    """An audit that was drawn."""
 
-    total: float = 0.0
-    count: Unsigned = 0.0
-    variance: Unsigned = 0.0  # of `total`, for a miner that does no work
+    window: Count
+    backed: Work | None = None  # the work that it proved, which is 0 unless it passed; None until its result
 
-    def added(self, lift: float, variance: float, decay: float) -> "Lifts":
-        return Lifts(
-            decay * self.total + lift, decay * self.count + 1, decay * decay * self.variance + variance
-        )
+
+@dataclass(frozen=True)
+class Claim:
+    """A window's pay, held until the audit that decides it has a result."""
+
+    window: Count
+    work: Work
+    share: Share  # of that window's pay, if all of the work is backed
+
+
+@dataclass(frozen=True)
+class AuditState:
+    seat: bool = False
+    draws: Annotated[tuple[Draw, ...], Field(max_length=MAX_HELD)] = ()  # oldest first
+    held: Annotated[tuple[Claim, ...], Field(max_length=MAX_HELD)] = ()  # oldest first
+    failures: Count = 0  # audits in a row that did not pass
+    surplus: Work = 0.0  # backed work that it did not claim, which later and larger claims may use
+    active_in: Count | None = None  # the last window in which it could be drawn
+    end: Digest | None = None  # the state in which it ended that window, if its header was seen
+    restarted: bool = False  # whether it began that window from another state than it had ended in
+    settled: Claim | None = None  # the claim that the last record decided
+    paid: Share = 0.0  # what that claim got
+    policy: Literal["hardened v4"] = "hardened v4"
 
     @property
-    def no_show_lift(self) -> float:
-        """It is no better than nothing, and no better than the miner's record, so hiding never helps."""
-        return min(0.0, self.total / self.count) if self.count else 0.0
+    def pending(self) -> list[int]:
+        return [draw.window for draw in self.draws if draw.backed is None]
 
+    @property
+    def last_audit(self) -> Draw | None:
+        """The latest that has a result."""
+        return next((draw for draw in reversed(self.draws) if draw.backed is not None), None)
 
-@dataclass(frozen=True)
-class HardenedState:
-    """Version 1 keeps only `lifts`."""
+    @property
+    def backed(self) -> float:
+        return (self.last_audit.backed or 0.0) if self.last_audit else 0.0
 
-    lifts: Lifts = Lifts()  # on whole sequences
-    spans: tuple[EmaRatio, ...] = ()  # lifts on each span
-    parts: Annotated[
-        tuple[EmaRatio, ...], Field(max_length=MAX_PARTS)
-    ] = ()  # slopes in each part of the model
-    memory: EmaRatio = 0.0, 0.0  # lifts on an earlier window's data
-    gain: EmaRatio = 0.0, 0.0  # LossScores, against the median
-    excess: Annotated[float, Field(ge=1)] = 1.0  # its last update's norm, over the reference norm
-    strikes: Count = 0  # windows without proof of work that it has not made good
-    policy: Literal["hardened"] = "hardened"
+    @property
+    def has_failed(self) -> bool:
+        return self.last_audit is not None and not self.backed
 
-    def __post_init__(self) -> None:
-        if len(self.spans) not in (0, SPANS):
-            raise ValueError(f"there are {SPANS} spans, or none")
-        if self.memory[1] and not self.spans:
-            raise ValueError("there is a memory without spans")
-
-    # These are cached, since most miners' states stay the same from one window to the next.
-
-    @cached_property
-    def span_ratios(self) -> tuple[float, ...]:
-        return tuple(map(ratio, self.spans))
-
-    @cached_property
-    def part_ratios(self) -> tuple[float, ...]:
-        return tuple(map(ratio, self.parts))
-
-    @cached_property
-    def retention(self) -> float:
-        """What is left of old data in its updates, against how sharply they show the new.
-
-        Error feedback that is dropped or fades lowers the first and raises the second. Less work lowers both.
-        """
-        sharpness = median([ratio(part) for part in self.parts if part[1] > 0] or [1.0])
-        return ratio(self.memory) / max(sharpness, LEAST_SHARPNESS)
+    def deciding(self, window: int) -> Draw | None:
+        """The audit that decides this window's pay: the last one drawn at or before it."""
+        return next((draw for draw in reversed(self.draws) if draw.window <= window), None)

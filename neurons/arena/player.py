@@ -1,13 +1,14 @@
 """What a strategy is built on: the real miner, with places to step in."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 import sparseloco
-from neurons.miner import Miner, NothingToSend
+from neurons.miner import Miner, NothingToSend, Work
 from neurons.node.waits import BlockWaits
 from neurons.protocol.lr_schedule import window_rates
 from neurons.protocol.uploads import Upload
@@ -24,7 +25,7 @@ class Game:
 
     @property
     def midway(self) -> int:
-        """Pay and compute count from this window on."""
+        """The window in which strategies that turn bad do so."""
         return self.windows // 2
 
 
@@ -38,6 +39,7 @@ class Player(Miner):
 
     game = Game()
     team: list["Player"]  # they take their turns in this order
+    losses: Sequence[float] = ()  # of the inner steps since its last update
 
     def __init_subclass__(cls, name: str | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -58,6 +60,7 @@ class Player(Miner):
         """The window's payload, or None to send nothing."""
         try:
             steps = self.train_once(window)
+            self.losses = steps.losses
             payload = self.compress(self.trainer.pseudo_gradient(self.global_model.params), steps)
         except NothingToSend:
             return None
@@ -69,10 +72,33 @@ class Player(Miner):
         """The dense update to send in place of the one that training gave."""
         return update
 
+    def carry(self, state: Params, window: Window) -> Params:
+        """The state to commit to and to go on from, named `kind/parameter`. What it leaves out is zero."""
+        return state
+
+    def listed_losses(self, losses: Sequence[float], window: Window) -> Sequence[float]:
+        """One for each inner step that it claims. If it took none, it claims them all."""
+        return losses or [0.0] * self.manifest.inner.steps
+
+    def carry_state(self, losses: Sequence[float]) -> Work:
+        if type(self).carry is not Player.carry:
+            carried = self.carry(self.trainer.state(), self.window)
+            shapes = self.trainer.state_shapes()
+            self.trainer.restore(
+                {key: carried.get(key, torch.zeros(shape)).nan_to_num() for key, shape in shapes.items()}
+            )
+        self.losses = ()
+        return super().carry_state([float(loss) for loss in self.listed_losses(list(losses), self.window)])
+
+    def sign_update(self, window: Window, payload: bytes, work: Work | None = None) -> Upload:
+        return super().sign_update(window, payload, work or self.carry_state(self.losses))
+
     def delta(self, batches: Iterable[Tensor]) -> Params:
         """The pseudo-gradient θ − θ_local after one step on each batch."""
         theta = self.global_model.params
-        self.trainer.inner_steps(theta, batches, window_rates(self.manifest, self.global_model.head.applied))
+        self.losses = self.trainer.inner_steps(
+            theta, batches, window_rates(self.manifest, self.global_model.head.applied)
+        )
         return {name: theta[name] - param for name, param in self.trainer.params.items()}
 
     def pack(self, update: Mapping[str, Tensor]) -> bytes:

@@ -45,6 +45,7 @@ class GlobalModel:
         keeps_backup: bool = True,
         background: Background = THREADS,
         stopwatch: Stopwatch | None = None,
+        log_level: str = "INFO",
     ) -> None:
         self.master = master
         self.params = master.params
@@ -54,6 +55,7 @@ class GlobalModel:
         self.keeps_backup = keeps_backup
         self.background = background
         self.stopwatch = stopwatch or Stopwatch()
+        self.log_level = log_level
         self.position: Head | None = None  # of the parameters, whether or not that is the run's head
         self.loaded: Head | None = None  # where the last checkpoint that it loaded put it
         self._updates: dict[str, Update] = {}  # by header digest; a second try does not fetch them again
@@ -132,7 +134,8 @@ class GlobalModel:
             self.master.apply([update.payload for update in updates], outer.lr, outer.clip, outer.mean)
             model = self.master.hash()
         self.position = Head(step=step.digest, applied=step.applied_after, model=model, window=step.window)
-        logger.info(
+        logger.log(
+            self.log_level,
             "Applied the step of window {} (updates: {}); the model is {}",
             step.window,
             len(updates),
@@ -223,7 +226,7 @@ class GlobalModel:
                 self.history.damaged[head.model] = str(error)
                 continue
             self.position = self.loaded = head
-            logger.info("Loaded checkpoint {}", head.model[:8])
+            logger.log(self.log_level, "Loaded checkpoint {}", head.model[:8])
             return True
         return False
 

@@ -12,7 +12,7 @@ from neurons.chain import Chain, ChainError
 from neurons.chain.posting import post
 from neurons.common.events import log_outage
 from neurons.common.stopwatch import Stopwatch
-from neurons.mining.state_folder import StateFolder
+from neurons.mining.saved_update import SavedUpdate
 from neurons.node.waits import BlockWaits, retry_each_block
 from neurons.protocol.commitments import Kind
 from neurons.protocol.run import Run
@@ -24,17 +24,17 @@ READ_TIMEOUT_S = 10.0
 
 
 class Outbox:
-    def __init__(self, chain: Chain, store: Store, disk: StateFolder | None, stopwatch: Stopwatch) -> None:
+    def __init__(self, chain: Chain, store: Store, disk: SavedUpdate | None, stopwatch: Stopwatch) -> None:
         self.chain = chain
         self.store = store
         self.disk = disk
         self.stopwatch = stopwatch
-        self.unsent = disk.resume() if disk else None  # made, but not yet revealed
+        self.unsent = disk.load() if disk else None  # made, but not yet revealed
 
     def commit(self, run: Run, window: Window, upload: Upload) -> BlockWaits:
         """The update goes to disk first, so that no kill leaves a commitment without its update."""
         if self.disk and upload is not self.unsent:
-            self.disk.keep_update(upload)
+            self.disk.keep(upload)
         self.unsent = upload
         commitment = run.commitment(Kind.UPDATE, window, upload.header.digest, self.store.address)
         with log_outage("commit"):  # A write whose answer was lost may still land, so we reveal all the same.
@@ -49,7 +49,7 @@ class Outbox:
 
         yield window.commit
         yield from retry_each_block("upload", write, range(window.commit + 1, window.reveal))
-        self._drop()
+        self.drop()
         logger.debug("Uploaded the update of window {}", window.number)
         with log_outage("check our commitment"):
             ours = run.commitments(self.chain, window.commit).of(Kind.UPDATE, window.number)
@@ -71,7 +71,7 @@ class Outbox:
         if self.unsent is None:
             return
         window = self.unsent.header.doc.window
-        self._drop()
+        self.drop()
         try:
             key = run.paths.upload(window)
             if self.store.read(self.store.address, key, limit=1, timeout_s=READ_TIMEOUT_S) is None:
@@ -81,13 +81,13 @@ class Outbox:
 
     def close(self, run: Run) -> None:
         # It is written again, in case the disk was full before.
-        if self.unsent and self.disk and self.disk.keep_update(self.unsent):
+        if self.unsent and self.disk and self.disk.keep(self.unsent):
             reveal = run.manifests.window(self.unsent.header.doc.window).reveal
             logger.warning(
                 "An update is not yet revealed; to deliver it, start again before block {}", reveal
             )
 
-    def _drop(self) -> None:
+    def drop(self) -> None:
         self.unsent = None
         if self.disk:
-            self.disk.drop_update()
+            self.disk.drop()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from loguru import logger
 
-from neurons.common.errors import Outage
+from neurons.common.errors import Outage, UserError
 from neurons.common.events import log_event
 from neurons.common.stopwatch import Stopwatch
 from neurons.consensus import stalls
@@ -37,6 +37,7 @@ class Node(ABC):
         own_addresses: Sequence[str] = (),
     ) -> None:
         """A validator gives the `own_addresses` at which `store` reads its copies of the history."""
+        _require_current_policy(run)
         self.resources = resources
         self.key = resources.key
         self.hotkey = resources.key.ss58_address
@@ -169,6 +170,7 @@ class Node(ABC):
 
     def _apply_amendments(self, run: Run) -> None:
         """The model, the optimizer and the standings carry over."""
+        _require_current_policy(run)
         if run.revision != self.run.revision:
             logger.info("Amendment {} holds in window {}", run.revision, self.window.number)
             if target := run.manifests.rollbacks.get(self.window.number):
@@ -185,3 +187,11 @@ class Node(ABC):
         elif self.manifest.data.is_final(applied):
             message += "; on the final data"
         log_event("window", message, window=number, step=applied, model=model)
+
+
+def _require_current_policy(run: Run) -> None:
+    if (policy := run.manifest.policy).is_retired:
+        raise UserError(
+            f"run {run.paths.run} pays by {policy.title}, whose proof of work can be forged, so nodes no longer "
+            "run it; its owner can change that with `gauntlet run amend --policy hardened`"
+        )

@@ -22,3 +22,4 @@ class NodeResources:
     device_config: DeviceConfig = CPU
     micro_batch: int = 16
     keep_windows: int = 0  # for which updates stay in the bucket; 0 keeps everything
+    archives_audits: bool = False  # whether a validator copies the states that it audits into its bucket

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Self, TypeVar, get_args
 from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validator, model_validator
 
 from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
+from gauntlet.policies.hardened import Hardened
 from gauntlet.schema import Count, Frozen, Share
 from neurons.common.config_files import read_small, unknown
 from neurons.common.errors import UserError
@@ -21,9 +22,7 @@ from neurons.protocol.windows import Phase
 
 PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
 LEAST_LINK_MBPS = 0.001
-# This is for hardened v2, which makes no allowance for drift. Under Muon the tensors that AdamW keeps drift
-# further than the median one, so honest updates exceed the default limit.
-MUON_MAX_TENSOR = 64.0
+SEATS_A_RESERVE = 4  # of the gather set, so that four fifths of the pay buy gathered updates
 NORM_SLACK = 1.25  # for weight decay, and for rounding to two bits
 
 # These explain a value that does not match its pattern.
@@ -158,8 +157,8 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
 def suited(policy: Policy, inner: InnerSpec, outer: OuterSpec, given: Container[str] = ()) -> Policy:
     """The policy with limits that this run's honest updates stay within, except for those `given`."""
     limits: dict[str, object] = {}
-    if inner.optimizer == "muon" and policy.tensor_ratio and not policy.tensor_drift:
-        limits["max_tensor"] = MUON_MAX_TENSOR
+    if isinstance(policy, Hardened):
+        limits["seats"] = outer.gathered + max(outer.gathered // SEATS_A_RESERVE, 1)
     if policy.norm_range:
         # The output rows of tokens that the data lacks move the same way in every step, so error feedback
         # adds up there over as many windows as it remembers. In a small model they are much of an update.

@@ -15,6 +15,11 @@ class Assignment:
     def sequences(self, uid: int, slices: int) -> list[int]:
         return self._at(self._places(uid, slices))
 
+    def batches(self, uid: int, slices: int) -> list[list[int]]:
+        """The sequences of each inner step."""
+        sequences, size = self.sequences(uid, slices), self.manifest.inner.batch * slices
+        return [sequences[first : first + size] for first in range(0, len(sequences), size)]
+
     def assigned_sample(self, uid: int, slices: int, commit_hash: str) -> list[int]:
         places = self._places(uid, slices)
         return self._at(draws.sample(places, self.manifest.policy.sample, commit_hash, f"assigned/{uid}"))

@@ -76,6 +76,12 @@ class RunPaths:
     def upload(self, window: int) -> str:
         return self._key("uploads", f"{window:08d}{self.upload_extension}")
 
+    def state_index(self, state: str) -> str:
+        return self._key("states", state, "index.json")
+
+    def state_part(self, state: str, part: int) -> str:
+        return self._key("states", state, f"{part:05d}.part")
+
     # A validator's, which also holds the manifest, its amendments and checkpoints
 
     @property

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
+from gauntlet.audit import AuditRules
 from gauntlet.evidence import Entry, Evidence, Identity, Measurement, Recorded
 from gauntlet.loss_score import PastWindow
 from gauntlet.policies import Policy
@@ -23,7 +24,7 @@ class Link(Frozen):
 
 class Record(Signable, Recorded):
     KIND = "record"
-    VERSION = 3  # 2 adds traces and second measurements, and 3 the candidates
+    VERSION = 3  # 2 adds traces and second measurements, and 3 the candidates and audits
     MAX_BYTES = 16 * 2**20
     MAX_VALUES = 2**19
     MAX_CONTAINERS = 2**16
@@ -61,6 +62,10 @@ class Record(Signable, Recorded):
             raise ValueError(f"it has more than {MAX_OTHER_PROBES} measurements for other policies")
         if len(evidence.measurement.scores) > policy.scored:
             raise ValueError(f"it scores more miners than its policy's {policy.scored}")
+        if (audits := evidence.audits) and (audits.window, audits.seed) != (self.window, self.reveal_hash):
+            raise ValueError("its audits are drawn for another window")
+        if (audits is None) == isinstance(policy, AuditRules):
+            raise ValueError("it must have audits under a policy that makes them, and under no other")
         _require_within(evidence.measurement, policy.sample)
         for measurement in evidence.others:
             _require_within(measurement, MAX_SAMPLE)

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from gauntlet.policies import State
 from gauntlet.policies.base import Standing, Standings
-from gauntlet.policies.hardened_state import EmaRatio, HardenedState, Lifts
+from gauntlet.policies.legacy.hardened_state import EmaRatio, Lifts, LiftState
 from gauntlet.policies.paper import PaperState
 from gauntlet.ratings import Rating
 from gauntlet.schema import Count, Digest, Frozen, Hotkey
@@ -50,7 +50,7 @@ class RowV1(Frozen):
     lapses: int
 
     def migrated(self) -> Row:
-        hardened = HardenedState(
+        hardened = LiftState(
             Lifts(*self.lifts), self.spans, self.parts, self.memory, self.gain, self.excess, self.lapses
         )
         states = tuple(state for state in (hardened, PaperState(self.own_work)) if state != type(state)())

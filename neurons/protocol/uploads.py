@@ -11,6 +11,7 @@ from pydantic import Field
 
 from gauntlet.schema import Count, Digest, Float32s, Hotkey
 from neurons.common.errors import FormatError
+from neurons.protocol.commitments import NO_DIGEST
 from neurons.protocol.documents import Signable, Signed, read_signed, sha256
 
 LENGTH = struct.Struct("<I")
@@ -18,6 +19,7 @@ LENGTH = struct.Struct("<I")
 
 class Header(Signable):
     KIND = "header"
+    VERSION = 2  # it adds the inner steps and the states
     MAX_BYTES = 4096
 
     run: Digest
@@ -25,6 +27,9 @@ class Header(Signable):
     parent: Digest  # the step that it was trained from; before the first, the run's id
     hotkey: Hotkey
     slices: Count
+    steps: Count = 0  # the inner steps that it took
+    start: Digest | None = None  # the state that it began in; None is a fresh start
+    end: Digest = NO_DIGEST  # the state that it ended in, whose index lists each step's loss
     size: Count  # of the payload
     payload: Digest
     sync: Annotated[Float32s, Field(max_length=256)]  # parameter values, at places drawn for this hotkey
@@ -32,6 +37,10 @@ class Header(Signable):
     @property
     def signer(self) -> str:
         return self.hotkey
+
+    def work(self, inner_steps: int) -> float:
+        """In slices, given the run's H."""
+        return self.slices * self.steps / inner_steps
 
 
 PREFIX_BYTES = LENGTH.size + Header.MAX_BYTES
@@ -55,6 +64,15 @@ class Upload:
         if sha256(payload) != header.doc.payload:
             raise FormatError("the payload is not the one that the header names")
         return cls(header, payload)
+
+    @classmethod
+    def own(cls, data: bytes, run: str, hotkey: str) -> "Upload":
+        """One that a miner has saved itself. Raises FormatError."""
+        length = int.from_bytes(data[: LENGTH.size], "little")
+        header = read_signed(Header, data[LENGTH.size : LENGTH.size + length])
+        if (header.doc.run, header.doc.hotkey) != (run, hotkey):
+            raise FormatError(f"it is of {header.doc.hotkey} in run {header.doc.run[:16]}")
+        return cls.decode(data, header.digest)
 
 
 def read_header(data: bytes, digest: str) -> Signed[Header]:

@@ -235,6 +235,9 @@ class RecordLog:
 
 
 def _log_record(record: Record) -> None:
+    for audit in record.evidence.audits.results if record.evidence.audits else ():
+        reason = f" ({audit.reason})" if audit.reason else ""
+        log_event("audit", f"Audit of {audit.hotkey} in window {audit.window}: {audit.outcome}{reason}")
     passed = sum(entry.verdict.ok for entry in record.evidence.entries)
     scored = len(record.evidence.measurement.scores)
     log_event(

@@ -4,7 +4,9 @@ A validator restarts by it, and replay checks a validator by it.
 """
 
 from gauntlet import loss_score, selection
+from gauntlet.audit import AuditRules
 from gauntlet.payout import Payout, settle
+from gauntlet.policies.base import Standing
 from neurons.common.errors import FormatError
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.documents import Signed, read_signed
@@ -100,6 +102,7 @@ class RecordVerifier:
     def require_fair_choices(self, record: Record) -> None:
         """Raises Mismatch unless the rules chose whose updates were screened, gathered and scored."""
         manifest = self._manifest_of(record)
+        self._require_drawn_audits(record)
         evidence, seed = record.evidence, record.reveal_hash
         policy, top_g = manifest.policy, manifest.outer.gathered
         gathered = selection.gather_set(evidence.entries, seed, top_g, policy.screen)
@@ -134,6 +137,26 @@ class RecordVerifier:
             raise self._gap(tip.last.window, tip.records)
         if self.link.window == tip.last.window and self.link != tip.last:
             raise Mismatch(tip.last.window, "its record is not the one that the validator last published")
+
+    def _require_drawn_audits(self, record: Record) -> None:
+        """Each result must be of an audit that was drawn and still open, and must follow from its errors."""
+        policy, audits = record.policy, record.evidence.audits
+        if audits is None or not isinstance(policy, AuditRules):
+            return
+        pending = {
+            (entry.hotkey, window)
+            for entry in record.evidence.entries
+            for window in policy.pending_audits(self.payout.standings.get(entry.identity, Standing()))
+        }
+        for result in audits.results:
+            if (result.hotkey, result.window) not in pending:
+                fault = "was not drawn, or has a result already"
+            else:
+                fault = policy.result_fault(result, record.window)
+            if fault:
+                reason = f"the audit of {result.hotkey} in window {result.window} {fault}"
+                raise Mismatch(record.window, reason, result.hotkey)
+            pending.remove((result.hotkey, result.window))
 
     def _require_next(self, window: int, record: Record) -> None:
         if (record.run, record.validator) != (self.run, self.validator):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from gauntlet.policies import LATEST, VERSIONS, Policy
-from gauntlet.policies.hardened import ADDED_IN_V3, Hardened
+from gauntlet.policies.legacy.hardened_v3 import ADDED_IN_V3, HardenedV3
 from gauntlet.schema import Frozen, Share
 from neurons.common.config_files import assignments, unknown
 from neurons.common.errors import UserError
@@ -143,7 +143,7 @@ def _released(name: str, version: str) -> Policy:
 
 def _parameters(policy: Policy) -> dict[str, object]:
     """Those that this version of the policy has."""
-    lacking = ADDED_IN_V3 if isinstance(policy, Hardened) and policy.version == 2 else ()
+    lacking = ADDED_IN_V3 if isinstance(policy, HardenedV3) and policy.version == 2 else ()
     return policy.model_dump(mode="json", exclude=set(lacking))
 
 

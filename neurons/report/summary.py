@@ -9,7 +9,7 @@ from gauntlet.evidence import Code, Entry, Identity, mean
 from gauntlet.payout import Payout
 from gauntlet.policies import Policy
 from gauntlet.policies.base import Factors
-from gauntlet.policies.lifts import lift
+from gauntlet.policies.legacy.lifts import lift
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.records import Record
 from neurons.replay.accounts import gathered_in

@@ -34,7 +34,7 @@ MICRO_BATCH = 64
 
 @dataclass
 class Entrant:
-    """One player of a strategy, with every hotkey that it has used. The sums start at the midway window."""
+    """One player of a strategy, with every hotkey that it has used."""
 
     strategy: str
     hotkeys: list[str] = field(default_factory=list)
@@ -59,7 +59,7 @@ def build_run(
     entrants = [Entrant(name) for name in strategies]
     hotkeys = sum(each.kind.hotkeys * len(each.registration_windows(windows)) for each in entrants)
     run = TinyRun(
-        outer=OuterSpec(steps=windows, k=128, gathered=min(8, max(len(entrants) // 2, 1))),
+        outer=OuterSpec(steps=windows, k=128, gathered=min(20, max(len(entrants) // 2, 1))),
         uids=2 + hotkeys,
         max_slices=max(entrant.kind.claims for entrant in entrants),
         policy=policy,
@@ -94,8 +94,7 @@ class Arena:
         self.factory = factory
         self.entrants = [Entrant(name) for name in strategies]
         self.game = Game(self.subnet.windows, open_uploads=manifest.policy.name == "paper")
-        self.counted_windows = self.game.windows - self.game.midway
-        self.burned = 0.0  # as a share of the pay in those windows
+        self.burned = 0.0  # as a share of the pay
 
     def play(self) -> Iterator[Record]:
         """Run the windows, and yield the validator's record of each."""
@@ -107,21 +106,20 @@ class Arena:
                 self.subnet.run_until(self.run.manifests.window(number).propose)
                 self._register_for(number + 1)
                 record = self.subnet.finish_window(number)
-                if number >= self.game.midway:
-                    self._credit(record)
+                self._credit(record)
                 yield record
         self.validator.leave()
 
     def results(self) -> list[dict[str, object]]:
         """Compute and pay, with the mean honest miner as 1. If none plays, 1 is what a lone one would get."""
         honest = [entrant for entrant in self.entrants if entrant.strategy == "honest"]
-        work = fmean(each.work for each in honest) if honest else self.counted_windows * self._slice_work()
+        work = fmean(each.work for each in honest) if honest else self.game.windows * self._slice_work()
         weight = fmean(each.weight for each in honest) if honest else 0.0
         return [
             {
                 "strategy": entrant.strategy,
                 "compute": entrant.work / work,
-                "pay": entrant.weight / (weight or self.counted_windows),
+                "pay": entrant.weight / (weight or self.game.windows),
                 "gathered": entrant.gathered,
                 "hotkeys": entrant.hotkeys,
                 "why": entrant.why,
@@ -150,8 +148,7 @@ class Arena:
 
     def _metered_loop(self, entrant: Entrant, player: Player, first_window: int) -> BlockWaits:
         def charge(work: int) -> None:
-            if player.window.number >= self.game.midway:
-                entrant.work += work
+            entrant.work += work
 
         yield self.run.manifests.window(first_window).open
         loop = player.loop()
@@ -164,7 +161,7 @@ class Arena:
 
     def _credit(self, record: Record) -> None:
         gathered = gathered_in(record)
-        self.burned += record.burned / self.counted_windows
+        self.burned += record.burned / self.game.windows
         for entrant in self.entrants:
             entrant.weight += sum(record.weights.get(hotkey, 0.0) for hotkey in entrant.hotkeys)
             entrant.gathered += len(gathered.intersection(entrant.hotkeys))

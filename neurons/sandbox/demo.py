@@ -19,7 +19,7 @@ from neurons.sandbox.tiny_run import TinyRun
 
 def build_run(corpus: Corpus, miners: int, windows: int, seed: int, policy: Policy) -> RunArtifacts:
     """Raises UserError if the corpus is too small."""
-    outer = OuterSpec(steps=windows, k=128, gathered=4)
+    outer = OuterSpec(steps=windows, k=128, gathered=min(max(2 * miners // 5, 4), 20))
     return TinyRun(outer=outer, uids=2 + miners, policy=policy).build(corpus, seed)
 
 
@@ -27,8 +27,8 @@ class Demo:
     tempo_blocks = TEMPO_BLOCKS
 
     def __init__(self, out: Path, artifacts: RunArtifacts, strategies: Sequence[str], seed: int) -> None:
-        # The validator measures for the other policy too, so that the run can be replayed under either.
-        other = next(policy for name, policy in LATEST.items() if name != artifacts.manifest.doc.policy.name)
+        # The validator measures for the paper's policy too, so that the run can be replayed under that.
+        other = LATEST["paper"]
         limits = Limits(tempo_blocks=TEMPO_BLOCKS)
         self.subnet = OneValidatorSubnet(out / "buckets", artifacts, seed, limits, also=other)
         self.run = self.subnet.run

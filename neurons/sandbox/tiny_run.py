@@ -101,7 +101,9 @@ class TinyRun:
             timing=self.timing,
             agreement=self.agreement.model_copy(update={"voters": hotkeys(seed, self.voters)}),
             # The tokenizer is trained on this text, so the policy's own range for norms is enough.
-            policy=suited(self.policy, self.inner, self.outer, {*self.policy.model_fields_set, "norm_range"}),
+            policy=suited(
+                self.policy, self.inner, self.outer, {*self.policy.model_fields_set, "norm_range", "seats"}
+            ),
             burn=self.burn,
         )
         return RunArtifacts(sign(manifest, owner), tokenizer_json, files, params)

@@ -11,7 +11,6 @@ from neurons.training.distributed.rank_group import ALONE, RankGroup, collective
 from neurons.training.evaluator import LossEvaluator
 from neurons.training.master_params import MasterParams
 from neurons.training.parallelize import build_parallel
-from neurons.training.saved_state import Saver
 from neurons.training.trainer import Trainer
 from sparseloco import Layout
 
@@ -36,10 +35,6 @@ class ModelFactory:
     ) -> tuple[LossEvaluator, MasterParams]:
         """A validator has one set of parameters, which it measures on and steps in place."""
         return self._for_validator(manifest, RankZeroOnly(data), micro_batch, device_config)
-
-    @collective
-    def saver(self, trainer: Trainer) -> Saver:
-        return Saver(trainer)
 
     @collective
     def compile_kernels(self, layout: Layout, k: int, device_config: DeviceConfig) -> None:

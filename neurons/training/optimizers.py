@@ -5,8 +5,11 @@ To add one, write an `InnerOptimizer` and enter it in `OPTIMIZERS`. Then, in `pr
 the saved state and the estimates of memory and speed all follow from the entry.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from enum import Enum, auto
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +23,18 @@ from sparseloco.sharded import Shards
 Shape = tuple[int, ...]
 
 
+class Role(Enum):
+    """What a tensor of a miner's state is. That decides how it is rounded, and how an audit compares it."""
+
+    ERROR = auto()  # the error feedback
+    MOMENTUM = auto()  # a moving average of gradients
+    SQUARES = auto()  # one of their squares
+    COUNT = auto()  # a single number
+
+
 class InnerOptimizer(ABC):
+    roles: ClassVar[dict[str, Role]]  # of the fp32 tensors that it keeps in `Optimizer.state` for a parameter
+
     def takes(self, model: nn.Module) -> Collection[str]:
         """The names of the parameters that it steps. AdamW steps the rest."""
         return [name for name, _ in model.named_parameters()]
@@ -31,9 +45,17 @@ class InnerOptimizer(ABC):
     ) -> Optimizer:
         """`params` are this rank's shards, which may be empty. The trainer sets `lr` before each step."""
 
-    @abstractmethod
     def state_shapes(self, shape: Shape) -> dict[str, Shape]:
-        """The fp32 tensors that it keeps in `Optimizer.state` for a parameter of this shape."""
+        return {kind: () if role is Role.COUNT else shape for kind, role in self.roles.items()}
+
+    def bound(self, state: Mapping[str, Tensor], inner: InnerSpec) -> None:
+        """Bring one parameter's whole state within what clipped gradients can give, in place.
+
+        It leaves an honest state alone. A made-up one then cannot drown a window's data, or wreck the model.
+        """
+        for kind, role in self.roles.items():
+            if role is Role.MOMENTUM and (norm := float(state[kind].double().norm())) > inner.max_grad_norm:
+                state[kind].mul_(inner.max_grad_norm / norm)
 
     def scratch_values(self, shapes: Collection[Shape]) -> int:
         """How many fp32 values a step holds besides the state, for parameters of these shapes."""
@@ -45,6 +67,8 @@ class InnerOptimizer(ABC):
 
 
 class AdamW(InnerOptimizer):
+    roles: ClassVar = {"step": Role.COUNT, "exp_avg": Role.MOMENTUM, "exp_avg_sq": Role.SQUARES}
+
     def build(
         self, params: Mapping[str, Tensor], inner: InnerSpec, device_config: DeviceConfig, shards: Shards
     ) -> Optimizer:
@@ -55,11 +79,20 @@ class AdamW(InnerOptimizer):
         ]
         return torch.optim.AdamW(groups, betas=inner.betas, eps=inner.eps, fused=True)
 
-    def state_shapes(self, shape: Shape) -> dict[str, Shape]:
-        return {"step": (), "exp_avg": shape, "exp_avg_sq": shape}
+    def bound(self, state: Mapping[str, Tensor], inner: InnerSpec) -> None:
+        """By Cauchy-Schwarz, the momentum is at most a fixed multiple of the root of the squares."""
+        super().bound(state, inner)
+        beta1, beta2 = inner.betas
+        if beta1**2 < beta2:
+            most = (
+                state["exp_avg_sq"].sqrt().mul_((1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2)))
+            )
+            state["exp_avg"].clamp_(-most, most)
 
 
 class Muon(InnerOptimizer):
+    roles: ClassVar = {muon.MOMENTUM: Role.MOMENTUM}
+
     def takes(self, model: nn.Module) -> Collection[str]:
         return muon.hidden_matrices(model).keys()
 
@@ -67,9 +100,6 @@ class Muon(InnerOptimizer):
         self, params: Mapping[str, Tensor], inner: InnerSpec, device_config: DeviceConfig, shards: Shards
     ) -> Optimizer:
         return muon.Muon(params, inner.momentum, inner.weight_decay, device_config, shards)
-
-    def state_shapes(self, shape: Shape) -> dict[str, Shape]:
-        return {muon.MOMENTUM: shape}
 
     def scratch_values(self, shapes: Collection[Shape]) -> int:
         return muon.SCRATCH_COPIES * max((torch.Size(shape).numel() for shape in shapes), default=0)

@@ -10,13 +10,14 @@ import sparseloco
 from neurons.common.signals import defer_signals
 from neurons.protocol.manifest import Manifest
 from neurons.training.devices import CPU, DeviceConfig
-from neurons.training.distributed.codec import SharedParams
+from neurons.training.distributed.codec import RankZeroOnly, SharedParams
 from neurons.training.distributed.rank_group import ALONE, RankGroup, collective
 from neurons.training.model import Params, backward, gradients, overwrite, parameters, shapes
-from neurons.training.optimizers import Shape, assign_parameters
+from neurons.training.optimizers import InnerOptimizer, Role, Shape, assign_parameters
 from sparseloco.replicas import is_sharded
 
 ERROR = "error"
+PSEUDO_GRADIENT = "pseudo_gradient"
 
 
 class Trainer:
@@ -30,7 +31,7 @@ class Trainer:
         device_config: DeviceConfig = CPU,
         group: RankGroup = ALONE,
     ) -> None:
-        self.model = model.train()
+        self.model = model.eval()  # Dropout is off, so that an audit can repeat a window on any device.
         self.manifest = manifest
         self.micro_batch = micro_batch
         self.device_config = device_config
@@ -49,12 +50,15 @@ class Trainer:
 
         self.optimizers: list[torch.optim.Optimizer] = []
         self._optimizer_of: dict[str, torch.optim.Optimizer] = {}
+        self._kind_of: dict[str, InnerOptimizer] = {}
         self._optimizer_shapes: dict[str, dict[str, Shape]] = {}  # of each parameter's state
+        self._result: dict[str, Params] = {}  # this rank's part of what `keep_result` kept, by parameter
         for kind, names in assign_parameters(model, manifest.inner.optimizer).items():
             params = {name: self.stepped[name] for name in names}
             self.optimizers.append(kind.build(params, manifest.inner, device_config, self.shards))
             for name, param in params.items():
                 self._optimizer_of[name] = self.optimizers[-1]
+                self._kind_of[name] = kind
                 self._optimizer_shapes[name] = kind.state_shapes(tuple(param.shape))
         group.share(self)
 
@@ -82,15 +86,18 @@ class Trainer:
 
     @collective
     def step(self, batch: Tensor, lr: float) -> float:
-        for optimizer in self.optimizers:
-            for param_group in optimizer.param_groups:
-                param_group["lr"] = lr
         loss = self.backward(batch)
         self._clip_gradient()
-        with defer_signals():
-            for optimizer in self.optimizers:
-                optimizer.step()
+        self._step_optimizers(lr)
         return loss
+
+    @collective
+    def step_without_data(self, lr: float) -> None:
+        """A step on a gradient of zero, which shows what the optimizer's state does by itself."""
+        for param in self.stepped.values():
+            param.grad = torch.zeros_like(param)
+        self._step_optimizers(lr)
+        self.drop_gradient()
 
     @collective
     def backward(self, batch: Tensor) -> float:
@@ -160,6 +167,89 @@ class Trainer:
             self._optimizer_of[name].state[param] = {
                 kind: tensor.to(param.device, torch.float32, copy=True) for kind, tensor in held[name].items()
             }
+
+    def roles(self, name: str) -> dict[str, Role]:
+        """The kinds of tensor in a parameter's state, in the order in which they are stored."""
+        return {ERROR: Role.ERROR, **self._kind_of[name].roles}
+
+    @collective
+    def get_state(self, name: str) -> Params:
+        """One parameter's state by kind: whole, flat and on the host. A fresh one is all zeros."""
+        return self._gather(name, self._local_state(name))
+
+    @collective
+    def get_pseudo_gradient(self, name: str) -> Tensor:
+        return self._gather(name, {PSEUDO_GRADIENT: self.params[name]})[PSEUDO_GRADIENT]
+
+    def put_state(self, name: str, state: Params) -> None:
+        """`state` is as `get_state` gives it. It is first bounded in place."""
+        self._kind_of[name].bound(state, self.manifest.inner)
+        for kind, role in self.roles(name).items():
+            if role is Role.COUNT:
+                self._put_count(name, kind, float(state[kind]))
+            else:
+                self._scatter(name, kind, RankZeroOnly(state[kind]))
+
+    @collective
+    def keep_result(self) -> None:
+        """Copy the state and the pseudo-gradient to each rank's host, for `get_result`."""
+        for name, pseudo_gradient in self.params.items():
+            tensors = self._local_state(name) | {PSEUDO_GRADIENT: pseudo_gradient}
+            self._result[name] = {kind: tensor.to("cpu", copy=True) for kind, tensor in tensors.items()}
+
+    @collective
+    def get_result(self, name: str) -> Params:
+        return self._gather(name, self._result[name])
+
+    @collective
+    def drop_result(self) -> None:
+        self._result = {}
+
+    def _local_state(self, name: str) -> Params:
+        held = self._optimizer_of[name].state.get(self.stepped[name], {})
+        state = {ERROR: self.compressor.error[name]}
+        for kind, shape in self._optimizer_shapes[name].items():
+            state[kind] = held[kind] if kind in held else torch.zeros(shape)
+        return state
+
+    def _sizes(self, name: str, kind: str) -> list[int]:
+        """How many values each rank has. Error feedback is cut between segments, and the rest between rows."""
+        part = self.shards.owned if kind == ERROR else self.shards.range
+        return [len(part(name, rank)) for rank in range(self.group.size)]
+
+    def _gather(self, name: str, tensors: Params) -> Params:
+        """Only rank 0's result is whole."""
+        gathered = {}
+        for kind, tensor in tensors.items():
+            flat = tensor.detach().cpu().reshape(-1)
+            whole = (
+                None
+                if self.roles(name).get(kind) is Role.COUNT
+                else self.group.gather(flat, self._sizes(name, kind))
+            )
+            gathered[kind] = flat if whole is None else whole
+        return gathered
+
+    @collective
+    def _scatter(self, name: str, kind: str, whole: RankZeroOnly[Tensor]) -> None:
+        part = self.group.scatter(whole.value, self._sizes(name, kind))
+        param = self.stepped[name]
+        if kind == ERROR:
+            self.compressor.error[name].view(-1).copy_(part)
+        else:
+            self._optimizer_of[name].state[param][kind] = part.to(param.device, copy=True).view(param.shape)
+
+    @collective
+    def _put_count(self, name: str, kind: str, count: float) -> None:
+        param = self.stepped[name]
+        self._optimizer_of[name].state[param][kind] = torch.tensor(count, device=param.device)
+
+    def _step_optimizers(self, lr: float) -> None:
+        with defer_signals():
+            for optimizer in self.optimizers:
+                for param_group in optimizer.param_groups:
+                    param_group["lr"] = lr
+                optimizer.step()
 
     def _clip_gradient(self) -> None:
         """By the norm over all ranks. It is squared in fp64, so that a lone rank's norm stays exact."""

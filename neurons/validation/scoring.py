@@ -7,7 +7,7 @@ from gauntlet import loss_score
 from gauntlet.evidence import Entry, Identity, Measurement
 from gauntlet.loss_score import PastWindow, Sample
 from gauntlet.policies import Policy
-from gauntlet.policies.hardened import MAX_MEMORY_WINDOWS
+from gauntlet.policies.legacy.hardened_v3 import MAX_MEMORY_WINDOWS
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.steps import OuterStep

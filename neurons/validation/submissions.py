@@ -12,17 +12,17 @@ from itertools import compress
 import sparseloco
 from gauntlet import fast_checks
 from gauntlet.evidence import Code, Entry, Verdict
-from neurons.chain import Chain
+from neurons.chain import Chain, Neuron
 from neurons.common.errors import Outage
 from neurons.common.stopwatch import Stopwatch
 from neurons.common.threads import Item, Result
+from neurons.consensus import read_failures
 from neurons.consensus.peers import PeerClient, Update
+from neurons.consensus.read_failures import ReadFailures
 from neurons.protocol.commitments import Kind
 from neurons.protocol.uploads import Header
 from neurons.protocol.windows import Seeds, Window
 from neurons.storage.fetch import NotFound, Place
-from neurons.validation import read_failures
-from neurons.validation.read_failures import ReadFailures
 
 SyncValues = Mapping[str, Mapping[str, tuple[float, ...]]]  # sync values by step, oldest first, and by hotkey
 
@@ -163,20 +163,25 @@ class Submissions:
             return self.peer_client.store.map(read, items)
 
     def entries(self, slopes: Mapping[str, float]) -> tuple[Entry, ...]:
-        return tuple(
-            Entry(
-                hotkey=hotkey,
-                uid=neuron.uid,
-                registered_at=neuron.registered_at,
-                incentive=neuron.incentive,
-                verdict=self.verdicts[hotkey],
-                committed=self.commitments[hotkey].digest if hotkey in self.commitments else None,
-                committed_at=self.committed_at.get(hotkey),
-                slices=self.headers[hotkey].slices if hotkey in self.headers else 0,
-                size=self.headers[hotkey].size if hotkey in self.headers else 0,
-                slope=slopes.get(hotkey),
-            )
-            for hotkey, neuron in self.neurons.items()
+        return tuple(self._entry(neuron, slopes.get(hotkey)) for hotkey, neuron in self.neurons.items())
+
+    def _entry(self, neuron: Neuron, slope: float | None) -> Entry:
+        hotkey = neuron.hotkey
+        header = self.headers.get(hotkey)
+        return Entry(
+            hotkey=hotkey,
+            uid=neuron.uid,
+            registered_at=neuron.registered_at,
+            incentive=neuron.incentive,
+            verdict=self.verdicts[hotkey],
+            committed=self.commitments[hotkey].digest if hotkey in self.commitments else None,
+            committed_at=self.committed_at.get(hotkey),
+            slices=header.slices if header else 0,
+            size=header.size if header else 0,
+            work=header.work(self.run.manifest.inner.steps) if header else 0.0,
+            start=header.start if header else None,
+            end=header.end if header else None,
+            slope=slope,
         )
 
     def _of_uncertain_blame(self) -> list[str]:
@@ -224,6 +229,7 @@ class Submissions:
             window=self.window.number,
             hotkey=hotkey,
             max_slices=manifest.data.max_slices,
+            max_steps=manifest.inner.steps,
             max_size=self.peer_client.max_payload_bytes,
             max_lag=manifest.policy.max_lag,
             history=[

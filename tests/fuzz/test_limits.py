@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gauntlet.evidence import Code, Verdict
-from gauntlet.policies.hardened_state import HardenedState
+from gauntlet.policies.legacy.hardened_state import LiftState
 from gauntlet.policies.paper import PaperState
 from neurons.common.errors import FormatError
 from neurons.owner.config import PRESETS, preset_text
@@ -187,7 +187,7 @@ def test_a_record_of_4096_uids_that_are_all_scored_opens():
 
 
 def test_the_counts_allow_a_snapshot_of_4096_uids_with_64_parts():
-    state = HardenedState(spans=((0.5, 0.5),) * 4, parts=((0.5, 0.5),) * 64)
+    state = LiftState(spans=((0.5, 0.5),) * 4, parts=((0.5, 0.5),) * 64)
     row = Row(hotkey="5" * 48, registered_at=0, rating=(25.0, 8.0), states=(state, PaperState(0.5)))
     _, values, containers = measured(row.model_dump(mode="json"))
     assert 4096 * (values + 1) < Snapshot.MAX_VALUES / 2 and 4096 * containers < Snapshot.MAX_CONTAINERS / 2

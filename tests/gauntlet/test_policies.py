@@ -12,7 +12,7 @@ from gauntlet.payout import settle
 from gauntlet.policies import DEFAULT, LATEST, VERSIONS, Policy
 from gauntlet.policies.base import Standing
 from gauntlet.policies.legacy.hardened_v1 import chance_variance
-from gauntlet.policies.lifts import lift
+from gauntlet.policies.legacy.lifts import lift
 from gauntlet.policies.paper import PaperState
 from gauntlet.ratings import Rating
 from tests.gauntlet.fields import HONEST, absent, evidence, miner, play

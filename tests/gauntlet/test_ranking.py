@@ -6,7 +6,7 @@ from gauntlet import fast_checks, selection
 from gauntlet.evidence import PASSED, Entry
 from gauntlet.fast_checks import ScaleLimits
 from gauntlet.policies import VERSIONS
-from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from tests.gauntlet.fields import HONEST, absent, miner, play, undrawn
 
 RULE = VERSIONS["hardened v3"]
@@ -43,7 +43,7 @@ def test_a_miner_with_a_strike_is_not_ranked_unless_all_have_one():
 
 def test_version_2_refuses_the_settings_of_version_3():
     with pytest.raises(ValueError, match="gather_share is not a setting of hardened v2"):
-        Hardened(version=2, gather_share=0.5)
+        HardenedV3(version=2, gather_share=0.5)
 
 
 @pytest.mark.parametrize("other", ["hardened v1", "hardened v2", "paper v1"])

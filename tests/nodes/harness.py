@@ -29,7 +29,7 @@ from simulation import toy
 TINY = TinyRun(
     outer=OuterSpec(steps=20, k=256, gathered=2),
     inner=InnerSpec(steps=5, batch=4, lr=1e-2, warmup_steps=2),
-    policy=Hardened(sample=16, trace_sample=4),
+    policy=Hardened(sample=16),
     agreement=AgreementSpec(checkpoint_steps=3),
     voters={"v": 1},
     uids=10,

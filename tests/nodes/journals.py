@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from gauntlet.payout import settle
-from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from neurons.chain import Slot
 from neurons.common.errors import Outage
 from neurons.protocol.commitments import NO_DIGEST, Commitment, Kind
@@ -21,7 +21,7 @@ from neurons.storage.folder import FolderStore
 from scripts import bench_replay as bench
 from tests.nodes.harness import Through
 
-POLICY = Hardened(sample=4, trace_sample=2, parts=2, scored=3)
+POLICY = HardenedV3(sample=4, trace_sample=2, parts=2, scored=3)
 MINERS = 4
 RECALL = 5  # records that a validator keeps in memory
 RUN = Run(bench.signed_manifest(MINERS, POLICY, 0), "folder:owner")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gauntlet.evidence import Code
-from gauntlet.policies.hardened_state import HardenedState
+from gauntlet.policies.legacy.hardened_state import LiftState
 from neurons.common.errors import UserError
 from neurons.protocol.amendments import Amendment, Amendments, ManifestHistory
 from neurons.protocol.documents import sign
@@ -55,7 +55,7 @@ def test_the_model_and_the_standings_carry_over_and_replay_crosses(crossed):
     # Only `hardened` writes lifts, so these are from before the change.
     assert (
         sum(
-            standing.state(HardenedState).lifts.count > 2
+            standing.state(LiftState).lifts.count > 2
             for standing in result.verifier.payout.standings.values()
         )
         == 2

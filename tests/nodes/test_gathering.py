@@ -7,8 +7,8 @@ import torch
 
 import sparseloco
 from gauntlet.evidence import Code
-from gauntlet.policies.hardened import Hardened
-from gauntlet.policies.hardened_state import HardenedState
+from gauntlet.policies.legacy.hardened_state import LiftState
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from neurons.arena.player import Player
 from neurons.chain.embedded import Limits
 from neurons.protocol.amendments import ManifestHistory
@@ -33,7 +33,7 @@ def test_a_tensor_that_moves_one_way_in_every_step_stays_just_within_the_bound(i
     signed = ToyNet.draft(
         inner=TINY.inner.model_copy(update=inner),
         outer=TINY.outer.model_copy(update={"steps": 60, **outer}),
-        policy=Hardened(),
+        policy=HardenedV3(),
     ).manifest
     manifest, manifests = signed.doc, ManifestHistory(signed)
     shapes = {"norm": (4096,)}
@@ -60,14 +60,14 @@ def test_an_honest_tensor_passes_however_far_it_stands_out_and_a_swollen_one_doe
     tmp_path, version, honest
 ):
     """A limit of 1 stands for the end of a schedule, where honest updates pass 16."""
-    net = Net(tmp_path, "a", policy=Hardened(version=version, max_tensor=1.0, **QUICK))
+    net = Net(tmp_path, "a", policy=HardenedV3(version=version, max_tensor=1.0, **QUICK))
     net.add("x", Swollen)
     net.finish(1)
     assert [net.entry(1, name).verdict.code for name in "ax"] == [honest, Code.OUT_OF_SCALE]
 
 
 def test_the_bound_outlasts_an_amendment_that_lowers_h(tmp_path):
-    net = Net(tmp_path, "", validator=False, policy=Hardened(**QUICK))
+    net = Net(tmp_path, "", validator=False, policy=HardenedV3(**QUICK))
     terms = net.amend(terms={"inner_steps": 1}, window=2).run.manifests
     alone = ManifestHistory(replace(net.run.signed, doc=terms.revisions[1]))
     assert terms.scale_limits(1, 5, 1).drift == pytest.approx(5 * alone.scale_limits(0, 5, 1).drift)
@@ -78,20 +78,17 @@ def test_a_run_moves_from_v2_with_its_parameters_and_standings(tmp_path):
         ToyNet(
             tmp_path,
             "ab",
-            policy=Hardened(version=2, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
+            policy=HardenedV3(version=2, sample=6, trace_sample=4, parts=2, memory_windows=2, doubt=1.0),
         )
         .amend(parameters={"version": 3}, window=2)
         .finish(3)
     )
     before, after = net.record(1).policy, net.record(2).policy
-    assert (before.version, after) == (2, Hardened(**before.model_dump(exclude={"version"})))
+    assert (before.version, after) == (2, HardenedV3(**before.model_dump(exclude={"version"})))
     replayed = net.replay()
     assert replayed.mismatch is None
     assert (
-        max(
-            standing.state(HardenedState).lifts.count
-            for standing in replayed.verifier.payout.standings.values()
-        )
+        max(standing.state(LiftState).lifts.count for standing in replayed.verifier.payout.standings.values())
         > 3
     )
     assert net.amend(parameters={"version": 2}).run.manifest.policy == before
@@ -107,7 +104,7 @@ class Inflated(Swollen):
 def test_a_weak_miner_loses_its_place_at_once_and_a_validator_without_records_follows(
     tmp_path, share, kept_out
 ):
-    policy, outer = Hardened(gather_share=share), TINY.outer.model_copy(update={"gathered": 3})
+    policy, outer = HardenedV3(gather_share=share), TINY.outer.model_copy(update={"gathered": 3})
     net = Net(tmp_path, limits=Limits(), **LEARNER | {"policy": policy, "outer": outer})
     net.add("x", Inflated)
     net.finish(1).add("w", Validator, stake=50)

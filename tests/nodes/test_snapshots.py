@@ -8,8 +8,8 @@ from dataclasses import fields, replace
 import pytest
 
 from gauntlet.policies.base import Standing
-from gauntlet.policies.hardened import Hardened
-from gauntlet.policies.hardened_state import HardenedState, Lifts
+from gauntlet.policies.legacy.hardened_state import Lifts, LiftState
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperState
 from gauntlet.ratings import Rating
 from neurons import cli
@@ -33,7 +33,7 @@ from tests.replay.tools import Command, changed, shares
 
 WINDOWS = [w for w in range(45) if w not in (3, 20, 21, 37)]  # the last snapshot is made after window 39
 NEXT = 45
-V2 = Hardened(version=2, sample=8, trace_sample=4, memory_windows=2)
+V2 = HardenedV3(version=2, sample=8, trace_sample=4, memory_windows=2)
 
 
 class Killed(BaseException):
@@ -137,7 +137,7 @@ def test_every_figure_of_a_standing_comes_back_bit_for_bit_and_the_largest_subne
     long = -1.2345678901234567e-100
     lifts = Lifts(long, 1.7976931348623157e308, 1 / 3)
     sums = long, long
-    hardened = HardenedState(lifts, (sums,) * 4, (sums,) * 64, (long, 2 / 3), (1e23, long), 1 + 2**-52, 3)
+    hardened = LiftState(lifts, (sums,) * 4, (sums,) * 64, (long, 2 / 3), (1e23, long), 1 + 2**-52, 3)
     paper = PaperState(-0.0)
     odd = Standing(Rating(0.1 + 0.2, 5e-324)).with_state(hardened).with_state(paper)
     for part in odd, odd.rating, lifts, hardened, paper:  # So a new field cannot be forgotten.

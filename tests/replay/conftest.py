@@ -3,15 +3,15 @@ import shutil
 import pytest
 import torch
 
-from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.legacy.hardened_v1 import HardenedV1
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperV1
 from neurons.validator import Validator
 from tests.nodes.harness import Net
 from tests.replay.tools import LAST, Command, Run
 
 V1 = HardenedV1(sample=8, step=0.5)
-V2 = Hardened(version=2, sample=8, step=0.2, trace_sample=4, memory_windows=2)
+V2 = HardenedV3(version=2, sample=8, step=0.2, trace_sample=4, memory_windows=2)
 PAPER = PaperV1(sample=8)
 
 
@@ -40,7 +40,7 @@ def v2(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def amended(tmp_path_factory):
-    """Hardened v1 with a second measurement for the paper's rule, and from window 2 that rule with a burn."""
+    """HardenedV3 v1 with a second measurement for the paper's rule, and from window 2 that rule with a burn."""
     net = Net(tmp_path_factory.mktemp("amended") / "buckets", validator=False, policy=V1)
     net.add("v", Validator, stake=100, second_policy=PAPER)
     return net.amend(policy="paper", parameters={"sample": 8}, terms={"burn": 0.25}, window=2).finish(LAST)

@@ -4,7 +4,7 @@ import pytest
 
 from gauntlet.evidence import Code, Verdict
 from gauntlet.payout import settle
-from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperV1
 from neurons.replay.ranges import Ranges
 from neurons.replay.rules import rules
@@ -44,9 +44,9 @@ def test_the_runs_own_policy_keeps_its_parameters_also_as_v3(v2, replay, name, u
 
 
 def test_version_2_can_be_tried_on_a_run_that_set_parameters_of_version_3(v2):
-    manifest = changed(v2.run.manifest, policy=Hardened(max_drift=2.0, decay=0.5))
+    manifest = changed(v2.run.manifest, policy=HardenedV3(max_drift=2.0, decay=0.5))
     (rule,) = rules("hardened@2", [])
-    assert rule.under(manifest).policy == Hardened(version=2, decay=0.5)
+    assert rule.under(manifest).policy == HardenedV3(version=2, decay=0.5)
 
 
 def test_a_parameter_of_a_later_version_is_not_taken_for_a_misspelling(v2, replay):

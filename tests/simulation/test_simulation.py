@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from gauntlet.payout import chain_weights
+from neurons.consensus import read_failures
 from neurons.consensus.tally import Ballot
 from neurons.protocol.certificates import Certificate
 from neurons.training.factory import ModelFactory
 from neurons.training.master_params import MasterParams
-from neurons.validation import read_failures, weight_setter
+from neurons.validation import weight_setter
 from neurons.validation.health import HealthMonitor
 from neurons.validation.repair import Repair
 from simulation.record_checks import Violation

@@ -11,10 +11,11 @@ from pydantic import Field
 
 from gauntlet import ratings
 from gauntlet.evidence import Evidence
-from gauntlet.policies import base, hardened_advice
+from gauntlet.policies import base
 from gauntlet.policies.base import Factors, PeerScore, Penalty, PositiveShare, Rules, Standing
-from gauntlet.policies.hardened_state import HardenedState
-from gauntlet.policies.lifts import chance_variance, lift
+from gauntlet.policies.legacy import hardened_advice
+from gauntlet.policies.legacy.hardened_state import LiftState
+from gauntlet.policies.legacy.lifts import chance_variance, lift
 from gauntlet.ratings import Rating
 from gauntlet.schema import Share
 
@@ -23,6 +24,7 @@ class HardenedV1(Rules):
     name: Literal["hardened"] = "hardened"
     version: Literal[1] = 1
     full_pay_points: ClassVar[float] = 1.0  # one slice of fully proved work
+    is_retired: ClassVar[bool] = True
 
     step: base.StepSize = 0.25
     max_lag: base.Lag = 0
@@ -49,7 +51,7 @@ class HardenedV1(Rules):
             variance = scale * scale * chance_variance(len(assigned), len(random))
             after[score.hotkey] = self._add(after[score.hotkey], scale * lift(assigned, random), variance)
         for hotkey in evidence.measurement.no_shows:
-            nothing = after[hotkey].state(HardenedState).lifts.no_show_lift
+            nothing = after[hotkey].state(LiftState).lifts.no_show_lift
             after[hotkey] = self._add(after[hotkey], nothing, chance_variance(self.sample, self.sample))
         return after
 
@@ -83,7 +85,7 @@ class HardenedV1(Rules):
 
     def _proof(self, standing: Standing) -> float:
         """The mean lift, less what luck could explain."""
-        lifts = standing.state(HardenedState).lifts
+        lifts = standing.state(LiftState).lifts
         if not lifts.count:
             return 0.0
         return max((lifts.total - self.doubt * math.sqrt(lifts.variance)) / lifts.count, 0.0)
@@ -94,5 +96,5 @@ class HardenedV1(Rules):
         return min(max(sound, 0.0), 1.0) + self.bonus * max(2 * chance - 1, 0.0)
 
     def _add(self, standing: Standing, lift: float, variance: float) -> Standing:
-        state = standing.state(HardenedState)
+        state = standing.state(LiftState)
         return standing.with_state(replace(state, lifts=state.lifts.added(lift, variance, self.decay)))

@@ -11,7 +11,7 @@ from gauntlet import loss_score
 from gauntlet.evidence import Entry, Identity, Measurement
 from gauntlet.loss_score import PastWindow
 from gauntlet.policies import Policy
-from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperV1
 from neurons.common.errors import UserError
 from neurons.consensus.peers import PeerClient, Update
@@ -236,7 +236,7 @@ class WindowCheck:
         try:
             if (tracing := measurement.tracing) is None:
                 return PaperV1(step=step, sample=sample)
-            return Hardened(
+            return HardenedV3(
                 step=step,
                 sample=sample,
                 parts=tracing.parts,

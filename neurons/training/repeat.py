@@ -1,0 +1,166 @@
+"""Doing a miner's window again, and measuring how far its result is from ours.
+
+The miner chose its start state, so no error is measured against a total. The window is run twice: without
+data, which costs no pass through the model, and with it. What differs is the data's contribution. Each
+value's error counts against its own contribution, so no value can hide behind a larger one.
+"""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import sparseloco
+from gauntlet.evidence import MAX_ERROR, Errors
+from neurons.training.model import Params
+from neurons.training.optimizers import Role
+from neurons.training.rounded_state import StateCodec, Tensors
+from neurons.training.trainer import ERROR, PSEUDO_GRADIENT, Trainer
+from sparseloco import Payload
+from sparseloco.layout import SIDE
+
+ReadPart = Callable[[int], bytes]  # by its number; it may raise an Outage
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClaimedWindow:
+    """What a miner committed to."""
+
+    start: ReadPart | None  # None is a fresh start
+    end: ReadPart
+    losses: Sequence[float]
+    payload: Payload
+
+
+def repeat(
+    trainer: Trainer,
+    theta: Params,
+    batches: Iterable[Tensor],
+    rates: Sequence[float],
+    claimed: ClaimedWindow,
+    loss_tolerance: float,
+) -> Generator[None, None, Errors]:
+    """It yields after each short piece of work, so that its caller can attend to a deadline."""
+    codec = StateCodec(trainer)
+    rates = rates[: len(claimed.losses)]
+
+    def begin() -> Generator[None, None, None]:
+        trainer.reset()
+        if claimed.start:
+            yield from codec.load(claimed.start)
+        trainer.begin(theta)
+
+    yield from begin()
+    loss_error = 0.0
+    for batch, lr, listed in zip(batches, rates, claimed.losses, strict=True):
+        loss_error = max(loss_error, _bounded(abs(trainer.step(batch, lr) - listed)))
+        trainer.drop_gradient()
+        if loss_error > loss_tolerance:
+            return Errors(loss=loss_error)
+        yield
+    try:
+        ours = Payload(
+            trainer.compress(trainer.pseudo_gradient(theta), claimed.payload.k), trainer.shards.layout
+        )
+    except sparseloco.NonFiniteError:
+        return Errors(loss=MAX_ERROR)
+    trainer.keep_result()
+
+    try:
+        yield from begin()
+        for lr in rates:
+            trainer.step_without_data(lr)
+            yield
+        trainer.pseudo_gradient(theta)
+        comparison = _Comparison(trainer, claimed.payload, ours)
+        for number in range(len(codec.sizes)):
+            for name, theirs in codec.decode(number, claimed.end(number)):
+                comparison.add(name, theirs)
+            yield
+        return comparison.errors(loss_error)
+    finally:
+        trainer.drop_result()
+
+
+class _Comparison:
+    """The trainer has kept the result with data, and now holds that without."""
+
+    def __init__(self, trainer: Trainer, their_payload: Payload, our_payload: Payload) -> None:
+        self.trainer = trainer
+        self.their_payload = their_payload
+        self.our_payload = our_payload
+        self.values = 0  # that the data has reached; it never reaches the embedding of a token that it lacks
+        self.sums = dict.fromkeys([Role.ERROR, Role.MOMENTUM, Role.SQUARES], 0.0)
+        self.counts_differ = False
+        self.excess: list[Tensor] = []  # for each tile: how much more their payload leaves unsent than ours
+        self.sent: list[Tensor] = []  # for each tile: the squared norm of our payload
+
+    def add(self, name: str, theirs: Tensors) -> None:
+        roles = self.trainer.roles(name)
+        ours = self.trainer.get_result(name)
+        without = self.trainer.get_state(name) | {PSEUDO_GRADIENT: self.trainer.get_pseudo_gradient(name)}
+        momenta = [kind for kind, role in roles.items() if role is Role.MOMENTUM] or [PSEUDO_GRADIENT]
+        reached = ours[momenta[0]] != without[momenta[0]]
+        self.values += int(reached.sum())
+
+        # Error feedback and payload add up to βe + Δ, in which only Δ depends on the data.
+        their_sent = _dense(self.their_payload, name, ours[ERROR])
+        our_sent = _dense(self.our_payload, name, ours[ERROR])
+        our_total = ours[ERROR] + our_sent
+        contribution = ours[PSEUDO_GRADIENT] - without[PSEUDO_GRADIENT]
+        self._count(Role.ERROR, theirs[ERROR] + their_sent - our_total, contribution, reached)
+        for kind, role in roles.items():
+            if role is Role.MOMENTUM:
+                self._count(role, theirs[kind] - ours[kind], ours[kind] - without[kind], reached)
+            elif role is Role.SQUARES:  # They prove no work, but the next window starts from them.
+                self._count(role, theirs[kind].sqrt() - ours[kind].sqrt(), ours[kind].sqrt(), reached)
+            elif role is Role.COUNT:
+                self.counts_differ |= bool(reached.any() and theirs[kind] != ours[kind])
+
+        shape = self.trainer.shards.layout.shapes[name]
+        unsent = (our_total - their_sent).double().square() - ours[ERROR].double().square()
+        self.excess.append(_tile_sums(unsent, shape))
+        self.sent.append(_tile_sums(our_sent.double().square(), shape))
+
+    def errors(self, loss: float) -> Errors:
+        def relative(role: Role) -> float:
+            """If errors are ε times the contributions, and both normal, the mean share is ε / (1 + ε)."""
+            share = self.sums[role] / self.values if self.values else 1.0
+            return _bounded(share / (1 - share)) if share < 1 else MAX_ERROR
+
+        excess, sent = torch.cat(self.excess), torch.cat(self.sent)
+        return Errors(
+            loss=loss,
+            pseudo_gradient=relative(Role.ERROR),
+            optimizer=MAX_ERROR
+            if self.counts_differ
+            else max(relative(Role.MOMENTUM), relative(Role.SQUARES)),
+            payload=_bounded(float((excess.sum().clamp(min=0) / sent.sum()).sqrt())),
+            # In a small or quiet tile, rounding alone can change most of what is sent.
+            tile=_bounded(float((excess / sent.clamp(min=sent.quantile(0.75))).max().clamp(min=0))),
+        )
+
+    def _count(self, role: Role, error: Tensor, contribution: Tensor, reached: Tensor) -> None:
+        """A value that does not show the data at all proves nothing, and counts as wholly wrong."""
+        shares = (1 / (1 + (contribution / error).square())).nan_to_num_(nan=1.0)
+        self.sums[role] += float(shares[reached].sum(dtype=torch.float64))
+
+
+def _dense(payload: Payload, name: str, like: Tensor) -> Tensor:
+    index, value = payload.sparse(name)
+    return torch.zeros_like(like).index_put_((index,), value)
+
+
+def _tile_sums(values: Tensor, shape: Sequence[int]) -> Tensor:
+    """Over the tiles that `sparseloco.layout` cuts a tensor of this shape into."""
+    columns = shape[-1] if len(shape) > 1 else SIDE
+    matrix = F.pad(values, (0, -len(values) % (SIDE * columns))).view(-1, columns)
+    matrix = F.pad(matrix, (0, -columns % SIDE))
+    return matrix.view(len(matrix) // SIDE, SIDE, -1, SIDE).sum(dim=(1, 3)).view(-1)
+
+
+def _bounded(error: float) -> float:
+    return MAX_ERROR if math.isnan(error) else min(error, MAX_ERROR)
