@@ -128,6 +128,7 @@ class UploadedWindow:
             parent=self.run.id,
             hotkey=hotkey,
             slices=1,
+            steps=self.run.manifest.inner.steps,
             size=len(body),
             payload=sha256(body),
             sync=self.sync[hotkey][:: -1 if number == DRIFTED else 1],

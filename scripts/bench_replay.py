@@ -17,14 +17,19 @@ import psutil
 from bittensor.sp_core import Keypair
 
 from gauntlet import loss_score, selection
+from gauntlet.audit import AuditRules
 from gauntlet.evidence import (
     PASSED,
+    Audit,
+    Audits,
     Code,
     Earlier,
     Entry,
+    Errors,
     Evidence,
     LossScore,
     Measurement,
+    Outcome,
     Trace,
     Tracing,
     Verdict,
@@ -102,7 +107,35 @@ class SyntheticMiners:
         scored = [passed[hotkey] for hotkey in drawn if hotkey in passed]
         no_shows = tuple(hotkey for hotkey in drawn if hotkey not in passed)
         measurement = self._measurement(scored, no_shows, number, loss)
-        return Evidence(entries=entries, measurement=measurement, candidates=tuple(passed))
+        return Evidence(
+            entries=entries,
+            measurement=measurement,
+            candidates=tuple(dict.fromkeys([*ranking, *passed])),
+            audits=self._audits(number, seed, last),
+        )
+
+    def _audits(self, number: int, seed: str, last: Payout) -> Audits | None:
+        """Every open audit gets its result, and only those that do all of their work pass."""
+        if not isinstance(self.policy, AuditRules):
+            return None
+        results = []
+        for member in self.members:
+            standing = last.standings.get((member.hotkey, 0))
+            for window in self.policy.pending_audits(standing) if standing else ():
+                error = 1 - member.work
+                errors = Errors(loss=0.0, pseudo_gradient=error, optimizer=error, payload=error, tile=error)
+                fault = self.policy.fault(errors)
+                results.append(
+                    Audit(
+                        hotkey=member.hotkey,
+                        window=window,
+                        outcome=Outcome.FAILED if fault else Outcome.PASSED,
+                        reason=fault or "",
+                        work=member.slices,
+                        errors=errors,
+                    )
+                )
+        return Audits(window=number, seed=seed, results=tuple(results))
 
     def _entry(self, member: Member, passed: bool, window: Window) -> Entry:
         code = Code.OK if passed else member.fault
@@ -117,6 +150,7 @@ class SyntheticMiners:
             committed_at=None if code is Code.MISSED else window.commit + (1 if code is Code.LATE else -2),
             slices=member.slices if passed else 0,
             size=size if passed else 0,
+            work=member.slices if passed else 0,
         )
 
     def _measurement(

@@ -15,6 +15,7 @@ from gauntlet.schema import Frozen
 from neurons.arena.player import Player
 from neurons.arena.strategies import STRATEGIES
 from neurons.corpus.text import Corpus
+from neurons.miner import Work
 from neurons.protocol.documents import sha256
 from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.steps import Head
@@ -60,9 +61,9 @@ class Laggard(Player):
         with self.behind():
             return super().train(window)
 
-    def sign_update(self, window: Window, payload: bytes) -> Upload:
+    def sign_update(self, window: Window, payload: bytes, work: Work | None = None) -> Upload:
         with self.behind():
-            return super().sign_update(window, payload)
+            return super().sign_update(window, payload, work)
 
 
 class Game(Frozen):
