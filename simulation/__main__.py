@@ -24,7 +24,7 @@ def main() -> int:
         parser.error("--seeds, --windows and --jobs must be at least 1")
     seeds = range(options.seed, options.seed + options.seeds)
     began = time.monotonic()
-    fired, outcomes = Counter[str](), Counter[str]()
+    fired, outcomes, audits = Counter[str](), Counter[str](), Counter[str]()
     failed = []
     cpu_s = 0.0
     play = partial(attempt, windows=options.windows, log=options.log)
@@ -35,13 +35,14 @@ def main() -> int:
             cpu_s += result.cpu_s
             fired += result.fired
             outcomes += result.outcomes
+            audits += result.audits
             if result.failure:
                 failed.append(result.seed)
                 print(result.failure, flush=True)
             if done % 100 == 0:
                 print(f"{done} seeds, {len(failed)} failed, {time.monotonic() - began:.0f} s", flush=True)
-    print("Faults:", ", ".join(f"{kind} {count:,}" for kind, count in sorted(fired.items())))
-    print("Windows:", ", ".join(f"{kind} {count:,}" for kind, count in sorted(outcomes.items())))
+    for title, counts in ("Faults:", fired), ("Windows:", outcomes), ("Audits:", audits):
+        print(title, ", ".join(f"{kind} {count:,}" for kind, count in sorted(counts.items())))
     if len(seeds) == 1:
         print("Fingerprint:", result.fingerprint)
     print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds passed")

@@ -17,9 +17,12 @@ from neurons.protocol.discovery import RunFinder
 from neurons.protocol.run import Run
 from neurons.runtime.driver import Driver
 from neurons.sandbox.subnet import OWNER, throwaway_key
+from neurons.training.factory import ONE_RANK
 from neurons.validator import Validator
 from simulation.background import Jobs
 from simulation.outside import Health, Killed, Site, ToyBucket, ToyChain, World
+from simulation.slow_audits import SlowAudits
+from simulation.violation import Violation
 
 NETUID = 1
 KEEP_WINDOWS = 6
@@ -45,17 +48,25 @@ class Member:
         self.wanted = True  # by its operator
         self.down_until = 0  # a block
         self.troubled_at = -math.inf  # the last block at which it had a fault of its own, or was not running
+        self.disk_failed_at = -math.inf  # That is no excuse in the fast checks, but it is in an audit.
+        self.audit_step_blocks = 0.0  # that each step of a validator's audits takes
         self._task: greenlet | None = None
 
     @property
     def honest(self) -> bool:
         return self.miner in (None, Miner)
 
+    def has_kept_states_since(self, block: int) -> bool:
+        """Whether it has run with no fault of its own, its disk's included."""
+        return max(self.troubled_at, self.disk_failed_at) < block
+
     def supervise(self) -> None:
         """Start the node if it should run and does not. Call it once a block."""
         head = self.world.chain.head
         if self.node is None or self.site.health != Health():
             self.troubled_at = head
+        if self.folder.is_file():
+            self.disk_failed_at = head
         if self._task is None and self.wanted and head >= self.down_until:
             self._task = self.world.clock.spawn(self._process)
 
@@ -77,6 +88,9 @@ class Member:
             store=self.bucket,
             state_dir=self.folder,
             background=jobs,
+            factory=SlowAudits(self.world.clock, self.audit_step_blocks)
+            if self.audit_step_blocks
+            else ONE_RANK,
             keep_windows=KEEP_WINDOWS,
         )
         with logger.contextualize(node=self.name):
@@ -100,6 +114,7 @@ class Member:
         if isinstance(node, Validator):
             node.records.snapshot_windows = SNAPSHOT_WINDOWS
             node.records.backfill.at_a_time = 1
+            self._watch_audits(node)
         close = node.close
 
         def close_unless_killed() -> None:
@@ -109,6 +124,19 @@ class Member:
         node.close = close_unless_killed  # type: ignore[method-assign]
         self.node = node
         return node
+
+    def _watch_audits(self, node: Validator) -> None:
+        """The fast checks begin once the reveal block is final, and the vote follows from them."""
+        audit, chain = node.audit, self.world.chain
+
+        def watched(until: int) -> None:
+            began = chain.head
+            audit(until)
+            due = node.window.reveal + chain.limits.finality_blocks
+            if chain.head > max(began, due) and max(self.troubled_at, self.world.troubled_at) < began:
+                raise Violation(f"an audit delayed the vote of {self.name} in window {node.window.number}")
+
+        node.audit = watched  # type: ignore[method-assign]
 
     def _sleep(self, seconds: float) -> None:
         """Nothing changes between blocks, so it wakes just after one."""

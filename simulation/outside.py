@@ -1,5 +1,6 @@
 """The chain and the buckets as one member meets them: late, lossy, full, down, or the end of its process."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +60,8 @@ class World:
     final: int = 0
     steps: dict[str, bytes] = field(default_factory=dict)  # all that were ever published, by digest
     fired: Counter[str] = field(default_factory=Counter)  # faults, by kind
+    altered: set[tuple[str, int]] = field(default_factory=set)  # hotkeys and windows that no audit may pass
+    troubled_at: float = -math.inf  # the last block at which finality or the owner's bucket had a fault
 
     def __post_init__(self) -> None:
         self.random = self.draws("calls")

@@ -11,13 +11,11 @@ from neurons.protocol.documents import sha256
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
 from neurons.records.verifier import Mismatch, RecordVerifier
+from simulation.audit_checks import AuditChecker
 from simulation.member import Member
+from simulation.violation import Violation
 
 REMEMBERED = 16  # records
-
-
-class Violation(BaseException):
-    """It passes through the nodes' handlers, since some checks are made within their calls."""
 
 
 class RecordChecker:
@@ -28,6 +26,7 @@ class RecordChecker:
         self.run = run
         self.miners = miners
         self.verifier = RecordVerifier(run().signed, validator.hotkey)
+        self.audits = AuditChecker(validator)
         self.recent: deque[Record] = deque(maxlen=REMEMBERED)
         self.digest = ""  # of all that it has recorded
         self._written_digests: dict[str, str] = {}  # by key, since a bucket may lose them
@@ -51,6 +50,7 @@ class RecordChecker:
         if not math.isclose(math.fsum([*record.weights.values(), record.burned]), 1, abs_tol=1e-6):
             raise Violation(f"the weights that {name} recorded do not sum to 1")
         self._require_fair(record)
+        self.audits.check(run, record, self.verifier.payout, self.miners())
         self.recent.append(record)
         self.digest = sha256(f"{self.digest}{self.verifier.link}".encode())
 

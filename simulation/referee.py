@@ -18,7 +18,7 @@ from neurons.training.master_params import MasterParams
 from simulation import toy
 from simulation.member import Member
 from simulation.outside import Site, ToyBucket, World
-from simulation.record_checks import Violation
+from simulation.violation import Violation
 
 
 class Referee:

@@ -10,8 +10,8 @@ import torch
 from loguru import logger
 
 from neurons.protocol.documents import sha256
-from simulation.record_checks import Violation
 from simulation.trial import Trial, trial
+from simulation.violation import Violation
 
 WINDOWS = 50
 
@@ -24,6 +24,7 @@ class Result:
     cpu_s: float = 0.0
     fired: Counter[str] = field(default_factory=Counter)
     outcomes: Counter[str] = field(default_factory=Counter)
+    audits: Counter[str] = field(default_factory=Counter)  # over all validators' records
 
 
 def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result:
@@ -45,6 +46,7 @@ def attempt(seed: int, windows: int = WINDOWS, log: str | None = None) -> Result
         result.fingerprint = sha256("".join(digests).encode())[:16]
         result.fired, result.outcomes = played.world.fired, played.referee.outcomes
         result.outcomes["records"] = sum(checker.verifier.count for checker in played.checkers)
+        result.audits = sum((checker.audits.outcomes for checker in played.checkers), Counter[str]())
     logger.remove()
     result.cpu_s = time.process_time() - began
     return result

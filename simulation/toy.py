@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cache
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,9 +72,13 @@ def draft(
     scored: int,
     voters: Mapping[str, int] | None,
     steps: int = ENDLESS,
+    audits: Mapping[str, Any] | None = None,
     **changes: object,
 ) -> RunArtifacts:
-    """`voters` are weights by members' names, or None for the owner alone. `changes` are to the manifest."""
+    """`voters` are weights by members' names, or None for the owner alone.
+
+    `audits` are settings of the policy, and `changes` are to the manifest.
+    """
     training, held_out, files = _data()
     params = zeros()
     manifest = Manifest(
@@ -89,7 +94,7 @@ def draft(
         outer=OuterSpec(steps=steps, k=512, beta=0.5, gathered=gathered),
         timing=TIMING,
         agreement=AgreementSpec(checkpoint_steps=CHECKPOINT_STEPS, sync_values=2),
-        policy=Hardened(scored=scored, sample=6),
+        policy=Hardened(scored=scored, sample=6, **audits or {}),
         burn=0.1,
     )
     manifest = manifest.model_copy(update=changes)

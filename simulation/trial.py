@@ -32,8 +32,9 @@ from simulation.hostile_miner import HostileMiner
 from simulation.hostile_validator import HostileValidator
 from simulation.member import NETUID, Member
 from simulation.outside import Health, Site, ToyBucket, World
-from simulation.record_checks import RecordChecker, Violation
+from simulation.record_checks import RecordChecker
 from simulation.referee import Referee
+from simulation.violation import Violation
 
 # The honest validators' stakes, and a hostile one's. They are also the first voters' weights.
 Stakes = tuple[tuple[int, ...], int]
@@ -52,6 +53,7 @@ STAKES: list[Stakes] = [
 HOSTILE_VALIDATOR = "hostile"
 IDLE_STAKE = 1000  # of each permit holder that runs no validator
 MINERS = 3  # honest ones
+AUDIT_STEP_BLOCKS = 0.0, 0.0, 0.0, 1.9  # The slowest validator barely keeps up with its audits.
 QUIET_WINDOWS = 5
 RECOVERY_WINDOWS = 3  # of a quiet period, after which the run must move again
 RAM_DISK = Path("/dev/shm")  # State files are synced as they are written, which is slow on a real disk.
@@ -83,9 +85,12 @@ class Trial:
         self.disks = disks
         self.owner = Member(self.world, OWNER, disks)
         sizes = {"gathered": random.choice([3, 5]), "scored": random.choice([1, 2])}
-        self.run = self._publish({"voters": voters, "steps": steps, **sizes, **changes})
+        audits = None if stakes else _audit_settings(self.world.draws("audits"))
+        self.run = self._publish({"voters": voters, "steps": steps, "audits": audits, **sizes, **changes})
         self.members: list[Member] = []
         validators = [self._join(f"v{i}", None, stake) for i, stake in enumerate(honest)]
+        for member in [] if stakes else validators:
+            member.audit_step_blocks = self.world.draws("audit speed", member.name).choice(AUDIT_STEP_BLOCKS)
         self.checkers = [RecordChecker(member, lambda: self.run, self.miners) for member in validators]
         for i in range(MINERS + hostile_miners):
             self._join(f"m{i}", Miner if i < MINERS else HostileMiner)
@@ -218,6 +223,8 @@ class Trial:
             if self.owner.site.health != Health():
                 for miner in self.miners():
                     miner.troubled_at = chain.head
+            if self.owner.site.health != Health() or self.faults.final_held:
+                world.troubled_at = chain.head
             if self.hostile_validator and chain.head == window.propose - 1:
                 self.hostile_validator.act(self.run, window, self.referee.head)
             world.clock.pass_time(1)
@@ -253,6 +260,14 @@ class Trial:
         hello = run.commitment(Kind.HELLO, run.manifests.window(0), NO_DIGEST, owner.bucket.address)
         chain.commit(owner.hotkey, hello, expires=1)
         return run
+
+
+def _audit_settings(random: Random) -> dict[str, float]:
+    return {
+        "audit_rate": random.choice([1.0, 0.5, 0.2]),
+        "audit_windows": random.choice([1, 2, 2, 3]),
+        "seats": random.choice([2, 3, 25, 25]),
+    }
 
 
 @contextmanager

@@ -17,9 +17,9 @@ from neurons.training.master_params import MasterParams
 from neurons.validation import weight_setter
 from neurons.validation.health import HealthMonitor
 from neurons.validation.repair import Repair
-from simulation.record_checks import Violation
 from simulation.soak import attempt
 from simulation.trial import trial
+from simulation.violation import Violation
 
 
 def test_a_seed_gives_the_same_run_in_another_process():
