@@ -185,7 +185,7 @@ class Outcome(StrEnum):
 
 
 class Errors(Frozen):
-    """How far a miner's window is from the validator's repeat of it. An audit that ends early has only one."""
+    """How far a miner's window is from the validator's repeat of it. An early end leaves only `loss`."""
 
     loss: Error  # the largest, in nats
     pseudo_gradient: Error | None = None  # these two as a share of what the window's data contributed

@@ -41,7 +41,7 @@ def assign(
     seats: int,
     margin: float,
 ) -> list[str]:
-    """Those that hold a seat from now on, strongest first. Of two equals, the one that is listed first wins."""
+    """Those that hold a seat from now on, strongest first. Of two equals, the one listed first wins."""
 
     def strongest_first(hotkeys: Sequence[str]) -> list[str]:
         return sorted(hotkeys, key=lambda hotkey: strengths[hotkey].rank, reverse=True)

@@ -10,7 +10,7 @@ from neurons.common.files import write_whole
 
 
 class Scratch:
-    """Objects lie in groups, which are deleted whole. A disk that fails is an error in the log, and no more."""
+    """Objects lie in groups, which are deleted whole. A disk that fails is only an error in the log."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder

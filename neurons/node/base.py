@@ -192,6 +192,6 @@ class Node(ABC):
 def _require_current_policy(run: Run) -> None:
     if (policy := run.manifest.policy).is_retired:
         raise UserError(
-            f"run {run.paths.run} pays by {policy.title}, whose proof of work can be forged, so nodes no longer "
-            "run it; its owner can change that with `gauntlet run amend --policy hardened`"
+            f"run {run.paths.run} pays by {policy.title}, whose proof of work can be forged, so nodes no "
+            "longer run it; its owner can change that with `gauntlet run amend --policy hardened`"
         )

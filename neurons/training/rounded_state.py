@@ -26,7 +26,7 @@ Tensors = dict[str, Tensor]  # one parameter's state by kind, whole, flat and on
 
 @dataclass(frozen=True)
 class Code:
-    """A value is its block's scale × (code / the largest code) ** power. A power gives small ones more codes."""
+    """A value is its block's scale × (code / the largest code) ** power. So small ones get more codes."""
 
     dtype: str
     power: int

@@ -213,7 +213,7 @@ class Trainer:
         return state
 
     def _sizes(self, name: str, kind: str) -> list[int]:
-        """How many values each rank has. Error feedback is cut between segments, and the rest between rows."""
+        """How many values each rank has. Error feedback is cut between segments, the rest between rows."""
         part = self.shards.owned if kind == ERROR else self.shards.range
         return [len(part(name, rank)) for rank in range(self.group.size)]
 

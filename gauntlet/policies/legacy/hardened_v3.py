@@ -1,4 +1,4 @@
-"""Versions 2 and 3 of `hardened`. A miner's points are the slices that it claims, times six factors from 0 to 1:
+"""Versions 2 and 3 of `hardened`. A miner's points are its claimed slices, times six factors from 0 to 1:
 
     worth      how much of its assigned data its updates show
     breadth    how much of the model they show it in

@@ -1,0 +1,129 @@
+"""The default rule, over fields of miners whose audits pass if they did the work."""
+
+from dataclasses import replace
+
+import pytest
+
+from gauntlet.evidence import Audit, Errors, Outcome
+from gauntlet.policies.hardened import Hardened
+from scripts.pay_study import studies
+from scripts.pay_study.field import ABSENT, FAKE, Field, Miner, Move, honest
+
+
+def play(plans, windows, seed=0, top_g=0, **parameters):
+    miners = [plan if isinstance(plan, Miner) else Miner(plan) for plan in plans]
+    return Field(Hardened(**parameters), miners, seed, top_g).play(windows), *miners
+
+
+def but_in(window, move):
+    return lambda miner, number: move if number == window else Move()
+
+
+def paid_windows(miner):
+    return [window for window, pay in miner.pay.items() if pay]
+
+
+@pytest.mark.parametrize("plan", studies.CHEATS)
+def test_no_plan_expects_more_pay_than_its_real_work(plan):
+    assert studies.pay_for_compute(plan, rate=0.25, miners=30, windows=120, seed=0, others=2) < 1.1
+
+
+def test_that_measure_shows_a_rule_that_lets_a_miner_hide_from_its_draw(monkeypatch):
+    monkeypatch.setattr("gauntlet.audit.may_be_drawn", lambda entry: entry.verdict.ok)
+
+    def hides(miner, window):
+        return Move(is_real=False, hides_if_drawn=True) if miner.drawn else Move()
+
+    assert studies.pay_for_compute(hides, rate=0.25, miners=10, windows=120, seed=0) > 5
+
+
+def test_a_window_is_paid_by_the_last_audit_at_or_before_it_and_only_after_its_result():
+    _, miner = play([studies.half_of_its_windows], 200, audit_rate=0.3)
+    for window in range(195):
+        deciding = max((drawn for drawn in miner.drawn if drawn <= window), default=None)
+        assert bool(miner.pay[window]) == (deciding is not None and miner.moves[deciding].is_real)
+    assert 0 < len(paid_windows(miner)) < 150
+
+
+def test_what_audits_do_not_back_is_burned_and_not_shared_out():
+    field, good, bad = play([honest, lambda *_: replace(FAKE, claim=3)], 4)
+    assert (field.payout.weights, field.payout.burned) == ({good.hotkey: 0.25}, 0.75)
+    assert not paid_windows(bad)
+
+
+def test_twice_the_work_earns_twice_the_pay_and_a_short_window_its_share():
+    _, one, two, short = play([honest, lambda *_: Move(claim=2), lambda *_: Move(claim=0.5)], 3)
+    assert [two.pay[1] / one.pay[1], short.pay[1] / one.pay[1]] == pytest.approx([2, 0.5])
+
+
+def test_a_miner_that_never_serves_delays_the_others_pay_once_and_takes_none_of_their_windows():
+    _, good, silent = play([honest, lambda *_: Move(serves_after=99)], 20, audit_windows=3)
+    assert paid_windows(good) == list(range(17)) and not paid_windows(silent)
+
+
+@pytest.mark.parametrize("move", [Move(upload_fails=True), ABSENT, Move(fresh_start=True)])
+@pytest.mark.parametrize("rate", [1.0, 0.3])
+def test_a_failed_upload_an_absence_or_a_fresh_start_costs_that_window_alone(move, rate):
+    _, _, steady = play([honest, honest], 30, audit_rate=rate)
+    window = steady.drawn[2]
+    _, _, miner = play([honest, but_in(window, move)], 30, audit_rate=rate)
+    assert set(paid_windows(steady)) - set(paid_windows(miner)) == {window}
+
+
+def test_starting_fresh_in_every_window_earns_only_the_first():
+    assert paid_windows(play([studies.starts_fresh], 10)[1]) == [0]
+
+
+@pytest.mark.parametrize("miners", [2, 25])
+def test_equal_miners_are_paid_alike(miners):
+    assert max(studies.spread_of_equals(miners, windows=30, rate=1.0, seed=0)) < 0.06
+
+
+def test_claims_that_vary_by_a_quarter_lose_little():
+    assert 0 <= studies.loss_from_varying(rate=0.25, miners=10, windows=200, seed=0) < 0.05
+
+
+def test_pay_buys_gathered_updates_however_many_apply():
+    assert studies.gathered_share(applicants=200, rate=1.0, windows=12, seed=0) > 0.75
+
+
+def test_a_stronger_newcomer_takes_the_weakest_seat_and_an_equal_one_does_not():
+    equal, stronger = Miner(honest, joins=5), Miner(lambda *_: Move(claim=2), joins=5)
+    _, big, small, *_ = play([lambda *_: Move(claim=3), honest, equal, stronger], 12, seats=2)
+    assert [miner.state.seat for miner in (big, small, equal, stronger)] == [True, False, False, True]
+    assert stronger.seated_in == 7 and not paid_windows(equal) and not equal.state.draws
+
+
+def test_a_clearly_better_rating_takes_a_seat_at_equal_work():
+    better = Miner(honest, gain=0.2, joins=3)
+    _, holder, _ = play([honest, better], 25, top_g=1, seats=1)
+    assert (holder.state.seat, better.state.seat) == (False, True)
+
+
+def test_a_seat_is_freed_when_its_miner_has_gone():
+    _, gone, waiting = play([lambda _, w: Move() if w < 3 else ABSENT, Miner(honest, joins=1)], 10, seats=1)
+    assert paid_windows(gone) == [0, 1, 2] and paid_windows(waiting) == [5, 6, 7, 8]
+
+
+def test_a_crowd_of_forgers_takes_few_audits_and_keeps_no_newcomer_out():
+    forgers = [Miner(lambda *_: replace(FAKE, claim=4), joins=1) for _ in range(20)]
+    newcomer = Miner(lambda *_: Move(claim=2), joins=14)
+    field, *_ = play([honest, honest, *forgers, newcomer], 20, seats=2)
+    assert newcomer.seated_in == 16 and field.audits <= 20 * (2 + field.policy.applicant_audits)
+    assert not any(forger.state.seat or paid_windows(forger) for forger in forgers)
+
+
+def test_a_result_must_follow_from_its_errors_and_its_age():
+    policy = Hardened(audit_windows=2)
+    close = Errors(loss=0.0, pseudo_gradient=0.01, optimizer=0.01, payload=0.01, tile=0.01)
+
+    def is_allowed(outcome, errors=None, age=1):
+        return not policy.result_fault(Audit(hotkey="a", window=0, outcome=outcome, errors=errors), age)
+
+    assert is_allowed(Outcome.PASSED, close) and not is_allowed(Outcome.FAILED, close)
+    for name in Errors.model_fields:
+        far = close.model_copy(update={name: 0.3})
+        assert is_allowed(Outcome.FAILED, far) and not is_allowed(Outcome.PASSED, far)
+    assert not is_allowed(Outcome.PASSED, Errors(loss=0.0))
+    assert [is_allowed(Outcome.UNSERVED, age=age) for age in (1, 2)] == [False, True]
+    assert [is_allowed(Outcome.EXCUSED, age=age) for age in (7, 8)] == [False, True]

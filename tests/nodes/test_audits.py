@@ -1,0 +1,235 @@
+"""Audits between real nodes: who passes, who does not, and what a validator's own failure costs."""
+
+import shutil
+
+import pytest
+import torch
+
+from gauntlet.evidence import Code, Outcome
+from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
+from neurons.arena.player import Player
+from neurons.common.errors import Outage, UserError
+from neurons.protocol.manifest import InnerSpec, OuterSpec
+from neurons.training.devices import DeviceConfig
+from neurons.validator import Validator
+from tests.nodes.harness import LEARNER, Failing, Net, ToyNet
+
+
+def audits(net, name, validator="v"):
+    """Its results so far, by the audited window."""
+    folder = net.path(validator, net.run.paths.record(0)).parent
+    records = [net.record(int(path.stem), validator) for path in sorted(folder.iterdir())]
+    results = (result for record in records for result in record.evidence.audits.results)
+    return {result.window: result for result in results if result.hotkey == net.hotkey(name)}
+
+
+def outcomes(net, name, validator="v"):
+    return [result.outcome for _, result in sorted(audits(net, name, validator).items())]
+
+
+def paid_in(net, name, validator="v"):
+    return [w for w in net.recorded(validator) if net.hotkey(name) in net.record(w, validator).weights]
+
+
+class Short(Player):
+    def batches(self, window):
+        return list(super().batches(window))[:2]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_honest_work_passes_whatever_the_precision_a_restart_or_an_amendment(tmp_path, optimizer):
+    net = Net(tmp_path, "", inner=InnerSpec(steps=5, batch=4, lr=1e-2, warmup_steps=2, optimizer=optimizer))
+    net.add("bf16", resources={"device_config": DeviceConfig(bf16=True), "micro_batch": 1}, slices=2)
+    net.add("short", Short)
+    net.add("restarted", resources={"state_dir": net.state("restarted")})
+    net.finish(0).amend(inner_steps=3, k=128)
+    net.run_until(net.window(1).commit)  # Its update is up, and the draw is still to come.
+    net.serve("restarted", Player)
+    net.finish(4)
+    for name in "bf16", "short", "restarted":
+        assert outcomes(net, name) == [Outcome.PASSED] * 4
+        assert net.hotkey(name) in net.record(3).weights
+    assert [audits(net, name)[0].work for name in ("bf16", "short")] == [2, 2 / 5]
+    assert net.replay().mismatch is None
+
+
+class TrueLosses(Player):
+    """It lists the losses of honest work, so that its audit cannot end early."""
+
+    def train(self, window):
+        state = {key: tensor.clone() for key, tensor in self.trainer.state().items()}
+        self.delta(Player.batches(self, window))
+        self.true_losses = self.losses
+        self.trainer.reset()
+        self.trainer.restore(state)
+        return super().train(window)
+
+    def listed_losses(self, losses, window):
+        return self.true_losses
+
+
+class Thinner(TrueLosses):
+    def batches(self, window):
+        return (batch[: len(batch) - step % 2] for step, batch in enumerate(super().batches(window)))
+
+
+class NoLastStep(TrueLosses):
+    def batches(self, window):
+        return list(super().batches(window))[:-1]
+
+
+class PushesARow(Player):
+    def tamper(self, update, window):
+        update["lm_head.weight"][7] = -update["lm_head.weight"].abs().max()
+        return update
+
+
+class DropsItsErrorFeedback(Player):
+    def carry(self, state, window):
+        return {key: tensor for key, tensor in state.items() if not key.startswith("error/")}
+
+
+class FreezesItsState(Player):
+    """It ends window 0 in a state from which no data can move it, and then trains honestly from there."""
+
+    def carry(self, state, window):
+        huge = {"exp_avg": 1e12, "exp_avg_sq": 1e30} if window.number == 0 else {}
+        kinds = {key: key.partition("/")[0] for key in state}
+        return state | {
+            key: torch.full_like(state[key], huge[kind]) for key, kind in kinds.items() if kind in huge
+        }
+
+
+class Invents(Player):
+    def train(self, window):
+        return self.pack({name: torch.randn_like(p) / 100 for name, p in self.global_model.params.items()})
+
+
+def test_work_that_differs_from_the_protocols_does_not_pass_and_earns_nothing(tmp_path):
+    reasons = {
+        Thinner: "the pseudo-gradient",
+        NoLastStep: "the optimizer's state|the pseudo-gradient",
+        PushesARow: "payload",
+        DropsItsErrorFeedback: "the pseudo-gradient",
+        FreezesItsState: "the pseudo-gradient|the optimizer's state",
+        Invents: "an inner step's loss",
+    }
+    net = Net(tmp_path, "a")
+    for kind in reasons:
+        net.add(kind.__name__, kind)
+    net.finish(2)
+    assert outcomes(net, "a") == [Outcome.PASSED] * 2
+    for kind, reason in reasons.items():
+        assert outcomes(net, kind.__name__) == [Outcome.FAILED] * 2
+        assert any(each in audits(net, kind.__name__)[1].reason for each in reason.split("|"))
+    assert all(net.record(window).weights.keys() == {net.hotkey("a")} for window in (1, 2))
+    assert net.gathered(2) == ["a"]
+
+
+def test_pay_waits_for_a_late_server_and_an_unserved_audit_counts_as_nothing(tmp_path):
+    class Late(Player):
+        def serves_audit(self, drawn_window, window):
+            return window.number >= drawn_window + 2
+
+    class Silent(Player):
+        def serves_audit(self, drawn_window, window):
+            return drawn_window != 1
+
+    net = ToyNet(tmp_path, "a")
+    net.add("late", Late)
+    net.add("silent", Silent)
+    net.finish(6)
+    assert set(outcomes(net, "late")) == {Outcome.PASSED}
+    assert outcomes(net, "silent")[:3] == [Outcome.PASSED, Outcome.UNSERVED, Outcome.PASSED]
+    assert paid_in(net, "a") == paid_in(net, "late") == [2, 3, 4, 5, 6]
+    assert paid_in(net, "silent") == [2, 4, 5, 6]
+
+
+def test_an_upload_that_fails_in_a_drawn_window_costs_that_window_alone(tmp_path):
+    net = ToyNet(tmp_path, "a")
+    failing = Failing(lambda key, data: key == net.run.paths.upload(2) and net.now() == 2)
+    net.add("b", store={"write": failing})
+    net.finish(7)
+    assert net.entry(2, "b").verdict.code is Code.UNSERVED
+    assert set(outcomes(net, "b")) == {Outcome.PASSED} and 2 in audits(net, "b")
+    assert len(paid_in(net, "b")) == len(paid_in(net, "a")) - 1
+
+
+def test_a_restarted_validator_does_its_open_audits_even_without_its_disk(tmp_path):
+    net = ToyNet(tmp_path, "a", stakes=())
+    net.register("v", 100)
+    net.serve("v")
+    net.finish(4)
+    shutil.rmtree(net.state("v"))
+    net.serve("v")
+    assert outcomes(net.finish(7), "a") == [Outcome.PASSED] * 7
+
+
+def test_a_validator_that_cannot_audit_takes_the_voters_results(tmp_path):
+    net = ToyNet(tmp_path, "a")
+    net.add("cheat", DropsItsErrorFeedback)
+    net.register("w", 10)
+
+    def read(real, address, key, **options):
+        if "/states/" in key:
+            raise Outage("our link cannot carry a state")
+        return real(address, key, **options)
+
+    net.boot("w", Validator, store={"read": read})
+    net.finish(6)
+    assert outcomes(net, "a", "w") == [Outcome.PASSED] * 4
+    assert outcomes(net, "cheat", "w") == [Outcome.FAILED] * 4
+    assert all(result.from_voters for result in audits(net, "a", "w").values())
+    assert paid_in(net, "a", "w") == [3, 4, 5, 6] and not paid_in(net, "cheat", "w")
+
+
+def test_an_audit_that_the_only_voter_cannot_make_is_excused_and_the_last_pass_holds(tmp_path):
+    net = ToyNet(tmp_path, "a", policy=Hardened(sample=6, audit_windows=1))
+
+    def read(real, address, key, **options):
+        if "/states/" in key and net.now() >= 3:
+            raise Outage("our link cannot carry a state")
+        return real(address, key, **options)
+
+    net.boot("v", Validator, store={"read": read})
+    net.finish(9)
+    assert outcomes(net, "a") == [Outcome.PASSED] * 2 + [Outcome.EXCUSED] * 4
+    assert paid_in(net, "a") == [1, 2, 6, 7, 8, 9] and net.replay().mismatch is None
+
+
+def test_the_better_of_two_audited_miners_gets_the_rating_the_weight_and_the_last_place(tmp_path):
+    """From window 1 on both do the stock work, but one's error feedback holds a step in the wrong direction."""
+
+    class Burdened(Player):
+        def carry(self, state, window):
+            damaged = {key: -4 * tensor for key, tensor in state.items() if key.startswith("error/")}
+            return state | damaged if window.number == 0 else state
+
+    net = Net(tmp_path, ["better"], **LEARNER, outer=OuterSpec(steps=20, k=256, gathered=1))
+    net.add("worse", Burdened)
+    net.finish(9)
+    assert set(outcomes(net, "better") + outcomes(net, "worse")[1:]) == {Outcome.PASSED}
+    scores = net.nodes["v"].records.verifier.payout.peer_scores
+    better, worse = net.entry(9, "better"), net.entry(9, "worse")
+    assert scores[better.hotkey].factors["rating"] > scores[worse.hotkey].factors["rating"]
+    assert net.record(9).weights[better.hotkey] > net.record(9).weights[worse.hotkey] > 0
+    assert better.incentive > worse.incentive > 0
+    assert net.gathered(9) == ["better"]
+
+
+def test_a_miner_keeps_few_states_on_disk_and_in_its_bucket(tmp_path):
+    net = ToyNet(tmp_path, "", policy=Hardened(sample=6, audit_windows=1))
+    net.add("a", resources={"state_dir": net.state("a")})
+    net.finish(14)
+    assert (
+        5
+        <= sum(key.endswith("index.json") for key in net.store("a").sizes(net.run.paths.folder("states")))
+        <= 7
+    )
+    assert len(list(net.state("a").rglob("part"))) == 2
+
+
+def test_a_node_refuses_a_retired_policy(tmp_path):
+    with pytest.raises(UserError, match="run amend --policy hardened"):
+        ToyNet(tmp_path, policy=HardenedV3())
