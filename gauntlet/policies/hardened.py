@@ -157,7 +157,8 @@ class Hardened(AuditRules, Rules):
             for hotkey, state in states.items()
             if state.seat and (hotkey in active or window - (state.active_in or 0) <= self.audit_windows)
         ]
-        applicants = draws.shuffled((hotkey for hotkey in active if not states[hotkey].seat), seed, "seat")
+        # Ties fall as they do for the gather set, so that a run's first seats are the miners that it gathers.
+        applicants = draws.shuffled((hotkey for hotkey in active if not states[hotkey].seat), seed, "gather")
         return seats.assign(holders, applicants, strengths, self.seats, self.seat_margin)
 
     def _drawn(
