@@ -167,10 +167,12 @@ class Node(ABC):
         # Under a manifest that is out of date, a validator would blame the miners who keep the new one.
         if failure and self.window.number >= self._amendments_known_before:
             raise failure
+        if (policy := self.manifest.policy).is_retired:
+            _require_current_policy(self.run)
+            raise Outage(f"the run pays by {policy.title} until its amendment holds, so we wait for that")
 
     def _apply_amendments(self, run: Run) -> None:
         """The model, the optimizer and the standings carry over."""
-        _require_current_policy(run)
         if run.revision != self.run.revision:
             logger.info("Amendment {} holds in window {}", run.revision, self.window.number)
             if target := run.manifests.rollbacks.get(self.window.number):
@@ -190,7 +192,8 @@ class Node(ABC):
 
 
 def _require_current_policy(run: Run) -> None:
-    if (policy := run.manifest.policy).is_retired:
+    """A run that began under a retired policy will do, if its owner has amended it."""
+    if (policy := run.manifests.revisions[-1].policy).is_retired:
         raise UserError(
             f"run {run.paths.run} pays by {policy.title}, whose proof of work can be forged, so nodes no "
             "longer run it; its owner can change that with `gauntlet run amend --policy hardened`"
