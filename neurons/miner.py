@@ -136,6 +136,7 @@ class Miner(Node):
             # Too few inner steps are left to score well, and a bad score would count against us.
             logger.info("Window {} is too far gone; we start with the next", window.number)
             raise NothingToSend
+        self.states.rewind(window.number)
         self.states.begin_window()
         began = time.monotonic()
         rates = window_rates(self.manifest, self.global_model.head.applied)
@@ -280,6 +281,7 @@ class Miner(Node):
             delete_windows(self.store, self.run.paths.folder("uploads"), range(self.window.number - keep))
 
     def close(self) -> None:
+        self.states.close()
         self.outbox.close(self.run)
 
     def leave(self) -> None:

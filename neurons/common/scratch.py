@@ -28,6 +28,13 @@ class Scratch:
                 )
         self._in_memory.setdefault(group, {})[name] = data
 
+    def flush(self) -> None:
+        """Write what is held in memory again, in case the disk was full before."""
+        held, self._in_memory = self._in_memory, {}
+        for group, objects in held.items():
+            for name, data in objects.items():
+                self.write(group, name, data)
+
     def read(self, group: str, name: str) -> bytes | None:
         data = self._in_memory.get(group, {}).get(name)
         if data is None and self.folder:

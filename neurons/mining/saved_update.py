@@ -6,7 +6,7 @@ from pathlib import Path
 from loguru import logger
 
 from neurons.common.errors import FormatError, NewerFormat, UserError
-from neurons.common.files import write_whole
+from neurons.common.files import remove_drafts, write_whole
 from neurons.protocol.uploads import Upload
 
 UPDATE = "update.upload"  # the bytes that go into the bucket
@@ -21,6 +21,7 @@ class SavedUpdate:
         self.hotkey = hotkey
 
     def load(self) -> Upload | None:
+        remove_drafts(self.path.parent)
         try:
             return Upload.own(self.path.read_bytes(), self.run, self.hotkey)
         except (FileNotFoundError, NotADirectoryError):

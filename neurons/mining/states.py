@@ -5,6 +5,7 @@ before the update is committed, so that a kill costs it neither its state nor an
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from loguru import logger
@@ -54,6 +55,12 @@ class States:
         except FormatError as error:
             self._start_fresh(error)
 
+    def rewind(self, window: int) -> None:
+        """If a restart has lost this window's update before it was sent, go back to where that one began."""
+        if upload := self.uploads.get(window):
+            self.current = upload.header.doc.start
+            self._trainer_holds_current = False
+
     def begin_window(self) -> None:
         """Put the trainer back, if it has trained since without making an update."""
         if not self._trainer_holds_current:
@@ -95,9 +102,15 @@ class States:
         for group in self._files.groups() - needed:
             self._files.delete(group)
 
+    def close(self) -> None:
+        self._files.flush()
+
     def forget(self) -> None:
         for group in self._files.groups():
             self._files.delete(group)
+        with suppress(OSError):
+            for path in self.folder.glob(saved_state.OF_ANY_RANK) if self.folder else ():
+                path.unlink()
 
     def index(self, state: str) -> StateIndex:
         """Raises FormatError if it is lost or damaged."""

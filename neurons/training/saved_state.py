@@ -1,23 +1,21 @@
 """Reading the file in which earlier releases kept a miner's optimizer and error feedback, as safetensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors
-import torch
 
 from gauntlet.schema import Count, Digest, Hotkey
 from neurons.common.errors import FormatError
 from neurons.protocol.documents import Document
 from neurons.protocol.manifest import OptimizerName
-from neurons.protocol.uploads import Upload
 from neurons.training.optimizers import Shape
 from neurons.training.trainer import Trainer
 
 STATE = "miner.safetensors"
+OF_ANY_RANK = "miner*.safetensors"  # With several ranks, each had a file of its own.
 LABEL = "gauntlet"
-UPLOAD = "upload"  # a tensor of versions 1 and 2
+UPLOAD = "upload"  # Versions 1 and 2 hold an update, which is too old to send, since it names no states.
 
 
 class Label(Document):
@@ -32,15 +30,7 @@ class Label(Document):
     sealed: Digest | None = None  # the header of the upload that a file of version 1 or 2 holds
 
 
-@dataclass(frozen=True)
-class SavedState:
-    """What a file held besides the tensors."""
-
-    windows: tuple[int, ...]  # after which it was written: none if unknown, and several if ranks differ
-    upload: Upload | None
-
-
-def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> SavedState:
+def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> None:
     """Raises FormatError, and then changes nothing."""
     expected = trainer.state_shapes()
     try:
@@ -52,17 +42,13 @@ def load(path: Path, run: str, hotkey: str, trainer: Trainer) -> SavedState:
             for name in names:
                 stored = file.get_slice(name)
                 _require_fit(name, stored.get_dtype(), stored.get_shape(), expected)
-            tensors = {name: file.get_tensor(name) for name in names}
+            tensors = {name: file.get_tensor(name) for name in names if name != UPLOAD}
     except (safetensors.SafetensorError, OSError) as error:
         raise FormatError(f"it cannot be read: {error}") from error
-    data = tensors.pop(UPLOAD, torch.empty(0, dtype=torch.uint8)).numpy().tobytes()
-    upload = Upload.decode(data, label.sealed) if label.sealed else None
     try:
         trainer.restore(tensors)
     except ValueError as error:
         raise FormatError(str(error)) from error
-    window = upload.header.doc.window if upload else label.window
-    return SavedState(windows=() if window is None else (window,), upload=upload)
 
 
 def _require_fit(name: str, dtype: str, shape: list[int], expected: Mapping[str, Shape]) -> None:
