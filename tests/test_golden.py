@@ -137,9 +137,7 @@ def test_amendments_a_pointer_and_a_catalog():
 def test_a_miners_state():
     manifest = read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc
     trainer = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1)
-    saved = saved_state.load(V1 / "miner.safetensors", "ab" * 32, "miner", trainer)
-    assert saved.upload.encode() == (V1 / "upload.bin").read_bytes()
-    assert saved.windows == (saved.upload.header.doc.window,)
+    saved_state.load(V1 / "miner.safetensors", "ab" * 32, "miner", trainer)
     values = {"error": 0.5, "step": 7.0, "exp_avg": 0.25, "exp_avg_sq": 0.125}
     assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
         f"{kind}/{name}": value for kind, value in values.items() for name in ("weight", "bias")
@@ -192,9 +190,7 @@ def test_a_miners_state_of_version_2():
         OPTIONS / saved_state.STATE,
     )
     trainer = Trainer(torch.nn.ModuleList([torch.nn.Linear(3, 2)]), manifest, micro_batch=1)
-    assert saved_state.load(path, "ab" * 32, "miner", trainer) == saved_state.SavedState(
-        windows=(), upload=None
-    )
+    saved_state.load(path, "ab" * 32, "miner", trainer)
     assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
         "error/0.weight": 0.5,
         "momentum/0.weight": 0.75,
@@ -205,19 +201,15 @@ def test_a_miners_state_of_version_2():
     }
 
 
-def test_a_miners_state_of_version_3(tmp_path):
+def test_a_miners_state_of_version_3():
     manifest = read_signed(Manifest, (V1 / "hardened/manifest.json").read_bytes()).doc
     path = V1.with_name("v3") / saved_state.STATE
     trainer = Trainer(torch.nn.Linear(3, 2), manifest, micro_batch=1)
-    assert saved_state.load(path, "ab" * 32, "miner", trainer) == saved_state.SavedState(
-        windows=(5,), upload=None
-    )
+    saved_state.load(path, "ab" * 32, "miner", trainer)
     values = {"error": 0.5, "step": 7.0, "exp_avg": 0.25, "exp_avg_sq": 0.125}
     assert {key: tensor.unique().item() for key, tensor in trainer.state().items()} == {
         f"{kind}/{name}": value for kind, value in values.items() for name in ("weight", "bias")
     }
-    saved_state.save(tmp_path / "state", "ab" * 32, "miner", trainer, 5)
-    assert (tmp_path / "state").read_bytes() == path.read_bytes()
 
 
 def voters_and_manifests():

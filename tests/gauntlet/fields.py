@@ -2,19 +2,24 @@
 
 import numpy as np
 
+from gauntlet.audit import AuditRules
 from gauntlet.evidence import (
     PASSED,
+    Audit,
+    Audits,
     Code,
     Earlier,
     Entry,
     Evidence,
     LossScore,
     Measurement,
+    Outcome,
     Trace,
     Tracing,
     Verdict,
 )
 from gauntlet.payout import settle
+from gauntlet.policies.base import Standing
 
 SAMPLE = 32
 
@@ -84,11 +89,26 @@ def evidence(field, rng, method=None):
     return Evidence(entries=tuple(entries), measurement=measurement)
 
 
+def with_audits(measured, field, policy, standings, window):
+    """Each open audit has its result, and passes unless the miner now skimps."""
+    entries, results = [], []
+    for entry in measured.entries:
+        entries.append(entry.model_copy(update={"committed": "0" * 64, "work": float(entry.slices)}))
+        outcome = Outcome.PASSED if field[entry.hotkey].get("covers", 1) == 1 else Outcome.FAILED
+        for drawn in policy.pending_audits(standings.get(entry.identity, Standing())):
+            results.append(Audit(hotkey=entry.hotkey, window=drawn, outcome=outcome, work=entry.slices))
+    audits = Audits(window=window, seed=f"{window:064x}", results=tuple(results))
+    return measured.model_copy(update={"entries": tuple(entries), "audits": audits})
+
+
 def play(policy, fields, burn=0.0, seed=0):
     """The payout of each window."""
     rng, standings, payouts = np.random.default_rng(seed), {}, []
-    for field in fields:
-        payouts.append(settle(policy, standings, evidence(field, rng, policy.trace_method), burn))
+    for window, field in enumerate(fields):
+        measured = evidence(field, rng, policy.trace_method)
+        if isinstance(policy, AuditRules):
+            measured = with_audits(measured, field, policy, standings, window)
+        payouts.append(settle(policy, standings, measured, burn))
         standings = payouts[-1].standings
     return payouts
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from gauntlet import draws, loss_score, selection
-from gauntlet.evidence import PASSED, Entry, Evidence
+from gauntlet.audit import AuditRules
+from gauntlet.evidence import PASSED, Audit, Audits, Entry, Evidence, Outcome
 from gauntlet.loss_score import Losses
 from gauntlet.payout import settle
 from gauntlet.policies import LATEST
@@ -69,12 +70,19 @@ STRATEGIES = {
 }
 
 
+def audit(model, hotkey, window, update, data):
+    repeated = np.allclose(update.delta, model.train(data))
+    return Audit(hotkey=hotkey, window=window, outcome=Outcome.PASSED if repeated else Outcome.FAILED, work=1)
+
+
 @pytest.mark.parametrize("name", LATEST)
 def test_the_same_rules_score_dense_diloco_updates(name):
     policy, model, momentum = LATEST[name], Regression(), 0
     standings, incentives, paid = {}, dict.fromkeys(STRATEGIES, 0.0), dict.fromkeys(STRATEGIES, 0.0)
     first_loss = model.losses(range(200)).whole.mean()
-    for seed in map(str, range(20)):
+    results = ()  # of the last window's audits
+    for window in range(20):
+        seed = str(window)
         order = draws.permuted(range(SLICE * (len(STRATEGIES) + 1)), SEQUENCES, seed, "data")
         *slices, random = (order[i : i + SLICE] for i in range(0, len(order), SLICE))
         assigned = dict(zip(STRATEGIES, slices, strict=True))
@@ -85,11 +93,15 @@ def test_the_same_rules_score_dense_diloco_updates(name):
         measurement = measure(
             model, list(updates), updates, loss_score.Samples(random, assigned), policy.step
         )
+        facts = {"registered_at": 0, "verdict": PASSED, "committed": "0" * 64, "slices": 1, "work": 1}
         entries = tuple(
-            Entry(hotkey=h, uid=uid, registered_at=0, incentive=incentives[h], verdict=PASSED, slices=1)
-            for uid, h in enumerate(STRATEGIES)
+            Entry(hotkey=h, uid=uid, incentive=incentives[h], **facts) for uid, h in enumerate(STRATEGIES)
         )
-        payout = settle(policy, standings, Evidence(entries=entries, measurement=measurement))
+        audits = None
+        if isinstance(policy, AuditRules):
+            audits = Audits(window=window, seed=f"{window:064x}", results=results)
+            results = tuple(audit(model, h, window, updates[h], assigned[h]) for h in STRATEGIES)
+        payout = settle(policy, standings, Evidence(entries=entries, measurement=measurement, audits=audits))
         standings, incentives = payout.standings, {h: payout.weights.get(h, 0.0) for h in STRATEGIES}
         paid = {hotkey: paid[hotkey] + incentives[hotkey] for hotkey in paid}
 

@@ -1,4 +1,4 @@
-"""Each factor of the default rule, on evidence made to order. The arena tries it on real training."""
+"""Each factor of `hardened` v3, under which stored records replay, on evidence made to order."""
 
 import numpy as np
 import pytest

@@ -15,7 +15,7 @@ from gauntlet.policies.legacy.hardened_v1 import chance_variance
 from gauntlet.policies.legacy.lifts import lift
 from gauntlet.policies.paper import PaperState
 from gauntlet.ratings import Rating
-from tests.gauntlet.fields import HONEST, absent, evidence, miner, play
+from tests.gauntlet.fields import HONEST, absent, evidence, miner, play, undrawn, with_audits
 
 HARDENED, PAPER = VERSIONS["hardened v1"], VERSIONS["paper v1"]
 every = pytest.mark.parametrize("policy", VERSIONS.values(), ids=VERSIONS)
@@ -24,19 +24,21 @@ every = pytest.mark.parametrize("policy", VERSIONS.values(), ids=VERSIONS)
 def test_a_policy_is_pinned_by_name_version_and_every_parameter():
     adapter = TypeAdapter(Policy)
     pinned = LATEST[DEFAULT].model_dump()
-    assert (pinned["name"], pinned["version"]) == ("hardened", 3)
+    assert (pinned["name"], pinned["version"]) == ("hardened", 4)
     assert pinned.keys() == type(LATEST[DEFAULT]).model_fields.keys()
     assert all(adapter.validate_python(policy.model_dump()) == policy for policy in VERSIONS.values())
     assert adapter.validate_python({"name": "hardened"}) == HARDENED
     for change in [
-        *({"version": n} for n in (1, 4)),
-        {"version": 2, "max_drift": 2.0},
+        *({"version": n} for n in (1, 3, 5)),
         {"name": "generous"},
-        {"decay": 1.5},
-        {"decai": 0.5},
+        {"audit_rate": 1.5},
+        {"audit_rat": 0.5},
     ]:
         with pytest.raises(ValidationError):
             adapter.validate_python(pinned | change)
+    for change in [{"version": 1}, {"version": 4}, {"version": 2, "max_drift": 2.0}, {"decay": 1.5}]:
+        with pytest.raises(ValidationError):
+            adapter.validate_python(VERSIONS["hardened v3"].model_dump() | change)
 
 
 def test_lift_is_twice_the_auc_less_one():
@@ -128,7 +130,19 @@ def test_a_new_registration_inherits_nothing_and_those_who_left_are_forgotten(po
     assert last.standings["honest0", 900] == Standing()
 
 
+@pytest.mark.parametrize("earlier", ["hardened v1", "hardened v3", "paper v1"])
+def test_ratings_carry_over_to_the_default_rule_and_earlier_proofs_earn_nothing(earlier):
+    before = play(VERSIONS[earlier], [HONEST] * 5)[-1].standings
+    field, rule = dict.fromkeys(HONEST, undrawn()), LATEST[DEFAULT]
+    payout = settle(
+        rule, before, with_audits(evidence(field, np.random.default_rng(0)), field, rule, before, 5)
+    )
+    assert all(payout.standings[each].rating == before[each].rating != Rating() for each in before)
+    assert (payout.weights, payout.burned) == ({}, 1)
+
+
 specs = st.one_of(
+    st.builds(miner, slices=st.integers(1, 3)),
     st.builds(miner, st.floats(0, 1), st.floats(-5, 4), slices=st.integers(1, 3)),
     st.builds(absent, st.sampled_from([code for code in Code if code is not Code.OK]), st.booleans()),
 )

@@ -1,4 +1,4 @@
-"""The ranking for the gather set, on evidence made to order. tests/nodes/test_gathering.py has real nodes."""
+"""The ranking for the gather set under `hardened` v3, as replay checks it, on evidence made to order."""
 
 import pytest
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import sparseloco
 from gauntlet.policies.hardened import Hardened
@@ -39,7 +40,7 @@ TINY = TinyRun(
     held_out=16,
     sizes={"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
 )
-# The least model that learns enough from each sequence for the proof of own work to be clear.
+# The least model whose loss clearly falls within a few windows.
 LEARNER = {
     "vocabulary": 1024,
     "sequence_length": 32,
@@ -169,6 +170,21 @@ class Net(Subnet):
         return next(
             e for e in self.record(window, validator).evidence.entries if e.hotkey == self.hotkey(name)
         )
+
+    def paid(self, window, validator="v"):
+        """The miners that this window's record pays. With audits, that is for an earlier window's work."""
+        weights = self.record(window, validator).weights
+        return {name for name in self.nodes if self.hotkey(name) in weights}
+
+    def withholds_uploads(self, name):
+        """A hook under which that miner's uploads cannot be read until their window has been scored."""
+
+        def is_withheld(address, key):
+            if address != f"folder:{name}" or "/uploads/" not in key:
+                return False
+            return self.chain.head < self.window(int(Path(key).stem) + 1).midway
+
+        return Failing(is_withheld)
 
     def gathered(self, window, validator="v"):
         names = {self.hotkey(name): name for name in self.nodes}

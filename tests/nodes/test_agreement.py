@@ -30,11 +30,14 @@ def test_validators_that_see_the_same_record_the_same(tmp_path):
 
 
 def test_an_upload_on_any_mirror_is_present(tmp_path):
-    hidden = {"store": {"read": Failing(lambda address, key: address == "folder:a")}}
-    net = three(tmp_path, v=hidden, x=hidden).finish(1)
+    net = three(tmp_path)
+    for name in "vx":
+        net.boot(name, Validator, store={"read": net.withholds_uploads("a")})
+    net.finish(1)
     assert (net.gathered(1, "v"), sorted(net.gathered(1, "w"))) == (["b"], ["a", "b"])
     assert net.record(1, "w").winner == net.record(1, "v").proposed.digest
     assert net.record(1, "v").weights == net.record(1, "w").weights == net.record(1, "x").weights
+    assert net.paid(1, "v") == {"a", "b"}
     assert len(net.hashes()) == 1
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gauntlet.evidence import Code
-from gauntlet.policies.legacy.hardened_state import LiftState
+from gauntlet.policies.hardened_state import AuditState
 from neurons.common.errors import UserError
 from neurons.protocol.amendments import Amendment, Amendments, ManifestHistory
 from neurons.protocol.documents import sign
@@ -52,14 +52,9 @@ def test_the_model_and_the_standings_carry_over_and_replay_crosses(crossed):
     assert len(crossed.hashes()) == 1
     result = crossed.replay()
     assert (result.mismatch, result.accounts.windows, result.outdated) == (None, 6, [])
-    # Only `hardened` writes lifts, so these are from before the change.
-    assert (
-        sum(
-            standing.state(LiftState).lifts.count > 2
-            for standing in result.verifier.payout.standings.values()
-        )
-        == 2
-    )
+    # Only `hardened` makes audits, so these are from before the change.
+    standings = result.verifier.payout.standings.values()
+    assert sum(standing.state(AuditState).backed for standing in standings) == 2
 
 
 def test_replay_needs_the_owners_amendments(crossed, tmp_path):

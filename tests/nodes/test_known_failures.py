@@ -124,7 +124,7 @@ def test_a_hotkey_that_registers_again_inherits_nothing(tmp_path):
     assert uid not in sent[-1]
 
 
-def test_the_pay_of_a_miner_that_stops_is_gone_at_once_and_from_the_weights_within_an_epoch(tmp_path):
+def test_a_miner_that_stops_is_paid_its_last_window_and_is_gone_from_the_weights_an_epoch_later(tmp_path):
     net, sent = ToyNet(tmp_path, "ab"), {}
     net.boot(
         "v", Validator, chain={"set_weights": lambda real, weights, key: sent.update({net.now(): weights})}
@@ -132,11 +132,11 @@ def test_the_pay_of_a_miner_that_stops_is_gone_at_once_and_from_the_weights_with
     net.run_until(net.window(3).reveal)
     net.stop("a")
     uid, epoch = (
-        net.finish(6).entry(3, "a").uid,
+        net.finish(7).entry(3, "a").uid,
         math.ceil(LIMITS.tempo_blocks / net.run.manifest.timing.window_blocks),
     )
-    assert [net.hotkey("a") in net.record(w).weights for w in (3, 4)] == [True, False]
-    assert max(window for window, weights in sent.items() if uid in weights) == 3 + epoch < max(sent)
+    assert [net.hotkey("a") in net.record(w).weights for w in (4, 5)] == [True, False]
+    assert max(window for window, weights in sent.items() if uid in weights) == 4 + epoch < max(sent)
 
 
 class Uphill(Player):
@@ -156,7 +156,7 @@ def test_when_every_loss_score_is_negative_the_window_is_empty_and_the_run_goes_
         net.add(name, Uphill)
     record = net.finish(3).record(2)
     assert [score < 0 for score in loss_scores(record.evidence.measurement).values()] == [True] * 3
-    assert (record.proposed.updates, record.weights, record.burned) == ((), {}, 1)
+    assert (record.proposed.updates, net.record(3).weights, net.record(3).burned) == ((), {}, 1)
     assert (net.applied(), len(net.hashes()), net.replay().mismatch) == (3, 1, None)
 
 
@@ -220,10 +220,11 @@ def test_a_bad_payload_is_a_verdict_and_changes_nothing_else(tmp_path, spoil, si
     calm, net = ToyNet(tmp_path / "calm", "ab"), ToyNet(tmp_path / "faulty", "ab")
     calm.register("z")
     net.add("z", Spoiler)
-    verdict = net.finish(0).entry(0, "z").verdict
+    verdict = net.finish(1).entry(0, "z").verdict
     assert (verdict.code, "SPRUNG" in os.environ) == (Code.MALFORMED, False)
     assert reason in verdict.reason
-    assert (net.hashes(), net.record(0).weights) == (calm.finish(0).hashes(), calm.record(0).weights)
+    assert net.hashes() == calm.finish(1).hashes()
+    assert net.record(1).weights == calm.record(1).weights != {}
 
 
 def test_a_validator_that_runs_out_of_memory_in_a_probe_costs_no_miner_pay(tmp_path):
@@ -291,15 +292,18 @@ def test_the_others_carry_on_when_the_largest_stake_withholds_its_step(tmp_path)
 def test_a_body_that_is_served_to_one_validator_leaves_one_model_and_one_pay(tmp_path, served):
     net = ToyNet(tmp_path, "abc", (40, 35, 25))
     for name in set("vwx") - {served}:
-        net.boot(name, Validator, store={"read": Failing(lambda address, key: address == "folder:a")})
+        net.boot(name, Validator, store={"read": net.withholds_uploads("a")})
     assert (net.finish(1).applied(), len(net.hashes())) == (2, 1)
     assert net.record(1, "v").weights == net.record(1, "w").weights == net.record(1, "x").weights
+    assert net.paid(1) == set("abc")
 
 
 def test_a_miner_that_hides_whenever_it_is_drawn_earns_nothing(tmp_path):
     def hide(real, address, key, limit, **options):
-        drawing = address == "folder:a" and net.chain.head >= net.window(int(key.split("/")[-1][:8])).propose
-        return None if drawing else real(address, key, limit=limit, **options)
+        is_hidden = address == "folder:a" and (
+            "/uploads/" not in key or net.chain.head >= net.window(int(key.split("/")[-1][:8])).propose
+        )
+        return None if is_hidden else real(address, key, limit=limit, **options)
 
     # With no place in the gather set left for it, its body is asked for only when it is drawn.
     net = ToyNet(tmp_path, "abc", gathered=1, scored=1)
@@ -309,7 +313,7 @@ def test_a_miner_that_hides_whenever_it_is_drawn_earns_nothing(tmp_path):
         window for window in range(12) if net.hotkey("a") in net.record(window).evidence.measurement.no_shows
     ]
     assert hid
-    assert not any(net.hotkey("a") in net.record(window).weights for window in range(hid[0], 12))
+    assert not any(net.hotkey("a") in net.record(window).weights for window in range(12))
     assert (net.hotkey("b") in net.record(11).weights, len(net.hashes())) == (True, 1)
 
 

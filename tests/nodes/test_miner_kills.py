@@ -1,20 +1,16 @@
-"""A miner that is killed, or whose disk is slow or full, still delivers, and says truly what it resumes."""
+"""A miner that is killed, or whose disk is full or lost, still delivers, and says truly what it resumes."""
 
-import json
-import threading
-from dataclasses import replace
+import shutil
+from itertools import count
+from pathlib import Path
 
 import pytest
-import safetensors.torch
-import torch
 from loguru import logger
 
 from neurons.common.errors import UserError
+from neurons.mining.saved_update import UPDATE
 from neurons.storage import StoreError
-from neurons.training.factory import ONE_RANK, ModelFactory
-from neurons.training.saved_state import LABEL, Saver
-from tests.nodes.harness import LIMITS, Through, ToyNet
-from tests.sparseloco.inputs import bits
+from tests.nodes.harness import ToyNet
 
 WINDOW = 2  # in which the fault comes
 
@@ -40,13 +36,16 @@ def having(lines, words):
     return [line for line in lines if words in line]
 
 
-def start(net, chain=None, store=None, factory=ONE_RANK):
-    resources = {"state_dir": net.buckets / "state", "factory": factory}
-    return net.boot("a", chain=chain, store=store, resources=resources)
+def start(net, chain=None, store=None):
+    return net.boot("a", chain=chain, store=store, resources={"state_dir": net.buckets / "state"})
+
+
+def folder(net):
+    return net.buckets / "state" / net.run.paths.root
 
 
 def kill(net, call, lands):
-    """Run the miner until it dies within its commitment or its upload. Returns it."""
+    """Run the miner until it dies within its commitment or its upload."""
 
     def dying(real, *args, **options):
         if net.now() != WINDOW or lands:
@@ -54,59 +53,15 @@ def kill(net, call, lands):
         if net.now() == WINDOW:
             raise Killed
 
-    miner = start(net, **{"chain" if call == "commit" else "store": {call: dying}})
+    start(net, **{"chain" if call == "commit" else "store": {call: dying}})
     with pytest.raises(Killed):
         net.finish(WINDOW)
     net.stop("a")
-    return miner
 
 
-class SlowDisk(ModelFactory):
-    """From `WINDOW` on, a write of the state stands still in its middle until `release` is set."""
-
-    def __init__(self, net):
-        super().__init__()
-        self.net, self.release, self.stuck = net, threading.Event(), threading.Event()
-
-    def saver(self, trainer):
-        disk = self
-
-        class Slow(torch.Tensor):
-            def to(self, *args):
-                disk.stuck.set()
-                assert disk.release.wait(60)
-                return self.as_subclass(torch.Tensor).to(*args)
-
-        def state(real):
-            tensors = real()
-            if self.net.now() >= WINDOW:
-                tensors["exp_avg/table"] = tensors["exp_avg/table"].as_subclass(Slow)
-            return tensors
-
-        return Saver(Through(trainer, state=state))
-
-    def finalized(self, real):
-        """Blocks go by while the miner waits for the disk."""
-        if self.stuck.is_set() and not self.release.is_set() and real() < self.net.window(WINDOW).commit:
-            self.net.chain.advance()
-        return real()
-
-
-def quick_net(folder):
-    """Alone, since no other node gets a turn while the miner waits for its disk."""
-    return ToyNet(folder, "a", limits=replace(LIMITS, block_time_s=0.1))
-
-
-@pytest.mark.parametrize(
-    ("call", "lands", "state_of"),
-    [
-        ("commit", False, WINDOW - 1),
-        ("commit", True, WINDOW - 1),
-        ("write", False, WINDOW),
-        ("write", True, WINDOW),
-    ],
-)
-def test_after_a_kill_it_delivers_and_names_the_state_that_it_resumes(tmp_path, said, call, lands, state_of):
+@pytest.mark.parametrize("call", ["commit", "write"])
+@pytest.mark.parametrize("lands", [False, True])
+def test_after_a_kill_it_delivers_and_resumes_the_state_that_it_committed_to(tmp_path, said, call, lands):
     calm, net, commits = ToyNet(tmp_path / "calm", "ab").finish(4), ToyNet(tmp_path / "net", "ab"), []
     kill(net, call, lands)
     said.clear()
@@ -114,13 +69,29 @@ def test_after_a_kill_it_delivers_and_names_the_state_that_it_resumes(tmp_path, 
     net.finish(4)
 
     (resumed,) = having(said, "Resumed")
-    assert f"error feedback of window {state_of}," in resumed
-    assert (f"older than the saved update, which is of window {WINDOW}" in resumed) == (state_of < WINDOW)
+    assert f"error feedback of window {WINDOW}," in resumed
     assert commits.count(WINDOW) == (1 if (call, lands) == ("commit", False) else 0)
     assert all(net.entry(window, "a").verdict.ok for window in range(5))
-    assert net.entry(WINDOW, "a").committed == calm.entry(WINDOW, "a").committed
-    assert (net.entry(4, "a").committed == calm.entry(4, "a").committed) == (state_of == WINDOW)
+    assert outcome(net) == outcome(calm)
     assert not having(said, "WARNING") + having(said, "ERROR")
+
+
+def outcome(net):
+    return [(net.entry(window, "a").committed, net.record(window).weights) for window in range(5)]
+
+
+def test_a_kill_while_it_publishes_a_state_costs_no_audit(tmp_path):
+    def dying(real, key, data):
+        if net.now() == WINDOW and key.endswith("index.json"):
+            raise Killed
+        real(key, data)
+
+    calm, net = ToyNet(tmp_path / "calm", "ab").finish(4), ToyNet(tmp_path / "net", "ab")
+    start(net, store={"write": dying})
+    with pytest.raises(Killed):
+        net.run_until(net.window(WINDOW).close - 3)
+    start(net)
+    assert outcome(net.finish(4)) == outcome(calm)
 
 
 @pytest.mark.parametrize("lands", [False, True])
@@ -160,91 +131,85 @@ def test_it_delivers_before_it_has_the_model(tmp_path):
     assert miner.global_model.position is None
 
 
-def test_a_slow_write_of_the_state_holds_up_the_next_training_but_not_the_upload(tmp_path, said):
-    net = quick_net(tmp_path)
-    disk = SlowDisk(net)
-    miner = start(net, chain={"finalized": disk.finalized}, factory=disk)
-    net.run_until(net.window(WINDOW).propose)
-    assert disk.stuck.is_set() and net.path("a", net.run.paths.upload(WINDOW)).exists()
+def test_a_kill_in_any_write_to_its_disk_costs_nothing_and_leaves_no_litter(tmp_path, said, monkeypatch):
+    calm, resumed, real = ToyNet(tmp_path / "calm", "ab").finish(4), [], Path.replace
+    for fatal in count():
+        net, writes = ToyNet(tmp_path / str(fatal), "ab"), count()
 
-    trained, on_disk = bits(miner.trainer.state()), []
-    logger.add(lambda _: disk.release.set(), filter=lambda record: "Training waits" in record["message"])
-    miner.trainer.optimizer.register_step_pre_hook(lambda *_: on_disk.append(saved_state(miner)))
-    assert net.finish(WINDOW).entry(WINDOW, "a").verdict.ok
-    assert on_disk == [trained]
+        def dying(draft, path, net=net, writes=writes, fatal=fatal):
+            if net.now() == WINDOW and path.is_relative_to(folder(net)) and next(writes) == fatal:
+                shutil.copy(draft, draft.with_name("." + "0" * 32))  # A killed process does not clean up.
+                raise Killed
+            return real(draft, path)
+
+        monkeypatch.setattr(Path, "replace", dying)
+        start(net)
+        try:
+            net.finish(WINDOW)
+            break
+        except Killed:
+            start(net)
+        resumed += [window for window in range(5) if f"error feedback of window {window}," in said[-1]]
+        assert outcome(net.finish(4)) == outcome(calm)
+        assert not list(folder(net).rglob(".*"))
+    # They are of the part, the index, the update that names them, and the update to deliver.
+    assert resumed == [WINDOW - 1] * 3 + [WINDOW]
 
 
-def saved_state(miner):
-    return bits(safetensors.torch.load_file(miner.disk.state_path))
-
-
-def test_a_kill_while_the_state_is_written_leaves_the_last_one_and_no_litter(tmp_path, said):
-    def dying(real):
-        if disk.stuck.is_set():
-            raise Killed
-        return real()
-
-    net = quick_net(tmp_path)
-    disk = SlowDisk(net)
-    folder = start(net, chain={"finalized": dying}, factory=disk).disk.folder
-    with pytest.raises(Killed):
-        net.finish(WINDOW)
-    assert list(folder.glob(".*"))
+def test_its_disk_holds_the_states_of_its_last_two_windows_at_most(tmp_path):
+    net = ToyNet(tmp_path, "a")
     start(net)
-    assert not list(folder.glob(".*"))
-    assert f"of window {WINDOW - 1}," in said[-1] and "older than the saved update" in said[-1]
-    assert net.finish(WINDOW).entry(WINDOW, "a").verdict.ok
-    disk.release.set()
+    held = []
+    for block in range(net.window(6).open):
+        net.run_until(block)
+        held.append(len(list(folder(net).glob("states/*/index.json"))))
+    assert max(held) == 3  # One window ends in the state in which the next begins.
 
 
 def test_a_full_disk_stops_no_mining_and_the_state_is_saved_once_there_is_room(tmp_path, said):
-    net = ToyNet(tmp_path, "ab")
+    calm, net = ToyNet(tmp_path / "calm", "ab").finish(4), ToyNet(tmp_path, "ab")
+    said.clear()
     (tmp_path / "state").touch()  # a file in place of the folder refuses every write, even to root
     miner = start(net)
-    net.finish(1)
-    assert all(net.entry(window, "a").verdict.ok for window in (0, 1))
-    assert len(having(said, "Could not save the update")) == len(having(said, "save the optimizer")) == 3
+    assert net.finish(1).paid(1) == {"a", "b"}
+    assert len(having(said, "Could not save the update")) == len(having(said, "index.json")) == 3
+    assert all("A restart would lose it" in line for line in having(said, "ERROR"))
 
     (tmp_path / "state").unlink()
     miner.close()
     start(net)
     assert "error feedback of window 2," in said[-1]
-    assert net.finish(2).entry(2, "a").verdict.ok
+    assert outcome(net.finish(4)) == outcome(calm)
 
 
-def test_a_damaged_update_is_a_warning_and_is_trained_again(tmp_path, said):
+def test_a_disk_that_is_lost_before_an_audit_stops_no_mining_and_pay_comes_back(tmp_path, said):
     net = ToyNet(tmp_path, "ab")
-    path = kill(net, "commit", lands=False).disk.update_path
+    start(net)
+    net.run_until(net.window(WINDOW).commit)
+    shutil.rmtree(tmp_path / "state")
+    net.finish(9)
+    assert all(net.entry(window, "a").verdict.ok for window in range(10))
+    assert having(said, f"We cannot serve the audit of window {WINDOW}")
+    assert net.paid(9) == {"a", "b"}
+
+
+def test_a_damaged_update_is_a_warning_and_is_trained_again_from_the_same_state(tmp_path, said):
+    calm, net = ToyNet(tmp_path / "calm", "ab").finish(4), ToyNet(tmp_path / "net", "ab")
+    kill(net, "commit", lands=False)
+    path = folder(net) / UPDATE
     path.write_bytes(path.read_bytes()[:-3])
     start(net)
-    assert net.finish(WINDOW).entry(WINDOW, "a").verdict.ok
+    assert outcome(net.finish(4)) == outcome(calm)
     assert len(having(said, "is unusable, so it is not sent")) == 1
 
 
-def rewrite_state(miner, tensors, **label):
-    label |= {"kind": "miner", "run": miner.run.id, "hotkey": miner.hotkey}
-    safetensors.torch.save_file(tensors, miner.disk.state_path, {LABEL: json.dumps(label)})
-
-
-def test_an_update_within_a_state_of_version_1_is_delivered_and_never_missed_later(tmp_path, said):
+@pytest.mark.parametrize("name", [UPDATE, f"states/{WINDOW}/{UPDATE}"])
+def test_what_a_later_release_has_saved_is_left_alone(tmp_path, name):
     net = ToyNet(tmp_path, "ab")
-    miner = kill(net, "commit", lands=True)
-    upload = miner.outbox.unsent
-    tensors = miner.trainer.state() | {"upload": torch.tensor(list(upload.encode()), dtype=torch.uint8)}
-    rewrite_state(miner, tensors, version=1, sealed=upload.header.digest)
-    miner.disk.update_path.unlink()
-
-    start(net)
-    assert f"error feedback of window {WINDOW}," in said[-1]
-    net.run_until(net.window(WINDOW).propose)
-    start(net)  # from the same file
-    assert net.finish(WINDOW).entry(WINDOW, "a").verdict.ok
-    assert not having(said, "never delivered")
-
-
-def test_the_state_of_a_later_release_is_left_alone(tmp_path):
-    net = ToyNet(tmp_path, "ab")
-    miner = kill(net, "write", lands=True)
-    rewrite_state(miner, miner.trainer.state(), version=99)
-    with pytest.raises(UserError, match=r"a later release wrote .*miner\.safetensors"):
+    kill(net, "write", lands=True)
+    path = folder(net) / name
+    later = path.read_bytes().replace(b'"version":2', b'"version":9')
+    path.write_bytes(later)
+    with pytest.raises(UserError, match="a later release wrote"):
         start(net)
+    assert path.read_bytes() == later

@@ -16,10 +16,11 @@ from neurons.training.devices import CPU
 from neurons.training.memory_estimate import MemoryEstimate
 from neurons.training.muon import Muon, hidden_matrices, orthogonalized
 from neurons.training.optimizers import OPTIMIZERS
+from neurons.training.rounded_state import StateCodec
 from neurons.training.trainer import Trainer
 from sparseloco.sharded import Shards
 from tests.nodes.harness import TINY, Net, draft
-from tests.nodes.test_resume import mining
+from tests.nodes.test_resume import mining, write_old_state
 
 MUON = TINY.inner.model_copy(update={"optimizer": "muon"})
 SIZES = {**TINY.sizes, "vocab_size": 300}
@@ -128,11 +129,14 @@ def test_the_estimates_count_the_state_that_it_keeps():
 def test_the_state_of_another_optimizer_is_refused_and_changes_nothing(tmp_path, writer, reader):
     theirs, ours = trained(writer)[0], trained(reader)[0]
     before = {name: tensor.clone() for name, tensor in ours.state().items()}
-    saved_state.save(tmp_path / "state", "ab" * 32, "miner", theirs, None)
+    write_old_state(tmp_path / "state", "ab" * 32, "miner", theirs.state())
     with pytest.raises(FormatError, match="does not fit"):
         saved_state.load(tmp_path / "state", "ab" * 32, "miner", ours)
     with pytest.raises(ValueError, match="not whole"):
         ours.restore(theirs.state())
+    (part,) = StateCodec(theirs).round()
+    with pytest.raises(FormatError, match="part 0 of the state has"):
+        list(StateCodec(ours).load(lambda number: part))
     assert all(torch.equal(before[name], tensor) for name, tensor in ours.state().items())
 
 

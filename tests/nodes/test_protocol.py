@@ -80,9 +80,9 @@ def test_a_bad_document_names_its_fault(data, reason):
 def test_the_largest_header_fits_in_one_range_read():
     most = 2**63 - 1
     sync = (-3e38,) * 256
-    header = Header(
-        run=ZERO, window=most, parent=ZERO, hotkey="x" * 64, slices=most, size=most, payload=ZERO, sync=sync
-    )
+    counts = dict.fromkeys(["window", "slices", "steps", "size"], most)
+    digests = dict.fromkeys(["run", "parent", "start", "end", "payload"], ZERO)
+    header = Header(hotkey="x" * 64, sync=sync, **counts, **digests)
     assert len(Upload(sign(header, KEY), b"").encode()) <= PREFIX_BYTES
 
 

@@ -1,21 +1,31 @@
 """A miner that is stopped goes on as if it had not been."""
 
+import json
 import os
 import signal
 
 import pytest
+import safetensors.torch
 import torch
 
 from neurons.common import signals
-from neurons.common.errors import FormatError
+from neurons.common.errors import FormatError, UserError
+from neurons.mining.states import INDEX, PART
 from neurons.training import saved_state
 from neurons.training.devices import DeviceConfig
-from tests.nodes.harness import Net
+from tests.nodes.harness import Net, ToyNet
 from tests.sparseloco.inputs import bits
 
 
 def mining(net, folder, slices=1, **hooks):
     return net.boot("a", chain=hooks, resources={"state_dir": folder}, slices=slices)
+
+
+def write_old_state(path, run, hotkey, tensors, version=3):
+    """As the releases before audits wrote miner.safetensors."""
+    label = {"kind": "miner", "version": version, "run": run, "hotkey": hotkey}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    safetensors.torch.save_file(tensors, path, {saved_state.LABEL: json.dumps(label)})
 
 
 @pytest.mark.parametrize("moment", ["committed", "uploaded"])
@@ -30,29 +40,87 @@ def test_a_restart_changes_no_later_payload_and_commits_nothing_twice(tmp_path, 
     assert commits == [2, 3, 4]
 
 
-def test_without_its_state_it_would_not(tmp_path):
+def test_without_its_state_it_would_not_and_it_loses_one_windows_pay(tmp_path):
     calm, net = Net(tmp_path / "calm", "a").finish(2), Net(tmp_path / "net", "a")
     net.run_until(net.window(1).propose)
     net.boot("a")
     assert net.finish(2).entry(2, "a").committed != calm.entry(2, "a").committed
+    net.finish(4)
+    assert [bool(net.paid(window)) for window in range(1, 5)] == [True, True, False, True]
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"\x80\x04pickle", lambda data: b""])
-def test_a_damaged_state_is_a_warning_and_a_fresh_start(tmp_path, log, damage):
-    net = Net(tmp_path / "net", "a")
-    miner = mining(net, tmp_path)
-    net.finish(0)
-    miner.close()
-    miner.disk.state_path.write_bytes(damage(miner.disk.state_path.read_bytes()))
+DAMAGE = {
+    "cut off": lambda data: data[:-9],
+    "a pickle": lambda data: b"\x80\x04pickle",
+    "empty": lambda _: b"",
+}
+
+
+@pytest.mark.parametrize("name", [INDEX, PART])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_state_is_a_warning_and_a_fresh_start(tmp_path, log, damage, name):
+    net = ToyNet(tmp_path / "net", "a")
+    mining(net, tmp_path)
+    net.run_until(net.window(0).propose)
+    (path,) = (tmp_path / net.run.paths.root).glob(f"states/*/{name}")
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
     assert not mining(net, tmp_path).trainer.optimizer.state
     assert "fresh optimizer" in log[-1]
+    assert (net.finish(3).entry(1, "a").start, net.paid(3)) == (None, {"a"})
+
+
+def with_old_state(tmp_path, **label):
+    """A run between two windows, and a state folder in which an earlier release has left a's file."""
+    net = ToyNet(tmp_path / "net", "a")
+    net.run_until(net.window(1).propose)
+    net.stop("a")
+    path = tmp_path / net.run.paths.root / saved_state.STATE
+    write_old_state(path, net.run.id, net.hotkey("a"), net.nodes["a"].trainer.state(), **label)
+    return net, path
+
+
+def test_the_file_of_an_earlier_release_is_resumed_once_and_its_next_window_passes_an_audit(tmp_path, log):
+    net, _ = with_old_state(tmp_path)
+    before = net.nodes["a"].trainer.state()
+    torch.testing.assert_close(mining(net, tmp_path).trainer.state(), before)
+    net.finish(2).run_until(net.window(3).propose)
+    mining(net, tmp_path)
+    results = [
+        result for window in (3, 4, 5) for result in net.finish(5).record(window).evidence.audits.results
+    ]
+    assert [(result.window, result.outcome) for result in results] == [(n, "passed") for n in (2, 3, 4)]
+    assert net.entry(2, "a").start is not None
+    assert (net.entry(4, "a").start, log) == (net.entry(3, "a").end, [])
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_of_an_earlier_release_is_a_warning_and_a_fresh_start(tmp_path, log, damage):
+    net, path = with_old_state(tmp_path)
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert not mining(net, tmp_path).trainer.optimizer.state
+    assert "fresh optimizer" in log[-1]
+
+
+def test_such_a_file_of_an_unknown_version_is_left_alone(tmp_path):
+    net, path = with_old_state(tmp_path, version=99)
+    with pytest.raises(UserError, match="a later release wrote"):
+        mining(net, tmp_path)
+    assert path.exists()
+
+
+def test_a_miner_that_leaves_the_run_deletes_its_states_of_both_kinds(tmp_path):
+    net, path = with_old_state(tmp_path)
+    miner = mining(net, tmp_path)
+    net.finish(2)
+    miner.leave()
+    assert not [each for each in path.parent.rglob("*") if each.is_file()]
 
 
 def test_a_state_that_does_not_fit_changes_nothing(tmp_path):
     net = Net(tmp_path / "net", "ab").finish(0)
     ours, theirs, path = net.nodes["a"].trainer, net.nodes["b"].trainer, tmp_path / "state"
     before = bits(ours.state())
-    saved_state.save(path, net.run.id, net.hotkey("b"), theirs, None)
+    write_old_state(path, net.run.id, net.hotkey("b"), theirs.state())
     with pytest.raises(FormatError, match="it is of"):
         saved_state.load(path, net.run.id, net.hotkey("a"), ours)
     state = theirs.state()
@@ -61,12 +129,6 @@ def test_a_state_that_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="not finite"):
         ours.restore(state | {"error/lm_head.weight": state["error/lm_head.weight"] * torch.inf})
     assert bits(ours.state()) == before
-
-
-def test_a_state_that_cannot_be_written_is_an_error_in_the_log(tmp_path, log):
-    (tmp_path / "file").touch()
-    mining(Net(tmp_path / "net", "a"), tmp_path / "file").close()
-    assert "Could not save the optimizer" in log[-1]
 
 
 def test_a_signal_waits_for_the_optimizers_step_and_a_second_for_the_cleaning_up(tmp_path):

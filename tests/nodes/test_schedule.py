@@ -45,7 +45,7 @@ def test_a_warm_up_that_is_stretched_into_the_decay_does_not_hold_it_up():
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_at_a_floor_of_nothing_both_old_error_feedback_and_none_pass(tmp_path, optimizer):
     options = {"optimizer": optimizer, "schedule": "wsd", "decay_share": 0.5, "final_lr_share": 0.0}
-    policy = LATEST["hardened"].model_copy(update={"sample": 8, "trace_sample": 4})
+    policy = LATEST["hardened"].model_copy(update={"sample": 8})
     outer = OuterSpec(steps=6, k=128)
     net = Net(tmp_path, "a", inner=TINY.inner.model_copy(update=options), outer=outer, policy=policy)
     net.finish(3).add("new")

@@ -39,8 +39,8 @@ def test_only_the_incentive_changes_and_the_gather_set_follows(tmp_path, favoure
         return replace(graph, neurons=neurons)
 
     net.boot("v", Validator, chain={"metagraph": metagraph})
-    net.finish(1)
-    assert net.gathered(0) == net.gathered(1) == list(favoured)
+    net.finish(2)  # By then, all have passed an audit.
+    assert [net.gathered(window) for window in range(3)] == [list(favoured)] * 3
 
 
 def test_each_bad_strategy_gets_its_verdict(tmp_path):
@@ -50,7 +50,8 @@ def test_each_bad_strategy_gets_its_verdict(tmp_path):
     net.finish(5)
     codes = {name: net.entry(5, name).verdict.code for name in ("noise", "copier", "late", "stale")}
     assert codes == {"noise": Code.OK, "copier": Code.COPIED, "late": Code.LATE, "stale": Code.STALE}
-    assert sum(net.record(5).weights[net.hotkey(name)] for name in "ab") > 0.97
+    assert net.paid(5) == {"a", "b"}
+    assert net.record(5).burned == pytest.approx(1 / 3, abs=0.03)  # what the noise claimed
     assert sorted(net.gathered(5)) == ["a", "b"]
 
 
@@ -131,7 +132,7 @@ def test_a_sealed_bad_payload_is_a_verdict_that_names_the_cause(tmp_path, spoil,
     assert verdict.code is Code.MALFORMED
     assert reason in verdict.reason
     assert net.gathered(0) == ["a"]
-    assert net.hotkey("x") not in net.record(0).weights
+    assert net.finish(1).paid(1) == {"a"}
 
 
 def test_a_payload_with_another_k_is_malformed(tmp_path):
@@ -202,10 +203,9 @@ def test_weights_on_chain_are_the_mean_of_an_epochs_records(tmp_path):
     net, sent = Net(tmp_path, burn=0.25, **LEARNER), []
     net.boot("v", Validator, chain={"set_weights": lambda real, weights, key: sent.append(weights)})
     net.finish(2).stop("a")  # it has sealed window 3, but will not reveal
-    net.finish(3)
-    assert net.hotkey("a") not in net.record(3).weights
-    assert sent[-1][2] == net.record(2).weights[net.hotkey("a")] / 2
-    burned = [net.record(window).burned for window in (2, 3)]
+    assert net.finish(4).paid(4) == {"b", "c"}
+    assert sent[-1][2] == net.record(3).weights[net.hotkey("a")] / 2
+    burned = [net.record(window).burned for window in (3, 4)]
     assert min(burned) >= 0.25
     assert sent[-1][0] == pytest.approx(sum(burned) / 2)
     assert sum(sent[-1].values()) == pytest.approx(1)
