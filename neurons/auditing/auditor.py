@@ -40,6 +40,7 @@ Key = tuple[int, Identity]  # an audited window, and its miner
 class _Job:
     download: Download
     deadline: int  # a block; it counts from our first request, in case finality or we ourselves were late
+    expires: int  # a block; soon after it a miner may delete its states, so none is blamed for lacking them
     fetching: Future[Audit | None] | None = None
     fetching_since: int = 0  # a block
     is_downloaded: bool = False
@@ -175,7 +176,9 @@ class Auditor:
                     download = Download(window, peer_client, sizes, self._files, f"{number}-{entry.uid}")
                     due = run.manifests.window(number + rules.audit_windows).commit
                     self._jobs[key] = _Job(
-                        download, deadline=head + due - run.manifests.window(number + 1).open - 1
+                        download,
+                        deadline=head + due - run.manifests.window(number + 1).open - 1,
+                        expires=run.manifests.window(number + rules.expiry_windows - 1).commit,
                     )
 
     def _attend_downloads(
@@ -198,7 +201,7 @@ class Auditor:
             addresses = [commitment.address] if commitment else []
             job.fetching_since = head
             job.fetching = self.resources.background.submit(
-                partial(self._fetch, job, addresses, head >= job.deadline)
+                partial(self._fetch, job, addresses, job.deadline <= head < job.expires)
             )
 
     def _collect(self, job: _Job) -> None:
