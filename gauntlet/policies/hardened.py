@@ -250,5 +250,5 @@ def _unpaid(state: AuditState) -> AuditState:
 def _without_spent_draws(state: AuditState) -> AuditState:
     """Of the audits with a result from before its oldest claim, only the last can still decide any pay."""
     horizon = state.held[0].window if state.held else math.inf
-    spent = [draw for draw in state.draws if draw.backed is not None and draw.window <= horizon][:-1]
+    spent = set([draw for draw in state.draws if draw.backed is not None and draw.window <= horizon][:-1])
     return replace(state, draws=tuple(draw for draw in state.draws if draw not in spent)) if spent else state
