@@ -10,9 +10,10 @@ from pathlib import Path
 from random import Random
 from typing import Any, Generic, TypeVar
 
-from gauntlet import fast_checks
+from gauntlet import fast_checks, selection
 from gauntlet.evidence import Evidence
 from gauntlet.payout import Payout, settle
+from gauntlet.policies.hardened import Hardened
 from neurons.chain import Slot
 from neurons.common.errors import FormatError
 from neurons.protocol import commitments, uploads
@@ -33,6 +34,7 @@ from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.replay.accounts import Accounts
 from neurons.sandbox.subnet import OWNER, throwaway_key
 
+from .audited_run import VALIDATOR, audited_run
 from .mutations import changed, havoc, near, spelled
 from .target import GOLDEN, Use, require
 
@@ -43,13 +45,20 @@ AMENDED = V1 / "amended"
 RUNS = [V1 / "hardened", V1 / "paper", AMENDED, GOLDEN / "v2" / "hardened"]
 OPTIONS = GOLDEN / "v2" / "options"  # a manifest with Muon, wsd and final data, and no records
 VOTERS = GOLDEN / "v4" / "voters"  # a run with voters and a rollback, and no records
-# The golden files' signers.
+# The signers of the golden files, and of the audited run.
 HOTKEYS = {
-    key.ss58_address: key for key in (throwaway_key(0, name) for name in (OWNER, "v", "validator", "a"))
+    key.ss58_address: key
+    for key in (throwaway_key(0, name) for name in (OWNER, "v", "validator", "a", VALIDATOR))
 }
 # The memory that parsing may take: so much for each byte of input, and a fixed amount.
 BYTES_A_BYTE = 200
 FIXED_BYTES = 2**21
+INNER_STEPS = 4  # of the run that an upload is checked against
+
+
+def runs() -> list[Path]:
+    """The audited run comes several times, since its rule is the one that nodes run."""
+    return [*RUNS, *[audited_run()] * 3]
 
 
 def body_of(path: Path) -> dict[str, Any]:
@@ -186,22 +195,27 @@ class Uploads(Parser):
         digest = Commitment.decode((V1 / "commitment.bin").read_bytes()).digest
         upload = Upload.decode((V1 / "upload.bin").read_bytes(), digest)
         self.signer, self.payload = next(iter(HOTKEYS)), upload.payload
-        self.header = header = upload.header.doc.model_copy(update={"hotkey": self.signer})
+        header = upload.header.doc.model_copy(update={"hotkey": self.signer})
+        first = json.loads(upload.header.data)["body"] | {"hotkey": self.signer}
+        work = {"steps": 3, "start": sha256(b"start"), "end": sha256(b"end")}
+        second = header.model_copy(update=work).body()
+        self.bodies = [first, second, second, second | {"start": None}]
         self.expected = fast_checks.Expected(
             run=header.run,
             window=header.window,
             hotkey=header.hotkey,
             max_slices=2,
+            max_steps=INNER_STEPS,
             max_size=len(self.payload),
             max_lag=0,
             history=[(header.parent, header.sync)],
         )
 
     def mutate(self, rng: Random) -> tuple[bytes, str]:
-        body, payload = self.header.body(), self.payload
+        body, payload = rng.choice(self.bodies), self.payload
         if rng.random() < 0.2:
             payload = havoc(rng, payload)
-            body |= {"size": len(payload), "payload": sha256(payload)}
+            body = body | {"size": len(payload), "payload": sha256(payload)}
         else:
             body = changed(rng, body)
         header, digest = signed(rng, body, self.signer)
@@ -218,6 +232,10 @@ class Uploads(Parser):
         def use() -> str:
             require_rewritable(header.doc)
             require(Upload.decode(upload.encode(), digest) == upload, "its mirror differs")
+            work = header.doc.work(INNER_STEPS)
+            require(
+                not verdict.ok or 0 < work <= self.expected.max_slices, "it claims more than a window has"
+            )
             return f"the verdict {verdict.code}"
 
         return use
@@ -225,18 +243,23 @@ class Uploads(Parser):
 
 def next_payout(verifier: RecordVerifier, evidence: Evidence, revision: int = 0) -> Payout:
     manifest = verifier.manifests.revisions[revision]
-    return require_sound(settle(manifest.policy, verifier.payout.standings, evidence, manifest.burn))
+    payout = require_sound(settle(manifest.policy, verifier.payout.standings, evidence, manifest.burn))
+    selection.rank(evidence.entries, manifest.policy, payout, "seed")
+    for score in payout.peer_scores.values():
+        manifest.policy.explain(score.factors)
+        manifest.policy.penalties(score.factors, best=score.factors)
+    return payout
 
 
 def manifests() -> SignedDocuments[Manifest]:
     def use(manifest: Signed[Manifest], number: int) -> None:
         _use_history(ManifestHistory(manifest))
         verifier = RecordVerifier(manifest, "validator")
-        for _, record in history_of(RUNS[number])[:3] if number < len(RUNS) else ():
+        for _, record in history_of(runs()[number])[:3] if number < len(runs()) else ():
             verifier.payout = next_payout(verifier, record.evidence)
 
     return SignedDocuments(
-        Manifest, [body_of(run / "manifest.json") for run in [*RUNS, OPTIONS, VOTERS]], use
+        Manifest, [body_of(run / "manifest.json") for run in [*runs(), OPTIONS, VOTERS]], use
     )
 
 
@@ -246,6 +269,7 @@ def amendments() -> SignedDocuments[Amendments]:
     (change,) = body["changes"]
     policy = body_of(RUNS[-1] / "manifest.json")["policy"]
     several = [change, change | {"window": 9, "policy": policy}, change | {"window": 5, "k": 1}]
+    several.append(change | {"window": 12, "policy": Hardened().model_dump(mode="json")})
 
     def use(changes: Signed[Amendments], number: int) -> str | None:
         try:
@@ -260,8 +284,8 @@ def amendments() -> SignedDocuments[Amendments]:
 
 
 def records() -> SignedDocuments[Record]:
-    paths = [path for run in [*RUNS, RUNS[-1]] for path in records_of(run)]
-    history = [moment for run in [*RUNS, RUNS[-1]] for moment in history_of(run)]
+    paths = [path for run in [*runs(), RUNS[-1]] for path in records_of(run)]
+    history = [moment for run in [*runs(), RUNS[-1]] for moment in history_of(run)]
 
     def use(record: Signed[Record], number: int) -> str | None:
         before, original = history[number]

@@ -8,7 +8,9 @@ from neurons.protocol.records import Record
 from neurons.protocol.snapshots import Origin, Snapshot, rows
 from neurons.records.verifier import Mismatch, RecordVerifier
 
-from .documents import RUNS, SignedDocuments, history_of, next_payout, records_of
+from .documents import SignedDocuments, history_of, next_payout, records_of, runs
+
+FOLDS = 3
 
 # A verifier, the last record in it, and the next.
 Moment = tuple[RecordVerifier, Signed[Record], Record]
@@ -25,7 +27,7 @@ def snapshots() -> SignedDocuments[Snapshot]:
             (verifier := copy.copy(verifier)).resume(last, snapshot.doc)
         except Mismatch as error:
             return f"refused by the verifier: {error}"
-        next_payout(verifier, following.evidence, following.proposed.revision)
+        _fold_on(verifier, following)
         return None
 
     made = [
@@ -45,7 +47,7 @@ def origins() -> SignedDocuments[Origin]:
         verifier, _, following = moments[number]
         (verifier := copy.copy(verifier)).begin(origin.doc)
         origin.doc.describe()
-        next_payout(verifier, following.evidence, following.proposed.revision)
+        _fold_on(verifier, following)
 
     made = [
         Origin(**_table(verifier), source=verifier.validator, last=verifier.link)
@@ -54,9 +56,15 @@ def origins() -> SignedDocuments[Origin]:
     return SignedDocuments(Origin, [origin.body() for origin in made], use)
 
 
+def _fold_on(verifier: RecordVerifier, following: Record) -> None:
+    """It folds several times, since held pay reaches the weights only in a later record."""
+    for _ in range(FOLDS):
+        verifier.payout = next_payout(verifier, following.evidence, following.proposed.revision)
+
+
 def _moments() -> list[Moment]:
-    lasts = [read_signed(Record, records_of(run)[-2].read_bytes()) for run in RUNS]
-    ends = [history_of(run)[-1] for run in RUNS]
+    lasts = [read_signed(Record, records_of(run)[-2].read_bytes()) for run in runs()]
+    ends = [history_of(run)[-1] for run in runs()]
     return [(verifier, last, following) for last, (verifier, following) in zip(lasts, ends, strict=True)]
 
 

@@ -25,6 +25,7 @@ from neurons.storage.fetch import NotFound
 from neurons.training import saved_state
 from neurons.training.dataset import Dataset
 from neurons.training.master_params import MasterParams
+from neurons.training.rounded_state import StateCodec
 from neurons.training.trainer import Trainer
 
 from .mutations import EDGES, changed, havoc, near, spelled
@@ -194,7 +195,7 @@ class MinerStates:
         def use() -> None:
             layer(torch.ones(3)).sum().backward()
             trainer.optimizer.step()
-            saved_state.save(path, "ab" * 32, "miner", trainer, 0)
+            list(StateCodec(trainer).round())
 
         return use
 

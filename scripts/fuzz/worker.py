@@ -51,6 +51,9 @@ TARGETS: dict[str, Callable[[], Target]] = {
     "shard": partial(_make, "tensors", "Shards"),
     "miner-state": partial(_make, "tensors", "MinerStates"),
     "muon-state": partial(_make, "tensors", "MuonStates"),
+    "state-index": partial(_make, "states", "Indexes"),
+    "state-part": partial(_make, "states", "StateParts", False),
+    "muon-state-part": partial(_make, "states", "StateParts", True),
 }
 
 

@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gauntlet.evidence import Code, Verdict
+from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.hardened_state import MAX_HELD, AuditState, Claim, Draw
 from gauntlet.policies.legacy.hardened_state import LiftState
 from gauntlet.policies.paper import PaperState
 from neurons.common.errors import FormatError
@@ -18,10 +20,12 @@ from neurons.owner.config import PRESETS, preset_text
 from neurons.protocol import json_limits
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.documents import canonical, read_signed, sign
-from neurons.protocol.manifest import InnerSpec, Manifest, ModelSpec, OuterSpec
+from neurons.protocol.manifest import MAX_INNER_STEPS, InnerSpec, Manifest, ModelSpec, OuterSpec
 from neurons.protocol.pointers import Catalog
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.snapshots import Row, Snapshot, rows
+from neurons.protocol.states import MAX_PARTS, StateIndex
+from scripts.fuzz.audited_run import audited_run
 from scripts.fuzz.documents import (
     AMENDED,
     HOTKEYS,
@@ -193,12 +197,46 @@ def test_the_counts_allow_a_snapshot_of_4096_uids_with_64_parts():
     assert 4096 * (values + 1) < Snapshot.MAX_VALUES / 2 and 4096 * containers < Snapshot.MAX_CONTAINERS / 2
 
 
+def test_a_record_of_4096_uids_that_are_all_audited_opens():
+    body = body_of(records_of(audited_run())[1])
+    evidence = body["evidence"]
+    passed = next(result for result in evidence["audits"]["results"] if result["outcome"] == "passed")
+    evidence["entries"] = strangers(evidence["entries"], 4096)
+    evidence["audits"]["results"] = [passed | {"hotkey": entry["hotkey"]} for entry in evidence["entries"]]
+    assert len(resigned(Record, body).doc.evidence.audits.results) == 4096
+
+
+def test_the_largest_index_of_a_state_opens_and_a_larger_one_is_refused():
+    index = StateIndex(parts=("0" * 64,) * MAX_PARTS, losses=(1.0,) * MAX_INNER_STEPS)
+    assert StateIndex.decode(index.encode()) == index
+    for field in "parts", "losses":
+        values = getattr(index, field)
+        with pytest.raises(FormatError, match=field):
+            StateIndex.decode(index.model_copy(update={field: values + values[:1]}).encode())
+
+
+def test_the_counts_allow_a_snapshot_of_4096_seats_whose_audits_are_all_about_to_expire():
+    windows = range(Hardened().expiry_windows + 1)
+    state = AuditState(draws=tuple(map(Draw, windows)), held=tuple(Claim(w, 1.0, 0.5) for w in windows))
+    row = Row(hotkey="5" * 48, registered_at=0, rating=(25.0, 8.0), states=(state,))
+    _, values, containers = measured(row.model_dump(mode="json"))
+    assert 4096 * (values + 1) < Snapshot.MAX_VALUES / 2 and 4096 * containers < Snapshot.MAX_CONTAINERS / 2
+
+
+def audit_state(**fields):
+    return {"states": [{"policy": "hardened v4", **fields}]}
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"rating": [1e308, 1.0]}, "rating"),
         ({"rating": [25.0, 1e200]}, "rating"),
         ({"states": [{"policy": "hardened", "spans": [], "memory": [1.0, 1.0]}]}, "without spans"),
+        (audit_state(paid=2.0), "paid"),
+        (audit_state(surplus=1e308), "surplus"),
+        (audit_state(held=[{"window": 0, "work": -1.0, "share": 0.5}]), "work"),
+        (audit_state(draws=[{"window": 0}] * (MAX_HELD + 1)), "draws"),
     ],
 )
 def test_a_standing_that_no_fold_could_give_is_refused(changes, cause):
