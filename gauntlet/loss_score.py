@@ -1,22 +1,22 @@
 """LossScore (the paper's "primary evaluation"): who is scored, and the loss before and after their updates.
 
 Each update is measured on random data, which ranks it, and on its miner's assigned data, which shows whether
-the miner trained on that. A policy may also ask for traces, which show what the miner did with the data.
+the miner trained on that.
 """
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import median_low
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gauntlet import draws
-from gauntlet.evidence import Code, Earlier, Entry, LossScore, Measurement, Trace, Tracing
+from gauntlet.evidence import Code, Entry, LossScore, Measurement
 
 MAX_LOSS = 100.0  # nats a token; an update that makes the loss NaN scores this
 
@@ -32,15 +32,11 @@ class Update(Protocol):
 U = TypeVar("U", bound=Update, contravariant=True)
 
 
-class Losses(NamedTuple):
-    whole: ArrayLike  # on each sequence
-    ends: ArrayLike = ()  # on each one's first quarter, and then on each one's last; only traces use them
-
-
 class Model(Protocol[U]):
     """The model from which the window's updates were trained."""
 
-    def losses(self, sample: Sample) -> Losses: ...
+    def losses(self, sample: Sample) -> ArrayLike:
+        """The loss on each sequence."""
 
     def with_update(self, update: U, scale: float) -> AbstractContextManager[None]:
         """Inside, θ is θ − scale·α·update, where α is the outer rate. Afterwards it is exactly θ again."""
@@ -48,36 +44,15 @@ class Model(Protocol[U]):
     def gradient(self, sample: Sample) -> Callable[[U], float]:
         """The dot product of the sample's mean gradient with an update."""
 
-    def part_slopes(self, sample: Sample, parts: int) -> Callable[[U], list[float]]:
-        """For each part of the model, the sample's gradient dotted with that part's unit update."""
-
 
 class MeasurementError(Exception):
     """The validator could not measure. That is no miner's fault."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TraceMethod:
-    parts: int
-    memory_windows: int
-    sample: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class PastWindow:
-    """A window in which a miner passed the fast checks."""
-
-    window: int
-    data_seed: str
-    slices: int
-    applied: int
 
 
 @dataclass(frozen=True)
 class Samples:
     random: Sample  # assigned to nobody
     assigned: Mapping[str, Sample]
-    earlier: Mapping[str, tuple[PastWindow, Sample]] = field(default_factory=dict)  # for traces
 
 
 def order(registered_at: Mapping[str, int], new_since: int, seed: str) -> list[str]:
@@ -128,18 +103,6 @@ def draw_fault(
     return None
 
 
-def memory_window(past: Sequence[PastWindow], method: TraceMethod, same_data: range) -> PastWindow | None:
-    """The window whose data a miner's error feedback should still show. `past` is its own, latest first.
-
-    Only its own windows count, since error feedback does not age while a miner sits out. `same_data` has
-    the steps that use today's data, since against a sample of other data a miner would seem to forget.
-    """
-    if len(past) < method.memory_windows:
-        return None
-    window = past[method.memory_windows - 1]
-    return window if window.applied in same_data else None
-
-
 def slope(dot: Callable[[U], float], update: U) -> float:
     """How steeply the loss falls along the update, whatever its size."""
     value = dot(update) / update.norm if update.norm else 0.0
@@ -167,15 +130,13 @@ def measure(
     samples: Samples,
     step: float,
     norm: float,
-    traces: TraceMethod | None = None,
     in_time: Callable[[], bool] = lambda: True,
 ) -> Measurement:
     """L(θ) and L(θ − step·α·Δ) for each drawn miner, in order, while there is time.
 
     Each update Δ is first scaled to `norm`. A miner that has none is a no-show.
     """
-    random_before, random_ends = _before(model, samples.random)
-    random_slopes = _part_slopes(model, samples.random, traces.parts, updates) if traces else {}
+    random_before = _before(model, samples.random)
     scores, no_shows = [], []
     for hotkey in drawn:
         if not in_time():
@@ -184,23 +145,10 @@ def measure(
             no_shows.append(hotkey)
             continue
         update, assigned = updates[hotkey], samples.assigned[hotkey]
-        past, earlier = samples.earlier.get(hotkey, (None, ()))
-        assigned_before, assigned_ends = _before(model, assigned)
-        earlier_before, _ = _before(model, earlier) if past else ((), ())
-        with model.with_update(update, step * norm / update.norm if update.norm else 0.0):
-            random_after, random_ends_after = _after(model, samples.random)
-            assigned_after, assigned_ends_after = _after(model, assigned)
-            earlier_after, _ = _after(model, earlier) if past else ((), ())
-        trace = None
-        if traces:
-            slopes = _part_slopes(model, assigned[: traces.sample], traces.parts, {hotkey: update})[hotkey]
-            trace = Trace(
-                random_after=random_ends_after,
-                assigned_before=assigned_ends,
-                assigned_after=assigned_ends_after,
-                parts=tuple(np.subtract(slopes, random_slopes[hotkey]).astype(np.float32).tolist()),
-                earlier=_earlier(past, earlier_before, earlier_after) if past else None,
-            )
+        assigned_before = _before(model, assigned)
+        with model.with_update(update, scale(update, step, norm)):
+            random_after = capped(model.losses(samples.random))
+            assigned_after = capped(model.losses(assigned))
         scores.append(
             LossScore(
                 hotkey=hotkey,
@@ -208,52 +156,29 @@ def measure(
                 random_after=random_after,
                 assigned_before=assigned_before,
                 assigned_after=assigned_after,
-                trace=trace,
             )
         )
     return Measurement(
-        step=step,
-        norm=norm,
-        random_before=random_before,
-        scores=tuple(scores),
-        no_shows=tuple(no_shows),
-        tracing=Tracing(**vars(traces), random_before=random_ends) if traces else None,
+        step=step, norm=norm, random_before=random_before, scores=tuple(scores), no_shows=tuple(no_shows)
     )
 
 
-def _before(model: Model[U], sample: Sample) -> tuple[Floats, Floats]:
-    if not sample:
-        raise MeasurementError("a scoring sample is empty")
-    whole, ends = model.losses(sample)
-    if not (np.isfinite(whole).all() and np.isfinite(ends).all()):
-        raise MeasurementError("the model's own loss is not finite")
-    return _capped(whole), _capped(ends)
+def scale(update: Update, step: float, norm: float) -> float:
+    """The multiple of the update that is this share of an outer step, at the common norm."""
+    return step * norm / update.norm if update.norm else 0.0
 
 
-def _after(model: Model[U], sample: Sample) -> tuple[Floats, Floats]:
-    whole, ends = model.losses(sample)
-    return _capped(whole), _capped(ends)
-
-
-def _capped(losses: ArrayLike) -> Floats:
+def capped(losses: ArrayLike) -> Floats:
     """They are rounded to float32, as a record stores them, so that replay folds the very same numbers."""
     values = np.asarray(losses, np.float64)
-    capped = np.where(np.isfinite(values), values.clip(0, MAX_LOSS), MAX_LOSS)
-    return tuple(capped.astype(np.float32).tolist())
+    bounded = np.where(np.isfinite(values), values.clip(0, MAX_LOSS), MAX_LOSS)
+    return tuple(bounded.astype(np.float32).tolist())
 
 
-def _part_slopes(
-    model: Model[U], sample: Sample, parts: int, updates: Mapping[str, U]
-) -> dict[str, list[float]]:
-    """It takes all the updates at once, so that only one gradient is held at a time."""
-    slopes_of = model.part_slopes(sample, parts)
-    slopes = {hotkey: slopes_of(update) for hotkey, update in updates.items()}
-    if not np.isfinite(list(slopes.values())).all():
-        raise MeasurementError("the model's gradient is not finite")
-    return slopes
-
-
-def _earlier(past: PastWindow, before: Floats, after: Floats) -> Earlier:
-    return Earlier(
-        window=past.window, data_seed=past.data_seed, slices=past.slices, before=before, after=after
-    )
+def _before(model: Model[U], sample: Sample) -> Floats:
+    if not sample:
+        raise MeasurementError("a scoring sample is empty")
+    losses = model.losses(sample)
+    if not np.isfinite(losses).all():
+        raise MeasurementError("the model's own loss is not finite")
+    return capped(losses)

@@ -201,7 +201,6 @@ class Validator(Node):
             step=choice,
             seeds=submissions.seeds,
             entries=submissions.entries(proposal.slopes),
-            past=(),
         )
 
         def measure(policy: Policy) -> Measurement:
@@ -391,7 +390,7 @@ class Validator(Node):
     def _expected(self, submissions: Submissions) -> set[str]:
         """The miners that committed, or that passed in our last record."""
         last = self.records.verifier.last
-        passed = {hotkey for hotkey, _ in last.passed()} if last else set()
+        passed = {entry.hotkey for entry in last.evidence.entries if entry.verdict.ok} if last else set()
         return submissions.commitments.keys() | (passed & submissions.neurons.keys())
 
 

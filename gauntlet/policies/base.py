@@ -9,7 +9,6 @@ from pydantic import Field
 
 from gauntlet import ratings
 from gauntlet.evidence import Evidence, Identity, Measurement, mean
-from gauntlet.loss_score import TraceMethod
 from gauntlet.ratings import Rating
 from gauntlet.schema import Frozen, Share
 
@@ -75,6 +74,15 @@ class Penalty:
     value: float  # what it multiplies pay by, or about that
     finding: str
     remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceMethod:
+    """How traces are taken. Only retired policies ask for them."""
+
+    parts: int
+    memory_windows: int
+    sample: int
 
 
 class NotRecorded(Exception):

@@ -5,8 +5,7 @@ from typing import Self
 from pydantic import model_validator
 
 from gauntlet.audit import AuditRules
-from gauntlet.evidence import Entry, Evidence, Identity, Measurement, Recorded
-from gauntlet.loss_score import PastWindow
+from gauntlet.evidence import Entry, Evidence, Measurement, Recorded
 from gauntlet.policies import Policy
 from gauntlet.schema import Count, Digest, Frozen, Hotkey, Share
 from neurons.protocol.documents import Signable
@@ -70,19 +69,6 @@ class Record(Signable, Recorded):
         for measurement in evidence.others:
             _require_within(measurement, MAX_SAMPLE)
         return self
-
-    def passed(self) -> dict[Identity, PastWindow]:
-        """The miners that passed the fast checks, each with what says which data it had."""
-        return {
-            entry.identity: PastWindow(
-                window=self.window,
-                data_seed=self.data_seed,
-                slices=entry.slices,
-                applied=self.proposed.applied,
-            )
-            for entry in self.evidence.entries
-            if entry.verdict.ok
-        }
 
     def entry(self, hotkey: str) -> Entry | None:
         return next((entry for entry in self.evidence.entries if entry.hotkey == hotkey), None)

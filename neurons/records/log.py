@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from loguru import logger
 from pydantic import ValidationError
 
-from gauntlet.evidence import Evidence, Identity
-from gauntlet.loss_score import PastWindow
+from gauntlet.evidence import Evidence
 from gauntlet.payout import Payout, WindowPay
 from neurons.common.errors import FormatError, Outage, UserError
 from neurons.common.events import log_event
@@ -38,7 +37,6 @@ class RecentRecord:
 
     link: Link
     pay: WindowPay
-    passed: dict[Identity, PastWindow]
 
     @classmethod
     def of(cls, signed: Signed[Record]) -> "RecentRecord":
@@ -46,7 +44,7 @@ class RecentRecord:
         entries = record.evidence.entries
         shares = {e.identity: record.weights[e.hotkey] for e in entries if e.hotkey in record.weights}
         link = Link(window=record.window, digest=signed.digest)
-        return cls(link, WindowPay(shares, record.burned), record.passed())
+        return cls(link, WindowPay(shares, record.burned))
 
 
 class RecordLog:

@@ -1,7 +1,6 @@
 """The validator's model, as Gauntlet's scoring sees it. No update is ever made dense."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gauntlet.evidence import mean
-from gauntlet.loss_score import Losses, MeasurementError, Sample
+from gauntlet.loss_score import MeasurementError, Sample
 from neurons.training.dataset import Dataset
 from neurons.training.devices import CPU, DeviceConfig, forbid_tf32
 from neurons.training.distributed.rank_group import ALONE, RankGroup, collective
@@ -71,11 +70,8 @@ class LossEvaluator:
         self._originals: list[tuple[Tensor, Tensor, Tensor]] = []  # a flat tensor, indices, and their values
         group.share(self)
 
-    def losses(self, sample: Sample) -> Losses:
-        losses_BT = self.token_losses(self.data.batch(sample))
-        quarter = math.ceil(losses_BT.shape[1] / 4)
-        ends = torch.cat([losses_BT[:, :quarter], losses_BT[:, -quarter:]])
-        return Losses(losses_BT.mean(dim=1).tolist(), ends.mean(dim=1).tolist())
+    def losses(self, sample: Sample) -> list[float]:
+        return self.token_losses(self.data.batch(sample)).mean(dim=1).tolist()
 
     def held_out_loss(self, final: bool = False) -> float:
         tokens = self.data.final_held_out() if final else self.data.held_out()
@@ -97,21 +93,6 @@ class LossEvaluator:
         """A function that gives the directional derivative of the sample's loss along an update."""
         gradient = self.backward(self.data.batch(sample))
         return lambda update: math.fsum(gradient.dots(update).values())
-
-    def part_slopes(self, sample: Sample, parts: int) -> Callable[[Payload], list[float]]:
-        """As `gradient`, for each part of the model, along that part of the update at a norm of 1."""
-        gradient = self.backward(self.data.batch(sample))
-        names_by_part = _split_into_parts(self.model, parts)
-
-        def slope(update: Payload, dots: dict[str, float], names: list[str]) -> float:
-            norm = math.hypot(*(update.norms[name] for name in names))
-            return math.fsum(dots[name] for name in names if name in dots) / norm if norm else 0.0
-
-        def slopes(update: Payload) -> list[float]:
-            dots = gradient.dots(update)
-            return [slope(update, dots, names) for names in names_by_part]
-
-        return slopes
 
     @collective
     def backward(self, tokens: Tensor) -> Gradient:
@@ -145,19 +126,3 @@ class LossEvaluator:
         while self._originals:
             flat, index, original = self._originals.pop()
             flat[index] = original
-
-
-def _split_into_parts(model: nn.Module, count: int) -> list[list[str]]:
-    """The tensors' names by kind and then by depth, cut into parts of about equal size.
-
-    So a miner that leaves out a kind of tensor, or a stretch of layers, leaves out whole parts.
-    """
-    sizes = {name: param.numel() for name, param in model.named_parameters()}
-    total = sum(sizes.values())
-    parts: list[list[str]] = [[] for _ in range(count)]
-    before = 0
-    for name in sorted(sizes, key=lambda name: re.sub("[0-9]+", "", name)):
-        # A tensor belongs to the part in which its middle lies.
-        parts[min((2 * before + sizes[name]) * count // (2 * total), count - 1)].append(name)
-        before += sizes[name]
-    return parts

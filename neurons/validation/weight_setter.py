@@ -9,7 +9,8 @@ from neurons import protocol
 from neurons.chain import Chain, MayNotSetWeights, Neuron
 from neurons.common.events import log_event
 from neurons.records.log import RecordLog
-from neurons.validation.scoring import PAST_RECORDS
+
+LEAST_RECORDS = 32  # that are kept in memory
 
 
 class WeightSetter:
@@ -29,7 +30,7 @@ class WeightSetter:
             return
         graph, head = self.chain.metagraph(self.chain.finalized()), self.chain.head()
         epoch = math.ceil(graph.tempo_blocks / records.run.manifest.timing.window_blocks)
-        records.forget_all_but(max(2 * epoch, PAST_RECORDS))  # An amendment may shorten the windows.
+        records.forget_all_but(max(2 * epoch, LEAST_RECORDS))  # An amendment may shorten the windows.
         me = graph.neurons.get(self.hotkey)
         if me is None or head - max(me.weights_set_at, self._sent_at) < graph.weights_interval_blocks:
             return

@@ -9,7 +9,6 @@ import pytest
 from gauntlet import draws, loss_score, selection
 from gauntlet.audit import AuditRules
 from gauntlet.evidence import PASSED, Audit, Audits, Entry, Evidence, Outcome
-from gauntlet.loss_score import Losses
 from gauntlet.payout import settle
 from gauntlet.policies import LATEST
 
@@ -34,7 +33,7 @@ class Regression:
         self.theta = np.zeros(FEATURES)
 
     def losses(self, sample):
-        return Losses(((self.x[sample] @ self.theta - self.y[sample]) ** 2).mean(axis=1))
+        return ((self.x[sample] @ self.theta - self.y[sample]) ** 2).mean(axis=1)
 
     @contextmanager
     def with_update(self, update, scale):
@@ -79,7 +78,7 @@ def audit(model, hotkey, window, update, data):
 def test_the_same_rules_score_dense_diloco_updates(name):
     policy, model, momentum = LATEST[name], Regression(), 0
     standings, incentives, paid = {}, dict.fromkeys(STRATEGIES, 0.0), dict.fromkeys(STRATEGIES, 0.0)
-    first_loss = model.losses(range(200)).whole.mean()
+    first_loss = model.losses(range(200)).mean()
     results = ()  # of the last window's audits
     for window in range(20):
         seed = str(window)
@@ -111,7 +110,7 @@ def test_the_same_rules_score_dense_diloco_updates(name):
         model.theta = model.theta - OUTER_LR * (mean + MOMENTUM * momentum)  # Nesterov
 
     honest = [paid[hotkey] for hotkey in paid if hotkey.startswith("honest")]
-    assert model.losses(range(200)).whole.mean() < first_loss / 3
+    assert model.losses(range(200)).mean() < first_loss / 3
     assert min(honest) > 0
     assert sum(honest) > 0.9 * sum(paid.values())
 

@@ -51,7 +51,7 @@ def test_the_evaluator_applies_an_update_in_place_and_leaves_no_trace(tmp_path):
 
     def loss(scale):
         with evaluator.with_update(update, scale):
-            return sum(evaluator.losses(range(20)).whole) / 20
+            return sum(evaluator.losses(range(20))) / 20
 
     assert evaluator.gradient(range(20))(update) == pytest.approx((loss(-1e-3) - loss(1e-3)) / 2e-3, rel=0.02)
 

@@ -21,9 +21,8 @@ from pydantic import Field, model_validator
 
 from gauntlet import ratings
 from gauntlet.evidence import Entry, Evidence, mean
-from gauntlet.loss_score import TraceMethod
 from gauntlet.policies import base
-from gauntlet.policies.base import Factors, PeerScore, Penalty, PositiveShare, Rules, Standing
+from gauntlet.policies.base import Factors, PeerScore, Penalty, PositiveShare, Rules, Standing, TraceMethod
 from gauntlet.policies.legacy import hardened_advice, lifts
 from gauntlet.policies.legacy.hardened_state import MAX_PARTS, SPANS, EmaRatio, LiftState, ratio
 from gauntlet.policies.legacy.lifts import WindowStats

@@ -3,8 +3,7 @@
 from collections import deque
 from dataclasses import replace
 
-from gauntlet.evidence import Identity
-from gauntlet.loss_score import MeasurementError, PastWindow
+from gauntlet.loss_score import MeasurementError
 from neurons.common.errors import UserError
 from neurons.consensus.peers import Update
 from neurons.protocol.amendments import Amendments
@@ -17,6 +16,7 @@ from neurons.replay.recompute import buckets
 from neurons.replay.recompute.compare import Comparison
 from neurons.replay.recompute.offline import OfflineModel
 from neurons.replay.recompute.options import Measure, Recomputed, RecomputeOptions
+from neurons.replay.recompute.traces import PAST_RECORDS, Passed, passed_in
 from neurons.replay.recompute.window import WindowCheck
 from neurons.storage.fetch import NotFound
 from neurons.training import model
@@ -24,7 +24,6 @@ from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
 from neurons.training.evaluator import LossEvaluator
 from neurons.training.memory_estimate import default_micro_batch
-from neurons.validation.scoring import PAST_RECORDS
 
 
 class Recomputer:
@@ -45,7 +44,7 @@ class Recomputer:
         data = Dataset(manifest.data, self.history.store, owner, paths)
         self.evaluator = LossEvaluator(network, data, manifest.outer.lr, micro_batch, device_config)
         self.model = OfflineModel(model.parameters(network), self.history)
-        self.past = deque[dict[Identity, PastWindow]](maxlen=PAST_RECORDS)
+        self.past = deque[Passed](maxlen=PAST_RECORDS)
         self.result = Recomputed(options.tolerance)
         self._last: Record | None = None
         self._gathered: list[Update] = []  # of the last window checked; the next outer step needs them
@@ -84,7 +83,7 @@ class Recomputer:
 
     def note(self, record: Record) -> None:
         """Call it with every record in order, after any `check` of that record."""
-        self.past.append(record.passed())
+        self.past.append(passed_in(record))
         self._last = record
 
     def _run(self, revision: int) -> Run:

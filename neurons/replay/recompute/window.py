@@ -1,15 +1,14 @@
 """Taking one window's measurements again, and comparing them with its record."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from pydantic import ValidationError
 
 import sparseloco
 from gauntlet import loss_score
-from gauntlet.evidence import Entry, Identity, Measurement
-from gauntlet.loss_score import PastWindow
+from gauntlet.evidence import Entry, Measurement
 from gauntlet.policies import Policy
 from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperV1
@@ -23,6 +22,7 @@ from neurons.protocol.windows import Seeds
 from neurons.records.verifier import Mismatch, require_fair_draw
 from neurons.replay.recompute.compare import Comparison
 from neurons.replay.recompute.offline import BLOCK_TIME_S, OfflineHistory
+from neurons.replay.recompute.traces import Passed, Tracer
 from neurons.storage.fetch import NotFound
 from neurons.training.evaluator import LossEvaluator
 from neurons.validation.scoring import ScoringContext
@@ -41,13 +41,14 @@ class WindowCheck:
         history: OfflineHistory,
         evaluator: LossEvaluator,
         layout: sparseloco.Layout,
-        past: Sequence[Mapping[Identity, PastWindow]],
+        past: Sequence[Passed],
     ) -> None:
         """`run` is under the record's revision."""
         self.record = record
         self.run = run
         self.history = history
         self.evaluator = evaluator
+        self.past = past
         self.peer_client = PeerClient(run, history.store, layout, BLOCK_TIME_S)
         self.entries = {entry.hotkey: entry for entry in record.evidence.entries}
         self.screened = [entry.hotkey for entry in record.evidence.entries if entry.slope is not None]
@@ -60,7 +61,6 @@ class WindowCheck:
             step=record.proposed,
             seeds=Seeds(data=record.data_seed, commit=record.commit_hash, reveal=record.reveal_hash),
             entries=record.evidence.entries,
-            past=past,
         )
         self.other_norm = False
         self._scale: list[Payload] = []  # an update that has the norm at which all were scored
@@ -120,7 +120,10 @@ class WindowCheck:
         if method not in self._measurements:
             served = self._payloads([hotkey for hotkey in hotkeys if self.entries[hotkey].verdict.ok])
             norm = loss_score.common_norm(self._scale, list(served.values()))
-            self._measurements[method] = self.context.measure(policy, hotkeys, served, norm)
+            measurement = self.context.measure(policy, hotkeys, served, norm)
+            if traces := policy.trace_method:
+                measurement = Tracer(self.context, self.past, policy, traces).traced(measurement, served)
+            self._measurements[method] = measurement
         return self._measurements[method]
 
     def _check_measurement(self, comparison: Comparison, measurement: Measurement, policy: Policy) -> None:
