@@ -1,7 +1,7 @@
 """`gauntlet replay`"""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -42,13 +42,13 @@ def command(
         option("--set KEY=VALUE", "Change a policy's parameter, or burn. KEY=1,2,3 tries each."),
     ] = None,
     recompute: Annotated[
-        bool, option("--recompute", "Measure the losses again, from checkpoints and payloads.")
+        bool, option("--recompute", "Measure the losses and make the audits again.")
     ] = False,
     from_window: Annotated[int, option("--from-window N", "Sum and recompute from this window.", min=0)] = 0,
     to_window: Annotated[int | None, option("--to-window N", "Up to and with this one.", min=0)] = None,
     csv: Annotated[Path | None, option("--csv FILE", "Write a row for each miner.")] = None,
     csv_windows: Annotated[
-        Path | None, option("--csv-windows FILE", "Write a row for each hotkey in each window.")
+        Path | None, option("--csv-windows FILE", "Write a row for each miner in each window.")
     ] = None,
     run: Annotated[str | None, option("--run ID", "This run, in a bucket or a folder.")] = None,
     local_buckets: options.LocalBuckets = False,
@@ -69,7 +69,7 @@ def command(
     """Check a validator's records and work out the pay again, also under other rules.
 
     Exits 1, and names the window, if a record is changed, missing or out of order, or if --recompute
-    finds a false measurement.
+    finds a false measurement or audit.
     """
     if to_window is not None and to_window < from_window:
         raise UserError(f"--to-window {to_window} is before --from-window {from_window}")
@@ -127,10 +127,12 @@ def _replay_all(
                 csv_export.open_csv(csv_windows, csv_export.window_columns(plan.rules))
             )
 
-        def on_summed(record: Record, recorded: Payout, others: Sequence[Payout]) -> None:
+        def on_summed(
+            record: Record, recorded: Payout, others: Sequence[Payout], miners: Container[str]
+        ) -> None:
             status.update(f"Replaying: window {record.window}")
             if windows:
-                windows.add(csv_export.window_rows(record, recorded, others))
+                windows.add(csv_export.window_rows(record, recorded, others, miners))
 
         copies = _copies(sources)
         for source in sources:

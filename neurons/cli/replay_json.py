@@ -51,7 +51,7 @@ def _pay(accounts: Accounts, before: Accounts | None = None) -> Json:
     for miner in accounts.miners():
         earlier = {"pay_share_before": before.share(before[miner.hotkey].paid)} if before else {}
         miners.append(accounts.summary(miner) | earlier)
-    return {"burned_share": accounts.share(accounts.burned), "miners": miners}
+    return {"burned_share": accounts.share(accounts.burned), "held_windows": accounts.held, "miners": miners}
 
 
 def _what_if(result: Replay) -> Json:
@@ -71,6 +71,7 @@ def _variant(variant: Variant, before: Accounts) -> Json:
         "set": variant.rule.changes,
         "notes": variant.notes,
         "unmeasured_windows": variant.stood_in.pairs,
+        "audits_never_made": variant.audits_never_made,
         **_pay(variant.accounts, before),
     }
 
@@ -84,4 +85,6 @@ def _recomputed(recomputed: Recomputed) -> Json:
         "other_norm_windows": recomputed.other_norm.pairs,
         "tolerance": recomputed.tolerance,
         "largest_difference": recomputed.largest_difference,
+        "audits_repeated": recomputed.audits_repeated,
+        "audits_unchecked": recomputed.audits_unchecked,
     }

@@ -25,6 +25,11 @@ def show(console: Terminal, result: Replay) -> None:
         console.show(pay_table(result.accounts))
     elif result.summed:
         _what_if(console, result)
+    if held := result.accounts.held:
+        console.say(
+            f"The recorded pay lags: {held:.2f} windows' worth is still held for audits. "
+            "A record burns its pay while the oldest window waits for them."
+        )
     console.print(f"\nWindows replayed: {result.windows}. Every weight matches exactly.", style="green")
     if result.summed and len(result.summed) < result.windows:
         console.say(f"The pay is that of {result.summed}.")
@@ -94,6 +99,11 @@ def _notes(variants: Sequence[Variant]) -> Iterator[str]:
                 f"Not measured for the other rule, and so not summed: {variant.stood_in}. "
                 "There the standings follow the recorded measurement."
             )
+        if variant.audits_never_made:
+            yield (
+                f"The run never made {variant.audits_never_made} of the audits that {variant.rule.label} "
+                "draws. There a miner is paid by its last audit, and its pay is burned if it has had none."
+            )
 
 
 def _shares(by_rule: Sequence[Accounts]) -> Iterator[tuple[str, str | None, list[float]]]:
@@ -131,6 +141,7 @@ def _recomputed(console: Terminal, found: Recomputed) -> None:
         console.say(f"Not recomputed, because the data is gone: {found.gone}.", style="yellow")
         console.say(f"The first lacks this: {found.first_gone}.")
         console.say("A validator started with --archive keeps it all. --data-from names another copy.")
+    _audits(console, found)
     if found.cut_short:
         console.say(
             f"It scored only the first of the drawn miners in {found.cut_short}, as a slow one does.",
@@ -139,3 +150,16 @@ def _recomputed(console: Terminal, found: Recomputed) -> None:
     if found.other_norm:
         text = f"In {found.other_norm} it scored at the norm of neither its own gather set nor the winner's"
         console.say(f"{text}, as one does that votes for a step that loses.", style="yellow")
+
+
+def _audits(console: Terminal, found: Recomputed) -> None:
+    if found.audits_repeated:
+        console.say(f"Audits repeated: {found.audits_repeated}. Every result holds.", style="green")
+    if found.audits_gone:
+        console.say(f"Audits not repeated, because their data is gone: {found.audits_gone}.", style="yellow")
+        console.say(f"The first lacks this: {found.first_audit_gone}.")
+        console.say("A miner keeps its states for a few windows, and a validator with --archive for good.")
+    if others := found.audits_unchecked - found.audits_gone:
+        console.say(
+            f"Audits that were unserved, excused or taken from the voters, and so not repeated: {others}."
+        )

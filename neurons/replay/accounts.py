@@ -1,8 +1,10 @@
 """Each miner's totals over a run's records, and in plain words why it was paid what it was."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from gauntlet.audit import AuditRules
 from gauntlet.evidence import Code
 from gauntlet.payout import Payout
 from gauntlet.policies import Policy
@@ -35,7 +37,9 @@ class Account:
     scored: int = 0
     gathered: int = 0
     codes: Counter[Code] = field(default_factory=Counter)
-    factors: dict[str, float] = field(default_factory=dict)  # of its pay, when its update last passed
+    factors: dict[str, float] = field(
+        default_factory=dict
+    )  # of its pay, when its update last passed or was audited
     policy: Policy | None = None  # the one that gave those factors
     scored_earlier: bool = False  # before the windows that are summed
 
@@ -51,7 +55,8 @@ class Account:
         return "; ".join([self._work(), *faults[:1]])
 
     def _work(self) -> str:
-        if not (self.policy and (self.scored or self.scored_earlier)):
+        needs_no_score = isinstance(self.policy, AuditRules)
+        if not (self.policy and (needs_no_score or self.scored or self.scored_earlier)):
             return "not scored yet"
         return self.policy.explain(self.factors)
 
@@ -61,6 +66,8 @@ class Accounts:
         self.windows = 0
         self.total = 0.0  # all weight, burn included
         self.burned = 0.0
+        self.held = 0.0  # windows of pay that still waited for audits after the last record
+        self.mined: set[str] = set()  # all who have committed or been paid, also before the summed windows
         self.updates = 0  # that passed the fast checks
         self.update_bytes = 0
         self._all: dict[str, Account] = {}
@@ -71,7 +78,8 @@ class Accounts:
         self._scored_earlier.update(hotkey for (hotkey, _), held in standings.items() if held != Standing())
 
     def pass_over(self, record: Record) -> None:
-        """Note who was scored in a window that is folded, but not summed."""
+        """Note who was scored and who mined in a window that is folded, but not summed."""
+        self._note_miners(record)
         self._scored_earlier.update(score.hotkey for score in record.evidence.measurement.scores)
 
     def add(self, record: Record, payout: Payout, policy: Policy | None = None) -> None:
@@ -79,6 +87,11 @@ class Accounts:
         self.windows += 1
         self.burned += payout.burned
         self.total += payout.burned
+        self.held = math.fsum(score.factors.get("held", 0.0) for score in payout.peer_scores.values())
+        self._note_miners(record)
+        self.mined.update(payout.weights)  # The window that is paid may lie before the validator's first.
+        audits = record.evidence.audits
+        audited = {result.hotkey for result in audits.results} if audits else set()
         for entry in record.evidence.entries:
             if (account := self._all.get(entry.hotkey)) is None:
                 account = self._all[entry.hotkey] = Account(entry.hotkey, entry.uid)
@@ -88,9 +101,10 @@ class Accounts:
             weight = payout.weights.get(entry.hotkey, 0.0)
             account.paid += weight
             self.total += weight
-            if entry.verdict.ok:
+            if entry.verdict.ok or entry.hotkey in audited:
                 account.factors = payout.peer_scores[entry.hotkey].factors
                 account.policy = policy or record.policy
+            if entry.verdict.ok:
                 self.updates += 1
                 self.update_bytes += entry.size
         for score in record.evidence.measurement.scores:
@@ -103,7 +117,7 @@ class Accounts:
 
     def miners(self) -> list[Account]:
         """All who ever committed, by uid. The owner and the validators are registered too, but never do."""
-        committed = (a for a in self._all.values() if a.codes[Code.MISSED] < a.codes.total())
+        committed = (account for account in self._all.values() if account.hotkey in self.mined)
         return sorted(committed, key=lambda account: account.uid)
 
     def summary(self, miner: Account) -> dict[str, object]:
@@ -117,3 +131,7 @@ class Accounts:
 
     def share(self, weight: float) -> float:
         return weight / self.total if self.total else 0.0
+
+    def _note_miners(self, record: Record) -> None:
+        entries = record.evidence.entries
+        self.mined.update(entry.hotkey for entry in entries if entry.verdict.code is not Code.MISSED)

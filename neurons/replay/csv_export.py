@@ -1,7 +1,7 @@
 """A replay's results as CSV."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO, TypeVar
@@ -61,19 +61,33 @@ def total_rows(result: Replay) -> Iterator[Row]:
 
 def window_columns(rules: Sequence[Rule]) -> Row:
     pay = _pay_columns("weight", rules)
-    return ["run", "validator", "window", "uid", "hotkey", *pay, "verdict", "scored", "gathered", "reason"]
+    outcome = "verdict", "scored", "gathered", "reason"
+    return ["run", "validator", "window", "uid", "hotkey", *pay, *outcome, "paid_window"]
 
 
-def window_rows(record: Record, recorded: Payout, others: Sequence[Payout]) -> Iterator[Row]:
+def window_rows(
+    record: Record, recorded: Payout, others: Sequence[Payout], miners: Container[str]
+) -> Iterator[Row]:
     payouts = _in_column_order(recorded, others)
     place = record.run, record.validator, record.window
     scored = {score.hotkey for score in record.evidence.measurement.scores}
     gathered = gathered_in(record)
     for entry in record.evidence.entries:
         hotkey, verdict = entry.hotkey, entry.verdict
+        if hotkey not in miners:
+            continue
         weights = [payout.weights.get(hotkey, 0.0) for payout in payouts]
         marks = int(hotkey in scored), int(hotkey in gathered)
-        yield [*place, entry.uid, hotkey, *weights, verdict.code.value, *marks, verdict.reason]
+        paid_window = _paid_window(record, payouts[0], hotkey)
+        yield [*place, entry.uid, hotkey, *weights, verdict.code.value, *marks, verdict.reason, paid_window]
+
+
+def _paid_window(record: Record, payout: Payout, hotkey: str) -> int | None:
+    """The window that a weight pays for. A rule that holds pay for audits pays an earlier one, or none."""
+    factors = payout.peer_scores[hotkey].factors
+    if "held" not in factors:
+        return record.window
+    return int(factors["paid_window"]) if "paid_window" in factors else None
 
 
 def _pay_columns(name: str, rules: Sequence[Rule]) -> list[str]:

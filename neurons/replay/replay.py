@@ -1,12 +1,14 @@
 """Replay: fold one validator's records again, under its own rule and any others, and keep the accounts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gauntlet.audit import AuditRules
 from gauntlet.evidence import Evidence
 from gauntlet.payout import Payout
+from gauntlet.policies import Policy
 from gauntlet.policies.base import NotRecorded, Standings
 from neurons.common.errors import UserError
 from neurons.protocol.amendments import ManifestHistory
@@ -17,7 +19,7 @@ from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.replay.accounts import Accounts
 from neurons.replay.ranges import Ranges, Span
 from neurons.replay.recompute.options import Measure, Recomputed, RecomputeOptions
-from neurons.replay.rules import Rule
+from neurons.replay.rules import Pay, Rule
 from neurons.replay.variants import Variant
 
 if TYPE_CHECKING:
@@ -44,8 +46,9 @@ class Plan:
     rules: Sequence[Rule] = ()
     span: Span = field(default_factory=Span)  # the windows that are summed and recomputed
     recompute: RecomputeOptions | None = None
-    # This is called for each summed window, with the recorded payout and the payout under each rule.
-    on_summed: Callable[[Record, Payout, Sequence[Payout]], None] | None = None
+    # This is called for each summed window, with the recorded payout, that under each rule, and the
+    # hotkeys that have mined so far.
+    on_summed: Callable[[Record, Payout, Sequence[Payout], Container[str]], None] | None = None
 
 
 def replay(folder: Path) -> Replay:
@@ -95,9 +98,13 @@ def _add_window(
 ) -> None:
     wanted = record.window in plan.span
     measure = recomputer.check(record) if recomputer and wanted else None
-    required = wanted and recomputer is None
     # A window that one rule cannot be tried on is summed for none, so that their shares compare.
-    tried = [_fold_variant(variant, record, manifests, measure, required) for variant in result.variants]
+    tried = []
+    for variant in result.variants:
+        pay = variant.pay(record, manifests)
+        if wanted:
+            _require_recorded(variant.rule, pay.policy, record, may_measure=recomputer is not None)
+        tried.append(_fold_variant(variant, pay, record, payout.standings, measure))
     if recomputer:
         recomputer.note(record)
     if not (wanted and all(tried)):
@@ -109,26 +116,45 @@ def _add_window(
     for variant in result.variants:
         variant.accounts.add(record, variant.payout, variant.policy)
     if plan.on_summed:
-        plan.on_summed(record, payout, [variant.payout for variant in result.variants])
+        plan.on_summed(record, payout, [variant.payout for variant in result.variants], result.accounts.mined)
+
+
+def _require_recorded(rule: Rule, policy: Policy, record: Record, may_measure: bool) -> None:
+    if _lacks_audits(policy, record):
+        raise UserError(
+            f"{rule.label} pays for audited work, but window {record.window} was recorded under "
+            f"{record.policy.title}, which makes no audits, and --recompute cannot add them; try the rule in "
+            "`gauntlet arena`, or name an earlier version, as in --policy hardened@3"
+        )
+    try:
+        policy.evidence_for(record.evidence)
+    except NotRecorded as missing:
+        if not may_measure:
+            raise UserError(
+                f"{rule.label} needs what was not recorded in window {record.window}: {missing}. "
+                "Add --recompute to measure that from the checkpoints and payloads"
+            ) from missing
 
 
 def _fold_variant(
-    variant: Variant, record: Record, manifests: ManifestHistory, measure: Measure | None, required: bool
+    variant: Variant, pay: Pay, record: Record, recorded: Standings, measure: Measure | None
 ) -> bool:
-    """Fold the record under the variant's rule. Returns False if the run's own measurement stood in."""
-    pay = variant.pay(record, manifests)
+    """Fold the record under the variant's rule. Returns False if the run's measurement or rule stood in."""
+    if _lacks_audits(pay.policy, record):
+        variant.stood_in.add(record.window)
+        variant.fold(replace(pay, policy=record.policy), record.evidence, recorded)
+        return False
     try:
         evidence: Evidence = pay.policy.evidence_for(record.evidence)
-    except NotRecorded as missing:
-        if required:
-            raise UserError(
-                f"{variant.rule.label} needs what was not recorded in window {record.window}: {missing}. "
-                "Add --recompute to measure that from the checkpoints and payloads"
-            ) from missing
+    except NotRecorded:
         if measure is None:
             variant.stood_in.add(record.window)
-            variant.fold(pay, record.evidence)
+            variant.fold(pay, record.evidence, recorded)
             return False
         evidence = record.evidence.model_copy(update={"measurement": measure(pay.policy)})
-    variant.fold(pay, evidence)
+    variant.fold(pay, evidence, recorded)
     return True
+
+
+def _lacks_audits(policy: Policy, record: Record) -> bool:
+    return isinstance(policy, AuditRules) and record.evidence.audits is None

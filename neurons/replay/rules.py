@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 
+from gauntlet.audit import AuditRules
 from gauntlet.policies import LATEST, VERSIONS, Policy
 from gauntlet.policies.legacy.hardened_v3 import ADDED_IN_V3, HardenedV3
 from gauntlet.schema import Frozen, Share
@@ -31,6 +32,13 @@ LIVE = {
     "max_drift": "which updates pass the fast checks",
     "screen": "which updates are gathered",
     "gather_share": "which updates are gathered",
+}
+# So do these, but another rule that lacks them makes no audits to show.
+LIVE_IN_AUDITS = {
+    "audit_windows": "how long a miner has to serve an audit",
+    "tolerance": "which audits pass",
+    "tile_tolerance": "which audits pass",
+    "loss_tolerance": "which audits pass",
 }
 
 
@@ -72,12 +80,13 @@ class Rule:
             if key not in known:
                 raise unknown("--set", key, known)
             having = [(own, other) for own, other in pairs if key in _parameters(other)]
-            if key in LIVE and any(_differs(key, own, other) for own, other in having):
-                raise UserError(
-                    f"--set {key} decides {LIVE[key]} while a run goes on. The records hold only what "
-                    "happened, so neither a replay nor --recompute can show another value; "
-                    "try it in `gauntlet arena`"
-                )
+            for own, other in having:
+                if decides := _live_effect(key, own, other):
+                    raise UserError(
+                        f"--set {key} decides {decides} while a run goes on. The records hold only what "
+                        "happened, so neither a replay nor --recompute can show another value; "
+                        "try it in `gauntlet arena`"
+                    )
             if key != "burn" and (lacking := {title(p) for _, p in pairs if key not in _parameters(p)}):
                 notes.append(f"The windows under {' and '.join(sorted(lacking))} have no {key} to change.")
         if live := [key for key in LIVE if any(_differs(key, own, other) for own, other in pairs)]:
@@ -145,6 +154,17 @@ def _parameters(policy: Policy) -> dict[str, object]:
     """Those that this version of the policy has."""
     lacking = ADDED_IN_V3 if isinstance(policy, HardenedV3) and policy.version == 2 else ()
     return policy.model_dump(mode="json", exclude=set(lacking))
+
+
+def _live_effect(key: str, own: Policy, other: Policy) -> str | None:
+    """What the other value would have changed in the run itself."""
+    if not _differs(key, own, other):
+        return None
+    if not (isinstance(own, AuditRules) and isinstance(other, AuditRules)):
+        return LIVE.get(key)
+    if key == "audit_rate" and other.audit_rate > own.audit_rate:  # A lower rate draws some of the same.
+        return f"which further windows are audited, if it is over the run's {own.audit_rate:g},"
+    return (LIVE | LIVE_IN_AUDITS).get(key)
 
 
 def _differs(key: str, own: Policy, other: Policy) -> bool:

@@ -1,1 +1,1 @@
-"""Measuring a validator's losses again. It is the one part of replay that needs a model, and so torch."""
+"""Making a validator's measurements and audits again. Only this part of replay needs a model, or torch."""

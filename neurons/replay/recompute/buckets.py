@@ -1,4 +1,4 @@
-"""Finding the folders and buckets that hold a run's data, checkpoints, steps and updates.
+"""Finding the folders and buckets that hold a run's data, checkpoints, steps, updates and states.
 
 All of these are named by their digests, so it does not matter whose copy is read.
 """
@@ -12,7 +12,7 @@ from neurons.records.sources import BucketReader, FolderReader, Source, is_addre
 from neurons.records.verified import VerifiedRecords
 from neurons.replay.recompute.offline import OfflineHistory
 
-SUBFOLDERS = ("data", "checkpoints", "steps", "certificates", "mirror")
+SUBFOLDERS = ("data", "checkpoints", "steps", "certificates", "mirror", "states")
 
 
 def locate(

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gauntlet.evidence import Earlier, LossScore, Measurement
+from gauntlet.evidence import Earlier, Entry, LossScore, Measurement
+from neurons.protocol.uploads import Header
 from neurons.records.verifier import Mismatch
 
 Values = float | Sequence[float]
@@ -50,6 +51,13 @@ class Comparison:
         measured = _named(fresh)
         for what, values in _named(recorded).items():
             self.values(what, values, measured[what], recorded.hotkey)
+
+
+def require_header_claims(entry: Entry, header: Header, inner_steps: int, window: int) -> None:
+    """The work and the states, on which audited pay rests."""
+    if (entry.work, entry.start, entry.end) != (header.work(inner_steps), header.start, header.end):
+        reason = f"the work or the states in the entry of {entry.hotkey} are not what its header says"
+        raise Mismatch(window, reason, entry.hotkey)
 
 
 def _traced(measurement: Measurement) -> Values:

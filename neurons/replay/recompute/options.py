@@ -30,3 +30,9 @@ class Recomputed:
     first_gone: str | None = None  # what the first of those lacks
     cut_short: Ranges = field(default_factory=Ranges)  # the validator scored only the start of the draw
     other_norm: Ranges = field(default_factory=Ranges)  # it scored at the norm of an unrecorded step
+    audits_repeated: int = 0
+    audits_unchecked: int = (
+        0  # all other results: those whose data is gone, and those that it did not compute
+    )
+    audits_gone: int = 0
+    first_audit_gone: str | None = None  # what the first of those lacks

@@ -1,9 +1,11 @@
-"""`replay --recompute`: measuring each recorded window again, on one model that follows the run."""
+"""`replay --recompute`: each window's measurements and audits again, on one model that follows the run."""
 
 from collections import deque
 from dataclasses import replace
 
+from gauntlet.evidence import Audit
 from gauntlet.loss_score import MeasurementError
+from gauntlet.policies.hardened_state import AuditState
 from neurons.common.errors import UserError
 from neurons.consensus.peers import Update
 from neurons.protocol.amendments import Amendments
@@ -13,6 +15,7 @@ from neurons.protocol.run import Run
 from neurons.records.verified import VerifiedRecords
 from neurons.records.verifier import Mismatch
 from neurons.replay.recompute import buckets
+from neurons.replay.recompute.audits import AuditCheck, is_repeatable
 from neurons.replay.recompute.compare import Comparison
 from neurons.replay.recompute.offline import OfflineModel
 from neurons.replay.recompute.options import Measure, Recomputed, RecomputeOptions
@@ -44,13 +47,15 @@ class Recomputer:
         data = Dataset(manifest.data, self.history.store, owner, paths)
         self.evaluator = LossEvaluator(network, data, manifest.outer.lr, micro_batch, device_config)
         self.model = OfflineModel(model.parameters(network), self.history)
+        self.audits = AuditCheck(self.history, self.model, data, micro_batch, device_config)
         self.past = deque[Passed](maxlen=PAST_RECORDS)
         self.result = Recomputed(options.tolerance)
         self._last: Record | None = None
+        self._with_open_audits: dict[int, Record] = {}  # by window
         self._gathered: list[Update] = []  # of the last window checked; the next outer step needs them
 
     def check(self, record: Record) -> Measure | None:
-        """Returns None if the window's data is gone. Raises Mismatch if a measurement is false."""
+        """Returns None if the window's data is gone. Raises Mismatch for a false measurement or audit."""
         result = self.result
         comparison = Comparison(record.window, result.tolerance)
         self._check_seed(record)
@@ -58,6 +63,12 @@ class Recomputer:
         if revision != self.history.run.revision:
             self.history.run = self._run(revision)
         self.history.steps.clear()  # Memory must not grow with the run.
+        # These come first, since most are of the last window, whose model we still hold.
+        for audit in record.evidence.audits.results if record.evidence.audits else ():
+            if is_repeatable(audit) and self._repeat(audit, record):
+                result.audits_repeated += 1
+            else:
+                result.audits_unchecked += 1
         run = self._run(record.proposed.revision)
         try:
             window = WindowCheck(
@@ -85,6 +96,22 @@ class Recomputer:
         """Call it with every record in order, after any `check` of that record."""
         self.past.append(passed_in(record))
         self._last = record
+        standings = self.records.verifier.payout.standings.values()
+        pending = {window for standing in standings for window in standing.state(AuditState).pending}
+        known = self._with_open_audits | {record.window: record}
+        self._with_open_audits = {window: each for window, each in known.items() if window in pending}
+
+    def _repeat(self, audit: Audit, record: Record) -> bool:
+        """Returns False if what the audit needs is gone."""
+        try:
+            if (drew := self._with_open_audits.get(audit.window)) is None:
+                raise NotFound(f"the validator has no record of window {audit.window}")
+            self.audits.check(audit, record, drew, self._run(drew.proposed.revision))
+        except NotFound as error:
+            self.result.audits_gone += 1
+            self.result.first_audit_gone = self.result.first_audit_gone or str(error)
+            return False
+        return True
 
     def _run(self, revision: int) -> Run:
         """It knows no later amendment, just as a validator that made a record under this one may not have."""

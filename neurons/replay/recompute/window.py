@@ -20,7 +20,7 @@ from neurons.protocol.run import Run
 from neurons.protocol.steps import OuterStep
 from neurons.protocol.windows import Seeds
 from neurons.records.verifier import Mismatch, require_fair_draw
-from neurons.replay.recompute.compare import Comparison
+from neurons.replay.recompute.compare import Comparison, require_header_claims
 from neurons.replay.recompute.offline import BLOCK_TIME_S, OfflineHistory
 from neurons.replay.recompute.traces import Passed, Tracer
 from neurons.storage.fetch import NotFound
@@ -203,6 +203,8 @@ class WindowCheck:
             claimed = header.run, header.window, header.hotkey, header.slices, header.size
             if claimed != (record.run, record.window, hotkey, entry.slices, entry.size):
                 raise Mismatch(record.window, f"the entry of {hotkey} is not what its header says", hotkey)
+            if record.evidence.audits:
+                require_header_claims(entry, header, self.run.manifest.inner.steps, record.window)
 
     def _payloads(self, hotkeys: Sequence[str]) -> dict[str, Payload]:
         return {hotkey: update.payload for hotkey, update in self._committed_updates(hotkeys).items()}
