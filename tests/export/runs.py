@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from gauntlet.policies.legacy.hardened_v1 import HardenedV1
+from gauntlet.policies.hardened import Hardened
 from neurons.protocol.manifest import OuterSpec
 from neurons.sandbox.subnet import OWNER
 from tests.nodes.harness import Net
 
 STEPS = 7  # with checkpoints of 0, 3, 6 and 7
 IDLE = 1  # the window in which nobody uploads, so that steps and windows differ
-QUICK = {"policy": HardenedV1(sample=4)}
+QUICK = {"policy": Hardened(sample=4)}
 
 
 def played(folder):

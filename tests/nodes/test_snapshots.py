@@ -8,8 +8,9 @@ from dataclasses import fields, replace
 import pytest
 
 from gauntlet.policies.base import Standing
+from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.hardened_state import AuditState, Claim, Draw
 from gauntlet.policies.legacy.hardened_state import Lifts, LiftState
-from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperState
 from gauntlet.ratings import Rating
 from neurons import cli
@@ -33,7 +34,7 @@ from tests.replay.tools import Command, changed, shares
 
 WINDOWS = [w for w in range(45) if w not in (3, 20, 21, 37)]  # the last snapshot is made after window 39
 NEXT = 45
-V2 = HardenedV3(version=2, sample=8, trace_sample=4, memory_windows=2)
+POLICY = Hardened(sample=8)
 
 
 class Killed(BaseException):
@@ -105,7 +106,7 @@ def test_a_restart_reads_as_little_after_many_windows_as_after_few(tmp_path):
 
 def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp_path, log):
     def run(folder, restarts):
-        net = Net(folder, "ab", policy=V2)
+        net = Net(folder, "ab", policy=POLICY)
         weights = []
 
         def boot():
@@ -113,7 +114,7 @@ def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp
             net.boot("v", Validator, store=hooks).records.snapshot_windows = 2
 
         boot()
-        net.amend(window=4, parameters={"decay": 0.8}, terms={"burn": 0.1})
+        net.amend(window=4, parameters={"rating_floor": 0.5}, terms={"burn": 0.1})
         for window in range(7):
             net.finish(window)
             weights.append(net.chain.weights())
@@ -128,9 +129,7 @@ def test_a_restarted_validator_writes_the_same_across_an_amendment_and_a_gap(tmp
     _, *calm = run(tmp_path / "b", ())
     assert restarted == calm
     last = net.record(6)
-    assert last.proposed.revision == 1 and all(
-        score.trace.earlier for score in last.evidence.measurement.scores
-    )
+    assert last.proposed.revision == 1 and last.weights and last.evidence.audits.results
 
 
 def test_every_figure_of_a_standing_comes_back_bit_for_bit_and_the_largest_subnet_fits():
@@ -139,8 +138,21 @@ def test_every_figure_of_a_standing_comes_back_bit_for_bit_and_the_largest_subne
     sums = long, long
     hardened = LiftState(lifts, (sums,) * 4, (sums,) * 64, (long, 2 / 3), (1e23, long), 1 + 2**-52, 3)
     paper = PaperState(-0.0)
-    odd = Standing(Rating(0.1 + 0.2, 5e-324)).with_state(hardened).with_state(paper)
-    for part in odd, odd.rating, lifts, hardened, paper:  # So a new field cannot be forgotten.
+    claim = Claim(2**40, 1 / 3, 0.1 + 0.2)
+    audited = AuditState(
+        seat=True,
+        draws=(Draw(2**40, 2 / 3), Draw(2**40 + 1)),
+        held=(claim,) * 8,
+        failures=3,
+        surplus=5e-324,
+        active_in=2**40,
+        end="f" * 64,
+        restarted=True,
+        settled=claim,
+        paid=1 / 7,
+    )
+    odd = Standing(Rating(0.1 + 0.2, 5e-324)).with_state(hardened).with_state(paper).with_state(audited)
+    for part in odd, odd.rating, lifts, hardened, paper, audited:  # So a new field cannot be forgotten.
         names = [field.name for field in fields(part) if field.name != "policy"]
         assert all(repr(getattr(part, name)) != repr(getattr(type(part)(), name)) for name in names)
     standings = {("5" * 48, 2**62): odd}
@@ -489,7 +501,7 @@ def test_a_source_that_cannot_be_read_is_waited_for(root, calm, cut):
 def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin(
     tmp_path, capsys, monkeypatch
 ):
-    net = Net(tmp_path / "buckets", "ab", policy=changed(V2, memory_windows=8))
+    net = Net(tmp_path / "buckets", "ab", policy=POLICY)
     net.register("w", 10)
     net.finish(3)
     disk = tmp_path / "disk"
@@ -501,7 +513,7 @@ def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin
 
     run, folder = Command(capsys, monkeypatch), net.path("w", net.run.paths.tip).parent
     assert f"began from the standings of {net.hotkey('v')} after window 3" in run(disk)
-    result = run.json(folder, "--recompute", "--set", f"decay={V2.decay}")
+    result = run.json(folder, "--recompute", "--set", f"rating_floor={POLICY.rating_floor}")
     assert (result["origin"]["validator"], result["origin"]["window"]) == (net.hotkey("v"), 3)
     assert result["recompute"]["windows"] == 1 and shares(result) == shares(result, "pay_share_before")
     monkeypatch.setattr("sys.argv", ["gauntlet", "explain", net.hotkey("a"), str(folder), "--json"])

@@ -3,21 +3,22 @@ import shutil
 import pytest
 import torch
 
-from gauntlet.policies.legacy.hardened_v1 import HardenedV1
-from gauntlet.policies.legacy.hardened_v3 import HardenedV3
+from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.paper import PaperV1
+from neurons.arena.player import Player
 from neurons.validator import Validator
-from tests.nodes.harness import Net
-from tests.replay.tools import LAST, Command, Run
+from tests.nodes.harness import Failing, Net
+from tests.replay.tools import LAST, Command, Run, Stored
 
-V1 = HardenedV1(sample=8, step=0.5)
-V2 = HardenedV3(version=2, sample=8, step=0.2, trace_sample=4, memory_windows=2)
+V4 = Hardened(sample=8)
 PAPER = PaperV1(sample=8)
 
 
-def withholding(net, window):
-    """A hook under which a miner commits in this window, but uploads nothing."""
-    return {"write": lambda real, key, data: key == net.run.paths.upload(window) or real(key, data)}
+class Halving(Player):
+    """It sends another update than its work gave."""
+
+    def tamper(self, update, window):
+        return {name: tensor / 2 for name, tensor in update.items()}
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -30,18 +31,28 @@ def one_thread():
 
 
 @pytest.fixture(scope="package")
-def v2(tmp_path_factory):
-    """Miner c is a no-show in window 2."""
-    net = Net(tmp_path_factory.mktemp("v2") / "buckets", miners="ab", policy=V2)
-    net.register("c")
-    net.boot("c", store=withholding(net, 2))
+def v2():
+    """Five windows under hardened v2, with traces. Miner c is a no-show in window 2."""
+    return Stored("traced")
+
+
+@pytest.fixture(scope="package")
+def v4(tmp_path_factory):
+    """With an archive. Miner b serves its first audit a window late, c fails each, and d serves none."""
+    net = Net(tmp_path_factory.mktemp("v4") / "buckets", miners="a", validator=False, policy=V4)
+    net.add("v", Validator, stake=100, resources={"archives_audits": True})
+    net.add("b", store={"write": Failing(lambda key, data: "/states/" in key and net.now() < 2)})
+    net.add("c", Halving)
+    net.add("d", store={"write": lambda real, key, data: "/states/" in key or real(key, data)})
     return net.finish(LAST)
 
 
 @pytest.fixture(scope="package")
 def amended(tmp_path_factory):
-    """HardenedV3 v1 with a second measurement for the paper's rule, and from window 2 that rule with a burn."""
-    net = Net(tmp_path_factory.mktemp("amended") / "buckets", validator=False, policy=V1)
+    """The default rule with a second measurement for the paper's, and from window 2 that one with a burn."""
+    net = Net(
+        tmp_path_factory.mktemp("amended") / "buckets", validator=False, policy=Hardened(sample=8, step=0.5)
+    )
     net.add("v", Validator, stake=100, second_policy=PAPER)
     return net.amend(policy="paper", parameters={"sample": 8}, terms={"burn": 0.25}, window=2).finish(LAST)
 

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from gauntlet.evidence import Code, Verdict
+from gauntlet.policies.paper import PaperV1
 from neurons.checkpoint import checkpoint_files
 from neurons.replay.recompute.options import TOLERANCE
 from neurons.validator import Validator
 from tests.nodes.harness import Net
-from tests.replay.conftest import V1, V2
+from tests.replay.conftest import V4
 from tests.replay.tools import LAST, Run, changed, shares
 
 ALL = [[0, LAST]]
@@ -140,7 +141,7 @@ class Biased(Validator):
 
 
 def test_of_two_real_validators_the_one_that_lies_is_caught(tmp_path, replay):
-    net = Net(tmp_path, miners="ab", policy=V1)
+    net = Net(tmp_path, miners="ab", policy=V4)
     net.add("w", Biased, stake=10)
     result = replay.json(net.finish(1).buckets, "--recompute", code=1)
     assert (result["validator"], result["mismatch"]["window"]) == (net.hotkey("w"), 1)
@@ -213,7 +214,7 @@ def test_the_owners_data_can_lie_elsewhere(v2, copy, replay, tmp_path):
     options = run.folder, "--recompute", "--to-window", 0
     assert "--data-from" in replay(*options, code=2)
     assert replay.json(*options, "--data-from", elsewhere)["recompute"]["windows"] == 1
-    assert "holds nothing of run" in replay(*options, "--data-from", run.buckets / "a", code=2)
+    assert "holds nothing of run" in replay(*options, "--data-from", run.folder / "records", code=2)
 
 
 def test_a_local_networks_state_folder_finds_the_buckets_and_is_not_measured_twice(
@@ -230,12 +231,12 @@ def test_a_local_networks_state_folder_finds_the_buckets_and_is_not_measured_twi
 
 def test_another_measurement_pays_what_a_validator_that_took_it_would(tmp_path, replay):
     """The second policy's measurement does not steer a run, so the two runs train alike."""
-    other = changed(V2, step=0.4, sample=12)
-    nets = [Net(tmp_path / str(i), validator=False, miners="ab", policy=V2) for i in range(2)]
+    other = PaperV1(step=2.0, sample=12)
+    nets = [Net(tmp_path / str(i), validator=False, policy=V4) for i in range(2)]
     for net, also in zip(nets, (None, other), strict=True):
         net.add("v", Validator, stake=100, second_policy=also)
         net.finish(2)
-    options = "--set", "step=0.4", "--set", "sample=12", "--set", "doubt=0", "--set", "worthless=0"
+    options = "--set", "step=2", "--set", "sample=12", "--policy", "paper"
     assert "--recompute" in replay(nets[0].buckets, *options, code=2)
     measured, recorded = (
         replay.json(nets[0].buckets, *options, "--recompute"),
@@ -248,7 +249,8 @@ def test_another_measurement_pays_what_a_validator_that_took_it_would(tmp_path, 
 def test_traces_can_be_measured_for_a_run_that_took_none(amended, copy, replay):
     run = copy(amended)
     shutil.rmtree(run.mirror(LAST, "a").parent)
-    result = replay.json(run.folder, "--policy", "hardened", "--recompute", "--from-window", 1)
+    assert "Add --recompute" in replay(run.folder, "--policy", "hardened@3", code=2)
+    result = replay.json(run.folder, "--policy", "hardened@3", "--recompute", "--from-window", 1)
     assert result["summed_windows"] == [[1, LAST - 1]]
     assert result["variants"][0]["unmeasured_windows"] == [[0, 0], [LAST, LAST]]
 

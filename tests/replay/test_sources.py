@@ -58,7 +58,7 @@ def test_the_synthetic_records_hold_and_vary(synthetic):
     records = [record for record, _ in VerifiedRecords(FolderReader(synthetic)).advance()]
     assert len({entry.verdict.code for record in records for entry in record.evidence.entries}) > 5
     assert records[-1].weights
-    assert all(score.trace for score in records[-1].evidence.measurement.scores)
+    assert records[-1].evidence.audits.results
 
 
 @pytest.fixture(scope="module")

@@ -2,18 +2,22 @@ import csv
 
 import pytest
 
-from gauntlet.evidence import Code, Verdict
+from gauntlet.evidence import Verdict
 from gauntlet.payout import settle
+from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from gauntlet.policies.paper import PaperV1
+from neurons.arena.player import Player
+from neurons.common.errors import UserError
 from neurons.replay.ranges import Ranges
 from neurons.replay.rules import rules
-from tests.replay.conftest import PAPER
+from tests.nodes.harness import Net
+from tests.replay.conftest import PAPER, V4
 from tests.replay.tools import LAST, Run, changed, shares
 
 
-def by_hand(net, policy, windows=range(LAST + 1)):
-    standings, paid = {}, dict.fromkeys(map(net.hotkey, "abc"), 0.0)
+def by_hand(net, policy, windows=range(LAST + 1), miners="abc"):
+    standings, paid = {}, dict.fromkeys(map(net.hotkey, miners), 0.0)
     for window in range(LAST + 1):
         record = net.record(window)
         burn = net.run.manifests.revisions[record.proposed.revision].burn
@@ -35,7 +39,7 @@ def test_another_policy_gives_its_pay_beside_the_recorded_one(v2, replay):
 
 
 @pytest.mark.parametrize(
-    ("name", "unshown"), [("hardened@2", []), ("hardened", ["max_drift, gather_share."])]
+    ("name", "unshown"), [("hardened@2", []), ("hardened@3", ["max_drift, gather_share."])]
 )
 def test_the_runs_own_policy_keeps_its_parameters_also_as_v3(v2, replay, name, unshown):
     result = replay.json(v2.buckets, "--policy", name)
@@ -85,7 +89,7 @@ def test_an_older_version_can_be_named_in_two_ways(v2, replay):
 def test_a_change_applies_on_top_of_each_revision(amended, replay):
     result = replay.json(amended.buckets, "--set", f"penalty={PaperV1().penalty}")
     assert shares(result) == shares(result, "pay_share_before")
-    assert result["variants"][0]["notes"] == ["The windows under hardened v1 have no penalty to change."]
+    assert result["variants"][0]["notes"] == ["The windows under hardened v4 have no penalty to change."]
     result = replay.json(amended.buckets, "--set", "burn=0", "--from-window", 2)
     assert shares(result, "pay_share_before") == pytest.approx(
         {h: 0.75 * s for h, s in shares(result).items()}
@@ -115,6 +119,8 @@ def test_records_that_do_not_hold_fail_a_what_if_and_its_export(v2, copy, replay
         ("--set step=0.7", "not recorded in window 0: losses at step=0.7"),
         ("--set sample=9", "Add --recompute"),
         ("--set parts=7", "traces with parts=7"),
+        ("--policy hardened", "recorded under hardened v2, which makes no audits"),
+        ("--set version=4 --recompute", "--recompute cannot add them"),
         ("--set scored=1", "while a run goes on"),
         ("--set screen=0.77", "while a run goes on"),
         ("--set norm_range=[0.3,2]", "while a run goes on"),
@@ -175,9 +181,10 @@ def test_the_exports_agree_with_the_json(v2, replay, tmp_path):
 @pytest.mark.parametrize("reason", ['=HYPERLINK("x","y")', " +1", "-1", "@SUM(A1)"])
 def test_a_reason_cannot_become_a_formula(v2, copy, replay, tmp_path, reason):
     def quote(record):
-        first, *rest = record.evidence.entries
-        first = changed(first, verdict=Verdict.against(Code.MISSED, reason))
-        return changed(record, evidence=changed(record.evidence, entries=(first, *rest)))
+        entries = tuple(
+            changed(e, verdict=Verdict.against(e.verdict.code, reason)) for e in record.evidence.entries
+        )
+        return changed(record, evidence=changed(record.evidence, entries=entries))
 
     run = copy(v2)
     run.forge(0, quote)
@@ -191,3 +198,86 @@ def test_many_windows_are_named_briefly():
         ranges.add(window)
     assert str(ranges).startswith("windows 0-4999, 6000, 6002")
     assert str(ranges).endswith("6020 and 39 more")
+
+
+# Audited pay
+
+
+def test_the_papers_rule_can_be_tried_on_an_audited_run(v4, replay):
+    result = replay.json(v4.buckets, "--policy", "paper")
+    assert shares(result) == by_hand(v4, PAPER, miners="abcd")
+    assert result["held_windows"] == 0
+    assert not any("tolerance" in note for note in result["variants"][0]["notes"])
+
+
+@pytest.mark.parametrize(("key", "value"), [("rating_floor", 0.0), ("seats", 2), ("audit_rate", 0.5)])
+def test_another_rule_of_pay_folds_the_recorded_audits(v4, replay, key, value):
+    result = replay.json(v4.buckets, "--set", f"{key}={value}")
+    assert shares(result) == by_hand(v4, changed(V4, **{key: value}), miners="abcd")
+    assert shares(result) != shares(result, "pay_share_before")
+    assert shares(result)[v4.hotkey("c")] == result["variants"][0]["audits_never_made"] == 0
+
+
+def test_an_audit_that_was_never_made_is_named_and_holds_up_no_pay(tmp_path, replay):
+    net = Net(tmp_path, policy=changed(V4, seats=1, applicant_audits=1)).finish(2)
+    result = replay.json(net.buckets, "--set", "seats=3")
+    assert result["variants"][0]["audits_never_made"] > 0
+    assert result["held_windows"] == pytest.approx(1)
+    assert sum(share > 0 for share in shares(result).values()) > 1
+    assert "The run never made" in replay(net.buckets, "--set", "seats=3")
+
+
+@pytest.mark.parametrize("key", ["tolerance", "tile_tolerance", "loss_tolerance", "audit_windows"])
+def test_what_decides_an_audit_cannot_be_tried_afterwards(v4, replay, key):
+    assert "while a run goes on" in replay(v4.buckets, "--set", f"{key}=1", "--recompute", code=2)
+
+
+def test_a_higher_rate_of_audits_than_the_runs_is_refused(v4):
+    manifest = changed(v4.run.manifest, policy=Hardened(audit_rate=0.5))
+    same, higher = rules(None, ["audit_rate=0.5,0.6"])
+    assert same.check([manifest]) == []
+    with pytest.raises(UserError, match=r"over the run's 0\.5"):
+        higher.check([manifest])
+
+
+def test_audited_pay_can_be_tried_on_the_windows_after_a_run_took_it_up(tmp_path, replay):
+    net = Net(tmp_path, miners="ab", policy=PAPER)
+    net.amend(policy="hardened", parameters={"sample": 8}, window=2).finish(3)
+    assert "window 0 was recorded under paper v1" in replay(net.buckets, "--policy", "hardened", code=2)
+    result = replay.json(net.buckets, "--policy", "hardened", "--from-window", 2)
+    assert shares(result) == shares(result, "pay_share_before")
+    assert all(shares(result).values())
+
+
+def test_the_totals_add_up_although_pay_lags(v4, replay, tmp_path):
+    totals, windows = tmp_path / "totals.csv", tmp_path / "windows.csv"
+    result = replay.json(v4.buckets, "--csv", totals, "--csv-windows", windows)
+    assert sum(shares(result).values()) + result["burned_share"] == pytest.approx(1)
+    assert result["held_windows"] == pytest.approx(2)
+    assert {row["hotkey"]: float(row["pay_share"]) for row in rows(totals)} == shares(result)
+    assert {row["hotkey"] for row in rows(windows)} == set(map(v4.hotkey, "abcd"))
+    own = [row for row in rows(windows) if row["hotkey"] == v4.hotkey("a")]
+    assert [row["paid_window"] for row in own] == ["", "", "0", "1", "2"]
+    assert sum(float(row["weight"]) for row in own) / (LAST + 1) == pytest.approx(
+        shares(result)[v4.hotkey("a")]
+    )
+    why = shares(result, "why")
+    assert (why[v4.hotkey("a")], why[v4.hotkey("c")]) == (
+        "passed its audit of window 3",
+        "did not pass its audit of window 3",
+    )
+
+
+class Leaving(Player):
+    def train(self, window):
+        return super().train(window) if window.number < 2 else None
+
+
+def test_a_miner_that_has_left_is_listed_with_the_pay_that_was_held_for_it(tmp_path, replay):
+    net = Net(tmp_path / "buckets", miners="a", policy=V4)
+    net.add("b", Leaving)
+    net.finish(2)
+    result = replay.json(net.buckets, "--from-window", 2, "--csv-windows", tmp_path / "w.csv")
+    assert shares(result)[net.hotkey("b")] > 0
+    assert sum(shares(result).values()) + result["burned_share"] == pytest.approx(1)
+    assert [row["verdict"] for row in rows(tmp_path / "w.csv")] == ["ok", "missed"]

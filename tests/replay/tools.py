@@ -1,12 +1,35 @@
 import json
+from pathlib import Path
 
 from gauntlet.payout import settle
 from neurons import cli
 from neurons.protocol import paths
 from neurons.protocol.documents import read_signed, sign
+from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Link, Record, Tip
+from neurons.protocol.run import Run as ProtocolRun
+from neurons.sandbox.subnet import throwaway_key
 
 LAST = 4
+
+
+class Stored:
+    """The buckets of a run that an earlier release made. It is read as a `Net` is."""
+
+    def __init__(self, name):
+        self.buckets = Path(__file__).parent / name
+        (self.folder,) = self.buckets.glob("v/runs/*")
+        manifest = read_signed(Manifest, (self.folder / paths.MANIFEST).read_bytes())
+        self.run = ProtocolRun(manifest, "folder:owner")
+
+    def key(self, name):
+        return throwaway_key(0, name)
+
+    def hotkey(self, name):
+        return self.key(name).ss58_address
+
+    def record(self, window):
+        return read_signed(Record, (self.folder / paths.RECORDS / paths.record_name(window)).read_bytes()).doc
 
 
 class Run:
@@ -21,8 +44,11 @@ class Run:
     def mirror(self, window, name):
         return self.folder / "mirror" / f"{window:08d}" / f"{self.net.hotkey(name)}.upload"
 
-    def forge(self, window, lie):
-        """Sign the records as a validator that tells this lie would: the weights, links and tip fit it."""
+    def forge(self, window, lie, false_pay=None):
+        """Sign the records as a validator that tells this lie would: the weights, links and tip fit it.
+
+        `false_pay` has weights and a burn to record in that window, in place of those that fit.
+        """
         key = self.net.key("v")
         standings = {}
         link = None
@@ -32,7 +58,10 @@ class Run:
                 record = lie(record)
             manifest = self.net.run.manifests.revisions[record.proposed.revision]
             payout = settle(manifest.policy, standings, record.evidence, manifest.burn)
-            signed = sign(changed(record, previous=link, weights=payout.weights, burned=payout.burned), key)
+            record = changed(record, previous=link, weights=payout.weights, burned=payout.burned)
+            if false_pay and record.window == window:
+                record = changed(record, **false_pay)
+            signed = sign(record, key)
             path.write_bytes(signed.data)
             standings = payout.standings
             link = Link(window=record.window, digest=signed.digest)
