@@ -2,6 +2,7 @@ import csv
 
 import pytest
 
+from gauntlet import draws
 from gauntlet.evidence import Verdict
 from gauntlet.payout import settle
 from gauntlet.policies.hardened import Hardened
@@ -210,12 +211,21 @@ def test_the_papers_rule_can_be_tried_on_an_audited_run(v4, replay):
     assert not any("tolerance" in note for note in result["variants"][0]["notes"])
 
 
-@pytest.mark.parametrize(("key", "value"), [("rating_floor", 0.0), ("seats", 2), ("audit_rate", 0.5)])
+@pytest.mark.parametrize(("key", "value"), [("rating_floor", 0.0), ("seats", 2)])
 def test_another_rule_of_pay_folds_the_recorded_audits(v4, replay, key, value):
     result = replay.json(v4.buckets, "--set", f"{key}={value}")
     assert shares(result) == by_hand(v4, changed(V4, **{key: value}), miners="abcd")
     assert shares(result) != shares(result, "pay_share_before")
     assert shares(result)[v4.hotkey("c")] == result["variants"][0]["audits_never_made"] == 0
+
+
+def test_a_lower_rate_of_audits_pays_only_from_a_miners_first_draw(v4, replay):
+    chances = {h: draws.number(v4.record(0).reveal_hash, "audit", h) / 2**64 for h in map(v4.hotkey, "ab")}
+    rate = sum(chances.values()) / 2  # So one of the two is drawn in the first window.
+    result = replay.json(v4.buckets, "--set", f"audit_rate={rate}", "--to-window", 2)
+    assert result["variants"][0]["audits_never_made"] == 0
+    drawn, undrawn = sorted(chances, key=chances.get)
+    assert shares(result)[drawn] > shares(result)[undrawn]
 
 
 def test_an_audit_that_was_never_made_is_named_and_holds_up_no_pay(tmp_path, replay):
