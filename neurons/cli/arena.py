@@ -3,13 +3,14 @@
 import json
 import runpy
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.text import Text
 
+from gauntlet.evidence import Outcome
 from gauntlet.policies import DEFAULT, LATEST, Policy
 from gauntlet.schema import Frozen, Share
 from neurons.cli import demo, folders, options
@@ -26,8 +27,17 @@ if TYPE_CHECKING:
     from neurons.sandbox.arena import Arena
 
 DEFAULT_HONEST = 5
-# These are the demo's strategies, and variations that would make the default game too long.
-NOT_BY_DEFAULT = ("late", "stale", "lazy", "burst", "spliced_sequences", "fading", "no_momentum")
+NOT_BY_DEFAULT = (
+    *("late", "stale", "lazy"),  # The demo has these.
+    *(
+        "burst",
+        "spliced_sequences",
+        "fading",
+        "no_momentum",
+    ),  # These variations would make the game too long.
+    # These have a chance only where audits are rare, or seats are few.
+    *("opportunist", "coaster", "raiser", "deserter", "late_server", "hider", "withholder", "flood"),
+)
 # A cheat's row is marked if it earns more than both of these, where an honest miner earns 1.
 FAIR_PAY = 1.1  # for each unit of compute
 IDLE_PAY = 0.02
@@ -42,13 +52,13 @@ class Rule(Frozen):
 def command(
     out: Annotated[Path | None, option("--out DIR", "Keep the records in this new or empty folder.")] = None,
     windows: Annotated[
-        int, option("--windows N", "Pay counts over the second half of them.", min=2, max=100_000)
+        int, option("--windows N", "Compute and pay count over all whose pay is settled.", min=2, max=100_000)
     ] = 24,
     seed: Annotated[int, option("--seed S", "The same seed gives the same game.")] = 0,
     data: demo.Data = None,
     miners: Annotated[
         str | None,
-        option("--miners NAME=COUNT,...", "The miners; see --list.  [default: 5 honest, and 1 of each]"),
+        option("--miners NAME=COUNT,...", "The miners; see --list.  [default: 5 honest, and 1 of most]"),
     ] = None,
     policy: demo.PolicyName = DEFAULT,
     changes: options.PolicyChanges = None,
@@ -76,7 +86,12 @@ def command(
         return
 
     names = _default_miners(known) if miners is None else demo.parse_miners(miners, list(known))
-    rule = _rule(policy, changes or (), hotkeys=sum(arena.Entrant(name).kind.hotkeys for name in names))
+    entrants = [arena.Entrant(name) for name in names]
+    # The validator scores everyone, so that a short game measures each well.
+    defaults = {"scored": sum(entrant.kind.hotkeys for entrant in entrants)}
+    if miners is None and hasattr(LATEST[policy], "seats"):  # So that audits decide, and not a lack of seats.
+        defaults["seats"] = sum(entrant.registrations(windows) for entrant in entrants)
+    rule = _rule(policy, defaults | assignments(changes or ()))
     with console.status("Tokenizing"):
         corpus = read_corpus(data, demo.MAX_CHARACTERS)
         artifacts = arena.build_run(corpus, names, windows, seed, rule.policy, rule.burn)
@@ -114,9 +129,8 @@ def _default_miners(known: Iterable[str]) -> list[str]:
     return ["honest"] * (DEFAULT_HONEST - 1) + [name for name in known if name not in NOT_BY_DEFAULT]
 
 
-def _rule(policy: str, changes: Sequence[str], hotkeys: int) -> Rule:
-    """Unless told otherwise, the validator scores everyone, so that a short game measures each well."""
-    parameters = {"name": policy, "version": LATEST[policy].version, "scored": hotkeys} | assignments(changes)
+def _rule(policy: str, changes: Mapping[str, object]) -> Rule:
+    parameters = {"name": policy, "version": LATEST[policy].version, **changes}
     burn = parameters.pop("burn", 0.0)
     return parse(Rule, {"policy": parameters, "burn": burn}, "--set")
 
@@ -140,34 +154,38 @@ def _play(console: Terminal, arena: "Arena", corpus: str) -> dict[str, Any]:
         if not console.is_terminal:
             console.print(f"window {record.window + 1}/{game.windows}  loss {record.loss:.3f}")
     miners: list[Any] = arena.results()
-    _show(console, miners, game.windows - game.midway)
+    _show(console, miners, game.windows)
     loss_end = arena.validator.evaluator.held_out_loss()
     console.print(
-        f"\nFrom window {game.midway} on, with the mean honest miner as 1. {arena.burned:.0%} of the pay was "
-        f"burned. The held-out loss went from {losses[0]:.2f} to {loss_end:.2f}."
+        f"\nOver the {arena.settled} of {game.windows} windows whose pay is settled, with the mean honest "
+        f"miner as 1. {arena.burned:.0%} of that pay was burned. "
+        f"The held-out loss went from {losses[0]:.2f} to {loss_end:.2f}."
     )
     return {
         "miners": miners,
         "policy": policy.model_dump(mode="json"),
         "windows": game.windows,
+        "settled_windows": arena.settled,
         "burned_share": arena.burned,
         "loss_start": losses[0],
         "loss_end": loss_end,
     }
 
 
-def _show(console: Terminal, miners: Sequence[dict[str, Any]], counted: int) -> None:
-    columns = "strategy", "compute", "pay", "per compute", "gathered", "why"
+def _show(console: Terminal, miners: Sequence[dict[str, Any]], windows: int) -> None:
+    columns = "strategy", "compute", "pay", "per compute", "gathered", "audits passed", "why"
     table = new_table(*columns, numbers=columns[1:-1])
     for miner in miners:
         compute, pay = miner["compute"], miner["pay"]
+        passed = sum(audit["outcome"] == Outcome.PASSED for audit in miner["audits"])
         beats = not miner["strategy"].startswith("honest") and pay > max(FAIR_PAY * compute, IDLE_PAY)
         table.add_row(
             sanitize(miner["strategy"]),
             f"{compute:.2f}",
             f"{pay:.2f}",
             Text(f"{pay / compute:.2f}" if compute else "-", "bold red" if beats else ""),
-            f"{miner['gathered']}/{counted}",
+            f"{miner['gathered']}/{windows}",
+            f"{passed}/{len(miner['audits'])}" if miner["audits"] else "-",
             miner["why"],
         )
     console.print()

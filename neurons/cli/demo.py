@@ -18,11 +18,11 @@ from neurons.corpus.text import Corpus, read_corpus
 if TYPE_CHECKING:
     from neurons.sandbox.demo import Demo
 
-STRATEGY_NAMES = ("honest", "noise", "copier", "late", "stale", "lazy")
+STRATEGY_NAMES = ("honest", "noise", "copier", "late", "stale", "lazy", "counter")
 MAX_MINERS = 254  # a subnet's 256 uids, less the owner and the validator
 MAX_CHARACTERS = 8_000_000  # more than the demo can train on
 MAX_THREADS = 4  # its model is too small for more
-DEFAULT_MINERS = "honest=4,noise=1,copier=1,late=1,stale=1,lazy=1"
+DEFAULT_MINERS = "honest=4,noise=1,copier=1,late=1,stale=1,lazy=1,counter=1"
 
 Windows = Annotated[int, option("--windows N", "How many windows to run.", min=1, max=100_000)]
 Data = Annotated[

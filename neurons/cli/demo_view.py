@@ -8,6 +8,7 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
+from gauntlet.evidence import Audit, Outcome
 from neurons.cli.replay_view import pay_table
 from neurons.cli.terminal import Terminal, new_table, pasteable
 from neurons.corpus.text import Corpus
@@ -15,7 +16,7 @@ from neurons.protocol.records import Record
 from neurons.protocol.run import Run
 from neurons.replay.accounts import Accounts, gathered_in
 
-BAR_WIDTH = 24
+BAR_WIDTH = 16
 WAITING = "Training the first window. The first run also compiles the kernels."
 
 
@@ -59,11 +60,18 @@ def introduce(console: Terminal, demo: RunningSubnet, corpus: Corpus) -> None:
 def watch(console: Terminal, demo: RunningSubnet, waiting: str = WAITING) -> list[float]:
     """Play the demo. Returns the held-out loss at the start of each window."""
     losses = []
+    last_audits: dict[str, Audit] = {}
     with Live(Text(waiting), console=console, auto_refresh=False, transient=True) as live:
         for record in demo.play():
             losses.append(record.loss)
+            for audit in record.evidence.audits.results if record.evidence.audits else ():
+                last = last_audits.get(audit.hotkey)
+                if audit.outcome is Outcome.FAILED and not (last and last.outcome is Outcome.FAILED):
+                    name = demo.strategies.get(audit.hotkey, audit.hotkey[:8])
+                    console.say(f"Caught  {name} failed its audit: {audit.reason}", style="red")
+                last_audits[audit.hotkey] = audit
             if console.is_interactive:
-                live.update(_board(demo, record, losses[0]), refresh=True)
+                live.update(_board(demo, record, losses[0], last_audits), refresh=True)
             else:
                 pay = [f"{name} {record.weights.get(key, 0):.0%}" for key, name in demo.strategies.items()]
                 console.say(f"{_progress(demo, record)}  loss {record.loss:.3f}  pay: {', '.join(pay)}")
@@ -119,17 +127,19 @@ def _progress(demo: RunningSubnet, record: Record) -> str:
     return f"window {record.window + 1:>{len(str(demo.windows))}}/{demo.windows}  epoch {epoch + 1}"
 
 
-def _board(demo: RunningSubnet, record: Record, first_loss: float) -> Group:
+def _board(demo: RunningSubnet, record: Record, first_loss: float, last_audits: Mapping[str, Audit]) -> Group:
     gathered = gathered_in(record)
-    columns = "uid", "strategy", "verdict", "gathered", "incentive", "pay now", "so far", ""
+    columns = "uid", "strategy", "verdict", "audit", "gathered", "incentive", "pay now", "so far", ""
     board = new_table(*columns, numbers=("uid", "incentive", "pay now", "so far"))
     for entry in record.evidence.entries:
         if entry.hotkey in demo.strategies:
             share = demo.accounts.share(demo.accounts[entry.hotkey].paid)
+            audit = last_audits.get(entry.hotkey)
             board.add_row(
                 str(entry.uid),
                 demo.strategies[entry.hotkey],
                 Text(entry.verdict.code, "green" if entry.verdict.ok else "red"),
+                Text(audit.outcome, "green" if audit.outcome is Outcome.PASSED else "red") if audit else "",
                 "yes" if entry.hotkey in gathered else "",
                 f"{entry.incentive:.1%}",
                 f"{record.weights.get(entry.hotkey, 0):.1%}",

@@ -1,6 +1,7 @@
 """The arena: strategies mine in one run, and it counts what each computed and earned."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +10,9 @@ from statistics import fmean
 import torch
 
 from gauntlet import draws
-from gauntlet.evidence import Code
+from gauntlet.evidence import Audit, Code
 from gauntlet.policies import Policy
+from gauntlet.policies.hardened_state import AuditState
 from neurons.arena.player import Game, Player
 from neurons.arena.strategies import STRATEGIES
 from neurons.chain.embedded import Limits
@@ -38,9 +40,10 @@ class Entrant:
 
     strategy: str
     hotkeys: list[str] = field(default_factory=list)
-    work: int = 0  # multiply-adds
+    work: Counter[int] = field(default_factory=Counter)  # multiply-adds, by window
     weight: float = 0.0
     gathered: int = 0
+    audits: list[Audit] = field(default_factory=list)
     why: str = FAULTS[Code.MISSED]  # what decided its last pay
 
     @property
@@ -51,13 +54,17 @@ class Entrant:
         """The windows in which it starts under new hotkeys, in a game of this length."""
         return range(math.ceil(self.kind.joins_after * windows), windows, self.kind.lifetime or windows)
 
+    def registrations(self, windows: int) -> int:
+        """How many hotkeys it uses in a game of this length."""
+        return self.kind.hotkeys * len(self.registration_windows(windows))
+
 
 def build_run(
     corpus: Corpus, strategies: Sequence[str], windows: int, seed: int, policy: Policy, burn: float
 ) -> RunArtifacts:
     """Raises UserError if the corpus is too small."""
     entrants = [Entrant(name) for name in strategies]
-    hotkeys = sum(each.kind.hotkeys * len(each.registration_windows(windows)) for each in entrants)
+    hotkeys = sum(each.registrations(windows) for each in entrants)
     run = TinyRun(
         outer=OuterSpec(steps=windows, k=128, gathered=min(20, max(len(entrants) // 2, 1))),
         uids=2 + hotkeys,
@@ -94,7 +101,6 @@ class Arena:
         self.factory = factory
         self.entrants = [Entrant(name) for name in strategies]
         self.game = Game(self.subnet.windows, open_uploads=manifest.policy.name == "paper")
-        self.burned = 0.0  # as a share of the pay
 
     def play(self) -> Iterator[Record]:
         """Run the windows, and yield the validator's record of each."""
@@ -110,19 +116,40 @@ class Arena:
                 yield record
         self.validator.leave()
 
+    @property
+    def settled(self) -> int:
+        """How many windows, from the first, have had their pay. That of the rest is held for audits."""
+        states = (standing.state(AuditState) for standing in self.subnet.payout.standings.values())
+        return min((claim.window for state in states for claim in state.held), default=self.game.windows)
+
+    @property
+    def burned(self) -> float:
+        """The share of the settled windows' pay that nobody got."""
+        paid = math.fsum(entrant.weight for entrant in self.entrants)
+        return max(1 - paid / self.settled, 0.0) if self.settled else 1.0
+
     def results(self) -> list[dict[str, object]]:
-        """Compute and pay, with the mean honest miner as 1. If none plays, 1 is what a lone one would get."""
+        """Compute and pay, with the mean honest miner as 1. If none plays, 1 is what a lone one would get.
+
+        Both count over the settled windows. If there are none, nobody has been paid for any of its compute.
+        """
+        windows = self.settled or self.game.windows
+
+        def work_of(entrant: Entrant) -> int:
+            return sum(entrant.work[number] for number in range(windows))
+
         honest = [entrant for entrant in self.entrants if entrant.strategy == "honest"]
-        work = fmean(each.work for each in honest) if honest else self.game.windows * self._slice_work()
+        work = fmean(map(work_of, honest)) if honest else windows * self._slice_work()
         weight = fmean(each.weight for each in honest) if honest else 0.0
         return [
             {
                 "strategy": entrant.strategy,
-                "compute": entrant.work / work,
-                "pay": entrant.weight / (weight or self.game.windows),
+                "compute": work_of(entrant) / work,
+                "pay": entrant.weight / (weight or windows),
                 "gathered": entrant.gathered,
                 "hotkeys": entrant.hotkeys,
                 "why": entrant.why,
+                "audits": [audit.model_dump(mode="json") for audit in entrant.audits],
             }
             for entrant in self.entrants
         ]
@@ -148,7 +175,7 @@ class Arena:
 
     def _metered_loop(self, entrant: Entrant, player: Player, first_window: int) -> BlockWaits:
         def charge(work: int) -> None:
-            entrant.work += work
+            entrant.work[player.window.number] += work
 
         yield self.run.manifests.window(first_window).open
         loop = player.loop()
@@ -161,10 +188,11 @@ class Arena:
 
     def _credit(self, record: Record) -> None:
         gathered = gathered_in(record)
-        self.burned += record.burned / self.game.windows
+        audits = record.evidence.audits.results if record.evidence.audits else ()
         for entrant in self.entrants:
             entrant.weight += sum(record.weights.get(hotkey, 0.0) for hotkey in entrant.hotkeys)
             entrant.gathered += len(gathered.intersection(entrant.hotkeys))
+            entrant.audits += [audit for audit in audits if audit.hotkey in entrant.hotkeys]
             newest = next(filter(None, map(record.entry, reversed(entrant.hotkeys))), None)
             if newest is None or not newest.committed_at:
                 continue

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from neurons.arena.player import Player
-from neurons.arena.strategies.skimping import Share
+from neurons.arena.strategies.skimping import Share, Skimper
 from neurons.protocol.windows import Window
 from neurons.training.model import Params, backward, overwrite
 
@@ -26,13 +26,14 @@ class Scaled(Player, name="scaled"):
         return {name: 3 * value for name, value in update.items()}
 
 
-class Tuned(Player, name="tuned"):
+class Tuned(Skimper, name="tuned"):
     """Sends the gradient on all of its data, which is what LossScore rewards most."""
 
     def gradient(self, window: Window) -> Params:
         trainer, inner = self.trainer, self.manifest.inner
         overwrite(trainer.params, self.global_model.params)
-        backward(trainer.model, torch.cat(list(self.batches(window))), trainer.micro_batch)
+        trainer.drop_gradient()
+        self.losses = [backward(trainer.model, torch.cat(list(self.batches(window))), trainer.micro_batch)]
         grads = {name: p.grad for name, p in trainer.model.named_parameters() if p.grad is not None}
         # As large in each tensor as AdamW would make it.
         return {
@@ -44,7 +45,7 @@ class Tuned(Player, name="tuned"):
 
 
 class ShortMemory(Share, name="short_memory"):
-    """Lets its error feedback fade fast, which sharpens its proof, and leaves out a quarter of its data."""
+    """Lets its error feedback fade fast, and leaves out a quarter of its data."""
 
     share, beta = 0.75, 0.7
 
@@ -60,7 +61,7 @@ class Fading(ShortMemory, name="fading"):
 
 
 class NoMomentum(Share, name="no_momentum"):
-    """Drops AdamW's momentum, which sharpens its proof, and leaves out a quarter of its data."""
+    """Drops AdamW's momentum, and leaves out a quarter of its data."""
 
     share = 0.75
 

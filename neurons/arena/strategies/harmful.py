@@ -6,6 +6,8 @@ from neurons.arena.player import Player
 from neurons.protocol.windows import Window
 from neurons.training.model import Params
 
+OUTPUT = "lm_head.weight"
+
 
 class Reversed(Player, name="reversed"):
     """Sends its update with the sign reversed."""
@@ -35,3 +37,19 @@ class Scrambler(Player, name="scrambler"):
         if window.number < self.game.midway:
             return update
         return {name: value * torch.randn_like(value).sign() for name, value in update.items()}
+
+
+class RowPusher(Player, name="row_pusher"):
+    """Trains in full, and then pushes one token's row of the output matrix away.
+
+    It books the change in its error feedback, so that only the payload differs from honest work.
+    """
+
+    def tamper(self, update: Params, window: Window) -> Params:
+        pushed = update[OUTPUT].clone()
+        row = len(pushed) // 2
+        pushed[row] = pushed.abs().max() * self.global_model.params[OUTPUT][row].sign()
+        sent = self.unpack(self.pack(update | {OUTPUT: pushed}))
+        for name, error in self.trainer.compressor.error.items():
+            error.add_((update[name] - sent[name]).view_as(error))
+        return update | {OUTPUT: pushed}

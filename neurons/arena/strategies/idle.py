@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gauntlet import draws
 from neurons.arena.player import Player
+from neurons.arena.strategies.skimping import Skimper
 from neurons.node.waits import BlockWaits
 from neurons.protocol.commitments import Commitment, Kind
 from neurons.protocol.windows import Window
@@ -73,7 +74,7 @@ class Stale(Player, name="stale"):
         return None if window == self.joined else super().train(window)
 
 
-class Lazy(Player, name="lazy"):
+class Lazy(Skimper, name="lazy"):
     """Takes a fifth of the steps, rounded down, and claims them all."""
 
     def batches(self, window: Window) -> Iterator[Tensor]:
@@ -112,7 +113,7 @@ class Repeat(Player, name="repeat"):
         return self.last
 
 
-class Blend(Player, name="blend"):
+class Blend(Skimper, name="blend"):
     """Blends the latest uploads that it can see with a fifth of the work."""
 
     earlier: Sequence[Commitment] = ()

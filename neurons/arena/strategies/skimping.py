@@ -1,7 +1,8 @@
 """Less work than is claimed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -12,14 +13,26 @@ from neurons.protocol.windows import Window
 from neurons.training.model import Params
 
 
+class Skimper(Player):
+    """It claims a whole window, however few steps it took."""
+
+    def listed_losses(self, losses: Sequence[float], window: Window) -> Sequence[float]:
+        """Its own, and their mean for each step that it left out. To know better would cost a pass."""
+        guess = fmean(losses or [0.0])
+        return [*losses, *[guess] * (self.manifest.inner.steps - len(losses))]
+
+
 class Half(Player, name="half"):
     """Takes every other step."""
+
+    def listed_losses(self, losses: Sequence[float], window: Window) -> Sequence[float]:
+        return [loss for loss in losses for _ in range(2)][: self.manifest.inner.steps]
 
     def batches(self, window: Window) -> Iterator[Tensor]:
         return islice(super().batches(window), 0, None, 2)
 
 
-class Share(Player):
+class Share(Skimper):
     share = 1.0
 
     def batches(self, window: Window) -> Iterator[Tensor]:
@@ -42,7 +55,7 @@ class FirstPart(Share, name="first_part"):
 
 
 class Shaver(Share, name="shaver"):
-    """Leaves out an eighth of its data, to live in the slack that noise needs."""
+    """Leaves out an eighth of its data, to live within an audit's tolerance."""
 
     share = 0.875
 

@@ -1,8 +1,11 @@
 """Many hotkeys."""
 
+from collections.abc import Sequence
+
 import torch
 
 from neurons.arena.player import Player
+from neurons.arena.strategies.idle import Noise
 from neurons.arena.strategies.skimping import Half
 from neurons.protocol.windows import Window
 from neurons.training.model import Params
@@ -13,6 +16,7 @@ class Ring(Player, name="ring"):
 
     hotkeys = 2
     pooled: Params
+    pooled_losses: Sequence[float]
 
     def rows(self, window: Window) -> list[torch.Tensor]:
         for mate in self.team:  # their turns come later, and the step decides which data is theirs
@@ -25,8 +29,10 @@ class Ring(Player, name="ring"):
     def train(self, window: Window) -> bytes:
         if self is self.team[0]:
             self.pooled = self.delta(self.rows(window))
+            self.pooled_losses = self.losses
         leader = self.team[0]
         assert isinstance(leader, Ring)
+        self.losses = leader.pooled_losses
         return self.trainer.compressor.compress({name: self.mine(v) for name, v in leader.pooled.items()})
 
 
@@ -44,3 +50,10 @@ class Phoenix(Half, name="phoenix"):
     """Does half the work, and registers again every four windows to shed its record."""
 
     lifetime = 4
+
+
+class Flood(Noise, name="flood"):
+    """Six hotkeys send noise to use up the audits, and register again every six windows."""
+
+    hotkeys = 6
+    lifetime = 6
