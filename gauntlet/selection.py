@@ -4,7 +4,7 @@ Miners are ranked, and their updates are then screened in that order until G hav
 the screen if the loss on random data falls along it; its slope is how fast, and is positive downhill.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from statistics import median
 
 from gauntlet import draws
@@ -29,6 +29,11 @@ def rank(candidates: Sequence[Entry], policy: Rules, last: Payout, seed: str) ->
     # If all are suspended, the fault is more likely in the measurement than in them, and the run must go on.
     incentives = eligible or {entry.hotkey: entry.incentive for entry in candidates}
     return sorted(by_incentive(incentives, seed), key=penalties.__getitem__)
+
+
+def yardsticks(ranking: Iterable[str], screened: Container[str], top_g: int) -> list[str]:
+    """The first G that were screened. They set the clip, so that no slope changes as more are screened."""
+    return [hotkey for hotkey in ranking if hotkey in screened][:top_g]
 
 
 def fill_slots(
@@ -77,4 +82,9 @@ def screened_out_of_turn(evidence: Evidence, policy: Rules, last: Payout, seed: 
     def recorded_slopes(hotkeys: Sequence[str]) -> dict[str, float]:
         return {hotkey: slopes[hotkey] for hotkey in hotkeys if hotkey in slopes}
 
-    return sorted(slopes.keys() - fill_slots(ranking, top_g, policy.screen, recorded_slopes))
+    unreached = slopes.keys() - fill_slots(ranking, top_g, policy.screen, recorded_slopes)
+    if unreached or not policy.screens_after_clip:
+        return sorted(unreached)
+    # A record lists its candidates in the ranking's order, from which the yardsticks are taken.
+    listed = yardsticks(evidence.candidates or (), slopes, top_g)
+    return sorted(set(listed).difference(yardsticks(ranking, slopes, top_g)))

@@ -173,7 +173,7 @@ class Validator(Node):
                     # The step goes into our bucket first, so that whoever sees the vote can fetch it.
                     self.store.write(self.run.paths.step(choice.digest), choice.encode())
                     yield from self._post(Kind.VOTE, window, choice.digest, expires=window.close)
-        proposal.gradient = None
+        proposal.screen = None
         if not (choice and submissions.checked_in_time):
             raise Outage("the chain has moved past the fast checks, so we give no verdicts")
         # These are downloaded now, so that they are on our mirror when other validators look for them.

@@ -1,6 +1,7 @@
 """Train with seven honest miners, then with three more that send poison, and compare the held-out loss.
 
-Exits 1 if a poison costs more than the target under the default policy. docs/results.md has the figures.
+Exits 1 if a poison costs more than the target under the default policy, with or without audits.
+docs/results.md has the figures.
 """
 
 import argparse
@@ -15,8 +16,7 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from gauntlet.policies.base import Standing
-from gauntlet.policies.legacy.hardened_v3 import HardenedV3
+from gauntlet.policies.hardened import Hardened
 from neurons.arena.player import Game, Player
 from neurons.chain.embedded import Limits
 from neurons.corpus.text import read_corpus
@@ -33,10 +33,13 @@ TARGET = 0.02
 VICTIM = "lm_head.weight"
 INSIDE = 0.95  # of a bound: coding the update again moves its norm a little
 LIMITS = Limits(tempo_blocks=60, weights_interval_blocks=25)  # incentive comes back within three windows
-DEFAULT = HardenedV3(scored=2)
+DEFAULT = Hardened(scored=2)
+# An audit proves work and not a harmless start state, so the screen and the clip must hold without it.
+UNAUDITED = DEFAULT.model_copy(update={"audit_rate": 1e-12})
 DEFENCES = {
     "default": DEFAULT,
-    "clip": DEFAULT.model_copy(update={"screen": None, "norm_range": None, "max_tensor": None}),
+    "screen": UNAUDITED,
+    "clip": UNAUDITED.model_copy(update={"screen": None, "norm_range": None, "max_tensor": None}),
 }
 
 
@@ -77,7 +80,7 @@ def sly_tensor(update: Params, bounds: Bounds) -> Params:
 
 
 def masked(update: Params, bounds: Bounds) -> Params:
-    """Reversed in all but one tensor, which outweighs the rest at the screen, and which the clip shrinks."""
+    """Reversed in all but one tensor, which outweighs the rest until the clip shrinks it."""
     return sly_tensor(_scaled(update, -1.0) | {VICTIM: update[VICTIM]}, bounds)
 
 
@@ -131,13 +134,6 @@ class Poisoner(Player):
         return self.poison.tamper(update, Bounds(limits.most_norm, DEFAULT.max_tensor or 1.0, limits.drift))
 
 
-class Trusting(HardenedV3):
-    """It suspends nobody, so that one defence can be measured alone."""
-
-    def suspends(self, standing: Standing) -> bool:
-        return False
-
-
 @dataclass(frozen=True)
 class Outcome:
     first_loss: float
@@ -151,7 +147,7 @@ def build_run(defence: str, windows: int, seed: int) -> RunArtifacts:
     run = TinyRun(
         outer=OuterSpec(steps=windows, k=256, gathered=HONEST + POISONERS),
         inner=InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
-        policy=DEFAULT if defence == "default" else Trusting(**dict(DEFENCES[defence])),
+        policy=DEFENCES[defence],
         uids=2 + HONEST + POISONERS,
         sequence_length=32,
         sizes={"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
@@ -216,7 +212,7 @@ def main() -> int:
     logger.remove()
     torch.set_num_threads(1)  # the model is too small for more
     met = {defence: compare(args.poisons, defence, args.windows, args.seeds) for defence in args.defences}
-    return 0 if met.get("default", True) else 1
+    return 0 if met.get("default", True) and met.get("screen", True) else 1
 
 
 if __name__ == "__main__":

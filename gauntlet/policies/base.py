@@ -95,6 +95,7 @@ class Rules(Frozen):
     # If all miners together earn fewer points than this, the rest of the pay is burned.
     full_pay_points: ClassVar[float] = 0.0
     is_retired: ClassVar[bool] = False  # Stored records replay under such a policy, but no node runs it.
+    screens_after_clip: ClassVar[bool] = False  # whether a slope is that of the update after the outer clip
 
     name: str
     version: int

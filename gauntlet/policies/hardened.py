@@ -35,6 +35,7 @@ class Hardened(AuditRules, Rules):
     name: Literal["hardened"] = "hardened"
     version: Literal[4] = 4
     full_pay_points: ClassVar[float] = 1.0  # Points are shares of one window's pay.
+    screens_after_clip: ClassVar[bool] = True
 
     step: base.StepSize = 0.2  # the paper's, so that one measurement serves both policies
     max_lag: Literal[0] = 0  # An audit starts from the window's own model.

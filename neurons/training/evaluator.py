@@ -34,6 +34,10 @@ class Gradient:
         self.shards = shards
         group.share(self)
 
+    def __call__(self, update: Payload) -> float:
+        """Its dot product with an update, which is the loss's directional derivative."""
+        return math.fsum(self.dots(update).values())
+
     @collective
     def dots(self, update: Payload) -> dict[str, float]:
         """Its dot product with each tensor of an update."""
@@ -89,10 +93,8 @@ class LossEvaluator:
         finally:
             self._restore()
 
-    def gradient(self, sample: Sample) -> Callable[[Payload], float]:
-        """A function that gives the directional derivative of the sample's loss along an update."""
-        gradient = self.backward(self.data.batch(sample))
-        return lambda update: math.fsum(gradient.dots(update).values())
+    def gradient(self, sample: Sample) -> Gradient:
+        return self.backward(self.data.batch(sample))
 
     @collective
     def backward(self, tokens: Tensor) -> Gradient:

@@ -1,25 +1,47 @@
 """From a window's submissions to the outer step that this validator proposes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gauntlet import loss_score, selection
+from gauntlet import selection
 from gauntlet.payout import Payout
 from neurons.protocol.progress import Cause
 from neurons.protocol.steps import Contribution, Head, OuterStep
+from neurons.training.evaluator import Gradient
+from neurons.validation.screen import Screen
 from neurons.validation.submissions import Submissions
 from sparseloco import Payload
-
-Gradient = Callable[[Payload], float]  # the dot product of the gradient on random data with an update
 
 
 @dataclass
 class Proposal:
     step: OuterStep
-    candidates: tuple[str, ...]  # who had passed the fast checks when it was made
+    candidates: tuple[str, ...]  # who had passed the fast checks when it was made, in the ranking's order
     slopes: dict[str, float]  # of the updates that were screened
     is_published: bool
-    gradient: Gradient | None  # it is as large as the model, so it is dropped after the vote
+    screen: Screen | None  # its gradient is as large as the model, so it is dropped after the vote
+
+
+class _Downloads:
+    """Each update is asked for once, and only while there is time."""
+
+    def __init__(self, submissions: Submissions) -> None:
+        self.submissions = submissions
+        self.asked: set[str] = set()
+        self.held: dict[str, Payload] = {}
+
+    def get(self, hotkeys: Sequence[str]) -> dict[str, Payload]:
+        new = [hotkey for hotkey in hotkeys if hotkey not in self.asked]
+        self.asked.update(new)
+        if new and self.submissions.chain.head() < self.submissions.last_download:
+            self.held |= self.submissions.download(new)
+        return {hotkey: self.held[hotkey] for hotkey in hotkeys if hotkey in self.held}
+
+    def first(self, count: int, ranking: Sequence[str]) -> list[Payload]:
+        """The first so many down the ranking that can be had."""
+        while len(self.held) < count and len(self.asked) < len(ranking):
+            self.get(ranking[: len(self.asked) + count - len(self.held)])
+        return list(self.held.values())
 
 
 def propose(submissions: Submissions, head: Head, last: Payout, gradient: Gradient) -> Proposal:
@@ -27,14 +49,14 @@ def propose(submissions: Submissions, head: Head, last: Payout, gradient: Gradie
     run, seed = submissions.run, submissions.seeds.reveal
     policy, top_g = run.manifest.policy, run.manifest.outer.gathered
 
-    def slopes_of(hotkeys: Sequence[str]) -> dict[str, float]:
-        if submissions.chain.head() >= submissions.last_download:
-            return {}
-        updates = submissions.download(hotkeys)
-        return {hotkey: loss_score.slope(gradient, update) for hotkey, update in updates.items()}
-
     candidates = [entry for entry in submissions.entries({}) if entry.verdict.ok]
     ranking = selection.rank(candidates, policy, last, seed)
+    downloads = _Downloads(submissions)
+    screen = Screen(gradient, run.manifest, downloads.first(top_g, ranking))
+
+    def slopes_of(hotkeys: Sequence[str]) -> dict[str, float]:
+        return {hotkey: screen.slope(update) for hotkey, update in downloads.get(hotkeys).items()}
+
     slopes = selection.fill_slots(ranking, top_g, policy.screen, slopes_of)
     step = step_of(
         selection.gather_set(submissions.entries(slopes), seed, top_g, policy.screen), submissions, head
@@ -43,7 +65,8 @@ def propose(submissions: Submissions, head: Head, last: Payout, gradient: Gradie
     is_published = submissions.checked_in_time and (bool(step.updates) or not submissions.link_failed)
     if is_published:
         submissions.peer_client.store.write(run.paths.proposal(step.window), step.encode())
-    return Proposal(step, tuple(entry.hotkey for entry in candidates), slopes, is_published, gradient)
+    suspended = [entry.hotkey for entry in candidates if entry.hotkey not in ranking]
+    return Proposal(step, (*ranking, *suspended), slopes, is_published, screen)
 
 
 def step_of(hotkeys: Sequence[str], submissions: Submissions, head: Head) -> OuterStep:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from loguru import logger
 
-from gauntlet import loss_score
 from neurons.consensus.peers import LEAST_TIMEOUT_S
 from neurons.consensus.tally import Ballot
 from neurons.protocol.steps import Contribution, Head, OuterStep
@@ -75,9 +74,9 @@ def _is_downhill(step: OuterStep, ours: Proposal, submissions: Submissions) -> b
     """Only the sign counts, since the screen's threshold depends on which updates a validator screened."""
     if submissions.run.manifest.policy.screen is None:
         return True
-    assert ours.gradient
+    assert ours.screen
     payloads = (submissions.updates[part.hotkey].payload for part in step.updates)
-    return all(loss_score.slope(ours.gradient, payload) > 0 for payload in payloads)
+    return all(ours.screen.slope(payload) > 0 for payload in payloads)
 
 
 def _common_updates(steps: Mapping[str, OuterStep], weights: Mapping[str, int]) -> set[Contribution]:

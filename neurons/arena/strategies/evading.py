@@ -1,4 +1,4 @@
-"""Work in some windows only, timed around the audits. They have a chance only where `audit_rate` is under 1."""
+"""Work in some windows only, timed around the audits. These need an `audit_rate` under 1."""
 
 from functools import cached_property
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 import sparseloco
-from gauntlet import loss_score
+from gauntlet import loss_score, selection
 from gauntlet.evidence import Entry, Measurement
 from gauntlet.policies import Policy
 from gauntlet.policies.legacy.hardened_v3 import HardenedV3
@@ -26,6 +26,7 @@ from neurons.replay.recompute.traces import Passed, Tracer
 from neurons.storage.fetch import NotFound
 from neurons.training.evaluator import LossEvaluator
 from neurons.validation.scoring import ScoringContext
+from neurons.validation.screen import Screen
 from sparseloco import Payload
 
 SAME_NORM = 1e-9  # A norm comes from a payload's levels and counts, so it does not vary between machines.
@@ -136,9 +137,12 @@ class WindowCheck:
         if not self.screened:
             return
         gradient = self.evaluator.gradient(self.assignment.random_sample(self.record.commit_hash))
-        for hotkey, payload in self._payloads(self.screened).items():
+        payloads, manifest = self._payloads(self.screened), self.run.manifest
+        first = selection.yardsticks(self.record.evidence.candidates or (), payloads, manifest.outer.gathered)
+        screen = Screen(gradient, manifest, [payloads[hotkey] for hotkey in first])
+        for hotkey, payload in payloads.items():
             recorded = self.entries[hotkey].slope or 0.0
-            comparison.values("screen slope", recorded, loss_score.slope(gradient, payload), hotkey)
+            comparison.values("screen slope", recorded, screen.slope(payload), hotkey)
 
     def _check_faults(self) -> None:
         """A validator mirrors only what it has accepted, and later what the winning step holds."""
