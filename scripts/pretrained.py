@@ -1,6 +1,6 @@
 """Continue a pretrained model through a local subnet of honest and cheating miners.
 
-Exits 1 unless the loss falls and the proof of own work separates them. docs/results.md has the figures.
+Exits 1 unless the loss falls and the audits separate them. docs/results.md has the figures.
 """
 
 import argparse
@@ -13,8 +13,7 @@ from pathlib import Path
 from torch import nn
 
 import sparseloco
-from gauntlet.payout import Payout
-from gauntlet.policies.legacy import lifts
+from gauntlet.evidence import Errors, Outcome
 from neurons.cli import folders, terminal
 from neurons.cli.demo import MAX_CHARACTERS, parse_miners
 from neurons.common.errors import Outage, UserError
@@ -34,10 +33,9 @@ from neurons.training.factory import ModelFactory
 NAME = "pretrained"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HONEST = "honest"
-# The cheats that coverage is meant to catch, and that leave a shared network as they found it.
-STRATEGIES = (HONEST, "wrong_data", "half", "fifth", "short_sequences", "noise")
+# Cheats that leave a shared network as they found it.
+STRATEGIES = (HONEST, "wrong_data", "half", "fifth", "shaver", "short_sequences", "noise", "counter")
 MINERS = "honest=3,wrong_data,half"
-PROVED = 0.8  # the coverage that honest miners must end with, and cheats must not
 MAX_TOKENS, HELD_OUT, MICRO_BATCH = 2_000_000, 64, 16
 
 RUN_FILE = """\
@@ -65,8 +63,9 @@ gathered = 4
 [timing]
 train_blocks = 15
 """
-ROW = "{:18}{:14}{:>6}{:>8}{:>10}{:>9}{:>9}{:>10}{:>8}"
-HEADING = ROW.format("miner", "verdict", "AUC", "memory", "coverage", "gain", "slope", "gathered", "pay")
+ROW = "{:18}{:14}{:9}{:>9}{:>9}{:>9}{:>9}{:>9}{:>9}{:>10}{:>8}"
+ERRORS = "loss", "delta", "state", "payload", "tile"  # headings for an audit's `Errors`
+HEADING = ROW.format("miner", "verdict", "audit", *ERRORS, "slope", "gathered", "pay")
 
 
 class SharedNetwork(ModelFactory):
@@ -103,38 +102,38 @@ def create(out: Path, args: argparse.Namespace, miners: int) -> RunArtifacts:
     return RunArtifacts(sign(manifest, owner), planned.tokenizer, planned.shards, params)
 
 
-def rows(record: Record, payout: Payout, names: Mapping[str, str]) -> Iterator[str]:
+def rows(record: Record, names: Mapping[str, str]) -> Iterator[str]:
+    """The audit and the pay in a record are those of an earlier window."""
+
     def shown(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
-    def auc(lift: float | None) -> str:
-        return shown(None if lift is None else (1 + lift) / 2, ".2f")
-
-    measurement = record.evidence.measurement
-    all_stats = {s.hotkey: lifts.window_stats(measurement, s, 1, claim_power=0.0) for s in measurement.scores}
+    audits = {a.hotkey: a for a in record.evidence.audits.results} if record.evidence.audits else {}
     gathered = {part.hotkey for part in record.proposed.updates}
     for entry in record.evidence.entries:
         if entry.hotkey in names:
-            stats = all_stats.get(entry.hotkey)
+            audit = audits.get(entry.hotkey)
+            errors = dict(audit.errors) if audit and audit.errors else {}
             yield ROW.format(
                 names[entry.hotkey],
                 entry.verdict.code,
-                auc(stats.spans[0] if stats else None),
-                auc(stats.memory if stats else None),
-                shown(payout.peer_scores[entry.hotkey].factors["coverage"], ".2f"),
-                shown(stats.gain if stats else None, ".4f"),
+                audit.outcome if audit else "-",
+                *(shown(errors.get(kind), ".2g") for kind in Errors.model_fields),
                 shown(entry.slope, ".4f"),
                 "yes" if entry.hotkey in gathered else "no",
                 shown(record.weights.get(entry.hotkey, 0.0), ".1%"),
             )
 
 
-def misses(first_loss: float, last_loss: float, coverages: Sequence[tuple[str, float]]) -> list[str]:
-    """`coverages` has each miner's strategy and its coverage in the last window."""
+def misses(first_loss: float, last_loss: float, audits: Sequence[tuple[str, Sequence[Outcome]]]) -> list[str]:
+    """`audits` has each miner's strategy and the outcomes of its audits."""
     found = [] if last_loss < first_loss else ["the held-out loss did not fall"]
-    for strategy, coverage in coverages:
-        if (coverage >= PROVED) != (strategy == HONEST):
-            found.append(f"a miner that plays {strategy} ends with a coverage of {coverage:.2f}")
+    for strategy, outcomes in audits:
+        passed = outcomes.count(Outcome.PASSED)
+        if not outcomes:
+            found.append(f"a miner that plays {strategy} was never audited")
+        elif passed != (len(outcomes) if strategy == HONEST else 0):
+            found.append(f"a miner that plays {strategy} passed {passed} of {len(outcomes)} audits")
     return found
 
 
@@ -147,18 +146,15 @@ def play(arena: Arena) -> list[str]:
         }
         losses.append(record.loss)
         print(f"\nWindow {record.window}: held-out loss {record.loss:.4f}, {record.burned:.1%} burned")
-        print(HEADING, *rows(record, arena.subnet.payout, names), sep="\n", flush=True)
+        print(HEADING, *rows(record, names), sep="\n", flush=True)
 
     last_loss = arena.validator.evaluator.held_out_loss()
     print(f"\nHeld-out loss: {losses[0]:.4f} at first, {last_loss:.4f} at the end")
-    print(f"From window {arena.game.midway} on, with the mean honest miner as 1:")
+    print(f"Over the {arena.settled} windows whose pay is settled, with the mean honest miner as 1:")
     for name, result in zip(names.values(), arena.results(), strict=True):
         print(f"{name:18}compute {result['compute']:.2f}, pay {result['pay']:.2f}: {result['why']}")
-    peer_scores = arena.subnet.payout.peer_scores
-    coverages = [
-        (entrant.strategy, peer_scores[entrant.hotkeys[0]].factors["coverage"]) for entrant in arena.entrants
-    ]
-    return misses(losses[0], last_loss, coverages)
+    audits = [(entrant.strategy, [audit.outcome for audit in entrant.audits]) for entrant in arena.entrants]
+    return misses(losses[0], last_loss, audits)
 
 
 def run(args: argparse.Namespace) -> list[str]:
@@ -186,7 +182,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--data", type=Path, help="text files; by default, Python's standard library")
     parser.add_argument("--out", type=Path, help=f"a new folder; by default, {folders.RUNS}/{NAME}-N")
     parser.add_argument("--miners", default=MINERS, help=f"of {', '.join(STRATEGIES)}")
-    parser.add_argument("--windows", type=int, default=6, help="memory is measured from the sixth on")
+    parser.add_argument("--windows", type=int, default=6, help="each but the last is audited")
     parser.add_argument("--steps", type=int, default=8, help="inner steps a window")
     parser.add_argument("--batch", type=int, default=4, help="sequences an inner step")
     parser.add_argument("--sequence-length", type=int, default=24)
@@ -197,7 +193,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UserError, Outage) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
-    print(f"Missed: {'; '.join(missed)}." if missed else "The loss fell, and the proof separates the miners.")
+    print(f"Missed: {'; '.join(missed)}." if missed else "The loss fell, and the audits separate the miners.")
     return 1 if missed else 0
 
 

@@ -10,7 +10,9 @@ from neurons.sandbox.meter import metering
 from tests.cli.cli import gauntlet_json, printed_json
 
 ROOT = Path(__file__).parents[2]
-MINERS = "honest=3,honest_double,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,mine"
+MINERS = (
+    "honest=3,honest_double,padded_layers,scaled,turncoat,huge_tensor,echo,phoenix,counter,counter_16,mine"
+)
 PLAYERS = "--miners", MINERS, "--strategies", "mine.py"
 
 
@@ -33,15 +35,56 @@ def game(folder, book):
 def test_honest_work_is_the_best_paid(folder):
     game = gauntlet_json("arena", *PLAYERS, cwd=folder)
     rows = {row["strategy"]: row for row in game["miners"]}
-    assert all(0.8 <= row["pay"] <= 1.25 for row in game["miners"][:3])
-    assert rows["honest_double"]["pay"] >= 1.7
+    assert all(0.94 <= row["pay"] <= 1.06 for row in game["miners"][:3])
+    assert rows["honest_double"]["pay"] >= 1.85
     for name in "padded_layers", "phoenix", "mine":
         assert rows[name]["pay"] <= 1.1 * rows[name]["compute"], rows[name]
-    assert rows["scaled"]["pay"] < 0.9
-    for name in "turncoat", "huge_tensor":
-        assert (rows[name]["pay"], rows[name]["gathered"]) == (0, 0)
-    assert rows["echo"]["pay"] < 0.02
+    for name in "scaled", "huge_tensor", "echo", "counter", "counter_16":
+        assert rows[name]["pay"] == 0
+    assert rows["huge_tensor"]["gathered"] == 0
+    # It is paid and gathered for its honest half alone.
+    assert outcomes(rows["turncoat"]) == ["passed"] * 12 + ["failed"] * 11
+    assert rows["turncoat"]["pay"] <= 1.06 * 12 / 23 and rows["turncoat"]["gathered"] <= 12
     assert len(rows["phoenix"]["hotkeys"]) == 6
+
+
+def outcomes(row):
+    return [audit["outcome"] for audit in sorted(row["audits"], key=lambda audit: audit["window"])]
+
+
+def test_only_the_work_that_was_claimed_passes_an_audit_and_is_paid(game):
+    rows = {row["strategy"]: row for row in game["miners"]}
+    assert (game["windows"], game["settled_windows"]) == (2, 1)
+    for name in "honest", "honest_double", "mine":
+        assert outcomes(rows[name]) == ["passed"]
+        assert rows[name]["pay"] == pytest.approx(rows[name]["compute"], rel=0.06)
+    for name in "padded_layers", "scaled", "phoenix", "counter", "counter_16":
+        assert (outcomes(rows[name]), rows[name]["pay"]) == (["failed"], 0), name
+
+
+def test_attacks_on_the_audit_are_paid_for_no_window_in_which_they_cheat(here, book):
+    expected = {
+        "honest": (["passed", "passed"], 2),
+        "numb_shaver": (["failed", "failed"], 0),
+        "row_pusher": (["failed", "failed"], 0),
+        "fresh_start": (["passed", "passed"], 1),
+        "opportunist": (["passed", "failed"], 1),
+        "raiser": (["passed", "failed"], 1),
+    }
+    # No audit ends early at a loss that was guessed, so each is decided by the states and the payload.
+    options = "--windows", 3, "--set", "scored=1", "--set", "loss_tolerance=100", "--data", book, "--json"
+    game = printed_json(here("arena", "--miners", ",".join(expected), *options))
+    assert {row["strategy"]: (outcomes(row), round(2 * row["pay"])) for row in game["miners"]} == expected
+
+
+def test_hiding_from_an_audit_delays_pay_and_earns_none(here, book):
+    options = "--windows", 5, "--set", "scored=1", "--set", "audit_windows=1", "--data", book, "--json"
+    game = printed_json(here("arena", "--miners", "honest,hider,withholder,late_server", *options))
+    _, *hiders, late = game["miners"]
+    assert game["settled_windows"] >= 2
+    assert [outcomes(row)[:2] for row in hiders] == [["passed", "unserved"]] * 2
+    assert outcomes(late)[:2] == ["passed", "failed"]
+    assert all(row["pay"] == pytest.approx(row["compute"], rel=0.06) for row in game["miners"])
 
 
 def test_compute_is_counted_from_the_passes(game):
@@ -53,6 +96,7 @@ def test_compute_is_counted_from_the_passes(game):
         0,
         0.75,
     ]
+    assert (compute["counter"], compute["counter_16"]) == (1 / 8, 1 / 16)
     assert 0.8 < compute["padded_layers"] < 0.9
 
 
@@ -89,7 +133,7 @@ def test_the_meter_charges_only_the_gradients_that_are_computed():
     ("args", "message"),
     [
         (["--miners", "wizard"], "names 'wizard'"),
-        (["--set", "decai=1"], "did you mean decay"),
+        (["--set", "audit_rat=1"], "did you mean audit_rate"),
         (["--strategies", "nowhere.py"], "is not a file"),
     ],
 )

@@ -21,9 +21,10 @@ def test_the_default_demo_trains_pays_the_honest_and_replays(tmp_path):
         "late",
         "stale",
         "lazy",
+        "counter",
     ]
     assert all(miner["pay_share"] > 0.15 for miner in demo["miners"][:4])
-    assert sum(miner["pay_share"] for miner in demo["miners"][4:]) < 0.03
+    assert sum(miner["pay_share"] for miner in demo["miners"][4:]) == 0
 
     replay = gauntlet_json("replay", "runs/demo-1", cwd=tmp_path)
     assert (replay["matches"], replay["windows"]) == (True, demo["windows"])
@@ -57,6 +58,15 @@ def test_it_shows_progress_the_table_the_bytes_and_a_next_command_that_works(tmp
         assert expected in done.stdout
     replayed = subprocess.run(shlex.split(done.stdout.splitlines()[-1]), capture_output=True, text=True)
     assert "Every weight matches exactly" in replayed.stdout
+
+
+def test_it_shows_the_forger_being_caught_once_and_never_paid(here, book):
+    lines = here("demo", "--windows", 3, "--miners", "honest,counter", "--data", book).stdout.splitlines()
+    (caught,) = (line for line in lines if line.startswith("Caught"))
+    assert "counter failed its audit" in caught and "differs from ours" in caught
+    assert any(
+        " counter " in line and " 0.0% " in line and "did not pass its audit" in line for line in lines
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import sparseloco
+from gauntlet.evidence import Outcome
 from neurons.corpus import text
 from neurons.training.factory import ModelFactory
 from neurons.training.model import parameters
@@ -38,7 +39,8 @@ def test_a_pretrained_model_goes_through_a_subnet_and_out_again(options, tmp_pat
     out, game = tmp_path / "run", ["--miners", "honest=3,wrong_data,noise", "--windows", "3", "--lr", "1e-3"]
     assert pretrained.main([*options, *game, "--out", str(out)]) == 0
     printed = capsys.readouterr().out
-    assert len(re.findall(r"^\d honest +ok +[01]\.\d\d ", printed, re.MULTILINE)) == 3 * 3
+    assert len(re.findall(r"^\d honest +ok +passed ", printed, re.MULTILINE)) == 3 * 2
+    assert len(re.findall(r"^\d (wrong_data|noise) +ok +failed ", printed, re.MULTILINE)) == 2 * 2
 
     replay, export = (Command(capsys, monkeypatch, name) for name in ("replay", "export"))
     replayed = replay.json(out)
@@ -58,12 +60,14 @@ def test_a_pretrained_model_goes_through_a_subnet_and_out_again(options, tmp_pat
 def test_it_exits_1_if_the_miners_learn_nothing(options, tmp_path, capsys):
     game = ["--miners", "honest,noise", "--windows", "1", "--lr", "1e-30"]
     assert pretrained.main([*options, *game, "--out", str(tmp_path)]) == 1
-    assert "did not fall; a miner that plays honest ends with a coverage of 0.00" in capsys.readouterr().out
+    assert "did not fall; a miner that plays honest was never audited" in capsys.readouterr().out
 
 
-def test_a_cheat_that_passes_the_proof_is_a_miss():
-    (miss,) = pretrained.misses(2.0, 1.0, [("honest", 1.0), ("noise", 0.0), ("half", 0.9)])
-    assert "half" in miss
+@pytest.mark.parametrize("strategy", ["half", "honest"])
+def test_a_cheat_that_passes_an_audit_is_a_miss_and_so_is_an_honest_miner_that_fails_one(strategy):
+    right = [("honest", [Outcome.PASSED]), ("noise", [Outcome.FAILED])]
+    (miss,) = pretrained.misses(2.0, 1.0, [*right, (strategy, [Outcome.PASSED, Outcome.FAILED])])
+    assert f"{strategy} passed 1 of 2" in miss
 
 
 @pytest.mark.parametrize(
