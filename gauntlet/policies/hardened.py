@@ -80,7 +80,7 @@ class Hardened(AuditRules, Rules):
         return hardened_advice.explain(factors)
 
     def penalties(self, factors: Factors, best: Factors) -> list[Penalty]:
-        return hardened_advice.penalties(factors, self.seat_margin)
+        return hardened_advice.penalties(factors, best, self.seat_margin)
 
     def evidence_for(self, evidence: Evidence) -> Evidence:
         if evidence.audits is None:

@@ -38,7 +38,7 @@ def command(
     local_buckets: options.LocalBuckets = False,
     as_json: options.Json = False,
 ) -> None:
-    """Tell a miner what it was paid, and what holds its pay back.
+    """Tell a miner what it was paid, how its audits went, and what holds its pay back.
 
     Exits 1 if the records do not hold up, and then tells only of the windows before the fault.
     """

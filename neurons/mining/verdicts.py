@@ -1,7 +1,11 @@
 """Telling a miner's operator what the validators made of its updates."""
 
+from gauntlet.evidence import Outcome
+from gauntlet.policies import hardened_advice
+from gauntlet.policies.hardened import Hardened
 from neurons.common.events import log_event
 from neurons.consensus.fork_choice import HeadTracker
+from neurons.protocol.records import Record
 from neurons.records.published import PublishedRecords
 from neurons.storage.fetch import NotFound
 
@@ -18,10 +22,11 @@ def log_verdict(tracker: HeadTracker, hotkey: str, window: int) -> None:
         return
     verdict, pay = entry.verdict, record.weights.get(hotkey, 0.0)
     reason = f" ({verdict.reason})" if verdict.reason else ""
+    which_pay = "the pay that audits released" if record.evidence.audits else "the pay"
     log_event(
         "verdict",
         f"Verdict on window {window}: {verdict.code}{reason}; "
-        f"{outcome}, {pay:.1%} of the pay, by {record.validator[:8]}",
+        f"{outcome}, {pay:.1%} of {which_pay}, by {record.validator[:8]}",
         "INFO" if verdict.ok else "WARNING",
         verdict=verdict.code.value,
         verdict_window=window,
@@ -29,6 +34,46 @@ def log_verdict(tracker: HeadTracker, hotkey: str, window: int) -> None:
         gathered=int(gathered),
         pay_share=pay,
     )
+    _log_audits(record, hotkey)
+    if verdict.ok and (words := lack_of_a_seat(record, hotkey, history.run.manifest.data.max_slices)):
+        log_event("no_seat", words, "WARNING")
+
+
+def lack_of_a_seat(record: Record, hotkey: str, most_slices: int) -> str | None:
+    """What a record shows of it, and what would win one.
+
+    A record does not list the seats. But if it pays as many others as there are seats, we had none.
+    """
+    policy, entries = record.policy, record.evidence.entries
+    if not isinstance(policy, Hardened) or hotkey in record.weights or not record.weights:
+        return None
+    applicants = sum(entry.verdict.ok for entry in entries)
+    if len(record.weights) >= policy.seats:
+        finding = "We held no seat in the window that this record pays for, and only seats are paid."
+    elif applicants > policy.seats:
+        finding = (
+            f"Only {policy.seats} of the {applicants} miners can hold a seat, and only seats are paid. "
+            "If we stay unpaid although none of our audits goes wrong, we hold none."
+        )
+    else:
+        return None
+    paid_work = [entry.work for entry in entries if entry.hotkey in record.weights and entry.verdict.ok]
+    if not paid_work:
+        return f"{finding} `gauntlet explain` says what would win one."
+    return f"{finding} {hardened_advice.way_to_a_seat(0.0, min(paid_work), policy.seat_margin, most_slices)}"
+
+
+def _log_audits(record: Record, hotkey: str) -> None:
+    for audit in record.evidence.audits.results if record.evidence.audits else ():
+        if audit.hotkey != hotkey:
+            continue
+        reason = f" ({audit.reason})" if audit.reason else ""
+        message = f"Our audited window {audit.window} {hardened_advice.OUTCOMES[audit.outcome]}{reason}"
+        level = "INFO"
+        if audit.outcome in (Outcome.FAILED, Outcome.UNSERVED):
+            message += f". {hardened_advice.not_passed(audit.window, audit.outcome).remedy}"
+            level = "WARNING"
+        log_event("audit_result", message, level, audited_window=audit.window, outcome=audit.outcome.value)
 
 
 def _outcome(tracker: HeadTracker, hotkey: str, window: int) -> tuple[bool, str]:

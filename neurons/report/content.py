@@ -5,18 +5,28 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import pairwise
 
-from gauntlet.evidence import Identity
+from gauntlet.evidence import Identity, Outcome
+from gauntlet.policies import hardened_advice
 from gauntlet.policies.base import NOTABLE
+from gauntlet.policies.hardened import Hardened
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.progress import Stall
 from neurons.records.verifier import RecordVerifier
 from neurons.report.diagnosis import Diagnosis, diagnose
+from neurons.report.earnings import OWN_FACTORS, Earning
 from neurons.report.summary import RECENT_WINDOWS, MinerSummary, MinerWindow, WindowSummary
 from neurons.report.timeline import CODES, Timeline, rounded
 
 KEPT_AFTER_LEAVING = 5  # windows; a long run sees thousands of miners come and go
 ROW_BUDGET = 5000  # for all miners' tables of windows together
-FIGURES = "slope", "gain", "lift", "rating", "pay"  # the columns of such a table, before the factors
+FIGURES = (
+    "slope",
+    "gain",
+    "lift",
+    "rating",
+    "pay",
+    "earned",
+)  # the columns of such a table, before the factors
 
 
 class RunSummary:
@@ -26,6 +36,7 @@ class RunSummary:
         self.windows = self.missed = self.stepless = self.outdated = 0
         self.weight = self.burned = 0.0  # The first includes the second.
         self.first_loss = self.last_loss = 0.0
+        self.audited = False  # whether any window was under a policy that audits
         self.left: dict[int, Diagnosis] = {}  # the last diagnosis of each miner that has left
         self._registered: dict[Identity, int] = {}
 
@@ -37,6 +48,7 @@ class RunSummary:
         self.missed += window.missed
         self.stepless += not window.stepped
         self.outdated += window.outdated
+        self.audited |= any(row.earning for row in window.rows)
         self.burned += window.burned
         self.weight += window.burned
 
@@ -50,7 +62,7 @@ class RunSummary:
             self.weight += row.pay
         for number in set(self._registered.values()).difference(registered.values()):
             miner = self.miners[number]
-            self.left[number] = diagnose(miner, manifest)
+            self.left[number] = diagnose(miner, manifest, left=True)
             while len(miner.recent) > KEPT_AFTER_LEAVING:
                 miner.recent.popleft()
         self._registered = registered
@@ -89,6 +101,8 @@ def _run(summary: RunSummary, verifier: RecordVerifier) -> dict[str, object]:
         "validator": verifier.validator,
         "policy": manifest.policy.title,
         "top_g": manifest.outer.gathered,
+        "audited": summary.audited,
+        "seats": manifest.policy.seats if isinstance(manifest.policy, Hardened) else None,
         "phases": dict(manifest.timing.phases),
         "amendments": [(amendment.window, _changes(*revisions)) for amendment, revisions in amendments],
         "final_from": manifest.data.final.from_step if manifest.data.final else None,
@@ -147,9 +161,20 @@ def _miners(
 
 def _row(row: MinerWindow, layouts: dict[tuple[str, ...], int]) -> list[object]:
     """The factors' names are given once, in `layouts`. Those that the policy penalizes are marked as low."""
-    factors = {name: rounded(value, 3) for name, value in row.factors.items() if name not in FIGURES}
+    names = OWN_FACTORS if row.earning else row.factors
+    factors = {name: rounded(row.factors[name], 3) for name in names if name not in FIGURES}
     layout = layouts.setdefault(tuple(factors), len(layouts))
-    penalties = row.policy.penalties(row.factors, row.best.factors or {}) if row.ok else []
-    low = [penalty.factor for penalty in penalties if penalty.value < NOTABLE]
-    verdict = [row.window, CODES.index(row.code), row.reason, int(row.gathered)]
+    low = [penalty.factor for penalty in row.penalties if penalty.value < NOTABLE] if row.ok else []
+    audit = _audit(row.earning) if row.earning else None
+    verdict = [row.window, CODES.index(row.code), row.reason, int(row.gathered), audit]
     return [*verdict, *(rounded(getattr(row, name)) for name in FIGURES), low, layout, *factors.values()]
+
+
+def _audit(earning: Earning) -> tuple[str, str, bool] | None:
+    """How a window's own audit went, the reason, and whether that costs pay."""
+    if earning.awaits_audit:
+        return "pending", "", False
+    if (audit := earning.audit) is None:
+        return None
+    costs_pay = audit.outcome in (Outcome.FAILED, Outcome.UNSERVED)
+    return hardened_advice.OUTCOMES[audit.outcome], audit.reason, costs_pay

@@ -7,14 +7,17 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from gauntlet.evidence import Code, mean
 from gauntlet.policies.base import NOTABLE, Penalty
+from gauntlet.policies.hardened_advice import UNAUDITED
 from neurons.protocol.manifest import Manifest
 from neurons.replay.accounts import FAULTS
+from neurons.report.audit_status import AuditStatus, audit_status
 from neurons.report.summary import MinerSummary, MinerWindow
+from neurons.report.words import counted, percent
 
 RESOLVED_AFTER = 5  # windows without a fault
 FEW_SCORES = 10
@@ -61,38 +64,47 @@ class Diagnosis:
     weighed: int  # windows
     mean_pay: float
     full_pay: float
+    audits: AuditStatus | None  # under a policy that makes them
 
 
-def diagnose(miner: MinerSummary, manifest: Manifest) -> Diagnosis:
-    rows = list(miner.recent)
-    found = [*_failed_checks(rows), *_penalties(rows, miner.first_drawn)]
+def diagnose(miner: MinerSummary, manifest: Manifest, left: bool = False) -> Diagnosis:
+    """`left` says that the miner is no longer registered."""
+    recent, first_windows = list(miner.recent), _first_windows(miner)
+    # No miner can help the wait for an audit, so such windows are not weighed.
+    unweighed = {row.window for row in first_windows} | {row.window for row in recent if row.earned is None}
+    rows = [row for row in recent if row.window not in unweighed]
+    found = [*_failed_checks(recent, len(rows)), *_penalties(rows, miner.first_drawn)]
     causes = sorted((c for c in found if c.cost >= LEAST_COST), key=lambda c: (not c.current, -c.cost))
-    slices = next((row.slices for row in reversed(rows) if row.ok), 1)
-    pay = mean([row.pay for row in rows])
-    full_pay = mean([_full_pay(row, slices) for row in rows])
+
+    audits = None
+    if miner.last.earning and miner.committed:
+        audits = audit_status(miner.ledger, miner.last.earning, manifest.data.max_slices, left)
+        if way := audits.way_to_a_seat:
+            causes = [replace(cause, remedy=way) if cause.name == "seat" else cause for cause in causes]
+
+    slices = next((row.slices for row in reversed(recent) if row.ok), 1)
+    pay = mean([row.earned or 0.0 for row in rows] or [0.0])
+    full_pay = mean([_full_pay(row, slices) for row in rows] or [0.0])
     return Diagnosis(
-        headline=_headline(causes, miner.last),
+        headline=_headline(causes, rows),
         comparison=_comparison(rows, pay, full_pay),
         causes=causes,
-        notes=_notes(miner, manifest, slices, causes),
+        notes=_notes(miner, manifest, slices, causes, len(first_windows)),
         weighed=len(rows),
         mean_pay=pay,
         full_pay=full_pay,
+        audits=audits,
     )
 
 
-def counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+def _first_windows(miner: MinerSummary) -> list[MinerWindow]:
+    """Those that earned nothing since they came before its first audit, once that has been drawn."""
+    if miner.last.earning and not miner.last.earning.state.draws:
+        return []
+    return [row for row in miner.recent if row.ok and row.earning and row.penalties[:1] == [UNAUDITED]]
 
 
-def percent(share: float) -> str:
-    """Among 256 miners a fair share is 0.39%, so small ones get another digit."""
-    if share < 0.00005:
-        return "<0.01%" if share else "0%"
-    return f"{share:.2%}" if share < 0.1 else f"{share:.1%}"
-
-
-def _failed_checks(rows: Sequence[MinerWindow]) -> list[Shortfall]:
+def _failed_checks(rows: Sequence[MinerWindow], weighed: int) -> list[Shortfall]:
     causes = []
     for code in dict.fromkeys(row.code for row in rows if not row.ok):
         failed = [i for i, row in enumerate(rows) if row.code is code]
@@ -104,7 +116,7 @@ def _failed_checks(rows: Sequence[MinerWindow]) -> list[Shortfall]:
             finding += f", last in window {rows[failed[-1]].window}"
         if no_shows := sum(rows[i].no_show for i in failed):
             finding += f", and so was a no-show at {counted(no_shows, 'scoring')}"
-        cost = sum(1 - rows[i].earned for i in failed) / len(rows)
+        cost = sum(1 - rows[i].share_of_full_pay for i in failed) / weighed
         current = windows_since < max(RESOLVED_AFTER, 2 * usual_gap)
         causes.append(
             Shortfall(name=code, cost=cost, current=current, finding=finding, remedy=REMEDIES[code])
@@ -137,10 +149,10 @@ def _penalties(rows: Sequence[MinerWindow], first_drawn: int | None) -> list[Sho
 
 def _window_costs(row: MinerWindow, first_drawn: int | None) -> list[tuple[Penalty, float]]:
     """Factors multiply, so they share the lost pay by their logarithms. The first zero takes all of it."""
-    lost = 1 - row.earned
-    if first_drawn is None or row.window < first_drawn:
-        return [(UNSCORED, lost)] if row.earned < NOTABLE else []
-    penalties = row.policy.penalties(row.factors, row.best.factors or {})
+    lost = 1 - row.share_of_full_pay
+    if not row.earning and (first_drawn is None or row.window < first_drawn):
+        return [(UNSCORED, lost)] if row.share_of_full_pay < NOTABLE else []
+    penalties = row.penalties
     if penalties and penalties[0].value <= 0:
         return [(penalties[0], lost), *((penalty, 0.0) for penalty in penalties[1:])]
     total = math.fsum(math.log(penalty.value) for penalty in penalties)
@@ -159,19 +171,27 @@ def _full_pay(row: MinerWindow, usual_slices: int) -> float:
     return min(row.best.pay * (row.slices if row.ok else usual_slices), 1.0)
 
 
-def _headline(causes: Sequence[Shortfall], last: MinerWindow) -> str:
+def _headline(causes: Sequence[Shortfall], rows: Sequence[MinerWindow]) -> str:
     current = [cause for cause in causes if cause.current]
     if not current:
         return f"Nothing holds its pay back{' now' if causes else ''}."
     # A fault that has only just begun has cost little so far, but it still matters.
-    slight = sum(cause.cost for cause in current) < SLIGHT_COST and last.earned > 0.5
+    slight = sum(cause.cost for cause in current) < SLIGHT_COST and rows[-1].share_of_full_pay > 0.5
     return f"{'Little' if slight else 'What most'} holds its pay back: {current[0].finding}."
 
 
 def _comparison(rows: Sequence[MinerWindow], pay: float, full_pay: float) -> str:
-    span = f"In its last {counted(len(rows), 'window')}"
+    if not rows:
+        return "No audit has decided any of its pay yet."
+    audited = rows[-1].earning is not None
+    span = f"In its last {counted(len(rows), 'decided window' if audited else 'window')}"
     if not full_pay:
         return f"{span} nobody was paid."
+    if audited:
+        return (
+            f"{span} it earned {percent(pay)} of the pay, where full pay for a seat of its size was "
+            f"{percent(full_pay)}: {pay / full_pay:.0%} as much."
+        )
     rival = "miner" if rows[-1].paid_by_rank else "miner of its size"
     return (
         f"{span} it earned {percent(pay)} of the pay, where the best-paid {rival} earned "
@@ -179,14 +199,24 @@ def _comparison(rows: Sequence[MinerWindow], pay: float, full_pay: float) -> str
     )
 
 
-def _notes(miner: MinerSummary, manifest: Manifest, slices: int, causes: Sequence[Shortfall]) -> list[str]:
+def _notes(
+    miner: MinerSummary, manifest: Manifest, slices: int, causes: Sequence[Shortfall], first_windows: int
+) -> list[str]:
     notes = []
     most = manifest.data.max_slices
     if not miner.committed:
         notes.append(
             "It has never committed an update. That is as it should be for the owner or a validator."
         )
-    if 0 < miner.scored < FEW_SCORES and any(c.current and c.name not in REMEDIES for c in causes):
+    if first_windows:
+        notes.append(
+            f"It earned nothing in {counted(first_windows, 'window')} before its first audit. "
+            "Any new miner waits for that draw."
+        )
+    factors = {cause.name for cause in causes if cause.current and cause.name not in REMEDIES}
+    if miner.last.earning:  # Only the rating then comes from scores.
+        factors &= {"rating_factor"}
+    if 0 < miner.scored < FEW_SCORES and factors:
         notes.append(f"It has been scored only {counted(miner.scored, 'time')}, so its factors may yet move.")
     if miner.last.paid_by_rank:
         notes.append(

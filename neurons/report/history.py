@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import islice
 from typing import IO, Any
 
@@ -32,6 +34,8 @@ class History:
         self.weight = 0.0  # everyone's, burn included
         self.lines = self.missed = 0
         self.last_window: int | None = None  # of the run
+        # Rows that later records may still add to, each with the windows that were missed before it.
+        self._waiting = deque[tuple[MinerWindow, int]]()
 
     def read(self, records: VerifiedRecords) -> None:
         manifests = {}
@@ -45,7 +49,12 @@ class History:
                     manifests[row.identity] = records.verifier.manifest
         except Mismatch as mismatch:
             self.mismatch = mismatch
-        self.diagnoses = {key: diagnose(miner, manifests[key]) for key, miner in self.registrations.items()}
+        self._spool_waiting(everything=True)
+        for identity, miner in self.registrations.items():
+            self.diagnoses[identity] = diagnose(miner, manifests[identity], self.has_left(miner))
+
+    def has_left(self, miner: MinerSummary) -> bool:
+        return miner.last.window != self.last_window
 
     def last(self, count: int) -> Iterator[Line]:
         """The last `count` lines, or all of them if that is 0."""
@@ -59,11 +68,21 @@ class History:
         if row.identity not in self.registrations:
             self._require_one_hotkey(row.identity[0])
             self.registrations[row.identity] = MinerSummary(row)
+            self._spool_waiting(everything=True)
             missed = 0
         self.registrations[row.identity].add(row)
-        self._spool.write(json.dumps(_line(row, missed)) + "\n")
+        self._waiting.append((row, missed))
+        self._spool_waiting(everything=row.earning is None)
         self.lines += 1
         self.missed += missed
+
+    def _spool_waiting(self, everything: bool) -> None:
+        while self._waiting:
+            row, missed = self._waiting[0]
+            if row.earning and not row.earning.is_final and not everything:
+                return
+            self._spool.write(json.dumps(_line(row, missed)) + "\n")
+            self._waiting.popleft()
 
     def _require_one_hotkey(self, hotkey: str) -> None:
         first = next(iter(self.registrations), (hotkey,))[0]
@@ -72,6 +91,7 @@ class History:
 
 
 def _line(row: MinerWindow, missed: int) -> Line:
+    earning = row.earning
     return {
         "window": row.window,
         "hotkey": row.identity[0],
@@ -88,4 +108,8 @@ def _line(row: MinerWindow, missed: int) -> Line:
         "factors": row.factors,
         "rating": row.rating,
         "pay": row.pay,
+        "earned": row.earned,
+        "seat": earning.state.seat if earning else None,
+        "audit": asdict(earning.audit) if earning and earning.audit else None,
+        "audit_pending": earning.awaits_audit if earning else False,
     }

@@ -1,5 +1,6 @@
 """The figures that explanations and pages are made of: for each window, and for each miner."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,11 +9,14 @@ from typing import NamedTuple
 from gauntlet.evidence import Code, Entry, Identity, mean
 from gauntlet.payout import Payout
 from gauntlet.policies import Policy
-from gauntlet.policies.base import Factors
+from gauntlet.policies.base import Factors, Penalty
+from gauntlet.policies.hardened import Hardened
+from gauntlet.policies.hardened_state import AuditState
 from gauntlet.policies.legacy.lifts import lift
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.records import Record
 from neurons.replay.accounts import gathered_in
+from neurons.report.earnings import Earning, Ledger, Terms
 
 RECENT_WINDOWS = 50  # that an explanation covers
 
@@ -44,8 +48,9 @@ class MinerWindow(NamedTuple):
     factors: Factors
     points: float
     rating: float
-    pay: float
+    pay: float  # its weight in this window's record, which under audits may pay for an earlier window
     best: BestPaid
+    earning: Earning | None = None  # under a policy that audits
 
     @property
     def ok(self) -> bool:
@@ -56,8 +61,20 @@ class MinerWindow(NamedTuple):
         return self.best.factors is not None
 
     @property
-    def earned(self) -> float:
-        """Its share of full pay."""
+    def earned(self) -> float | None:
+        """Its pay for this window, or None while an audit has yet to decide that."""
+        return self.earning.pay if self.earning else self.pay
+
+    @property
+    def penalties(self) -> list[Penalty]:
+        if self.earning:
+            return self.earning.penalties
+        return self.policy.penalties(self.factors, self.best.factors or {})
+
+    @property
+    def share_of_full_pay(self) -> float:
+        if self.earning:
+            return math.prod(penalty.value for penalty in self.penalties) if self.ok else 0.0
         if not self.paid_by_rank:
             return min(self.points / max(self.slices, 1), 1.0)
         return self.pay / self.best.pay if self.best.pay else 0.0
@@ -82,7 +99,21 @@ def summarize(
     scores = {score.hotkey: score for score in measurement.scores}
     deadline = manifests.window(record.window).commit
     gathered = gathered_in(record)
-    best = _best_paid(record, payout)
+    terms = None
+    if isinstance(record.policy, Hardened):
+        burn = manifests.revisions[record.proposed.revision].burn
+        terms = Terms.of(record.window, record.policy, payout, burn)
+    best = BestPaid(terms.full_pay) if terms else _best_paid(record, payout)
+    results = record.evidence.audits.results if record.evidence.audits else ()
+
+    def earning(entry: Entry, terms: Terms) -> Earning:
+        return Earning(
+            terms=terms,
+            slices=entry.slices,
+            factors=payout.peer_scores[entry.hotkey].factors,
+            state=payout.standings[entry.identity].state(AuditState),
+            results=[result for result in results if result.hotkey == entry.hotkey],
+        )
 
     def row(entry: Entry) -> MinerWindow:
         peer_score = payout.peer_scores[entry.hotkey]
@@ -111,6 +142,7 @@ def summarize(
             rating=payout.standings[entry.identity].rating.ordinal,
             pay=payout.weights.get(entry.hotkey, 0.0),
             best=best,
+            earning=earning(entry, terms) if terms else None,
         )
 
     return WindowSummary(
@@ -145,11 +177,14 @@ class MinerSummary:
         self.codes: Counter[Code] = Counter()
         self.faults: dict[Code, tuple[int, str]] = {}  # the last window with each verdict, and its reason
         self.first_drawn: int | None = None  # the first window in which it was drawn for scoring
+        self.ledger = Ledger()
         self.paid = 0.0
         self.gathered = self.scored = self.sent_bytes = 0
 
     def add(self, row: MinerWindow) -> None:
         self.recent.append(row)
+        if row.earning:
+            self.ledger.add(row.earning)
         self.codes[row.code] += 1
         self.paid += row.pay
         self.gathered += row.gathered

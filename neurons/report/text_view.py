@@ -3,11 +3,13 @@
 import textwrap
 from collections.abc import Iterator
 
-from gauntlet.evidence import Code, Identity
+from gauntlet.evidence import Code, Identity, Outcome
+from gauntlet.policies import hardened_advice
 from gauntlet.policies.base import Factors
-from neurons.report.diagnosis import Diagnosis, counted, percent
+from neurons.report.diagnosis import Diagnosis
 from neurons.report.history import History, Line
 from neurons.report.summary import MinerSummary
+from neurons.report.words import counted, percent
 
 StyledLines = Iterator[tuple[str, str]]  # each line, and its style
 
@@ -20,6 +22,7 @@ LEGEND = (
     "the loss on the random sample. Lift: how much more it did for the assigned data, from -1 to 1. "
     "Factors that are not listed are 1."
 )
+AUDITED_LEGEND = "Earned: the pay for that window, which is held until an audit decides it."
 
 
 def styled_lines(history: History, last: int) -> StyledLines:
@@ -33,7 +36,8 @@ def styled_lines(history: History, last: int) -> StyledLines:
         yield from _wrapped(who if identity == newest else f"Earlier: {who}", "bold")
         yield from _wrapped(_totals(miner, history))
         if identity == newest:
-            yield from _wrapped(f"Its last factors: {_factors(miner.last.factors)}.")
+            if not miner.last.earning:
+                yield from _wrapped(f"Its last factors: {_factors(miner.last.factors)}.")
             yield from _diagnosis(history.diagnoses[identity])
         else:
             yield from _wrapped(history.diagnoses[identity].headline)
@@ -43,7 +47,8 @@ def _windows(history: History, last: int) -> StyledLines:
     yield "", ""
     if 0 < last < history.lines:
         yield f"The last {last:,} of {history.lines:,} windows. --last 0 lists all.", "dim"
-    yield COLUMNS.format("window", "verdict", "gathered", *FIGURES, "pay"), "bold"
+    audited = any(row.earning for miner in history.registrations.values() for row in miner.recent)
+    yield COLUMNS.format("window", "verdict", "gathered", *FIGURES, "earned" if audited else "pay"), "bold"
     before: Identity | None = None
     for line in history.last(last):
         identity = line["hotkey"], line["registered_at"]
@@ -54,7 +59,7 @@ def _windows(history: History, last: int) -> StyledLines:
         yield from _window(line)
         before = identity
     yield "", ""
-    yield from _wrapped(LEGEND, "dim")
+    yield from _wrapped(f"{LEGEND} {AUDITED_LEGEND}" if audited else LEGEND, "dim")
 
 
 def _arrival(line: Line, before: Identity | None) -> str:
@@ -74,15 +79,39 @@ def _window(line: Line) -> StyledLines:
     ok = line["verdict"] == Code.OK
     cells = ["-" if line[name] is None else format(line[name], form) for name, form in FIGURES.items()]
     gathered = "yes" if line["gathered"] else "-"
-    text = COLUMNS.format(line["window"], line["verdict"], gathered, *cells, percent(line["pay"]))
+    earned = "held" if line["earned"] is None else percent(line["earned"])
+    text = COLUMNS.format(line["window"], line["verdict"], gathered, *cells, earned)
     yield text, "" if ok else "red"
     if line["reason"]:
         yield from _wrapped(line["reason"], "red", UNDER)
     if line["forfeited"]:
         yield UNDER + "drawn for scoring, and was a no-show", "red"
-    if ok or line["pay"]:
-        shown = {name: value for name, value in line["factors"].items() if f"{value:.2f}" != "1.00"}
+    shown = {name: value for name, value in line["factors"].items() if f"{value:.2f}" != "1.00"}
+    if line["seat"] is not None:
+        yield from _audited_window(line, shown)
+    elif ok or line["pay"]:
         yield from _wrapped(_factors(shown), "dim", UNDER)
+
+
+def _audited_window(line: Line, shown: Factors) -> StyledLines:
+    """The factors that are about an earlier window are left out."""
+    facts = []
+    audit = line["audit"]
+    if line["audit_pending"]:
+        facts.append("audit pending")
+    elif audit and audit["outcome"] == Outcome.PASSED:
+        facts.append("audit passed")
+    elif audit:
+        reason = f": {audit['reason']}" if audit["reason"] else ""
+        words = f"drawn for an audit, and {hardened_advice.OUTCOMES[audit['outcome']]}{reason}"
+        yield from _wrapped(words, "dim" if audit["outcome"] == Outcome.EXCUSED else "red", UNDER)
+    if line["verdict"] == Code.OK:
+        if not line["seat"]:
+            facts.append("no seat")
+        if line["factors"]["restarted"]:
+            facts.append("fresh start")
+        facts.append(_factors({name: shown[name] for name in ("work", "rating_factor") if name in shown}))
+    yield from _wrapped(", ".join(filter(None, facts)), "dim", UNDER)
 
 
 def _factors(factors: Factors) -> str:
@@ -92,7 +121,7 @@ def _factors(factors: Factors) -> str:
 
 def _totals(miner: MinerSummary, history: History) -> str:
     verdicts = ", ".join(f"{count:,} {code}" for code, count in miner.codes.most_common())
-    left = " It is no longer registered." if miner.last.window != history.last_window else ""
+    left = " It is no longer registered." if history.has_left(miner) else ""
     return (
         f"Windows {miner.first_window} to {miner.last.window}: {verdicts}. "
         f"Scored {counted(miner.scored, 'time')}, and gathered {counted(miner.gathered, 'time')}. "
@@ -104,6 +133,12 @@ def _diagnosis(diagnosis: Diagnosis) -> StyledLines:
     yield from _wrapped(diagnosis.comparison)
     yield "", ""
     current = [cause for cause in diagnosis.causes if cause.current]
+    if audits := diagnosis.audits:
+        for sentence in audits.sentences:
+            yield from _wrapped(sentence)
+        if audits.way_to_a_seat and audits.way_to_a_seat not in (cause.remedy for cause in current):
+            yield from _wrapped(audits.way_to_a_seat)
+        yield "", ""
     yield from _wrapped(diagnosis.headline, "bold yellow" if current else "bold green")
     for cause in diagnosis.causes:
         if cause not in current[:1]:

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 from gauntlet.evidence import Code
-from gauntlet.policies import DEFAULT, LATEST
+from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from neurons.records.sources import find
 from neurons.records.verified import VerifiedRecords
 from neurons.report.content import RunSummary
@@ -14,6 +14,7 @@ from neurons.report.summary import BestPaid, MinerSummary, MinerWindow, WindowSu
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "v1"
 FULL = {"slices": 1, "worth": 1.0, "memory": 1.0, "standing": 1.0, "clear": 1.0}
+RETIRED = HardenedV3()
 FAULTS = [code for code in Code if code is not Code.OK]
 
 
@@ -26,7 +27,7 @@ def hotkey(uid, registered_at=0):
 
 
 def row(window, uid=0, code=Code.OK, factors=None, full_pay=0.25, registered_at=0, **changes):
-    """A scored miner, whose points are the product of its factors."""
+    """A scored miner under the last retired rule, whose points are the product of its factors."""
     factors = FULL | (factors or {}) | ({} if code is Code.OK else {"slices": 0})
     points = math.prod(factors.values())
     fields = {
@@ -43,7 +44,7 @@ def row(window, uid=0, code=Code.OK, factors=None, full_pay=0.25, registered_at=
         "slope": None,
         "gain": 0.01 if code is Code.OK else None,
         "lift": 0.7 if code is Code.OK else None,
-        "policy": LATEST[DEFAULT],
+        "policy": RETIRED,
         "factors": factors | {"coverage": factors["worth"], "rating": 5.0},
         "points": points,
         "rating": 5.0,

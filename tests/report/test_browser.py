@@ -113,6 +113,35 @@ def test_a_miners_table_marks_the_factors_that_the_policy_penalizes(browser, tmp
     assert browser.text("#window-list").lower().count("rating") == 1
 
 
+@pytest.mark.parametrize("size", [DESKTOP, PHONE])
+def test_audits_are_shown_and_their_reasons_stay_text(browser, troubled, tmp_path, size):
+    browser.open(write(str(troubled.folder), tmp_path / "r.html").as_uri(), size)
+    assert "3 of 25" in browser.text(".tiles") and browser.ask(OVERFLOW) <= size[0]
+    assert size == PHONE or "window 5: not reproduced" in browser.text("#miner-list")
+    browser.ask(f"location.hash = 'miner={troubled.hotkeys['forger']}'")
+    browser.shows("#audits", f"window 5, which could not be reproduced ({runs.HOSTILE})")
+    assert "It holds a seat." in browser.text("#audits")
+    assert "An audit is pending for window 6." in browser.text("#audits")
+    assert runs.HOSTILE in browser.text("#window-5")
+    assert browser.text("#window-5 .low") == "could not be reproduced"
+    assert "pending" in browser.text("#window-6") and "held" in browser.text("#window-6")
+    assert browser.ask("[document.images.length, document.scripts.length, window.owned]") == [0, 2, None]
+    assert browser.ask(OVERFLOW) <= size[0] and browser.errors() == []
+
+
+def test_a_miner_without_a_seat_is_shown_the_way_to_one(browser, crowded, tmp_path):
+    url = write(str(crowded.folder), tmp_path / "r.html").as_uri()
+    browser.open(f"{url}#miner={crowded.hotkeys['c']}")
+    assert "It holds no seat" in browser.text("#audits") and "clearly higher rating" in browser.text(
+        "#audits"
+    )
+    browser.open(f"{url}#miner={crowded.hotkeys['a']}")
+    assert browser.text("#why h2") == "Nothing holds its pay back."
+    browser.ask("document.getElementById('own-verdicts-plot').focus()")
+    browser.press("Home")
+    assert "ok; earned 45.0%" in browser.text("#own-verdicts-readout") and browser.errors() == []
+
+
 def test_a_mismatch_is_announced(browser, tmp_path):
     runs.damage(run := runs.copied(tmp_path / "run"), 2)
     (follower := Follower(RecordQuery(str(run)))).read_all()

@@ -9,23 +9,9 @@ from neurons.common.errors import UserError
 from neurons.replay.accounts import FAULTS
 from neurons.replay.replay import replay
 from scripts import bench_replay
-from tests.cli.cli import gauntlet, invoke, modules_after
+from tests.cli.cli import gauntlet, modules_after
 from tests.report import runs
-from tests.report.synthetic import GOLDEN
-
-
-@pytest.fixture
-def ask(capsys):
-    """Returns the JSON, and the text, which then goes to standard error."""
-
-    def run(who, target=None, last=0, validator=None, code=0):
-        args = [who, target] if target else [who]
-        chosen = ["--validator", validator] if validator else []
-        assert invoke("explain", "--last", last, *chosen, "--json", "--", *args) == code
-        out, err = capsys.readouterr()
-        return json.loads(out), err
-
-    return run
+from tests.report.synthetic import GOLDEN, RETIRED
 
 
 @pytest.mark.parametrize("name", ["hardened", "paper", "amended"])
@@ -40,10 +26,11 @@ def test_it_tells_what_the_records_hold(ask, name):
             for r in records
             for pay in [r.weights.get(miner.hotkey, 0)]
         ]
+        assert explained["audits"] is None and all(w["earned"] == w["pay"] for w in explained["windows"])
 
 
-def test_under_the_default_policy_the_best_paid_miner_is_the_reference(ask, tmp_path):
-    (record,) = runs.records(bench_replay.write(tmp_path, 1, 8, scored=6))
+def test_under_a_retired_policy_the_best_paid_miner_is_the_reference(ask, tmp_path):
+    (record,) = runs.records(bench_replay.write(tmp_path, 1, 8, scored=6, policy=RETIRED))
     slices, gains = (
         {e.hotkey: e.slices for e in record.evidence.entries},
         loss_scores(record.evidence.measurement),

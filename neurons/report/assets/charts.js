@@ -115,8 +115,15 @@ function verdictWords(miner, bin) {
     const faults = passed < windows ? `, otherwise most often ${codeName(fault)}` : "";
     return `ok in ${whole(passed)} of ${counted(windows, "window")}${faults}; mean pay ${percent(pay)}`;
   }
-  const reason = miner.rows.find((row) => row.window === firstOf(bin))?.reason;
-  return `${passed ? "ok" : codeName(fault)}${reason ? ` (${reason})` : ""}; pay ${percent(pay)}`;
+  const row = miner.rows.find(({ window }) => window === firstOf(bin));
+  return `${passed ? "ok" : codeName(fault)}${row?.reason ? ` (${row.reason})` : ""}; ${payWords(row, pay)}`;
+}
+
+// Under audits, what a window's record pays is mostly for an earlier window.
+function payWords(row, pay) {
+  if (!report.run.audited) return `pay ${percent(pay)}`;
+  if (!row) return `its record released ${percent(pay)}`;
+  return row.earned == null ? "its pay is held" : `earned ${percent(row.earned)}`;
 }
 
 function verdictKey(miners) {

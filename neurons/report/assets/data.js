@@ -33,10 +33,11 @@ function load(text) {
   }
 }
 
-function unpackRow([window, verdict, reason, gathered, slope, gain, lift, rating, pay, low, layout, ...values]) {
+function unpackRow([window, verdict, reason, gathered, audit, ...figures]) {
+  const [slope, gain, lift, rating, pay, earned, low, layout, ...values] = figures;
   const code = report.codes[verdict];
   const factors = new Map(report.layouts[layout].map((name, i) => [name, values[i]]));
-  return { window, code, reason, gathered, slope, gain, lift, rating, pay, low, factors };
+  return { window, code, reason, gathered, audit, slope, gain, lift, rating, pay, earned, low, factors };
 }
 
 function unpackTrack([start, counts, means], countBytes) {

@@ -18,6 +18,7 @@ function minerView(miner) {
     minerHeader(miner),
     banners(),
     whyCard(miner),
+    auditsCard(miner),
     minerTiles(miner),
     rangeControls(),
     shown ? minerCharts(miner) : el("p.banner", null, "It was not registered in these windows."),
@@ -103,6 +104,19 @@ function whyCard(miner) {
   return node;
 }
 
+function auditsCard(miner) {
+  const { audits } = miner.why;
+  if (!audits) return null;
+  const about = "A validator does drawn windows again, and pays seats for the work that it can reproduce.";
+  return card(
+    "audits",
+    "Seat and audits",
+    about,
+    audits.sentences.map((text) => el("p", null, text)),
+    audits.way_to_a_seat && el("p", null, audits.way_to_a_seat),
+  );
+}
+
 function minerTiles(miner) {
   const rank = 1 + report.miners.filter((other) => other.pay_share > miner.pay_share).length;
   const passed = miner.verdicts.ok ?? 0,
@@ -119,7 +133,7 @@ function minerTiles(miner) {
 function minerCharts(miner) {
   return [
     pair(
-      card("own-pay", "Pay", "Its share of each window's weight.", ownChart(miner, "pay", "Pay")),
+      card("own-pay", "Pay", `Its share of each window's weight.${payLag()}`, ownChart(miner, "pay", "Pay")),
       card("own-rating", "Rating", "OpenSkill's μ − 3σ.", ownChart(miner, "rating", "Rating")),
     ),
     pair(
@@ -155,9 +169,11 @@ function faultsCard(miner) {
 function windowsCard(miner) {
   const names = [...new Set(miner.rows.flatMap((row) => [...row.factors.keys()]))];
   const heading = (kind) => (text) => el(`th${kind}`, { scope: "col" }, text);
+  const { audited } = report.run;
+  const figures = [audited ? "Earned" : "Pay", "Gathered", "Slope", "Gain", "Lift", "Rating"];
   const head = [
-    ["Window", "Verdict"].map(heading("")),
-    ["Pay", "Gathered", "Slope", "Gain", "Lift", "Rating", ...names.map(codeName)].map(heading(".number")),
+    ["Window", "Verdict", ...(audited ? ["Audit"] : [])].map(heading("")),
+    [...figures, ...names.map(codeName)].map(heading(".number")),
   ];
   const about =
     miner.rows.length < miner.windows
@@ -168,6 +184,11 @@ function windowsCard(miner) {
       : "The newest first. After the rating come the policy's factors.";
   const rows = miner.rows.map((row) => windowRow(row, names)).reverse();
   return card("windows", "Window by window", about, table("window-list", "Windows", head, rows));
+}
+
+function auditCell(audit) {
+  const [outcome, reason, costsPay] = audit ?? ["–", "", false];
+  return el("td", null, el(costsPay ? "span.low" : "span", null, outcome), reason && el("span.said", null, reason));
 }
 
 function windowRow(row, names) {
@@ -188,7 +209,8 @@ function windowRow(row, names) {
       ` ${codeName(row.code)}`,
       row.reason && el("span.said", null, row.reason),
     ),
-    figure(row.pay, percent),
+    report.run.audited && auditCell(row.audit),
+    el("td.number", null, row.earned == null ? "held" : percent(row.earned)),
     figure(row.gathered || null, () => "yes"),
     figure(row.slope, brief),
     figure(row.gain, brief),

@@ -12,6 +12,20 @@ const COLUMNS = {
     show: (m) => whole(m.gathered),
   },
   rating: { title: "Rating", kind: ".number", key: (m) => m.rating, show: (m) => m.rating.toFixed(1) },
+  seat: {
+    title: "Seat",
+    ofAudits: true,
+    kind: ".wide",
+    key: (m) => Number(m.why.audits?.seat ?? false),
+    show: (m) => (m.why.audits?.seat ? "yes" : "no"),
+  },
+  audit: {
+    title: "Last audit",
+    ofAudits: true,
+    kind: ".wide",
+    key: (m) => m.why.audits?.last?.window ?? -1,
+    show: lastAuditWords,
+  },
   why: {
     title: "What holds its pay back",
     kind: ".words.wide",
@@ -19,6 +33,18 @@ const COLUMNS = {
     show: heldWords,
   },
 };
+
+const AUDIT_WORDS = { passed: "passed", failed: "not reproduced", unserved: "not served" };
+
+const columns = () => Object.entries(COLUMNS).filter(([, column]) => report.run.seats || !column.ofAudits);
+const payLag = () => (report.run.audited ? " Pay waits for audits, so it is mostly for an earlier window." : "");
+
+function lastAuditWords(miner) {
+  const { last, pending = [] } = miner.why.audits ?? {};
+  if (!last) return el("span.muted", null, pending.length ? "pending" : "none");
+  const words = `window ${whole(last.window)}: ${AUDIT_WORDS[last.outcome] ?? "not passed"}`;
+  return el(last.outcome === "passed" ? "span" : "span.low", null, words);
+}
 
 const held = (miner) => miner.why.causes.find((cause) => cause.current);
 
@@ -52,7 +78,7 @@ function overview() {
           { loss: "loss" },
         ),
       ),
-      card("pay", "Pay", "A miner's share of each window's weight.", allMinersChart("pay", "Pay")),
+      card("pay", "Pay", `A miner's share of each window's weight.${payLag()}`, allMinersChart("pay", "Pay")),
     ),
     card(
       "verdicts",
@@ -72,7 +98,8 @@ function overview() {
       card(
         "burned",
         "Burned",
-        "The share of weight that nobody earned, or that the owner withheld.",
+        "The share of weight that nobody earned, or that the owner withheld." +
+          (run.audited ? " A record that waits for an audit burns all, as the first one does." : ""),
         seriesChart("burned", "Burned weight", FIGURES.pay, { burned: "burned" }),
       ),
     ),
@@ -120,9 +147,16 @@ function runTiles() {
       whole(here.length),
       gone ? `and ${whole(gone)} that left` : `${whole(paid)} paid in the last window`,
     ],
+    ...(run.seats ? [seatsTile(here)] : []),
     ["Paid to miners", percent(1 - run.burned), `${percent(run.burned)} burned`],
     ["Updates passed", whole(updates), updates ? `${bytes(sent / updates)} each; ${bytes(sent)} in all` : ""],
   ]);
+}
+
+function seatsTile(miners) {
+  const seated = miners.filter((miner) => miner.why.audits?.seat).length;
+  const pending = sum(miners.map((miner) => miner.why.audits?.pending.length ?? 0));
+  return ["Seats", `${whole(seated)} of ${whole(report.run.seats)}`, `${counted(pending, "audit")} pending`];
 }
 
 function minersCard() {
@@ -156,7 +190,7 @@ function minerList() {
   const found = matching(),
     most = found.reduce((top, miner) => Math.max(top, miner.pay_share), 0);
   if (!found.length) return [muted("No miner matches.")];
-  const head = Object.entries(COLUMNS).map(([name, { title, kind = "" }]) => {
+  const head = columns().map(([name, { title, kind = "" }]) => {
     const order = name === "miner" ? "ascending" : "descending";
     const button = el("button", { id: `sort-${name}`, onclick: () => change({ sort: name }) }, title);
     return el(`th${kind}`, { scope: "col", "aria-sort": state.sort === name ? order : null }, button);
@@ -165,7 +199,7 @@ function minerList() {
     el(
       "tr",
       null,
-      Object.values(COLUMNS).map(({ show, kind = "" }) => el(`td${kind}`, null, show(miner, most))),
+      columns().map(([, { show, kind = "" }]) => el(`td${kind}`, null, show(miner, most))),
     ),
   );
   const more = el(

@@ -1,0 +1,85 @@
+"""Where a miner stands with seats and audits, in figures and in plain words."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gauntlet.policies import hardened_advice
+from neurons.report.earnings import AuditResult, Earning, Ledger
+from neurons.report.words import counted, percent
+
+FREE_SEAT = "A seat is free. Commit an update that passes the fast checks, and it takes that seat."
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditStatus:
+    """Its fields are keys of `gauntlet explain --json`."""
+
+    seat: bool
+    way_to_a_seat: str | None
+    last: AuditResult | None  # An audit that the validator could not make does not count.
+    pending: list[int]  # the windows whose audits have no result yet
+    held: float  # the most that those below may yet be paid, where one window's whole pay is 1
+    held_windows: list[int]
+    sentences: list[str]  # all of the above, but for the way to a seat
+
+
+def audit_status(ledger: Ledger, newest: Earning, most_slices: int, left: bool) -> AuditStatus:
+    """A miner that has `left` the subnet has lost its standing, and with it its seat and its held pay."""
+    state, last = newest.state, ledger.last_audit
+    # A claim that no audit can back any more is not worth waiting for.
+    claims = [c for c in state.held if (draw := state.deciding(c.window)) and draw.backed != 0]
+    held = newest.terms.unburned * math.fsum(claim.share for claim in claims)
+    amount = f"{percent(held)} of one window's pay, for {_windows([claim.window for claim in claims])}"
+    if left:
+        sentences = [*_results(ledger), *([f"It left before it was paid up to {amount}."] if claims else [])]
+        return AuditStatus(
+            seat=False,
+            way_to_a_seat=None,
+            last=last,
+            pending=[],
+            held=0.0,
+            held_windows=[],
+            sentences=sentences,
+        )
+    return AuditStatus(
+        seat=state.seat,
+        way_to_a_seat=None if state.seat else _way_to_a_seat(newest, most_slices),
+        last=last,
+        pending=state.pending,
+        held=held,
+        held_windows=[claim.window for claim in claims],
+        sentences=[
+            "It holds a seat." if state.seat else "It holds no seat, and only seats are paid.",
+            *_results(ledger),
+            f"An audit is pending for {_windows(state.pending)}."
+            if state.pending
+            else "No audit is pending.",
+            f"Held until audits have results: up to {amount}." if claims else "No pay is held.",
+        ],
+    )
+
+
+def _results(ledger: Ledger) -> Iterator[str]:
+    last, excused = ledger.last_audit, ledger.excused
+    if last:
+        reason = f" ({last.reason})" if last.reason else ""
+        outcome = hardened_advice.OUTCOMES[last.outcome]
+        yield f"It was last audited on window {last.window}, which {outcome}{reason}."
+    else:
+        yield "It has no audit with a result."
+    if excused and (last is None or excused.window > last.window):
+        yield f"Window {excused.window} was drawn, but {hardened_advice.OUTCOMES[excused.outcome]}."
+
+
+def _way_to_a_seat(newest: Earning, most_slices: int) -> str:
+    if newest.terms.free_seats > 0:
+        return FREE_SEAT
+    weakest, margin = newest.factors["weakest_seat"], newest.terms.policy.seat_margin
+    return hardened_advice.way_to_a_seat(newest.state.backed, weakest, margin, most_slices)
+
+
+def _windows(windows: list[int]) -> str:
+    if len(windows) > 1:
+        return f"{counted(len(windows), 'window')} from {windows[0]} to {windows[-1]}"
+    return f"window {windows[0]}" if windows else "no window"
