@@ -1,5 +1,6 @@
 # Made by scripts/min_compute.py. Memory, disk and bandwidth are estimates from the presets' shapes.
 # The minimums are for 150m, the smallest preset that needs a GPU; the recommendations are for 1.2b.
+# They count audits: a validator's second model and the states that it downloads, and a miner's states.
 # The tiny preset needs no GPU. `gauntlet doctor` measures your machine against the actual run.
 # Cores, clock speeds and IOPS are plain server figures: no preset depends on them.
 version: 0.1.0
@@ -20,13 +21,13 @@ compute_spec:
       recommended_compute_capability: 9.0
       recommended_gpu: NVIDIA H100
     memory:
-      min_ram: 5
+      min_ram: 4
       min_swap: 0
       recommended_swap: 0
       ram_type: DDR4
     storage:
-      min_space: 15
-      recommended_space: 47
+      min_space: 14
+      recommended_space: 36
       type: SSD
       min_iops: 1000
       recommended_iops: 5000
@@ -42,20 +43,20 @@ compute_spec:
       architecture: x86_64
     gpu:
       required: false
-      min_vram: 9
-      recommended_vram: 38
+      min_vram: 12
+      recommended_vram: 62
       cuda_cores: 4096
       min_compute_capability: 8.0
-      recommended_compute_capability: 8.9
-      recommended_gpu: NVIDIA L40S
+      recommended_compute_capability: 9.0
+      recommended_gpu: NVIDIA H100
     memory:
-      min_ram: 3
+      min_ram: 7
       min_swap: 0
       recommended_swap: 0
       ram_type: DDR4
     storage:
-      min_space: 14
-      recommended_space: 32
+      min_space: 30
+      recommended_space: 119
       type: SSD
       min_iops: 1000
       recommended_iops: 5000
@@ -64,5 +65,5 @@ compute_spec:
       version: 12
 network_spec:
   bandwidth:
-    download: 100
+    download: 116
     upload: 100

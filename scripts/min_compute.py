@@ -10,6 +10,7 @@ from neurons.owner.needs import Needs, RoleNeeds
 HEADER = """\
 # Made by scripts/min_compute.py. Memory, disk and bandwidth are estimates from the presets' shapes.
 # The minimums are for 150m, the smallest preset that needs a GPU; the recommendations are for 1.2b.
+# They count audits: a validator's second model and the states that it downloads, and a miner's states.
 # The tiny preset needs no GPU. `gauntlet doctor` measures your machine against the actual run.
 # Cores, clock speeds and IOPS are plain server figures: no preset depends on them.
 """
@@ -61,13 +62,14 @@ def role(least: RoleNeeds, better: RoleNeeds) -> dict[str, object]:
 def render() -> str:
     least = Needs.of("150m")
     better = Needs.of("1.2b")
+    download = max(least.link_mbps, HEADROOM * least.audits.validator_mbps)
     document = {
         "version": version("gauntlet-subnet"),
         "compute_spec": {
             "miner": role(least.miner, better.miner),
             "validator": role(least.validator, better.validator),
         },
-        "network_spec": {"bandwidth": dict.fromkeys(("download", "upload"), round(least.link_mbps))},
+        "network_spec": {"bandwidth": {"download": round(download), "upload": round(least.link_mbps)}},
     }
     return HEADER + yaml.safe_dump(document, sort_keys=False)
 

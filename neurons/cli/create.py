@@ -19,7 +19,9 @@ from neurons.runtime.context import NAME_CHARACTERS, NodeContext
 from neurons.runtime.settings import Settings
 
 if TYPE_CHECKING:
+    from neurons.owner.intent import Intent
     from neurons.owner.plan import Plan
+    from neurons.owner.sizing import ChainLimits
     from neurons.protocol.run import Run
 
 DEFAULT_FILE = Path("run.toml")
@@ -78,12 +80,32 @@ def command(
             if online:
                 limits = sizing.ChainLimits.on(context.chain, context.chain.commitment_budget_bytes())
             planned = plan.plan(wanted, limits, context.finder if online else None)
-        summary = _describe(console, planned, limits.block_time_s) | _project(console, planned)
+            _refuse_retired(context, online, planned, replace)
+        summary = _describe(console, planned, limits.block_time_s) | _project(console, planned, limits)
         if dry_run:
             summary |= _dry_run(console, context, online, planned, replace)
         else:
             summary |= _publish(console, context, planned, replace)
     console.json_result({"run": None, "published": False} | summary)
+
+
+def _refuse_retired(context: NodeContext, online: bool, plan: "Plan", replace: bool) -> None:
+    """A run that began under such a policy may have been amended since, so it can still be restored."""
+    policy = plan.config.policy
+    if policy.is_retired and not (online and _intent(context, plan, replace).same):
+        raise UserError(
+            f"the run would pay by {policy.title}, whose proof of work can be forged, so nodes no longer run "
+            "it; leave out policy.version, and that version's settings"
+        )
+
+
+def _intent(context: NodeContext, plan: "Plan", replace: bool) -> "Intent":
+    """What publishing would do. This needs no wallet or bucket."""
+    from neurons.owner.backups import Backups
+    from neurons.owner.intent import Intent
+
+    folder = context.settings.state_dir.expanduser() / context.graph.owner_hotkey[:NAME_CHARACTERS]
+    return Intent(plan, Backups(context.finder, folder=folder), replace)
 
 
 def _describe(console: Terminal, plan: "Plan", block_time_s: float) -> dict[str, object]:
@@ -118,13 +140,16 @@ def _describe(console: Terminal, plan: "Plan", block_time_s: float) -> dict[str,
     }
 
 
-def _project(console: Terminal, plan: "Plan") -> dict[str, object]:
+def _project(console: Terminal, plan: "Plan", limits: "ChainLimits") -> dict[str, object]:
+    from neurons.cli import audits_view
     from neurons.owner.projection import Projection
     from neurons.training.memory_estimate import size
 
     phases = plan.phases
     every = plan.config.agreement.checkpoint_steps
-    cost = Projection.of(plan.config, plan.estimate, phases, plan.data.sequence_length, plan.data.uids)
+    cost = Projection.of(
+        plan.config, plan.estimate, phases, plan.data.sequence_length, plan.data.uids, limits
+    )
     console.say(
         "",
         f"Projected for a link of {cost.link_mbps:,g} Mbps, from the shapes alone:",
@@ -135,9 +160,16 @@ def _project(console: Terminal, plan: "Plan") -> dict[str, object]:
         console.labelled(name, f"{size(role.up_bytes)} up and {size(role.down_bytes)} down a window, at most")
         memory = f"{size(role.memory_bytes)} of device memory: {role.hardware()}"
         console.labelled("", f"{memory}, and {size(role.host_bytes)} on the host for each")
+        more = f"{size(role.workspace_bytes)} more on the first host, and " if role.workspace_bytes else ""
+        console.labelled("", f"{more}{size(role.disk_bytes)} of disk")
     checkpoint = f"a checkpoint of {size(cost.checkpoint_bytes)} up every {every} steps"
     console.labelled("", f"{checkpoint}, which takes {duration(cost.checkpoint_s)}")
-    return {"projection": asdict(cost)}
+    for number, line in enumerate(audits_view.describe(cost.audits) if cost.audits else ()):
+        console.labelled("" if number else "Audits", line)
+    cautions = audits_view.cautions(plan, cost.audits, limits)
+    for caution in cautions:
+        console.say("", caution, style="yellow")
+    return {"projection": asdict(cost), "cautions": cautions}
 
 
 def _show_voters(
@@ -157,14 +189,7 @@ def _show_voters(
 def _dry_run(
     console: Terminal, context: NodeContext, online: bool, plan: "Plan", replace: bool
 ) -> dict[str, object]:
-    """Say what publishing would do. This needs no wallet or bucket."""
-    from neurons.owner.backups import Backups
-    from neurons.owner.intent import Intent
-
-    intent = None
-    if online:
-        folder = context.settings.state_dir.expanduser() / context.graph.owner_hotkey[:NAME_CHARACTERS]
-        intent = Intent(plan, Backups(context.finder, folder=folder), replace)
+    intent = _intent(context, plan, replace) if online else None
     voters = _show_voters(console, context, online, plan, intent.same if intent else None)
     ends, refusal = (intent.ends, intent.refusal()) if intent else (None, None)
     if refusal:

@@ -79,6 +79,7 @@ def _lead(context: NodeContext, role: str, build: Build) -> None:
 
     first = context.run
     device_config = context.device_config(trains=role == "miner")
+    keep_windows = 0 if settings.archive else settings.keep_windows
 
     def start(run: Run) -> "Node":
         if run is not first:
@@ -92,7 +93,8 @@ def _lead(context: NodeContext, role: str, build: Build) -> None:
             factory=factory,
             device_config=device_config,
             micro_batch=context.micro_batch(run),
-            keep_windows=0 if settings.archive else settings.keep_windows,
+            keep_windows=keep_windows,
+            archives_audits=role == "validator" and not keep_windows,
         )
         node = build(run, resources)
         warm_up(node)

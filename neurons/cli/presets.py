@@ -33,15 +33,22 @@ def command(
         print(json.dumps({"name": name.lower(), "toml": text}) if as_json else text.rstrip())
         return
 
-    from neurons.owner.needs import COLUMNS, Needs
+    from neurons.owner.needs import AUDIT_COLUMNS, COLUMNS, Needs
 
     presets = [Needs.of(name) for name in config.PRESETS]
     table = new_table(*COLUMNS, numbers=COLUMNS[1:])
+    audits = new_table("preset", *AUDIT_COLUMNS, numbers=AUDIT_COLUMNS)
     for needs in presets:
         table.add_row(*needs.row())
+        audits.add_row(needs.name, *needs.audit_row())
     console = Terminal(as_json)
     console.print(table)
-    console.print("\nThese are estimates from the shapes, for one slice. See docs/run-a-subnet.md.")
+    console.print("\nThese are estimates from the shapes, for one slice. See docs/run-a-subnet.md.\n")
+    console.show(audits)
+    console.print(
+        "\nAudits add this to a window on average, on a full subnet whose miners take the most slices."
+        "\nThe deadline is in windows, and the last three are a validator's."
+    )
     projected = {} if link_mbps is None else _project(console, link_mbps)
     console.json_result({"presets": [asdict(needs) for needs in presets]} | projected)
 
@@ -55,5 +62,5 @@ def _project(console: Terminal, link_mbps: float) -> dict[str, object]:
         table.add_row(name, *cost.row())
     console.print()
     console.show(table)
-    console.print("\nThis is a projection, for one window. See docs/run-a-subnet.md.")
+    console.print("\nThis is a projection, for one window, without audits. See docs/run-a-subnet.md.")
     return {"projections": {name: asdict(cost) for name, cost in costs.items()}}

@@ -16,7 +16,7 @@ from neurons.runtime.status import Json, read_status
 
 @options.with_settings(options.CHAIN | options.WALLET | options.RUN)
 def command(settings: Settings, as_json: options.Json = False) -> None:
-    """Show the run, the window, and each miner's last verdict and pay. It needs no wallet or bucket."""
+    """Show the run, the window, and each miner's verdict, seat and pay. It needs no wallet or bucket."""
     with NodeContext(settings) as context:
         status = read_status(context.run, context.chain, context.finder.store)
         own = hotkey_if_unlocked(context)
@@ -108,7 +108,8 @@ def _validators(status: Json, own: str | None) -> Table:
 
 def _miners(status: Json, own: str | None) -> Table:
     numbers = "pay", "incentive", "immune for"
-    table = new_table("uid", "miner", *numbers, "verdict", numbers=("uid", *numbers))
+    audited = ("seat", "last audit") if any(row.get("seat") is not None for row in status["miners"]) else ()
+    table = new_table("uid", "miner", *numbers, *audited, "verdict", numbers=("uid", *numbers))
     for row in status["miners"]:
         verdict = ": ".join(filter(None, (row["verdict"], row["reason"]))) or "none yet"
         table.add_row(
@@ -117,9 +118,17 @@ def _miners(status: Json, own: str | None) -> Table:
             f"{row['pay_share']:.1%}",
             f"{row['incentive']:.1%}",
             duration(row["immune_blocks"] * status["block_time_s"]) if row["immune_blocks"] else "-",
+            *(_seat_and_audit(row) if audited else ()),
             Text(sanitize(verdict), {"ok": "green", None: ""}.get(row["verdict"], "red")),
         )
     return table
+
+
+def _seat_and_audit(row: Json) -> tuple[str, str]:
+    seat = "yes" if row["seat"] else "no"
+    if (audit := row["last_audit"]) is None:
+        return seat, "none yet"
+    return seat, f"{'passed' if audit['passed'] else 'failed'} in {audit['window']}"
 
 
 def _name(hotkey: str, own: str | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from loguru import logger
 
-from neurons.common.errors import Outage, UserError
+from neurons.common.errors import Outage
 from neurons.common.events import log_event
 from neurons.common.stopwatch import Stopwatch
 from neurons.consensus import stalls
@@ -37,7 +37,7 @@ class Node(ABC):
         own_addresses: Sequence[str] = (),
     ) -> None:
         """A validator gives the `own_addresses` at which `store` reads its copies of the history."""
-        _require_current_policy(run)
+        run.require_current_policy()
         self.resources = resources
         self.key = resources.key
         self.hotkey = resources.key.ss58_address
@@ -168,7 +168,7 @@ class Node(ABC):
         if failure and self.window.number >= self._amendments_known_before:
             raise failure
         if (policy := self.manifest.policy).is_retired:
-            _require_current_policy(self.run)
+            self.run.require_current_policy()
             raise Outage(f"the run pays by {policy.title} until its amendment holds, so we wait for that")
 
     def _apply_amendments(self, run: Run) -> None:
@@ -189,12 +189,3 @@ class Node(ABC):
         elif self.manifest.data.is_final(applied):
             message += "; on the final data"
         log_event("window", message, window=number, step=applied, model=model)
-
-
-def _require_current_policy(run: Run) -> None:
-    """A run that began under a retired policy will do, if its owner has amended it."""
-    if (policy := run.manifests.revisions[-1].policy).is_retired:
-        raise UserError(
-            f"run {run.paths.run} pays by {policy.title}, whose proof of work can be forged, so nodes no "
-            "longer run it; its owner can change that with `gauntlet run amend --policy hardened`"
-        )

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gauntlet.policies import LATEST, VERSIONS
+from gauntlet.policies import LATEST, VERSIONS, Policy
 from neurons.chain import Chain
 from neurons.common.errors import FormatError, Outage, UserError
 from neurons.consensus.fork_choice import HeadTracker
 from neurons.consensus.history import HistoryReader
 from neurons.owner import sizing
-from neurons.owner.config import TimingTable, parse, suited
+from neurons.owner.audits import AuditSizing
+from neurons.owner.config import USUAL_LINK_MBPS, TimingTable, parse, suited
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments, RollbackTarget
 from neurons.protocol.certificates import is_majority
 from neurons.protocol.documents import Signer, sign
@@ -62,6 +63,7 @@ def amended(run: Run, request: AmendmentRequest, key: Signer, head: int, limits:
     )
     table = before.model_dump(mode="json") | request.terms
     table["policy"] = _policy(latest, request) | request.parameters
+    _refuse_retired(table["policy"])
     table["phases"] |= request.phases
     if request.voters:
         table["voters"] = request.voters
@@ -69,6 +71,8 @@ def amended(run: Run, request: AmendmentRequest, key: Signer, head: int, limits:
         table["back_to"] = request.back_to.model_dump()
     change = parse(Amendment, table, "the amendment")
     change = change.model_copy(update={"phases": _phases(latest, change, request, limits)})
+    if request.policy:
+        change = change.model_copy(update={"policy": _with_audits(latest, change, request, limits)})
     if change == before and not later:
         raise UserError("that changes nothing; `gauntlet run amend --help` lists what can be amended")
     inner = latest.inner.model_copy(update={"steps": change.inner_steps})
@@ -135,8 +139,28 @@ def _policy(latest: Manifest, request: AmendmentRequest) -> dict[str, Any]:
     """The policy's parameters, before those in the request are applied."""
     if request.policy is None:
         return latest.policy.model_dump(mode="json")
-    pinned = VERSIONS.get(f"{request.policy} v{request.parameters.get('version')}")
-    return suited(pinned or LATEST[request.policy], latest.inner, latest.outer).model_dump(mode="json")
+    return suited(LATEST[request.policy], latest.inner, latest.outer).model_dump(mode="json")
+
+
+def _refuse_retired(table: dict[str, Any]) -> None:
+    policy = VERSIONS.get(f"{table['name']} v{table['version']}")
+    if policy and policy.is_retired:
+        raise UserError(
+            f"the run would pay by {policy.title}, whose proof of work can be forged, so nodes no longer run "
+            f"it; give --policy {policy.name}, and set no version"
+        )
+
+
+def _with_audits(
+    latest: Manifest, change: Amendment, request: AmendmentRequest, limits: sizing.ChainLimits
+) -> Policy:
+    """Without --link-mbps, the link is taken to be a usual one, or faster if the phases need that."""
+    audits = AuditSizing.of_manifest(latest, limits.block_time_s)
+    implied_mbps = sizing.implied_link_mbps(latest.timing, audits.estimate, limits.block_time_s)
+    sequences = change.inner_steps * latest.inner.batch * latest.data.max_slices
+    return replace(audits, sequences=sequences, phases=change.phases).suited(
+        change.policy, request.link_mbps or max(implied_mbps, USUAL_LINK_MBPS), given=request.parameters
+    )
 
 
 def _phases(

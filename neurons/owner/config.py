@@ -22,6 +22,7 @@ from neurons.protocol.windows import Phase
 
 PRESETS = ("tiny", "150m", "512m", "1.2b", "8b", "70b")
 LEAST_LINK_MBPS = 0.001
+USUAL_LINK_MBPS = 100.0
 SEATS_A_RESERVE = 4  # of the gather set, so that four fifths of the pay buy gathered updates
 NORM_SLACK = 1.25  # for weight decay, and for rounding to two bits
 
@@ -82,7 +83,7 @@ class TimingTable(Frozen):
     propose_blocks: Phase | None = None
     vote_blocks: Phase | None = None
     margin_blocks: Annotated[int, Field(ge=1)] = 3
-    link_mbps: Rate = 100.0  # the speed that every node is expected to have
+    link_mbps: Rate = USUAL_LINK_MBPS  # the speed that every node is expected to have
     start_in_blocks: Count = 10
 
 
@@ -177,8 +178,12 @@ def parse(kind: type[Model], table: Table, source: str) -> Model:
         key = ".".join(str(part) for part in fault["loc"] if part not in VERSIONS)
         if fault["type"] == "union_tag_invalid" and isinstance(fault["input"], dict):
             asked = fault["ctx"]["tag"]
+            playable = ", ".join(title for title, policy in VERSIONS.items() if not policy.is_retired)
+            raise UserError(f"{source}: there is no policy {asked!r:.60}; choose from {playable}") from error
+        if fault["type"] == "extra_forbidden" and _is_of_a_retired_version(fault["loc"]):
             raise UserError(
-                f"{source}: there is no policy {asked!r:.60}; choose from {', '.join(VERSIONS)}"
+                f"{source}: {key} is a setting of a retired version of the pay rule; {fault['loc'][1]} pays "
+                "for audited work, and has no use for it, so leave it out"
             ) from error
         if fault["type"] == "extra_forbidden":
             raise unknown(source, key, _keys(kind, fault["loc"][:-1])) from error
@@ -201,6 +206,15 @@ def _with_version(policy: Any, source: str) -> Any:
     if name not in list(LATEST):
         raise UserError(f"{source}: policy.name is {name!r:.60}; choose {' or '.join(LATEST)}")
     return {"name": name, "version": LATEST[name].version} | policy
+
+
+def _is_of_a_retired_version(place: tuple[int | str, ...]) -> bool:
+    """Whether this key of a current policy is one that its earlier versions had."""
+    policy = VERSIONS.get(str(place[1])) if len(place) == 3 else None
+    if policy is None or policy.is_retired:
+        return False
+    retired = [each for each in VERSIONS.values() if each.is_retired and each.name == policy.name]
+    return any(place[2] in type(each).model_fields for each in retired)
 
 
 def _keys(kind: Any, place: tuple[int | str, ...]) -> list[str]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from neurons.owner import config, sizing
-from neurons.owner.projection import preset_estimate
+from neurons.owner.audits import AuditCost
+from neurons.owner.projection import Projection, RoleCost, preset_estimate, with_audits
 from neurons.protocol.manifest import least_sequences
 from neurons.training.memory_estimate import default_micro_batch, size
 
@@ -18,6 +19,7 @@ COLUMNS = (
     "validator",
     "least tokens",
 )
+AUDIT_COLUMNS = ("rate", "deadline", "state", "miner up", "validator down", "Mbps", "TFLOPS", "disk")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Needs:
     least_tokens: int  # for a full subnet
     miner: RoleNeeds
     validator: RoleNeeds
+    audits: AuditCost
 
     @classmethod
     def of(cls, name: str) -> "Needs":
@@ -48,14 +51,16 @@ class Needs:
         length = preset.data.sequence_length
         tokens = default_micro_batch(length) * length
         gpu = name != "tiny"
+        cost = Projection.of(with_audits(preset, estimate, phases), estimate, phases, length, limits.max_uids)
+        assert cost.audits  # Every preset has the default policy.
 
-        def role(trains: bool) -> RoleNeeds:
+        def role(projected: RoleCost, trains: bool) -> RoleNeeds:
+            """On one device."""
+            host_bytes = estimate.host_bytes(trains, preset.policy.scored, audits=not trains)
             return RoleNeeds(
-                device_bytes=estimate.device_bytes(trains, tokens, bf16=trains and gpu),
-                host_bytes=estimate.host_bytes(trains, preset.policy.scored, gpu),
-                disk_bytes=estimate.disk_bytes(
-                    trains, preset.policy.scored, preset.agreement.checkpoint_steps
-                ),
+                device_bytes=estimate.device_bytes(trains, tokens, bf16=trains and gpu, audits=not trains),
+                host_bytes=host_bytes + projected.workspace_bytes,
+                disk_bytes=projected.disk_bytes,
             )
 
         operations = 6 * estimate.parameters * preset.inner.slice_sequences * length
@@ -68,8 +73,9 @@ class Needs:
             link_mbps=preset.timing.link_mbps,
             tflops=operations / (phases.training_blocks * limits.block_time_s) / 1e12,
             least_tokens=least_sequences(slices, preset.inner, preset.policy.sample) * length,
-            miner=role(trains=True),
-            validator=role(trains=False),
+            miner=role(cost.miner, trains=True),
+            validator=role(cost.validator, trains=False),
+            audits=cost.audits,
         )
 
     def row(self) -> list[str]:
@@ -80,8 +86,26 @@ class Needs:
             size(self.payload_bytes),
             str(self.window_blocks),
             f"{self.link_mbps:,.0f}",
-            f"{self.tflops:,.0f}" if self.tflops >= 1 else "<1",
+            whole(self.tflops),
             size(self.miner.device_bytes),
             size(self.validator.device_bytes),
             f"{self.least_tokens / 1e6:,.1f}M",
         ]
+
+    def audit_row(self) -> list[str]:
+        """The cells under AUDIT_COLUMNS."""
+        audits = self.audits
+        return [
+            f"{audits.audit_rate:g}",
+            str(audits.audit_windows),
+            size(audits.state_bytes),
+            size(audits.miner_up_bytes),
+            size(audits.validator_down_bytes),
+            whole(audits.validator_mbps),
+            whole(audits.validator_tflops),
+            size(self.validator.disk_bytes),
+        ]
+
+
+def whole(figure: float) -> str:
+    return f"{figure:,.0f}" if figure >= 1 else "<1"

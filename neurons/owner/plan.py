@@ -15,6 +15,7 @@ from neurons.common.errors import UserError
 from neurons.corpus import shards, text
 from neurons.corpus.prepared import TOKENIZER, Index, Prepared
 from neurons.owner import existing_model, sizing, voters
+from neurons.owner.audits import AuditSizing
 from neurons.owner.config import FinalTable, RunConfig
 from neurons.owner.existing_model import ExistingModel
 from neurons.protocol.discovery import RunFinder
@@ -98,8 +99,10 @@ def plan(
         raise UserError(
             f"{count:,} shards are too many for a manifest; prepare the data with a larger --shard-sequences"
         )
+    audits = AuditSizing.of(config, estimate, phases, data.sequence_length, data.uids, limits.block_time_s)
+    policy = audits.suited(config.policy, config.timing.link_mbps, given=config.policy.model_fields_set)
     return Plan(
-        config=config,
+        config=config.model_copy(update={"policy": policy}),
         start=source.name if source else f"seed {config.seed}",
         model=spec,
         first_model=source.load if source else partial(model.seeded, spec, config.seed),

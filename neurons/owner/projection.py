@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from neurons.owner import config, sizing
+from neurons.owner.audits import AuditCost, AuditSizing, states_on_disk
 from neurons.owner.config import RunConfig
 from neurons.protocol.uploads import PREFIX_BYTES
 from neurons.protocol.windows import Phases
@@ -13,19 +14,21 @@ from neurons.training.memory_estimate import MemoryEstimate, default_micro_batch
 DEVICE_BYTES = 80 * 10**9
 MOST_DEVICES = 1024
 TOKEN_BYTES = 4  # at most, in a shard
-SAMPLES = 2  # A miner is scored on a sample of this window's data, and on one of an earlier window's.
 COLUMNS = ("Mbps", "blocks", "computing", "at best", "miner up / down", "validator up / down", "checkpoint")
+NEW_SUBNET = sizing.ChainLimits()
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoleCost:
-    up_bytes: int  # a window, at most
+    up_bytes: int  # a window, at most, without audits
     down_bytes: int
     memory_bytes: int  # if it were on one device
     devices: int | None  # the fewest of DEVICE_BYTES; None if no number is enough
     activation_checkpointing: bool  # whether so few need it
     device_bytes: int  # on each of them
     host_bytes: int  # for each of them
+    workspace_bytes: int  # besides, on the first one's host
+    disk_bytes: int
 
     def hardware(self) -> str:
         if self.devices is None:
@@ -45,10 +48,17 @@ class Projection:
     checkpoint_s: float
     miner: RoleCost
     validator: RoleCost
+    audits: AuditCost | None  # None under a policy that makes none
 
     @classmethod
     def of(
-        cls, run: RunConfig, estimate: MemoryEstimate, phases: Phases, sequence_length: int, uids: int
+        cls,
+        run: RunConfig,
+        estimate: MemoryEstimate,
+        phases: Phases,
+        sequence_length: int,
+        uids: int,
+        limits: sizing.ChainLimits = NEW_SUBNET,
     ) -> "Projection":
         update_bytes = PREFIX_BYTES + estimate.payload_bytes
         sequence_bytes = TOKEN_BYTES * sequence_length
@@ -56,8 +66,12 @@ class Projection:
         scored = min(run.policy.scored, uids)
         # The gathered and the scored miners may have nobody in common.
         mirrored_bytes = min(gathered + scored, uids) * update_bytes
-        sample_bytes = (1 + SAMPLES * scored) * run.policy.sample * sequence_bytes
-        role = partial(_role_cost, estimate, default_micro_batch(sequence_length) * sequence_length, scored)
+        sample_bytes = (1 + scored) * run.policy.sample * sequence_bytes
+        audits = AuditSizing.of(run, estimate, phases, sequence_length, uids, limits.block_time_s).cost(
+            run.policy
+        )
+        tokens = default_micro_batch(sequence_length) * sequence_length
+        role = partial(_role_cost, run, estimate, audits, tokens, scored)
         idle_blocks = phases.window_blocks - phases.training_blocks
         return cls(
             link_mbps=run.timing.link_mbps,
@@ -75,20 +89,21 @@ class Projection:
             validator=role(
                 trains=False, up=mirrored_bytes, down=mirrored_bytes + uids * PREFIX_BYTES + sample_bytes
             ),
+            audits=audits,
         )
 
     @classmethod
     def of_preset(cls, name: str, link_mbps: float) -> "Projection":
         """The cost on a full subnet. Unlike `run create`, this accepts a window that is too long."""
         run = config.load(None, name, {"timing": {"link_mbps": link_mbps}})
-        limits = sizing.ChainLimits()
         estimate = preset_estimate(run)
-        least = sizing.least_phases(estimate, link_mbps, limits.block_time_s)
+        least = sizing.least_phases(estimate, link_mbps, NEW_SUBNET.block_time_s)
         # They are not validated, since a slow link can ask for a longer phase than a manifest holds.
         phases = Phases.model_construct(
             None, train_blocks=run.timing.train_blocks, margin_blocks=run.timing.margin_blocks, **least
         )
-        return cls.of(run, estimate, phases, run.data.sequence_length, limits.max_uids)
+        run = with_audits(run, estimate, phases)
+        return cls.of(run, estimate, phases, run.data.sequence_length, NEW_SUBNET.max_uids)
 
     def row(self) -> list[str]:
         """The cells under COLUMNS."""
@@ -109,11 +124,27 @@ def preset_estimate(preset: RunConfig) -> MemoryEstimate:
     return MemoryEstimate.of(spec, preset.outer.k, preset.outer.gathered, preset.inner.optimizer)
 
 
+def with_audits(preset: RunConfig, estimate: MemoryEstimate, phases: Phases) -> RunConfig:
+    """With the audits that `run create` would give it on a new subnet."""
+    length, link_mbps = preset.data.sequence_length, preset.timing.link_mbps
+    audits = AuditSizing.of(preset, estimate, phases, length, NEW_SUBNET.max_uids, NEW_SUBNET.block_time_s)
+    policy = audits.suited(preset.policy, link_mbps, given=preset.policy.model_fields_set)
+    return preset.model_copy(update={"policy": policy})
+
+
 def _role_cost(
-    estimate: MemoryEstimate, tokens: int, scored: int, trains: bool, up: int, down: int
+    run: RunConfig,
+    estimate: MemoryEstimate,
+    audit_cost: AuditCost | None,
+    tokens: int,
+    scored: int,
+    trains: bool,
+    up: int,
+    down: int,
 ) -> RoleCost:
+    audits = audit_cost is not None and not trains
     # On a GPU, `--precision auto` gives bf16 only to a miner.
-    on_each = partial(estimate.device_bytes, trains, tokens, bf16=trains)
+    on_each = partial(estimate.device_bytes, trains, tokens, bf16=trains, audits=audits)
     fitting = (
         (ranks, checkpointed)
         for ranks in range(1, MOST_DEVICES + 1)
@@ -128,5 +159,9 @@ def _role_cost(
         devices=devices,
         activation_checkpointing=checkpointed,
         device_bytes=on_each(ranks=devices or MOST_DEVICES, checkpointed=checkpointed),
-        host_bytes=estimate.host_bytes(trains, scored, gpu=True, ranks=devices or MOST_DEVICES),
+        host_bytes=estimate.host_bytes(trains, scored, devices or MOST_DEVICES, audits=audits),
+        workspace_bytes=estimate.workspace_bytes(trains, audits),
+        disk_bytes=estimate.disk_bytes(
+            trains, scored, run.agreement.checkpoint_steps, states_on_disk(audit_cost, trains)
+        ),
     )

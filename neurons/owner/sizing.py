@@ -17,6 +17,7 @@ COMMITMENT_BYTES = 256  # This has room for an address that holds an R2 endpoint
 FAST_BLOCK_S = 0.5  # With shorter blocks, the usual phases leave no time for their work.
 LEAST_WORK_S = 3.0  # for each phase and for the margin, on such a chain
 LEAST_TRAINING_S = 10.0
+COMMITTING_BLOCKS = 2  # of the margin, to end an inner step, compress and commit
 SLOWER_CHAIN = "start the chain with blocks of 12 s (the subtensor-localnet image takes the argument False)"
 
 
@@ -29,6 +30,7 @@ class ChainLimits:
     budget_bytes: int = 3100
     max_uids: int = 256
     registered: int = 0
+    immunity_blocks: int = 5000
 
     @classmethod
     def on(cls, chain: Chain, budget_bytes: int) -> "ChainLimits":
@@ -39,6 +41,7 @@ class ChainLimits:
             budget_bytes=budget_bytes,
             max_uids=graph.max_uids,
             registered=len(graph.neurons),
+            immunity_blocks=graph.immunity_blocks,
         )
 
 
@@ -75,6 +78,20 @@ def phases(timing: TimingTable, estimate: MemoryEstimate, limits: ChainLimits) -
         )
     _check_length(result.window_blocks, limits)
     return result
+
+
+def lacking_margin_blocks(phases: Phases, rounding_s: float, block_time_s: float) -> int:
+    """By how much the margin is too short for a miner that takes this long to round and hash its state."""
+    rounding_blocks = rounding_s / block_time_s
+    if rounding_blocks <= phases.margin_blocks / 2:
+        return 0
+    return max(math.ceil(rounding_blocks) + COMMITTING_BLOCKS - phases.margin_blocks, 0)
+
+
+def implied_link_mbps(phases: Phases, estimate: MemoryEstimate, block_time_s: float) -> float:
+    """The slowest link for which `least_phases` gives no longer a propose phase."""
+    blocks = max(phases.propose_blocks - FINALITY_BLOCKS - SLACK_BLOCKS, 1)
+    return 4 * estimate.gathered * estimate.payload_bytes * 8 / (blocks * block_time_s) / 1e6
 
 
 def check_data(data: DataSpec, inner: InnerSpec, sample: int, limits: ChainLimits) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from neurons.chain import Chain
-from neurons.common.errors import FormatError, NewerFormat, Outage, outdated
+from neurons.common.errors import FormatError, NewerFormat, Outage, UserError, outdated
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.certificates import FinalStep
@@ -72,6 +72,14 @@ class Run:
         if revision >= len(self.manifests.revisions):
             raise Outage(f"amendment {revision} is not in the owner's bucket")
         return self if revision == self.revision else replace(self, revision=revision)
+
+    def require_current_policy(self) -> None:
+        """A run that began under a retired policy will do, if its owner has amended it."""
+        if (policy := self.manifests.revisions[-1].policy).is_retired:
+            raise UserError(
+                f"run {self.paths.run} pays by {policy.title}, whose proof of work can be forged, so nodes "
+                "no longer run it; its owner can change that with `gauntlet run amend --policy hardened`"
+            )
 
     def refreshed(self, store: Store) -> "Run":
         """With the amendments that the owner has published by now."""

@@ -186,6 +186,7 @@ def published_key(context: NodeContext, role: str) -> str:
 def manifest(context: NodeContext, role: str) -> str:
     run = context.run
     require_this_protocol(run)
+    run.require_current_policy()
     training = summary.training(run.manifest.inner, run.manifest.outer.steps, run.manifest.data)
     return f"run {run.manifest.name} ({run.paths.run}), signed by the owner: {training}"
 

@@ -12,8 +12,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from gauntlet.audit import AuditRules
 from neurons.common.errors import Caution, UserError
-from neurons.owner.sizing import LONGEST_WINDOW_BLOCKS
+from neurons.owner.audits import COMPARING, AuditSizing, states_on_disk
+from neurons.owner.sizing import LONGEST_WINDOW_BLOCKS, lacking_margin_blocks
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.runtime.checks import Check
@@ -28,7 +30,9 @@ CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 LEAST_SAMPLE_BYTES = 2**20  # with which the link is measured
 MOST_SAMPLE_BYTES = 32 * 2**20
 LINK_TIMEOUT_S = 60.0
-COUNTED_SUFFIXES = (".safetensors", ".upload")  # The estimate of the disk includes these files.
+# The estimate of the disk includes these files, and the rounded states, whose parts have no suffix.
+COUNTED_SUFFIXES = (".safetensors", ".upload", "")
+BEHIND = "this validator may fall behind, which delays pay unless the voters keep up"
 SCREEN_SHARE = 0.5  # The screen may take this much of the propose phase, and the rest is for downloads.
 
 
@@ -51,12 +55,12 @@ def disk(context: NodeContext, role: str) -> str:
         raise UserError(f"cannot write in {folder}: {error.strerror}; choose another --state-dir") from error
     manifest = context.run.manifest
     trains = role == "miner"
-    needed = _estimate(manifest).disk_bytes(
-        trains, manifest.policy.scored, manifest.agreement.checkpoint_steps
+    sizing = AuditSizing.of_manifest(manifest, context.chain.block_time_s)
+    states = states_on_disk(sizing.cost(manifest.policy), trains)
+    needed = sizing.estimate.disk_bytes(
+        trains, manifest.policy.scored, manifest.agreement.checkpoint_steps, states
     )
-    if trains:  # Each rank saves its own share, whereas all of a validator's files are on rank 0's machine.
-        needed = needed * context.ranks.local_size // context.ranks.size
-    needed -= _held_bytes(folder / "runs" / context.run.paths.run)
+    needed -= _held_bytes(folder / "runs" / context.run.paths.run) + _held_bytes(folder / "audits")
     if free < needed:
         raise UserError(
             f"{folder} has {size(free)} free, and needs {size(needed)}; "
@@ -73,16 +77,18 @@ def memory(context: NodeContext, role: str) -> str:
     config = context.device_config(trains)
     gpu = config.device != "cpu"
     ranks = context.ranks
+    error_on_host = gpu and config.error_on_host
+    audits = not trains and isinstance(manifest.policy, AuditRules)
 
     def on_device(tokens: int) -> int:
-        error_on_host = gpu and config.error_on_host
         return estimate.device_bytes(
-            trains, tokens, config.bf16, ranks.size, error_on_host, config.checkpointed
+            trains, tokens, config.bf16, ranks.size, error_on_host, config.checkpointed, audits
         )
 
     least = on_device(0)
     usual = on_device(context.micro_batch(context.run) * manifest.data.sequence_length)
-    host = ranks.local_size * estimate.host_bytes(trains, manifest.policy.scored, gpu, ranks.size)
+    each_rank = estimate.host_bytes(trains, manifest.policy.scored, ranks.size, error_on_host, audits)
+    host = ranks.local_size * each_rank + estimate.workspace_bytes(trains, audits)
     # Each pool has a name, its size, the least that the run needs of it, and the need with activations.
     if gpu:
         total = torch.cuda.get_device_properties(config.device).total_memory
@@ -127,6 +133,7 @@ def miner_speed(manifest: Manifest, block_time_s: float, sequence_s: float, slic
     fitting = throughput.slices(manifest, block_time_s, sequence_s)
     if slices * takes > has:
         raise Caution(f"{found}, so {slices} slices would not be finished; use --slices {fitting}, or auto")
+    _check_margin(manifest, block_time_s)
     return f"{found}; --slices auto would take {fitting}"
 
 
@@ -141,25 +148,28 @@ def validator_speed(manifest: Manifest, block_time_s: float, sequence_s: float) 
             f"the screen takes about {screen_s:,.1f} s of the {has:,.0f} s for it, "
             f"so no update may be gathered; {remedy}"
         )
-    # A miner's three forward passes cost about as much as the screen, and its traces cost as much again.
-    takes = policy.scored * screen_s * (2 if policy.trace_method else 1)
+    takes = policy.scored * screen_s  # A miner's three forward passes cost about as much as the screen.
     has = throughput.training_s(manifest, block_time_s)
     found = f"scoring {policy.scored} miners takes about {takes:,.1f} s of {has:,.0f} s"
     if takes > has:
         remedy = _speed_remedy(manifest, "train", (takes - has) / block_time_s)
         raise Caution(f"{found}, so fewer will be scored; {remedy}")
-    return found
+    return found + _audit_speed(manifest, block_time_s, sequence_s, scoring_s=takes)
 
 
 def link(context: NodeContext, role: str) -> str:
     """Time a transfer to and from our own bucket, which stands in for those of the other nodes."""
     timing = context.run.manifest.timing
     block_time_s = context.chain.block_time_s
-    estimate = _estimate(context.run.manifest)
+    sizing = AuditSizing.of_manifest(context.run.manifest, block_time_s)
+    estimate, audits = sizing.estimate, sizing.cost(context.run.manifest.policy)
     gathered_bytes = estimate.gathered * estimate.payload_bytes
     up, down = _bytes_per_s(context.bucket, min(max(gathered_bytes, LEAST_SAMPLE_BYTES), MOST_SAMPLE_BYTES))
     if role == "miner":
         need_up = estimate.payload_bytes / ((timing.upload_blocks - FINALITY_BLOCKS) * block_time_s)
+        if audits:  # Its states are due at the commit block of a later window.
+            blocks = (audits.audit_windows - 1) * timing.window_blocks + timing.train_blocks
+            need_up = max(need_up, sizing.audit_bytes / (blocks * block_time_s))
     else:
         need_up = gathered_bytes / ((timing.propose_blocks - FINALITY_BLOCKS) * block_time_s)
     # A download may take a quarter of the propose phase.
@@ -169,7 +179,39 @@ def link(context: NodeContext, role: str) -> str:
     )
     if up < need_up or down < need_down:
         raise UserError(f"{found}; use a faster link, or a nearer bucket")
+    for_audits = audits.validator_down_bytes / sizing.window_s if audits else 0.0
+    if role == "validator" and down < for_audits:
+        raise Caution(f"{found}; a full subnet's audits need {_mbps(for_audits)} down, so {BEHIND}")
     return found
+
+
+def _check_margin(manifest: Manifest, block_time_s: float) -> None:
+    timing = manifest.timing
+    rounding_s = throughput.of_rounding(_estimate(manifest).parameters)
+    if more := lacking_margin_blocks(timing, rounding_s, block_time_s):
+        raise Caution(
+            f"rounding and hashing the state takes about {rounding_s:,.1f} s, and the margin is "
+            f"{timing.margin_blocks * block_time_s:,.0f} s, so a window that uses all its time would miss "
+            "the commitment; use more --threads or fewer --slices, or have the owner run `gauntlet run amend "
+            f"--margin-blocks {timing.margin_blocks + more} --train-blocks {timing.train_blocks + more}`"
+        )
+
+
+def _audit_speed(manifest: Manifest, block_time_s: float, sequence_s: float, scoring_s: float) -> str:
+    """Whether the time that scoring leaves is enough for the seats' audits, if all claim the most slices."""
+    sizing = AuditSizing.of_manifest(manifest, block_time_s)
+    if (audits := sizing.cost(manifest.policy)) is None:
+        return ""
+    audit_s = sizing.sequences * sequence_s + COMPARING * throughput.of_rounding(sizing.estimate.parameters)
+    takes, has = audits.seat_audits * audit_s, sizing.idle_s - scoring_s
+    found = f"auditing {audits.seat_audits:.3g} seats a window takes up to {takes:,.1f} s of {has:,.0f} s"
+    if takes > has:
+        rate = audits.audit_rate * throughput.FILLED * has / takes
+        raise Caution(
+            f"{found}, so {BEHIND}; use a faster --device or more of them, or have the owner run "
+            f"`gauntlet run amend --set audit_rate={rate:.2g}`"
+        )
+    return f", and {found}"
 
 
 def _estimate(manifest: Manifest) -> MemoryEstimate:
@@ -209,7 +251,7 @@ def _held_bytes(folder: Path) -> int:
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
-            if name.endswith(COUNTED_SUFFIXES):
+            if Path(name).suffix in COUNTED_SUFFIXES:
                 with suppress(FileNotFoundError):  # A running node has just deleted it.
                     total += Path(parent, name).stat().st_size
     return total

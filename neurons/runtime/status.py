@@ -1,8 +1,12 @@
 """The document that `gauntlet status --json` prints, read from the chain and the validators' buckets."""
 
+from contextlib import suppress
 from typing import Any
 
+from gauntlet.policies.base import Standings
+from gauntlet.policies.hardened_state import AuditState
 from neurons.chain import Chain, Metagraph, Neuron
+from neurons.common.errors import Outage
 from neurons.consensus.run_progress import Quorum, RunProgress, share_of
 from neurons.consensus.tally import Ballot
 from neurons.protocol import summary
@@ -13,6 +17,8 @@ from neurons.protocol.manifest import Manifest
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
 from neurons.records.published import PublishedRecords
+from neurons.records.recovery import Recovery
+from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.storage import Store
 
 Json = dict[str, Any]
@@ -41,8 +47,9 @@ def read_status(run: Run, chain: Chain, store: Store) -> Json:
         if hotkey in may_validate and commitment.kind is not Kind.UPDATE
     }
     # The owner's hotkey is listed as a miner only if it has made a commitment as one.
+    standings = _audited_standings(run, published, record) if record else {}
     miners = [
-        _miner(neuron, graph, record, block)
+        _miner(neuron, graph, record, block) | _audits(neuron, standings)
         for hotkey, neuron in graph.neurons.items()
         if hotkey not in validators and (hotkey != graph.owner_hotkey or hotkey in committed)
     ]
@@ -76,6 +83,32 @@ def read_status(run: Run, chain: Chain, store: Store) -> Json:
         "weights_age_blocks": min(ages, default=None),
         "validators": list(validators.values()),
         "miners": miners,
+    }
+
+
+def _audited_standings(run: Run, published: PublishedRecords, record: Record) -> Standings:
+    """From the validator's snapshot and the few records after it. There are none if those cannot be read."""
+    if record.evidence.audits is None:
+        return {}
+    verifier = RecordVerifier(run.signed, record.validator)
+    verifier.manifests = run.manifests
+    recovery = Recovery(published.readers[record.validator], verifier, all_recent=False)
+    with suppress(Outage, Mismatch, ArithmeticError, ValueError):  # Signed figures can still be absurd.
+        if tip := recovery.tip():
+            for _ in recovery.advance(tip, record.window + 1):
+                pass
+            return verifier.payout.standings
+    return {}
+
+
+def _audits(neuron: Neuron, standings: Standings) -> Json:
+    if (standing := standings.get((neuron.hotkey, neuron.registered_at))) is None:
+        return {"seat": None, "last_audit": None}
+    state = standing.state(AuditState)
+    last = state.last_audit
+    return {
+        "seat": state.seat,
+        "last_audit": {"window": last.window, "passed": not state.has_failed} if last else None,
     }
 
 

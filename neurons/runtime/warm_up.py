@@ -1,11 +1,17 @@
 """What a node does with its model before its first window: it compiles its kernels, and times itself."""
 
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from gauntlet.audit import AuditRules
 from neurons.common.errors import Caution, UserError
 from neurons.common.events import log_event
 from neurons.miner import Miner
 from neurons.node.base import Node
 from neurons.runtime import machine
 from neurons.training import throughput
+from neurons.training.trainer import Trainer
 from neurons.validator import Validator
 
 
@@ -24,26 +30,36 @@ def warm_up(node: Node) -> None:
 
 
 def _compile(node: Miner | Validator) -> None:
-    factory = node.resources.factory
-    worker = node.trainer if isinstance(node, Miner) else node.evaluator
-    manifest = node.manifest
-    factory.compile_kernels(node.peer_client.layout, manifest.outer.k, worker.device_config)
-    if not worker.device_config.compiled:
-        return
+    manifest, resources = node.manifest, node.resources
+    resources.factory.compile_kernels(node.peer_client.layout, manifest.outer.k, resources.device_config)
     if isinstance(node, Miner):
-        most = manifest.inner.batch * manifest.data.max_slices
-    else:
-        most = max(manifest.policy.sample, manifest.data.held_out.sequences)
-    full = min(worker.micro_batch, most)
-    # Torch compiles three times: for the first batch size, then for any size, and separately for one row.
+        _compile_trainer(node, node.trainer)
+        return
+    for batch in _batches(node, most=max(manifest.policy.sample, manifest.data.held_out.sequences)):
+        node.evaluator.backward(batch)
+        node.evaluator.token_losses(batch)
+    if isinstance(manifest.policy, AuditRules):
+        # It is built now, so that a lack of memory shows at the start, and no window waits for it.
+        trainer, _ = node.auditor.trainer_and_model
+        _compile_trainer(node, trainer)
+
+
+def _compile_trainer(node: Node, trainer: Trainer) -> None:
+    for batch in _batches(node, most=node.manifest.inner.batch * node.manifest.data.max_slices):
+        trainer.backward(batch)
+        trainer.drop_gradient()
+
+
+def _batches(node: Node, most: int) -> Iterator[Tensor]:
+    """Torch compiles three times: for the first batch size, then for any size, and separately for one row."""
+    resources = node.resources
+    if not resources.device_config.compiled:
+        return
+    full = min(resources.micro_batch, most)
     for rows in sorted({full, min(2, full), 1}, reverse=True):
-        batch = throughput.made_up_tokens(rows * factory.group.size, manifest.data.sequence_length)
-        if isinstance(node, Miner):
-            node.trainer.backward(batch)
-            node.trainer.drop_gradient()
-        else:
-            node.evaluator.backward(batch)
-            node.evaluator.token_losses(batch)
+        yield throughput.made_up_tokens(
+            rows * resources.factory.group.size, node.manifest.data.sequence_length
+        )
 
 
 def _check_speed(node: Miner | Validator) -> str:

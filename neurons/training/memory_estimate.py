@@ -7,7 +7,8 @@ from typing import Any
 import sparseloco
 from neurons.protocol.manifest import ModelSpec
 from neurons.training import model
-from neurons.training.optimizers import assign_parameters
+from neurons.training.optimizers import Role, assign_parameters
+from neurons.training.rounded_state import PART_BYTES, stored_bytes
 
 FP32 = 4  # bytes a value
 BF16 = 2
@@ -18,6 +19,9 @@ MICRO_BATCH_TOKENS = 4096
 # Attention is taken to be fused, so that it keeps no T×T matrix.
 WIDTH_ACTIVATIONS = 12
 MLP_ACTIVATIONS = 4
+# Rank 0 works on one whole parameter at a time, and holds about this many fp32 copies of it.
+ROUNDING_COPIES = 10
+COMPARING_COPIES = 24
 
 
 def default_micro_batch(sequence_length: int) -> int:
@@ -44,6 +48,8 @@ class MemoryEstimate:
     unsharded_bytes: int  # of the parameters outside the layers, and of two layers
     optimizer_bytes: int
     optimizer_scratch_bytes: int
+    largest_parameter: int  # its values
+    rounded_bytes: int  # of a miner's state, as it keeps and publishes it
 
     @classmethod
     def of(cls, spec: ModelSpec, k: int, gathered: int, optimizer: str = "adamw") -> "MemoryEstimate":
@@ -60,6 +66,12 @@ class MemoryEstimate:
             for state_shape in kind.state_shapes(shape).values()
             if state_shape  # Step counters are left out.
         ]
+        rounded_bytes = sum(
+            stored_bytes(role, shape)
+            for kind, shapes in assigned
+            for shape in shapes.values()
+            for role in (Role.ERROR, *kind.roles.values())
+        )
         return cls(
             parameters=int(layout.sizes.sum()),
             payload_bytes=sparseloco.max_payload_bytes(layout, k),
@@ -72,6 +84,8 @@ class MemoryEstimate:
             unsharded_bytes=FP32 * (int(layout.sizes.sum()) - sum(layers) + sum(sorted(layers)[-2:])),
             optimizer_bytes=FP32 * sum(map(math.prod, state)),
             optimizer_scratch_bytes=FP32 * max(kind.scratch_values(s.values()) for kind, s in assigned),
+            largest_parameter=int(layout.sizes.max()),
+            rounded_bytes=rounded_bytes,
         )
 
     @property
@@ -103,10 +117,14 @@ class MemoryEstimate:
         ranks: int = 1,
         error_on_host: bool = False,
         checkpointed: bool = False,
+        audits: bool = False,
     ) -> int:
-        """On one device: parameters and gradients; for a miner also its moments and the error feedback."""
-        state = 2 * self.model_bytes
-        if trains:
+        """On one device: parameters and gradients; for a miner also its moments and the error feedback.
+
+        A validator that `audits` has a miner's trainer beside its own model, but one gradient at a time.
+        """
+        state = (3 if audits else 2) * self.model_bytes
+        if trains or audits:
             state += self.state_bytes - (self.model_bytes if error_on_host else 0)
         # Sharded, only the layers in use are whole, with their gradients. In bf16 those take half as much,
         # and the fp32 copy in which gradients are summed over ranks takes the other half.
@@ -115,31 +133,42 @@ class MemoryEstimate:
         backward = 2 * FP32 * self.vocabulary + (self._layer_bytes(bf16, ranks) if checkpointed else 0)
         passing = self.forward_bytes(micro_batch_tokens, bf16, ranks, checkpointed)
         passing += micro_batch_tokens * backward
-        stepping = self.optimizer_scratch_bytes if trains else 0
+        stepping = self.optimizer_scratch_bytes if trains or audits else 0
         return state // ranks + in_use + max(passing, stepping)  # The optimizer steps between the passes.
 
-    def host_bytes(self, trains: bool, scored: int, gpu: bool, ranks: int = 1) -> int:
-        """For one rank, besides its device's share: payloads, a miner's master copy, and a spare copy while a
-        checkpoint loads.
+    def host_bytes(
+        self, trains: bool, scored: int, ranks: int = 1, error_on_host: bool = False, audits: bool = False
+    ) -> int:
+        """For one rank, besides its device's share: payloads, and a spare model while a checkpoint loads.
 
-        A miner on a GPU also brings its state to the host to save it.
+        A trainer has its master copy here. An audit also keeps its result: a state and a pseudo-gradient.
         """
         copies = self.model_bytes
-        if trains:
-            copies += self.state_bytes if gpu else self.model_bytes
+        if trains or audits:
+            copies += (2 if error_on_host else 1) * self.model_bytes
+        if audits:
+            copies += self.state_bytes + self.model_bytes
         payloads = self.gathered + (1 if trains else scored)
         return RUNTIME_BYTES + copies // ranks + 2 * payloads * self.payload_bytes
 
-    def disk_bytes(self, trains: bool, scored: int, checkpoint_steps: int) -> int:
-        """A file is written beside the one that it replaces, so states and checkpoints count twice.
+    def workspace_bytes(self, trains: bool, audits: bool = False) -> int:
+        """On rank 0's host alone, while it rounds a state or compares two."""
+        if not (trains or audits):
+            return 0
+        copies = COMPARING_COPIES if audits else ROUNDING_COPIES
+        return copies * FP32 * self.largest_parameter + 2 * min(self.rounded_bytes, PART_BYTES)
 
-        A miner keeps its state and its update. A validator keeps its latest checkpoint, and the updates that
-        it has mirrored since. The next window may bring more before it deletes the old ones.
+    def disk_bytes(self, trains: bool, scored: int, checkpoint_steps: int, states: int) -> int:
+        """On rank 0's machine, for a node that keeps this many rounded states.
+
+        A miner keeps an update with each. A validator keeps its latest checkpoint, beside which it writes the
+        next, and the updates that it has mirrored since, with those of one more window.
         """
+        held = RECORDS_BYTES + states * self.rounded_bytes
         if trains:
-            return RECORDS_BYTES + 2 * (self.state_bytes + self.payload_bytes)
+            return held + states * self.payload_bytes
         mirrored = (checkpoint_steps + 1) * (self.gathered + scored) * self.payload_bytes
-        return RECORDS_BYTES + 2 * self.model_bytes + mirrored
+        return held + 2 * self.model_bytes + mirrored
 
     def _layer_bytes(self, bf16: bool, ranks: int) -> int:
         """A token's activations in one layer. About half of those of the width have the residual's type."""

@@ -70,7 +70,7 @@ class StateCodec:
         self.names: list[list[str]] = []  # of each part's parameters
         self.sizes: list[int] = []  # of each part, in bytes
         for name, shape in trainer.shards.layout.shapes.items():
-            size = sum(_size(role, shape) for role in trainer.roles(name).values())
+            size = sum(stored_bytes(role, shape) for role in trainer.roles(name).values())
             if not self.sizes or self.sizes[-1] + size > part_bytes:
                 self.names.append([])
                 self.sizes.append(0)
@@ -106,7 +106,7 @@ class StateCodec:
                 else:
                     values = CODES[role].decode(rest, math.prod(shape))
                     tensors[kind] = values.abs_() if role is Role.SQUARES else values
-                rest = rest[_size(role, shape) :]
+                rest = rest[stored_bytes(role, shape) :]
             yield name, tensors
 
     def _load_part(self, number: int, part: bytes) -> None:
@@ -114,7 +114,7 @@ class StateCodec:
             self.trainer.put_state(name, tensors)
 
 
-def _size(role: Role, shape: Shape) -> int:
+def stored_bytes(role: Role, shape: Shape) -> int:
     return 4 if role is Role.COUNT else CODES[role].size(math.prod(shape))
 
 

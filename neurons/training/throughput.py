@@ -1,5 +1,6 @@
 """How fast this machine works on a run's model, and how much of a window's data it can train on."""
 
+import hashlib
 import time
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from neurons.protocol.manifest import Manifest
 from neurons.training.devices import DeviceConfig
 from neurons.training.evaluator import LossEvaluator
 from neurons.training.optimizers import assign_parameters
+from neurons.training.rounded_state import CODES
 from neurons.training.trainer import Trainer
 
 # Claiming more than is trained costs pay, and applying the last step takes some of the phase too.
@@ -18,6 +20,7 @@ MEASURING_S = 1.0
 # On a CPU, a real pass of a large model takes minutes, so smaller batches are timed first.
 FIRST_TOKENS = 128
 GROWTH = 4
+ROUNDED_VALUES = 2**20  # on which rounding is timed
 
 Pass = Callable[[Tensor], object]  # over a batch of tokens; it returns once the device is done
 
@@ -44,6 +47,19 @@ def of_evaluator(evaluator: LossEvaluator, manifest: Manifest) -> float:
     ranks = evaluator.group.size
     rows = min(evaluator.micro_batch * ranks, manifest.policy.sample)
     return measure(evaluator.backward, rows, manifest.data.sequence_length, evaluator.device_config, ranks)
+
+
+def of_rounding(parameters: int) -> float:
+    """Seconds in which this host rounds and hashes a miner's state, if that has two moments."""
+    values = torch.linspace(-1, 1, min(parameters, ROUNDED_VALUES))
+
+    def round_and_hash(values: Tensor) -> None:
+        for code in CODES.values():
+            data = code.encode(values, keeps_nonzero=False)
+            code.decode(memoryview(data), len(values))
+            hashlib.sha256(data)
+
+    return min(_seconds(round_and_hash, values) for _ in range(3)) * parameters / len(values)
 
 
 def measure(run: Pass, rows: int, length: int, device_config: DeviceConfig, ranks: int = 1) -> float:

@@ -18,7 +18,6 @@ from neurons.protocol.lr_schedule import window_rates
 from neurons.protocol.manifest import AgreementSpec
 from neurons.protocol.paths import RunPaths
 from neurons.storage.folder import FolderStore
-from neurons.training import saved_state
 from neurons.training.devices import DeviceConfig
 from neurons.training.distributed.join import join
 from neurons.training.distributed.rank_group import RankFailed, collective
@@ -27,6 +26,8 @@ from neurons.training.master_params import MasterParams
 from neurons.training.model import describe, seeded
 from neurons.training.muon import hidden_matrices
 from neurons.training.ranks import Ranks
+from neurons.training.repeat import ClaimedWindow, repeat
+from neurons.training.rounded_state import StateCodec
 from neurons.validator import Validator
 from tests.nodes.harness import TINY, Net, ToyNet, draft
 
@@ -36,7 +37,7 @@ RUN = {
     "vocabulary": 4301,
     "sizes": {**TINY.sizes, "hidden_size": 64, "intermediate_size": 75, "num_hidden_layers": 2},
     "inner": TINY.inner.model_copy(update={"steps": 2, "batch": 5}),
-    "policy": LATEST["hardened"].model_copy(update={"sample": 5, "trace_sample": 3, "memory_windows": 1}),
+    "policy": LATEST["hardened"].model_copy(update={"sample": 5}),
     "agreement": AgreementSpec(checkpoint_steps=2),
     "held_out": 3,
 }
@@ -92,12 +93,6 @@ class Meddler:
         return MasterParams(trainer.params, self.group, trainer.shards)
 
     @collective
-    def fall_behind(self, saver, folder, run, hotkey, window):
-        """As if the kill had come before the second rank had written its state."""
-        if self.group.rank:
-            saved_state.save(saver.path(folder), run, hotkey, saver.trainer, window)
-
-    @collective
     def hash_from_another_thread(self, master):
         """While this call is under way."""
         return refusal_in_a_thread(master.hash)
@@ -138,6 +133,29 @@ def hashes(net):
     return sorted(
         {node.global_model.master.hash() for name, node in net.nodes.items() if name in net.running}
     )
+
+
+def audits(record):
+    return [(result.window, result.outcome) for result in record.evidence.audits.results]
+
+
+def measured(record):
+    """An audit's errors are left out, since one value that rounds the other way shows in them."""
+    return plain(record.evidence.model_copy(update={"audits": None}))
+
+
+def started(factory, manifest, start, micro_batch):
+    """A trainer, and its θ."""
+    device_config = CHECKPOINTED if factory.group.size > 1 else DeviceConfig()
+    trainer, master = factory.for_miner(manifest, micro_batch, device_config)
+    for name, whole in start.items():
+        master.put(name, whole)
+    return trainer, master.params
+
+
+def load(trainer, parts):
+    trainer.reset()
+    list(StateCodec(trainer).load(parts.__getitem__))
 
 
 def resources_of(factory, **more):
@@ -187,23 +205,19 @@ def as_a_miner(folder, factory, meddler, log):
     miner = mine(net, "sharded", factory, folder / "state")
     after = miner.trainer.state()
     seen["resumed"] = before.keys() == after.keys() and all(torch.equal(before[n], after[n]) for n in before)
-    seen["files"] = sorted(path.name for path in miner.disk.folder.iterdir())
+    seen["files"] = sorted(path.name for path in miner.states.folder.iterdir())
 
-    meddler.fall_behind(miner.disk.saver, miner.disk.folder, net.run.id, miner.hotkey, 2)
-    seen["said"] = []
-    sink = logger.add(seen["said"].append, format="{message}", filter=lambda r: "Resumed" in r["message"])
-    miner = mine(net, "sharded", factory, folder / "state")
-    logger.remove(sink)
     net.finish(3)
     meddler.spoil(miner.trainer)
     net.finish(6)
     seen["verdicts"] = [net.entry(window, "sharded").verdict.code for window in range(7)]
     seen["gathered"] = sum("sharded" in net.gathered(window) for window in range(7))
+    seen["audits"] = [result for window in range(7) for result in audits(net.record(window))]
     seen["diverged"] = [line for line in log if "diverged" in line]
     return seen | {"hashes": hashes(net)}
 
 
-def under_muon(folder, factory, meddler, architecture, **sizes):
+def under_muon(factory, meddler, architecture, **sizes):
     """Both kinds of trainer from one start, the sharded one with a restart halfway."""
     inner, spec = (
         TINY.inner.model_copy(update={"optimizer": "muon", "steps": 1}),
@@ -213,28 +227,59 @@ def under_muon(folder, factory, meddler, architecture, **sizes):
     batches = torch.randint(50, (4, 8, 12), generator=torch.Generator().manual_seed(0))
     start, (single, _) = seeded(spec, 0), ONE_RANK.for_miner(manifest, 4, DeviceConfig())
 
-    def fresh():
-        trainer, master = factory.for_miner(manifest, 4, CHECKPOINTED)
-        for name, whole in start.items():
-            master.put(name, whole)
-        return trainer, master.params, factory.saver(trainer)
+    gaps = dict.fromkeys(hidden_matrices(single.model), 0.0)
+    parts = None
+    for applied, window in enumerate(batches.split(2), 1):
+        sharded, theta = started(factory, manifest, start, 4)
+        for trainer, begin in (sharded, theta), (single, start):
+            if parts:
+                load(trainer, parts)
+            trainer.inner_steps(begin, window, window_rates(manifest, applied))
+        parts, trained = list(StateCodec(sharded).round()), meddler.expose(sharded)
+        for name in gaps:
+            param = single.params[name]
+            gap = (trained.get(name) - param).norm() / (param - start[name]).norm()
+            gaps[name] = max(gap.item(), gaps[name])
+    return gaps
 
-    sharded, theta, saver = fresh()
-    sharded.inner_steps(theta, batches[:2], window_rates(manifest, 1))
-    saver.begin(folder, "ab" * 32, "miner", 1)
-    assert saver.ended(timeout_s=60)
-    sharded, theta, saver = fresh()
-    saver.load(folder, "ab" * 32, "miner")
-    sharded.inner_steps(theta, batches[2:], window_rates(manifest, 2))
-    single.inner_steps(start, batches[:2], window_rates(manifest, 1))
-    single.inner_steps(start, batches[2:], window_rates(manifest, 2))
 
-    trained = meddler.expose(sharded)
-    return {
-        name: ((trained.get(name) - param).norm() / (param - start[name]).norm()).item()
-        for name, param in single.params.items()
-        if name in hidden_matrices(single.model)
-    }
+def across_ranks(factory, optimizer):
+    """Each kind of trainer does two windows, and the other kind audits the second."""
+    inner = RUN["inner"].model_copy(update={"optimizer": optimizer})
+    manifest = draft(**RUN | {"inner": inner}).manifest.doc
+    windows = torch.randint(4301, (3, 2, 5, 12), generator=torch.Generator().manual_seed(0))
+    start, rates = seeded(manifest.model, 0), window_rates(manifest, 1)
+    two, one = (started(each, manifest, start, MICRO_BATCH) for each in (factory, ONE_RANK))
+
+    def train(trainer, theta, batches):
+        losses = trainer.inner_steps(theta, batches, rates)
+        payload = trainer.compress(trainer.pseudo_gradient(theta), manifest.outer.k)
+        return losses, sparseloco.Payload(payload, trainer.shards.layout), list(StateCodec(trainer).round())
+
+    def fault(trainer, theta, batches, claimed):
+        pieces = repeat(trainer, theta, batches, rates, claimed, manifest.policy.loss_tolerance)
+        try:
+            while True:
+                next(pieces)
+        except StopIteration as end:
+            return manifest.policy.fault(end.value)
+
+    seen = {}
+    for name, miner, auditor in ("two on one", two, one), ("one on two", one, two):
+        miner[0].reset()
+        *_, before = train(*miner, windows[0])
+        losses, payload, after = train(*miner, windows[1])
+        claimed = ClaimedWindow(
+            start=before.__getitem__, end=after.__getitem__, losses=losses, payload=payload
+        )
+        seen[name] = {
+            "honest": fault(*auditor, windows[1], claimed),
+            "other data": fault(*auditor, windows[2], claimed),
+        }
+        for trainer, _ in two, one:
+            load(trainer, after)
+        seen[name]["same state"] = list(StateCodec(two[0]).round()) == list(StateCodec(one[0]).round())
+    return seen
 
 
 def as_a_validator(folder, factory, **changes):
@@ -244,8 +289,9 @@ def as_a_validator(folder, factory, **changes):
     net.finish(2)
     records = [[net.record(window, name) for name in "vw"] for window in range(3)]
     seen = {
-        "gap": max(largest_gap(plain(v.evidence), plain(w.evidence)) for v, w in records),
+        "gap": max(largest_gap(measured(v), measured(w)) for v, w in records),
         "scored": [len(v.evidence.measurement.scores) for v, _ in records],
+        "audits": [[result for pair in records for result in audits(pair[i])] for i in (0, 1)],
         "same_steps": all(v.proposed == w.proposed and v.proposed.updates for v, w in records),
         "hashes": hashes(net),
         "replays": net.replay().mismatch is None,
@@ -320,9 +366,10 @@ def main(folder):
             "tied": as_a_validator(folder / "tied", factory, **gpt2),
             "peaks": as_a_large_model_comes_and_goes(folder, factory, meddler),
             "muon": {
-                name: under_muon(folder / name / "state", factory, meddler, architecture, **sizes)
+                name: under_muon(factory, meddler, architecture, **sizes)
                 for name, (architecture, sizes) in MUON_MODELS.items()
             },
+            "audited": {optimizer: across_ranks(factory, optimizer) for optimizer in ("adamw", "muon")},
             "misused": as_calls_are_misused(factory, meddler),
             "gradients": as_gradients_are_dropped(factory, meddler),
             "dying": as_a_rank_dies(folder, factory, meddler),

@@ -48,15 +48,30 @@ def test_muon_moves_each_matrix_as_in_one_process_also_after_a_restart(seen, mod
     assert all(gap < 1e-3 for gap in gaps.values()), gaps
 
 
-def test_each_rank_saves_and_resumes_its_own_state(seen):
-    assert seen["miner"]["files"] == ["miner-0-of-2.safetensors", "miner-1-of-2.safetensors", "update.upload"]
+def test_the_ranks_keep_one_state_and_after_a_kill_resume_from_it_and_deliver(seen):
+    assert seen["miner"]["files"] == ["states", "update.upload"]
     assert seen["miner"]["resumed"]
-
-
-def test_ranks_that_a_kill_left_a_window_apart_resume_say_so_and_deliver(seen):
-    (line,) = seen["miner"]["said"]
-    assert "of window 2 on some ranks, and on others of window 3" in line and "older than" in line
     assert seen["miner"]["verdicts"][3] == "ok"
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("direction", ["two on one", "one on two"])
+def test_a_state_has_the_same_bytes_under_one_rank_and_two(seen, optimizer, direction):
+    assert seen["audited"][optimizer][direction]["same state"]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("direction", ["two on one", "one on two"])
+def test_a_window_passes_an_audit_on_another_count_of_ranks(seen, optimizer, direction):
+    faults = seen["audited"][optimizer][direction]
+    assert faults["honest"] is None
+    assert "differs from ours" in faults["other data"]
+
+
+def test_a_sharded_miner_passes_every_audit_also_around_a_restart(seen):
+    audits = seen["miner"]["audits"]
+    assert {window for window, _ in audits} == set(range(5))
+    assert {outcome for _, outcome in audits} == {"passed"}
 
 
 def test_nan_on_one_rank_resets_both_and_the_miner_is_back_next_window(seen):
@@ -69,6 +84,7 @@ def test_a_sharded_validator_measures_and_steps_as_one_process_does(seen, model)
     validator = seen[model]
     assert validator["scored"] == [2, 2, 2]
     assert validator["gap"] < 1e-4
+    assert validator["audits"] == [[[0, "passed"]] * 2 + [[1, "passed"]] * 2] * 2
     assert (validator["same_steps"], validator["replays"], len(validator["hashes"])) == (True, True, 1)
 
 

@@ -118,7 +118,8 @@ def test_the_estimates_count_the_state_that_it_keeps():
     assert muon.state_bytes == sum(tensor.nbytes for tensor in trainer.state().values() if tensor.ndim)
     saved = adamw.state_bytes - muon.state_bytes
     assert adamw.device_bytes(True, 4096) - muon.device_bytes(True, 4096) == saved > 0
-    assert adamw.disk_bytes(True, 8, 10) - muon.disk_bytes(True, 8, 10) == 2 * saved
+    saved_on_disk = adamw.rounded_bytes - muon.rounded_bytes
+    assert adamw.disk_bytes(True, 8, 10, 4) - muon.disk_bytes(True, 8, 10, 4) == 4 * saved_on_disk > 0
     assert muon.device_bytes(True, 0) == adamw.device_bytes(True, 0) - saved + muon.optimizer_scratch_bytes
     assert muon.device_bytes(False, 0) == adamw.device_bytes(False, 0)
     assert throughput.of_optimizer(trainer.model, "adamw", CPU) == 0

@@ -124,23 +124,8 @@ def test_an_amendment_keeps_the_options_and_must_fit_the_final_data(folder, tmp_
         run.manifest.inner.model_copy(update={"steps": 3}),
         run.manifest.data,
     )
-    assert amend(policy="hardened", parameters={"version": 2}).policy.tensor_ratio == 64
     with pytest.raises(UserError, match="too little final data"):
         amend(terms={"inner_steps": 20})
-
-
-@pytest.mark.parametrize(
-    ("text", "ratio"),
-    [
-        ("", 16),
-        ('optimizer = "muon"', 16),
-        ('optimizer = "muon"\n[policy]\nversion = 2', 64),
-        ('optimizer = "muon"\n[policy]\nversion = 2\nmax_tensor = 16', 16),
-        ('optimizer = "muon"\n[policy]\nname = "paper"', None),
-    ],
-)
-def test_muon_widens_v2s_limit_on_one_tensor_unless_the_owner_sets_it(folder, text, ratio):
-    assert config.load(written(folder, text)).policy.tensor_ratio == ratio
 
 
 @pytest.mark.parametrize(

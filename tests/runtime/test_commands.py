@@ -17,6 +17,7 @@ import pytest
 
 from neurons.protocol.commitments import Commitment
 from neurons.protocol.paths import RunPaths
+from neurons.protocol.states import StateIndex
 from neurons.protocol.uploads import Upload
 from neurons.runtime import machine
 from neurons.sandbox.localnet.minio import READ, WRITE, policy
@@ -263,7 +264,7 @@ def test_a_miner_process_that_is_killed_between_commitment_and_upload_delivers(p
     assert Upload.decode(served, commit.digest).header.doc.hotkey == member.hotkey
 
 
-def test_torchrun_runs_a_miner_whose_ranks_all_save_on_sigterm(published):
+def test_torchrun_runs_a_miner_that_keeps_one_state_and_stops_on_sigterm(published):
     published.node.advance(published.summary["start_block"] - published.node.head)
     with socket.create_server(("127.0.0.1", 0)) as server:
         place = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
@@ -277,5 +278,5 @@ def test_torchrun_runs_a_miner_whose_ranks_all_save_on_sigterm(published):
             process.terminate()
     assert all(words in log.read_text() for words in ("over 2 ranks", "Trained 2 of 2", "Stopped by SIGTERM"))
     assert "one slice takes about" in log.read_text()
-    saved = sorted(path.name for path in published.members["miner"].folder.rglob("*.safetensors"))
-    assert saved == ["miner-0-of-2.safetensors", "miner-1-of-2.safetensors"]
+    (index,) = published.members["miner"].folder.rglob("states/*/index.json")
+    assert len(StateIndex.decode(index.read_bytes()).losses) == 2

@@ -7,9 +7,12 @@ import pytest
 from loguru import logger
 
 from neurons.chain import ChainError
+from neurons.cli.status import show
+from neurons.cli.terminal import Terminal
 from neurons.common.errors import UserError
 from neurons.common.signals import Stopped
 from neurons.consensus.history import HistoryReader
+from neurons.miner import Miner
 from neurons.runtime.status import read_status
 from neurons.sandbox.subnet import OWNER
 from neurons.validator import Validator
@@ -78,7 +81,7 @@ def test_an_old_pointer_leads_nobody_back(stage):
     assert stage.nodes["a"].run.id == new.id
 
 
-def test_a_miner_logs_each_verdict_and_status_shows_the_last(stage, log):
+def test_a_miner_logs_each_verdict_and_status_shows_the_last(stage, log, capsys):
     stage.start(OWNER)
     window = stage.run.manifests.window
     stage.start(
@@ -98,6 +101,9 @@ def test_a_miner_logs_each_verdict_and_status_shows_the_last(stage, log):
     assert (status["step"], status["recorded_window"], status["quorum"]["met"]) == (1, 1, True)
     assert status["weights_age_blocks"] == status["block"] - (window(2).open + 3)
     assert [(m["uid"], m["verdict"], m["immune_blocks"]) for m in status["miners"]] == [(1, "missed", 0)]
+    assert [(m["seat"], m["last_audit"]) for m in status["miners"]] == [(True, {"window": 0, "passed": True})]
+    show(Terminal(as_json=False), status, own=None)
+    assert "passed in 0" in capsys.readouterr().out
 
 
 def test_an_evicted_node_says_so_and_stops(stage):
@@ -109,7 +115,7 @@ def test_an_evicted_node_says_so_and_stops(stage):
     assert isinstance(stage.ended["a"], UserError) and "was evicted" in str(stage.ended["a"])
 
 
-def test_a_node_outlasts_a_chain_outage_and_saves_when_stopped(stage, log):
+def test_a_node_outlasts_a_chain_outage_and_resumes_after_a_stop(stage, log):
     window = stage.run.manifests.window
     down = Failing(lambda: stage.chain.head in range(window(1).open, window(11).open), error=ChainError)
     stage.start(OWNER, finalized=down)
@@ -118,9 +124,10 @@ def test_a_node_outlasts_a_chain_outage_and_saves_when_stopped(stage, log):
     record = stage.nodes[OWNER].records.verifier.last
     assert (record.window, record.entry(stage.hotkey("a")).verdict.ok) == (12, True)
     assert "Could not reach the chain" in "".join(log)
-    stage.nodes["a"].disk.state_path.unlink(missing_ok=True)
     stage.stop()
-    assert stage.nodes["a"].disk.state_path.exists()
+    miner = stage.nodes["a"]
+    restarted = Miner(stage.run, replace(miner.resources, chain=stage.finder().chain))
+    assert restarted.states.current == miner.states.current is not None
 
 
 class SlowUpload:

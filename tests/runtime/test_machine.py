@@ -9,7 +9,8 @@ import pytest
 import torch
 from loguru import logger
 
-from neurons.common.errors import UserError
+from gauntlet.policies import LATEST
+from neurons.common.errors import Caution, UserError
 from neurons.common.signals import Stopped
 from neurons.miner import Miner
 from neurons.runtime import machine
@@ -76,20 +77,24 @@ def test_an_old_driver_stops_a_node(published, gauntlet, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [ONE, Ranks(0, 4, 0, 2)])
-def test_a_validators_disk_holds_two_checkpoints_and_its_mirrors(monkeypatch, tmp_path, ranks):
+def test_a_validators_disk_holds_two_checkpoints_its_mirrors_and_its_open_audits(
+    monkeypatch, tmp_path, ranks
+):
     manifest = ToyNet.draft().manifest.doc
     run = SimpleNamespace(manifest=manifest, paths=SimpleNamespace(run="ours"))
-    context = SimpleNamespace(folder=tmp_path, ranks=ranks, run=run)
+    context = SimpleNamespace(folder=tmp_path, ranks=ranks, run=run, chain=SimpleNamespace(block_time_s=12))
     sizes = MemoryEstimate.of(manifest.model, manifest.outer.k, manifest.outer.gathered)
     updates = (manifest.agreement.checkpoint_steps + 1) * (manifest.outer.gathered + manifest.policy.scored)
     needed = RECORDS_BYTES + 2 * 4 * sizes.parameters + updates * sizes.payload_bytes
+    needed += 2 * manifest.data.uids * manifest.policy.audit_windows * sizes.rounded_bytes
 
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 300))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 400))
     # What it holds of this run counts towards that, and what an earlier run has left does not.
-    for name in "earlier/a.safetensors", "ours/a.safetensors", "ours/b.upload", "ours/c.upload":
+    ours = "runs/ours/a.safetensors", "runs/ours/b.upload", "runs/ours/c.upload", f"audits/3-1/{'0' * 64}"
+    for name in "runs/earlier/a.safetensors", *ours:
         with pytest.raises(UserError, match="make room"):
             machine.disk(context, "validator")
-        path = tmp_path / "runs" / name
+        path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(bytes(100))
     assert "free in" in machine.disk(context, "validator")
@@ -167,6 +172,41 @@ def test_a_miner_that_claims_more_slices_than_it_can_finish_is_told(monkeypatch,
     assert "2 slices would not be finished; use --slices 1" in warmed_up(node)[1]
 
 
+def test_a_miner_that_rounds_too_slowly_for_the_margin_is_told_and_the_remedy_helps(monkeypatch, tmp_path):
+    net = ToyNet(tmp_path, "a")
+    Clock(monkeypatch, 0.01).slow_down(net.nodes["a"])
+    monkeypatch.setattr(throughput, "of_rounding", lambda _: 50.0)
+    level, message = warmed_up(net.nodes["a"])
+    assert level == "WARNING" and "--margin-blocks 7 --train-blocks 23" in message
+    amended = net.amend(phases={"margin_blocks": 7, "train_blocks": 23}).run.manifest
+    assert "one slice takes" in machine.miner_speed(amended, 12.0, 0.1)
+
+
+def test_a_validator_that_cannot_audit_every_drawn_seat_is_told_and_the_remedy_helps(tmp_path):
+    net = ToyNet(tmp_path, "", scored=1)
+    assert "auditing 16 seats a window" in machine.validator_speed(net.run.manifest, 12.0, 0.1)
+    with pytest.raises(Caution, match="may fall behind") as caution:
+        machine.validator_speed(net.run.manifest, 12.0, 3.0)
+    rate = float(re.search(r"--set audit_rate=([\d.]+)", str(caution.value))[1])
+    amended = net.amend(parameters={"audit_rate": rate}).run.manifest
+    assert "auditing" in machine.validator_speed(amended, 12.0, 3.0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "archives"), [([], False), (["--keep-windows", 0], True), (["--archive"], True)]
+)
+def test_a_validator_that_keeps_all_archives_its_audits(published, gauntlet, monkeypatch, flags, archives):  # noqa: F811
+    seen = []
+
+    def stop(node):
+        seen.append(node.resources.archives_audits)
+        raise Stopped(signal.SIGTERM)
+
+    monkeypatch.setattr("neurons.runtime.warm_up.warm_up", stop)
+    assert gauntlet("validator", published("owner"), *flags).code == 0
+    assert seen == [archives]
+
+
 @pytest.mark.parametrize("in_time", [True, False])
 def test_the_warm_up_does_not_delay_a_saved_update(tmp_path, in_time):
     net, compiled = ToyNet(tmp_path, "a"), []
@@ -200,12 +240,19 @@ def test_a_cpu_is_timed_on_few_tokens_if_a_whole_pass_would_take_long(monkeypatc
     assert clock.now < 15  # whole passes would take up to 27 minutes each
 
 
-def test_no_second_model_is_built(tmp_path):
-    net, built = ToyNet(tmp_path, "a"), []
+def builds_a_model(work):
+    built = []
     hook = torch.nn.modules.module.register_module_parameter_registration_hook(lambda *_: built.append(1))
     try:
-        for node in net.nodes.values():
-            warm_up(node)
+        work()
     finally:
         hook.remove()
-    assert not built
+    return bool(built)
+
+
+@pytest.mark.parametrize(("policy", "audits"), [("hardened", True), ("paper", False)])
+def test_only_an_auditor_gets_a_second_model_and_before_its_first_window(tmp_path, policy, audits):
+    net = ToyNet(tmp_path, "a", policy=LATEST[policy].model_copy(update={"sample": 4}))
+    assert not builds_a_model(lambda: warm_up(net.nodes["a"]))
+    assert builds_a_model(lambda: warm_up(net.nodes["v"])) == audits
+    assert not builds_a_model(lambda: net.finish(1))

@@ -6,9 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from neurons.chain.sdk import SdkChain
+from neurons.owner import config, plan, sizing
+from neurons.owner.publish import Publisher
+from neurons.protocol.discovery import RunFinder
 from neurons.protocol.paths import RunPaths
 from neurons.storage.s3 import S3Store
-from tests.runtime.test_commands import doctor, one_message, published  # noqa: F401 - a fixture
+from tests.runtime.test_commands import RUN_TOML, doctor, one_message, published  # noqa: F401 - a fixture
 
 pytestmark = pytest.mark.usefixtures("published")
 
@@ -83,3 +87,27 @@ def test_a_resumed_create_announces_a_window_that_is_still_to_come(subnet, gaunt
     resumed, said = create(gauntlet, *options)
     assert resumed["start_window"] > 0 and resumed["start_block"] > subnet.node.head
     assert f"Window {resumed['start_window']} opens at block {resumed['start_block']:,}" in said
+
+
+def test_a_retired_policy_is_refused_and_a_run_under_one_can_be_amended(subnet, gauntlet, bucket):
+    Path("old.toml").write_text(f"{RUN_TOML}[policy]\nversion = 3")
+    for flags in ["--dry-run"], [subnet("owner"), "--replace"]:
+        one_message(
+            gauntlet("run", "create", "old.toml", *flags), 2, "hardened v3", "leave out policy.version"
+        )
+    back = "--policy", "hardened", "--set", "version=3"
+    one_message(gauntlet("run", "amend", subnet("owner"), *back), 2, "hardened v3", "set no version")
+
+    # An earlier release would have published it.
+    key = subnet.members["owner"].key
+    with SdkChain(subnet.node.url, 1, key, requests_per_s=None) as chain:
+        planned = plan.plan(config.load(Path("old.toml")), sizing.ChainLimits())
+        old = Publisher(RunFinder(chain, bucket, 1), bucket, key).publish(planned, replace=True).run
+    found = doctor(gauntlet, subnet("miner"), "--quick")["manifest"]
+    assert found.startswith("fail") and "gauntlet run amend --policy hardened" in found
+    one_message(gauntlet("run", "amend", subnet("owner"), "--burn", 0.5), 2, "give --policy hardened")
+
+    change = json.loads(gauntlet("run", "amend", subnet("owner"), "--policy", "hardened", "--json").out)
+    assert [change["policy"][key] for key in ("version", "audit_rate", "seats")] == [4, 1, 10]
+    assert "manifest" not in doctor(gauntlet, subnet("miner"), "--quick")
+    assert create(gauntlet, "old.toml", subnet("owner"))[0]["run"] == old.id  # So it can still be restored.

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self, TypeVar
 
+from gauntlet.audit import AuditRules
+from gauntlet.policies import LATEST
 from neurons.chain.embedded import EmbeddedChain, Limits
 from neurons.chain.sdk import SdkChain
 from neurons.common import signals
@@ -78,6 +80,8 @@ class LocalnetConfig:
         """Raises UserError if the corpus is too small."""
         fast = sizing.fast_phases(self.block_time_s) if self.block_time_s < sizing.FAST_BLOCK_S else {}
         voters = hotkeys(self.seed, dict.fromkeys(kill_schedule.validator_names(self.validators), 1))
+        # Its windows are few and its blocks fast, but every window can be audited.
+        audits = {"audit_rate": 1.0} if isinstance(LATEST[self.policy], AuditRules) else {}
         overrides = {
             "name": "localnet",
             "seed": self.seed,
@@ -85,7 +89,7 @@ class LocalnetConfig:
             "outer": {"steps": self.windows, "gathered": 4},
             "timing": TIMING | fast,
             "agreement": {"validators": list(voters)},
-            "policy": {"name": self.policy},
+            "policy": {"name": self.policy} | audits,
         }
         limits = sizing.ChainLimits(block_time_s=self.block_time_s, tempo_blocks=TEMPO_BLOCKS)
         return plan.plan(load(None, "tiny", overrides), limits, corpus=corpus)

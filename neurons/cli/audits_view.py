@@ -1,0 +1,70 @@
+"""What `run create` says of a run's audits."""
+
+from neurons.owner import sizing
+from neurons.owner.audits import UNPAID_SHARE, AuditCost, rounding_s
+from neurons.owner.needs import whole
+from neurons.owner.plan import Plan
+from neurons.training.memory_estimate import size
+
+
+def describe(cost: AuditCost) -> list[str]:
+    return [
+        f"audit_rate={cost.audit_rate:g}: {cost.seat_audits:.3g} seats and up to {cost.applicant_audits:.3g} "
+        "applicants a window",
+        f"a drawn miner has {cost.audit_windows} windows to publish two states of {size(cost.state_bytes)}",
+        f"on average, a window adds {size(cost.miner_up_bytes)} up for a miner, and "
+        f"{size(cost.validator_down_bytes)} down for a validator",
+        f"to keep up, a validator needs up to {whole(cost.validator_mbps)} Mbps and "
+        f"{whole(cost.validator_tflops)} TFLOPS",
+        f"pay begins at a miner's first audit, which nine in ten have by window {cost.first_audit_windows}",
+    ]
+
+
+def cautions(plan: Plan, cost: AuditCost | None, limits: sizing.ChainLimits) -> list[str]:
+    """What would hold the run back, each with its remedy. They rest on estimates, so none refuses it."""
+    found = [_short_margin(plan, limits)]
+    if cost:
+        found += [_slow_link(plan, cost), _long_wait(plan, cost), _short_immunity(cost, limits)]
+    return [caution for caution in found if caution]
+
+
+def _short_margin(plan: Plan, limits: sizing.ChainLimits) -> str | None:
+    phases, seconds = plan.phases, rounding_s(plan.estimate)
+    if not (more := sizing.lacking_margin_blocks(phases, seconds, limits.block_time_s)):
+        return None
+    return (
+        f"A miner takes about {seconds:,.0f} s to round and hash its state before it commits, which the "
+        f"margin has no room for. Set margin_blocks = {phases.margin_blocks + more} and train_blocks = "
+        f"{phases.train_blocks + more} under [timing]."
+    )
+
+
+def _slow_link(plan: Plan, cost: AuditCost) -> str | None:
+    if cost.validator_mbps <= plan.config.timing.link_mbps:
+        return None
+    return (
+        f"A validator's audits can need {cost.validator_mbps:,.4g} Mbps, which is more than the link. If the "
+        "voters fall behind, pay comes late. Give them faster links, or lower policy.audit_rate or "
+        "policy.applicant_audits."
+    )
+
+
+def _long_wait(plan: Plan, cost: AuditCost) -> str | None:
+    unpaid, steps = cost.first_audit_windows - 1, plan.config.outer.steps
+    if unpaid < UNPAID_SHARE * steps:
+        return None
+    return (
+        f"One miner in ten waits about {unpaid:,} windows or more for its first audit, unpaid, in a run of "
+        f"{steps:,}. Raise policy.audit_rate, or leave it out."
+    )
+
+
+def _short_immunity(cost: AuditCost, limits: sizing.ChainLimits) -> str | None:
+    if cost.crowded_newcomer_blocks <= limits.immunity_blocks:
+        return None
+    return (
+        f"Nine in ten stronger newcomers win a seat within {cost.newcomer_blocks:,} blocks, or within "
+        f"{cost.crowded_newcomer_blocks:,} if forgers fill the subnet. The chain's immunity period is "
+        f"{limits.immunity_blocks:,} blocks, so they may be evicted first. Raise the subnet's "
+        "immunity_period, or policy.audit_rate and policy.applicant_audits."
+    )
