@@ -225,7 +225,8 @@ class Validator(Node):
         )
 
     def audit(self, until: int) -> None:
-        if self.up_to_date and not self.finished and until <= self.window.reveal:
+        holds_head = self.up_to_date and self.global_model.position is not None
+        if holds_head and not self.finished and until <= self.window.reveal:
             with log_outage("go on with our audits"), self.stopwatch("compute"):
                 self.auditor.work(
                     self.records.verifier.payout.standings, self.peer_client, self.window, until

@@ -16,6 +16,7 @@ from neurons.protocol.assignment import Assignment
 from neurons.protocol.manifest import FinalDataSpec, Manifest
 from neurons.report import write
 from neurons.runtime.status import read_status
+from neurons.training.dataset import Dataset
 from neurons.validator import Validator
 from simulation import toy
 from tests.nodes.harness import Failing, ToyNet
@@ -27,7 +28,10 @@ HALF = toy.VOCABULARY // 2  # the first data has only the tokens below it, and t
 
 
 class Switching(ToyNet):
-    """`read` holds, for each node and window, whether the batches that it read were of the final data."""
+    """`read` holds, for each node and window, whether the batches that it read were of the final data.
+
+    It leaves out those of audits, which are of earlier windows.
+    """
 
     def __init__(self, *args, **options):
         self.read = {}
@@ -45,6 +49,8 @@ class Switching(ToyNet):
     def boot(self, name, *args, **options):
         node = super().boot(name, *args, **options)
         data = node.evaluator.data if isinstance(node, Validator) else node.data
+        if isinstance(node, Validator):
+            node.auditor.data = Dataset.of(node.run, node.store)
         real = data.batch
 
         def batch(sequences):
@@ -103,12 +109,11 @@ def calm(tmp_path_factory):
     return Switching(tmp_path_factory.mktemp("calm"), "ab").finish(5)
 
 
-def test_memory_is_not_tested_across_the_switch(calm):
-    recalled = [
-        {score.trace.earlier and score.trace.earlier.window for score in record.evidence.measurement.scores}
-        for record in map(calm.record, range(2, 6))
+def test_an_audit_takes_the_data_of_its_own_window_across_the_switch(calm):
+    results = [result for window in range(6) for result in calm.record(window).evidence.audits.results]
+    assert [(result.window, result.outcome) for result in results] == [
+        (window, "passed") for window in range(5) for _ in "ab"
     ]
-    assert recalled == [{0}, {None}, {None}, {3}]
 
 
 def test_status_says_so(calm):

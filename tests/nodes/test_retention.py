@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from gauntlet.policies.hardened import Hardened
 from neurons.checkpoint.kept import kept_for_good
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.pointers import CheckpointInfo
@@ -26,14 +27,15 @@ def offered(net, name="v"):
 
 @pytest.mark.parametrize(("before", "oldest"), [(2, 0), (4, 3), (7, 6), (10**6, 6)])
 def test_a_joiner_and_a_replay_outlive_pruning(tmp_path, before, oldest):
-    net = Net(tmp_path, "a").finish(9)  # checkpoints as windows 0, 3, 6 and 9 open
+    policy = Hardened(sample=16, audit_windows=1)  # An audit may want an upload for four windows.
+    net = Net(tmp_path, "a", policy=policy).finish(9)  # checkpoints as windows 0, 3, 6 and 9 open
     # As window 11 opens, these nodes prune all that only the windows before `before` need.
     net.boot("v", Validator, resources={"keep_windows": max(11 - before, 1)})
     net.boot("a", resources={"keep_windows": max(11 - before, 1)})
     for node in net.finish(10).nodes.values():
         node.maintain()
     assert [int(held(net, "v", folder)[0]) for folder in ("mirror", "proposals")] == [oldest] * 2
-    assert int(held(net, "a", "uploads")[0]) == min(before, 10)
+    assert int(held(net, "a", "uploads")[0]) == min(before, 11 - 4)
     assert offered(net) == ([0, 3, 6, 9] if oldest <= 3 else [0, 6, 9])
     net.add("new")
     assert (len(net.finish(12).hashes()), net.replay().mismatch) == (1, None)
