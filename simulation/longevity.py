@@ -116,7 +116,7 @@ def _memory(node: Node | None) -> int:
 
 
 def _checkpoints(member: Member) -> int:
-    return sum(key.endswith("/index.json") for key in member.site.objects)
+    return sum("/checkpoints/" in key and key.endswith("/index.json") for key in member.site.objects)
 
 
 def _bucket(member: Member) -> int:

@@ -79,6 +79,15 @@ def test_an_amendment_that_is_first_seen_after_it_began_is_waited_for():
         assert played.checkers[0].recent[-1].entry(miner.hotkey).verdict.ok
 
 
+def test_a_validator_that_returns_after_an_audit_has_expired_blames_no_miner_for_deleting_its_states():
+    with trial(0, ((100,), 0), hostile_miners=0, audits={"audit_windows": 1}) as played:
+        validator = played.validators()[0]
+        away = range(played.run.manifests.window(1).midway, played.run.manifests.window(8).open)
+        played.on_block = lambda head: validator.stop(len(away)) if head == away.start else None
+        played.play(11, faults=False, must_move=False)  # The checker raises if a miner is blamed.
+        assert played.checkers[0].audits.outcomes["excused"] == len(played.miners())
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_validators_that_each_lose_a_tenth_of_their_reads_keep_95_percent_of_their_weight(seed):
     with trial(seed, ((40, 35, 25), 0)) as played:

@@ -5,6 +5,7 @@ from simulation.soak import attempt
 # Each of these has failed within this many windows. A change to the simulation can give a seed other faults,
 # so most of the faults that they found have a test of their own too.
 FAILED = {
+    3: 48,
     4: 40,
     13: 25,
     37: 15,
@@ -38,3 +39,4 @@ def test_a_seed_breaks_no_rule(seed, windows):
     result = attempt(seed, windows)
     assert result.failure is None, result.failure
     assert result.outcomes["step"] and result.outcomes["records"] and result.fired
+    assert result.audits["passed"] and result.audits["paid"]

@@ -4,22 +4,30 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from gauntlet.audit import AuditRules
 from gauntlet.payout import chain_weights
+from neurons.auditing import claim
+from neurons.auditing.auditor import Auditor
 from neurons.consensus import read_failures
+from neurons.consensus.peers import PeerClient
 from neurons.consensus.tally import Ballot
 from neurons.protocol.certificates import Certificate
 from neurons.training.factory import ModelFactory
 from neurons.training.master_params import MasterParams
+from neurons.training.repeat import ClaimedWindow
 from neurons.validation import weight_setter
 from neurons.validation.health import HealthMonitor
 from neurons.validation.repair import Repair
 from simulation.soak import attempt
 from simulation.trial import trial
 from simulation.violation import Violation
+
+SEEDS_TRIED = 5  # A change to the nodes can give a pinned seed other faults.
 
 
 def test_a_seed_gives_the_same_run_in_another_process():
@@ -59,6 +67,18 @@ def nothing_is_published_again(patch):
     patch.setattr(Repair, "check", lambda *_: None)
 
 
+def audits_begin_from_a_fresh_state(patch):
+    patch.setattr(claim, "ClaimedWindow", lambda **claimed: ClaimedWindow(**claimed | {"start": None}))
+
+
+def any_error_passes_an_audit(patch):
+    patch.setattr(AuditRules, "fault", lambda *_: None)
+
+
+def no_audit_is_made(patch):
+    patch.setattr(Auditor, "work", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     ("fault", "seed", "caught"),
     [
@@ -68,13 +88,17 @@ def nothing_is_published_again(patch):
         (any_signature_makes_a_certificate, 6, "has left the final history"),
         (any_vote_wins, 1, "has left the final history|has not moved|is still not at the head"),
         (nothing_is_published_again, 1, "the bucket of v. does not lead to the head"),
+        (audits_begin_from_a_fresh_state, 1, "as failed, but it was honest"),
+        (any_error_passes_an_audit, 1, "as passed, but that window was altered"),
+        (no_audit_is_made, 1, "though nothing kept it from that audit"),
     ],
 )
 def test_a_broken_rule_is_caught_with_the_command_that_repeats_it(monkeypatch, fault, seed, caught):
     fault(monkeypatch)
-    failure = attempt(seed).failure
-    assert re.search(caught, failure or "")
-    assert f"python -m simulation --seed {seed} --windows 50" in failure
+    results = map(attempt, range(seed, seed + SEEDS_TRIED))
+    result = next((result for result in results if re.search(caught, result.failure or "")), None)
+    assert result
+    assert f"python -m simulation --seed {result.seed} --windows 50" in result.failure
 
 
 def test_blaming_a_miner_for_one_failed_read_is_caught(monkeypatch):
@@ -89,3 +113,44 @@ def test_blaming_a_miner_for_one_failed_read_is_caught(monkeypatch):
     )
     with pytest.raises(Violation, match=r"penalised m. in window .* for no fault of its own.*unserved"):
         play_on_a_lossy_link()
+
+
+def test_blaming_a_miner_for_the_validators_own_link_in_an_audit_is_caught(monkeypatch):
+    def play_with_the_link_down_at_the_deadline():
+        with trial(0, ((100,), 0), hostile_miners=0, audits={"audit_windows": 1}) as played:
+            validator, miner, chain = played.validators()[0], played.miners()[0], played.world.chain
+            window = played.run.manifests.window(1)
+
+            def serve_in_the_last_half(reader, key):
+                return (
+                    None if "/states/" in key and chain.head < window.midway else miner.site.objects.get(key)
+                )
+
+            def on_block(head):
+                validator.site.health.reads_lost = float(window.midway <= head < window.reveal + 1)
+
+            miner.site.serve, played.on_block = serve_in_the_last_half, on_block
+            played.play(4, faults=False, must_move=False)
+            return played.checkers[0].audits.outcomes
+
+    assert play_with_the_link_down_at_the_deadline().keys() == {"passed", "paid"}
+    monkeypatch.setattr(PeerClient, "require_reads_work", lambda *_: 0)
+    with pytest.raises(
+        Violation, match="audit of m0 in window 0 as unserved, for no fault of the miner's own"
+    ):
+        play_with_the_link_down_at_the_deadline()
+
+
+def test_an_audit_that_does_not_give_way_to_the_vote_is_caught(monkeypatch):
+    def play_with_slow_audits():
+        with trial(0, ((100,), 0), hostile_miners=3) as played:
+            played.validators()[0].audit_step_blocks = 1.9
+            played.play(6, faults=False)
+
+    def work_to_the_end(auditor, standings, peer_client, window, until, real=Auditor.work):
+        real(auditor, standings, peer_client, replace(window, reveal=2**32), 2**32)
+
+    play_with_slow_audits()
+    monkeypatch.setattr(Auditor, "work", work_to_the_end)
+    with pytest.raises(Violation, match="an audit delayed the vote of v0"):
+        play_with_slow_audits()
