@@ -6,7 +6,7 @@ WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo localnet test test-slow soak bench bench-window bench-intake experiments pretrained fuzz poison lint format setup setup-eval cuda pins
+.PHONY: demo localnet test test-slow soak bench bench-window bench-intake experiments pretrained fuzz poison audit-margins lint format setup setup-eval cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
@@ -46,6 +46,9 @@ fuzz: $(READY)  ## A million mutated payloads, then every other parser. Options:
 
 poison: $(READY)  ## What three poisoners among ten miners cost the model. Options: ARGS="--seeds 1 2"
 	@$(BIN)/python scripts/poison.py $(ARGS)
+
+audit-margins: $(READY)  ## Honest audits across precisions, beside cheats. Options: ARGS="--pretrained"
+	@$(BIN)/python -m scripts.audit_margins $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
