@@ -12,7 +12,7 @@ honest windows, however rare audits are. Three things keep that true:
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from statistics import median
 from typing import Annotated, ClassVar, Literal
@@ -94,9 +94,11 @@ class Hardened(AuditRules, Rules):
         active = {entry.hotkey: entry for entry in evidence.entries if audit.may_be_drawn(entry)}
         states = {hotkey: standing.state(AuditState) for hotkey, standing in standings.items()}
 
-        # Seats and draws follow from the last window's standings, which no miner can change any more.
-        strengths = {hotkey: Strength.of(states[hotkey], standings[hotkey].rating) for hotkey in states}
-        seated = self._seated(states, strengths, active, window, seed)
+        # Seats follow from the last window's standings and the commitments, which precede the draw.
+        recent = {h for h, state in states.items() if state.was_ok_since(window - self.audit_windows - 1)}
+        strengths = {h: Strength.of(states[h], standings[h].rating, h in recent) for h in states}
+        committed = {entry.hotkey for entry in evidence.entries if entry.committed}
+        seated = self._seated(states, strengths, recent, committed, seed)
         drawn = self._drawn(states, strengths, active, seated, seed)
         for result in evidence.audits.results:
             states[result.hotkey] = _with_result(states[result.hotkey], result)
@@ -148,18 +150,14 @@ class Hardened(AuditRules, Rules):
         self,
         states: States,
         strengths: Mapping[str, Strength],
-        active: Mapping[str, Entry],
-        window: int,
+        recent: Set[str],
+        committed: Set[str],
         seed: str,
     ) -> list[str]:
-        """A seat outlasts an absence as long as an audit's deadline."""
-        holders = [
-            hotkey
-            for hotkey, state in states.items()
-            if state.seat and (hotkey in active or window - (state.active_in or 0) <= self.audit_windows)
-        ]
+        """A seat outlasts as many windows without a valid update as an audit's deadline has."""
+        holders = [hotkey for hotkey, state in states.items() if state.seat and hotkey in recent]
         # Ties fall as they do for the gather set, so that a run's first seats are the miners that it gathers.
-        applicants = draws.shuffled((hotkey for hotkey in active if not states[hotkey].seat), seed, "gather")
+        applicants = draws.shuffled(committed - set(holders), seed, "gather")
         return seats.assign(holders, applicants, strengths, self.seats, self.seat_margin)
 
     def _drawn(
@@ -223,7 +221,13 @@ def _with_result(state: AuditState, result: Audit) -> AuditState:
 def _continued(state: AuditState, entry: Entry, window: int) -> AuditState:
     """Any start is allowed after a window that we did not see, since that window earned nothing."""
     saw_last = state.active_in == window - 1 and state.end is not None
-    return replace(state, active_in=window, end=entry.end, restarted=saw_last and entry.start != state.end)
+    return replace(
+        state,
+        active_in=window,
+        ok_in=window if entry.verdict.ok else state.ok_in,
+        end=entry.end,
+        restarted=saw_last and entry.start != state.end,
+    )
 
 
 def _pay_oldest_window(states: States) -> States:

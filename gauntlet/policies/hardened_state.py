@@ -38,6 +38,7 @@ class AuditState:
     active_in: Count | None = None  # the last window in which it could be drawn
     end: Digest | None = None  # the state in which it ended that window, if its header was seen
     restarted: bool = False  # whether it began that window from another state than it had ended in
+    ok_in: Count | None = None  # the last window in which it passed the fast checks
     settled: Claim | None = None  # the claim that the last record decided
     paid: Share = 0.0  # what that claim got
     policy: Literal["hardened v4"] = "hardened v4"
@@ -58,6 +59,9 @@ class AuditState:
     @property
     def has_failed(self) -> bool:
         return self.last_audit is not None and not self.backed
+
+    def was_ok_since(self, window: int) -> bool:
+        return self.ok_in is not None and self.ok_in >= window
 
     def deciding(self, window: int) -> Draw | None:
         """The audit that decides this window's pay: the last one drawn at or before it."""

@@ -15,8 +15,9 @@ class Strength:
     rating: Rating
 
     @classmethod
-    def of(cls, state: AuditState, rating: Rating) -> Self:
-        return cls(state.backed, state.has_failed, rating)
+    def of(cls, state: AuditState, rating: Rating, is_recent: bool) -> Self:
+        """An audit holds a seat only for a miner that still sends valid updates."""
+        return cls(state.backed if is_recent else 0.0, state.has_failed, rating)
 
     @property
     def rank(self) -> tuple[float, bool, float]:

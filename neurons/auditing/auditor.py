@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from gauntlet import draws
 from gauntlet.audit import AuditRules
 from gauntlet.evidence import Audit, Identity, Outcome
 from gauntlet.policies.base import Standings
@@ -39,6 +40,7 @@ Key = tuple[int, Identity]  # an audited window, and its miner
 @dataclass
 class _Job:
     download: Download
+    turn: tuple[int, int]  # Oldest first, and then by lot, so that a backlog spares no miner in particular.
     deadline: int  # a block; it counts from our first request, in case finality or we ourselves were late
     expires: int  # a block; soon after it a miner may delete its states, so none is blamed for lacking them
     fetching: Future[Audit | None] | None = None
@@ -177,6 +179,7 @@ class Auditor:
                     due = run.manifests.window(number + rules.audit_windows).commit
                     self._jobs[key] = _Job(
                         download,
+                        turn=(number, draws.number(signed.doc.reveal_hash, "turn", entry.hotkey)),
                         deadline=head + due - run.manifests.window(number + 1).open - 1,
                         expires=run.manifests.window(number + rules.expiry_windows - 1).commit,
                     )
@@ -243,7 +246,7 @@ class Auditor:
                 for k, job in self._jobs.items()
                 if job.is_downloaded and not job.result and job.waits_for <= window.number
             )
-            if (key := min(ready, default=None)) is None:
+            if (key := min(ready, key=lambda k: self._jobs[k].turn, default=None)) is None:
                 return False
             self._running = key, self._audit(self._jobs[key].download, rules)
         key, steps = self._running

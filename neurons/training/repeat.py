@@ -2,11 +2,12 @@
 
 The miner chose its start state, so no error is measured against a total. The window is run twice: without
 data, which costs no pass through the model, and with it. What differs is the data's contribution. Each
-value's error counts against its own contribution, so no value can hide behind a larger one.
+value's error counts against its own contribution, so no value can hide behind a larger one. Each tensor's
+error counts as well, so that a few values cannot be far off.
 """
 
 import math
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -77,8 +78,9 @@ def repeat(
         trainer.pseudo_gradient(theta)
         comparison = _Comparison(trainer, claimed.payload, ours)
         for number in range(len(codec.sizes)):
+            starts = dict(codec.decode(number, claimed.start(number))) if claimed.start else {}
             for name, theirs in codec.decode(number, claimed.end(number)):
-                comparison.add(name, theirs)
+                comparison.add(name, starts.get(name), theirs)
             yield
         return comparison.errors(loss_error)
     finally:
@@ -93,28 +95,35 @@ class _Comparison:
         self.their_payload = their_payload
         self.our_payload = our_payload
         self.values = 0  # that the data has reached; it never reaches the embedding of a token that it lacks
-        self.sums = dict.fromkeys([Role.ERROR, Role.MOMENTUM, Role.SQUARES], 0.0)
+        self.sums = dict.fromkeys([Role.ERROR, Role.MOMENTUM, Role.SQUARES], 0.0)  # of those values' shares
+        self.size = 0  # of all tensors
+        self.tensor_sums = dict(self.sums)  # of their shares, each times its size
         self.counts_differ = False
         self.excess: list[Tensor] = []  # for each tile: how much more their payload leaves unsent than ours
         self.sent: list[Tensor] = []  # for each tile: the squared norm of our payload
 
-    def add(self, name: str, theirs: Tensors) -> None:
+    def add(self, name: str, start: Tensors | None, theirs: Tensors) -> None:
         roles = self.trainer.roles(name)
         ours = self.trainer.get_result(name)
         without = self.trainer.get_state(name) | {PSEUDO_GRADIENT: self.trainer.get_pseudo_gradient(name)}
         momenta = [kind for kind, role in roles.items() if role is Role.MOMENTUM] or [PSEUDO_GRADIENT]
         reached = ours[momenta[0]] != without[momenta[0]]
         self.values += int(reached.sum())
+        self.size += len(reached)
 
         # Error feedback and payload add up to βe + Δ, in which only Δ depends on the data.
         their_sent = _dense(self.their_payload, name, ours[ERROR])
         our_sent = _dense(self.our_payload, name, ours[ERROR])
         our_total = ours[ERROR] + our_sent
         contribution = ours[PSEUDO_GRADIENT] - without[PSEUDO_GRADIENT]
-        self._count(Role.ERROR, theirs[ERROR] + their_sent - our_total, contribution, reached)
+        error = theirs[ERROR] + their_sent - our_total
+        self._count(Role.ERROR, error, contribution * _first_step_weight(roles, start, ours), reached)
+        self._count_tensor(Role.ERROR, error, contribution.hypot(our_sent))
         for kind, role in roles.items():
             if role is Role.MOMENTUM:
-                self._count(role, theirs[kind] - ours[kind], ours[kind] - without[kind], reached)
+                error, contribution = theirs[kind] - ours[kind], ours[kind] - without[kind]
+                self._count(role, error, contribution, reached)
+                self._count_tensor(role, error, contribution.hypot(ours[kind]))
             elif role is Role.SQUARES:  # They prove no work, but the next window starts from them.
                 self._count(role, theirs[kind].sqrt() - ours[kind].sqrt(), ours[kind].sqrt(), reached)
             elif role is Role.COUNT:
@@ -129,7 +138,10 @@ class _Comparison:
         def relative(role: Role) -> float:
             """If errors are ε times the contributions, and both normal, the mean share is ε / (1 + ε)."""
             share = self.sums[role] / self.values if self.values else 1.0
-            return _bounded(share / (1 - share)) if share < 1 else MAX_ERROR
+            tensor_share = self.tensor_sums[role] / self.size
+            if max(share, tensor_share) >= 1:
+                return MAX_ERROR
+            return _bounded(max(share / (1 - share), math.sqrt(tensor_share / (1 - tensor_share))))
 
         excess, sent = torch.cat(self.excess), torch.cat(self.sent)
         return Errors(
@@ -147,6 +159,25 @@ class _Comparison:
         """A value that does not show the data at all proves nothing, and counts as wholly wrong."""
         shares = (1 / (1 + (contribution / error).square())).nan_to_num_(nan=1.0)
         self.sums[role] += float(shares[reached].sum(dtype=torch.float64))
+
+    def _count_tensor(self, role: Role, error: Tensor, scale: Tensor) -> None:
+        """`scale` is more than the contribution, since a tensor that no data reached is still rounded."""
+        if squared := float(error.double().square().sum()):
+            self.tensor_sums[role] += len(error) * squared / (squared + float(scale.double().square().sum()))
+
+
+def _first_step_weight(roles: Mapping[str, Role], start: Tensors | None, end: Tensors) -> Tensor | float:
+    """How much the data of the window's first step counts beside that of its last, up to 1.
+
+    An optimizer divides by the size of its state. So a state that starts large and decays would let a miner
+    leave out the first steps unseen, unless errors count against what those contributed.
+    """
+    kinds = {role: kind for kind, role in roles.items()}
+    if start and (kind := kinds.get(Role.SQUARES)):
+        return (end[kind] / start[kind]).sqrt_().nan_to_num_(nan=1.0).clamp_(max=1)
+    if start and (kind := kinds.get(Role.MOMENTUM)):
+        return (end[kind].norm() / start[kind].norm()).nan_to_num_(nan=1.0).clamp_(max=1)
+    return 1.0
 
 
 def _dense(payload: Payload, name: str, like: Tensor) -> Tensor:

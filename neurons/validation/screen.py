@@ -37,5 +37,7 @@ class Screen:
 class _Clipped:
     def __init__(self, update: Payload, limits: dict[str, float]) -> None:
         self.update = update
-        self.factors = {name: limits[name] / n if n > limits[name] else 1.0 for name, n in update.norms.items()}
+        self.factors = {
+            name: limits[name] / n if n > limits[name] else 1.0 for name, n in update.norms.items()
+        }
         self.norm = math.hypot(*(self.factors[name] * n for name, n in update.norms.items()))

@@ -102,7 +102,7 @@ def test_a_clearly_better_rating_takes_a_seat_at_equal_work():
 
 def test_a_seat_is_freed_when_its_miner_has_gone():
     _, gone, waiting = play([lambda _, w: Move() if w < 3 else ABSENT, Miner(honest, joins=1)], 10, seats=1)
-    assert paid_windows(gone) == [0, 1, 2] and paid_windows(waiting) == [5, 6, 7, 8]
+    assert paid_windows(gone) == [0, 1, 2] and paid_windows(waiting) == [6, 7, 8]
 
 
 def test_a_crowd_of_forgers_takes_few_audits_and_keeps_no_newcomer_out():

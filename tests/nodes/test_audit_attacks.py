@@ -1,0 +1,134 @@
+"""Attacks on the draw and on the comparison, each of which has beaten a simpler audit."""
+
+import pytest
+import torch
+
+from gauntlet.evidence import Outcome
+from gauntlet.policies.hardened import Hardened
+from neurons.arena.player import Player
+from neurons.auditing.auditor import Auditor
+from neurons.protocol.documents import sign
+from neurons.protocol.lr_schedule import window_rates
+from neurons.protocol.manifest import InnerSpec, OuterSpec
+from neurons.protocol.uploads import Upload
+from neurons.protocol.windows import FINALITY_BLOCKS
+from neurons.training import repeat
+from tests.nodes.harness import Net, ToyNet
+from tests.nodes.test_audits import Invents, audits, outcomes, paid_in
+
+
+def toy_net(path, miners, **policy):
+    data = ToyNet.draft().manifest.doc.data.model_copy(update={"max_slices": 2, "uids": 8})
+    return ToyNet(path, miners, data=data, policy=Hardened(sample=6, **policy))
+
+
+def factors(net, hotkey):
+    score = net.nodes["v"].records.verifier.payout.peer_scores.get(hotkey)
+    return score.factors if score else {"backed": 0, "seat": 0}
+
+
+def switch(net, hides):
+    """Honest until its first pass. Then it commits to a bad header, and shows or hides it after the draw."""
+
+    class Switch(Player):
+        def run_window(self, window):
+            if not factors(net, self.hotkey)["backed"]:
+                yield from super().run_window(window)
+                return
+            good = self.sign_update(window, Invents.train(self, window))
+            upload = Upload(sign(good.header.doc.model_copy(update={"steps": 0}), self.key), good.payload)
+            yield from self.commit(window, upload)
+            yield window.reveal - FINALITY_BLOCKS
+            seed = self.chain.block_hash(window.reveal)
+            if not hides(lambda hotkey: self.manifest.policy.is_drawn(hotkey, seed), self.hotkey):
+                self.store.write(self.run.paths.upload(window.number), upload.encode())
+            self.outbox.drop()
+
+    return Switch
+
+
+def test_a_seat_cannot_be_kept_without_work_by_hiding_a_bad_header_unless_drawn(tmp_path):
+    net = toy_net(tmp_path, "", seats=1, audit_rate=0.5)
+    squatter = net.add("squatter", switch(net, lambda is_drawn, own: not is_drawn(own)), slices=2)
+    net.finish(1)
+    honest = net.add("honest")
+    net.finish(20)
+    assert outcomes(net, "squatter")[0] is Outcome.PASSED
+    assert [factors(net, miner.hotkey)["seat"] for miner in (squatter, honest)] == [0, 1]
+    assert 20 in paid_in(net, "honest")
+
+
+def test_what_a_partner_shows_after_the_draw_does_not_move_a_seat(tmp_path):
+    def seats(path, hides):
+        net = toy_net(path, "a", seats=1, audit_rate=0.5)
+        net.finish(3)
+        net.add("partner", switch(net, hides), slices=2)
+        return [factors(net.finish(window), net.hotkey("a"))["seat"] for window in range(4, 18)]
+
+    hidden, shown = seats(tmp_path / "1", lambda *_: True), seats(tmp_path / "2", lambda *_: False)
+    assert hidden[: hidden.index(0) + 1] == shown[: hidden.index(0) + 1]
+
+
+def test_a_backlog_of_audits_spares_no_miner_in_particular(tmp_path, monkeypatch):
+    net = toy_net(tmp_path, "abc", audit_windows=1)
+    compute, done = Auditor._compute_a_piece, []
+
+    def two_audits_a_window(auditor, rules, window):
+        if done.count(window.number) == 2 or not compute(auditor, rules, window):
+            return False
+        if auditor._running is None:
+            done.append(window.number)
+        return True
+
+    monkeypatch.setattr(Auditor, "_compute_a_piece", two_audits_a_window)
+    net.finish(28)
+    for name in "abc":
+        assert set(outcomes(net, name)[-16:]) == {Outcome.PASSED, Outcome.EXCUSED}
+
+
+class PlantsItsPayload(Player):
+    """It works honestly, but writes its next payload into a few values of its error feedback."""
+
+    def carry(self, state, window):
+        noise = {name: torch.randn_like(param) for name, param in self.global_model.params.items()}
+        chosen = {f"error/{name}": 0.4 * sent.sign() for name, sent in self.unpack(self.pack(noise)).items()}
+        return state | {key: torch.where(value != 0, value, state[key]) for key, value in chosen.items()}
+
+
+def test_a_payload_cannot_be_planted_in_a_few_values_of_the_state(tmp_path):
+    net = Net(tmp_path, "a", outer=OuterSpec(steps=20, k=64))
+    net.add("plants", PlantsItsPayload)
+    net.finish(2)
+    assert outcomes(net, "a") == [Outcome.PASSED] * 2
+    assert outcomes(net, "plants") == [Outcome.FAILED] * 2
+
+
+class StartsSlowly(Player):
+    """Its second moments start large and decay, so that the first steps barely count. It leaves those out."""
+
+    def train(self, window):
+        trainer, theta, batches = self.trainer, self.global_model.params, list(self.batches(window))
+        rates = window_rates(self.manifest, self.global_model.head.applied)
+        shapes = trainer.state_shapes()
+        fill = {"exp_avg_sq": 1.0, "step": 1000.0}
+        trainer.restore(
+            {k: torch.full(shape, fill.get(k.partition("/")[0], 0.0)) for k, shape in shapes.items()}
+        )
+        self.states.save(())
+        start = {key: tensor.clone() for key, tensor in trainer.state().items()}
+        self.losses = trainer.inner_steps(theta, batches, rates)  # so that its audit cannot end early
+        trainer.restore(start)
+        trainer.begin(theta)
+        for step, (batch, lr) in enumerate(zip(batches, rates, strict=True)):
+            trainer.step_without_data(lr) if step < len(batches) // 4 else trainer.step(batch, lr)
+        return trainer.compress(trainer.pseudo_gradient(theta), self.manifest.outer.k)
+
+
+@pytest.mark.parametrize(("is_weighed", "outcome"), [(True, Outcome.FAILED), (False, Outcome.PASSED)])
+def test_a_state_that_decays_does_not_hide_the_first_steps(tmp_path, monkeypatch, is_weighed, outcome):
+    if not is_weighed:
+        monkeypatch.setattr(repeat, "_first_step_weight", lambda *_: 1.0)
+    inner = InnerSpec(steps=24, batch=2, lr=1e-3, warmup_steps=0, betas=(0.3, 0.3))
+    net = Net(tmp_path, "", inner=inner)
+    net.add("slow", StartsSlowly)
+    assert audits(net.finish(1), "slow")[0].outcome is outcome
