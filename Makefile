@@ -6,7 +6,7 @@ WORKERS ?= 2
 # The plain torch that `make bench` races against. Both files do the same work.
 BASELINE ?= $(firstword $(wildcard ../shared/baseline.py) scripts/plain_torch.py)
 
-.PHONY: demo localnet test test-slow soak bench bench-window bench-intake experiments pretrained fuzz poison audit-margins lint format setup setup-eval cuda pins
+.PHONY: pay-study demo localnet test test-slow soak bench bench-window bench-intake experiments pretrained fuzz poison audit-margins lint format setup setup-eval cuda pins
 
 demo: $(READY)  ## Run a whole subnet here. Options: make demo ARGS="--data book.txt"
 	@$(BIN)/gauntlet demo $(ARGS)
@@ -40,6 +40,9 @@ experiments: $(READY)  ## The papers' comparisons; run it again to go on after a
 
 pretrained: $(READY)  ## Continue SmolLM2-135M-Instruct through a subnet with cheats. Options: ARGS="--data book.txt"
 	@$(BIN)/python -m scripts.pretrained $(ARGS)
+
+pay-study: $(READY)  ## The default rule's pay when audits are rare, and when miners are many
+	@$(BIN)/python -m scripts.pay_study $(ARGS)
 
 fuzz: $(READY)  ## A million mutated payloads, then every other parser. Options: ARGS="record --seed 1"
 	@$(BIN)/python -m scripts.fuzz $(ARGS)

@@ -13,6 +13,6 @@ module.exports = {
     interpreter: "none",
     restart_delay: 30000,
     stop_exit_codes: [2], // it needs the operator: an eviction, a newer protocol, or a wrong setting
-    kill_timeout: 300000, // time for a miner to save its optimizer
+    kill_timeout: 300000, // time for a node to finish what it is writing
   })),
 };

@@ -8,8 +8,10 @@ import torch
 
 import sparseloco
 from gauntlet import draws, loss_score, selection
+from gauntlet.policies.hardened_state import AuditState
 from neurons.checkpoint import checkpoint_files
 from neurons.common.errors import FormatError
+from neurons.mining.states import States
 from neurons.protocol.amendments import Amendments, ManifestHistory
 from neurons.protocol.assignment import Assignment
 from neurons.protocol.certificates import Certificates, FinalStep
@@ -28,12 +30,15 @@ from neurons.sandbox.subnet import throwaway_key
 from neurons.storage.folder import FolderStore
 from neurons.training import saved_state
 from neurons.training.dataset import Dataset
+from neurons.training.devices import CPU
+from neurons.training.factory import ONE_RANK
 from neurons.training.trainer import Trainer
 
 V1 = Path(__file__).parent / "golden" / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 OPTIONS = V1.with_name("v2") / "options"
 VOTERS = V1.with_name("v4") / "voters"
+AUDITED = V1.with_name("v4") / "audited"
 SHAPES = {"matrix": (66, 70), "vector": (130,), "scalar": ()}
 KEYS = RunPaths("0123456789abcdef")
 STORE = FolderStore(V1, "bucket")
@@ -268,3 +273,29 @@ def test_an_origin_and_a_snapshot(version, first_window):
         held = snapshot.standings[identity]
         assert held.states == standing.states
         assert held.rating.ordinal == pytest.approx(standing.rating.ordinal)  # exp differs between machines
+
+
+def test_records_and_a_snapshot_with_audits():
+    result, snapshot = replay(AUDITED), read_signed(Snapshot, (AUDITED / "snapshot.json").read_bytes()).doc
+    paid = [miner.paid for miner in result.accounts.miners()]
+    assert (result.mismatch, paid) == (None, pytest.approx([1.996477796, 0.0, 1.001232157]))
+    standings = result.verifier.payout.standings
+    assert [held.states for held in snapshot.standings.values()] == [
+        each.states for each in standings.values()
+    ]
+    states = [
+        standing.state(AuditState) for standing in standings.values() if standing.state(AuditState).draws
+    ]
+    assert [(state.seat, state.backed) for state in states] == [(True, 1.0), (False, 0.0), (True, 1.0)]
+
+
+def test_a_miners_rounded_states_and_headers_of_version_2():
+    manifest = read_signed(Manifest, (AUDITED / "manifest.json").read_bytes())
+    trainer, _ = ONE_RANK.for_miner(manifest.doc, 1, CPU)
+    states = States(AUDITED / "miner", trainer)
+    states.resume(manifest.digest, throwaway_key(0, "a").ss58_address)
+    before, last = (states.uploads[window].header.doc for window in (4, 5))
+    assert (last.steps, last.start, last.end) == (2, before.end, states.current)
+    norms = {"error": 1.01943, "step": 12.0, "exp_avg": 0.288784, "exp_avg_sq": 0.0417723}
+    held = trainer.get_state("model.embed_tokens.weight")
+    assert {kind: float(tensor.norm()) for kind, tensor in held.items()} == pytest.approx(norms, rel=1e-5)

@@ -1,7 +1,7 @@
 """The validator's model, as Gauntlet's scoring sees it. No update is ever made dense."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch

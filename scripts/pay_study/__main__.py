@@ -1,11 +1,15 @@
 """python -m scripts.pay_study: the default rule's pay when audits are rare, and when miners are many."""
 
 import argparse
+import math
 from statistics import fmean, quantiles
 
+from neurons.owner import config
+from neurons.owner.needs import Needs
 from scripts.pay_study import studies
 
 RARE = 1 / 25
+LEAST_WINDOWS = 2000  # A shorter run is played again with other seeds.
 
 
 def main() -> None:
@@ -18,8 +22,12 @@ def main() -> None:
     for miners in 2, 25:
         worst = max(studies.spread_of_equals(miners, 30, 1.0, seed))
         print(f"Of {miners} equal miners, always audited, the furthest from the mean pay: {worst:.1%}")
-    spreads = [each for more in range(2) for each in studies.spread_of_equals(25, 500, RARE, seed + more)]
-    print(f"Over 500 windows at one in 25, nine in ten are within {quantiles(spreads, n=10)[-1]:.1%}")
+    print("Over a preset's whole run at its own rate, nine in ten equal miners are this near the mean pay:")
+    for name in config.PRESETS:
+        rate, windows = Needs.of(name).audits.audit_rate, config.load(None, name).outer.steps
+        seeds = range(seed, seed + math.ceil(LEAST_WINDOWS / windows))
+        spreads = [each for seed in seeds for each in studies.spread_of_equals(25, windows, rate, seed)]
+        print(f"  {name:6}{quantiles(spreads, n=10)[-1]:6.1%} in {windows} windows at {rate:g}", flush=True)
     for rate in 1 / 4, RARE:
         lost = studies.loss_from_varying(rate, 25, 500, seed)
         print(f"Claims of 3 or 4 slices lose {lost:.1%} at a rate of {rate:g}")

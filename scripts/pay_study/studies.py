@@ -64,7 +64,7 @@ CHEATS: list[Plan] = [
 
 
 def pay_for_compute(plan: Plan, rate: float, miners: int, windows: int, seed: int, others: int = 0) -> float:
-    """Pay over what the real work would earn once audited. In the end each fakes until its pass has run out."""
+    """Pay over what the real work would earn once audited. At last each fakes until its pass runs out."""
 
     def whole_life(miner: Miner, window: int) -> Move:
         return plan(miner, window) if window < windows else FAKE
@@ -110,7 +110,7 @@ def gathered_share(applicants: int, rate: float, windows: int, seed: int) -> flo
 
 
 def newcomers_wait(forgers: int, rate: float, newcomers: int, settled: int, seed: int) -> float:
-    """The windows within which nine in ten newcomers with twice the work hold a seat, among forgers that claim more."""
+    """The windows in which nine in ten stronger newcomers win a seat, among forgers that claim still more."""
     apart = round(0.5 / rate) + 1
     joining = [Miner(lambda *_: Move(claim=2), joins=settled + apart * number) for number in range(newcomers)]
     crowd = [Miner(lambda *_: Move(claim=4, is_real=False)) for _ in range(forgers)]

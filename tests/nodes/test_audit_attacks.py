@@ -110,7 +110,7 @@ class StartsSlowly(Player):
         trainer, theta, batches = self.trainer, self.global_model.params, list(self.batches(window))
         rates = window_rates(self.manifest, self.global_model.head.applied)
         shapes = trainer.state_shapes()
-        fill = {"exp_avg_sq": 1.0, "step": 1000.0}
+        fill = {"exp_avg_sq": 1e6, "step": 1000.0}
         trainer.restore(
             {k: torch.full(shape, fill.get(k.partition("/")[0], 0.0)) for k, shape in shapes.items()}
         )
