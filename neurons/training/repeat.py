@@ -176,7 +176,7 @@ def _first_step_weight(roles: Mapping[str, Role], start: Tensors | None, end: Te
     if start and (kind := kinds.get(Role.SQUARES)):
         return (end[kind] / start[kind]).sqrt_().nan_to_num_(nan=1.0).clamp_(max=1)
     if start and (kind := kinds.get(Role.MOMENTUM)):
-        return (end[kind].norm() / start[kind].norm()).nan_to_num_(nan=1.0).clamp_(max=1)
+        return torch.div(end[kind].norm(), start[kind].norm()).nan_to_num_(nan=1.0).clamp_(max=1)
     return 1.0
 
 

@@ -32,7 +32,7 @@ DROPOUT = {"n_embd": 32, "n_layer": 1, "n_head": 2, "resid_pdrop": 0.1, "embd_pd
 
 
 def _inner(**changes: Any) -> InnerSpec:
-    return InnerSpec(**{"steps": 8, "batch": 8, "lr": 3e-3, "warmup_steps": 8} | changes)
+    return InnerSpec(steps=8, batch=8, lr=3e-3, warmup_steps=8).model_copy(update=changes)
 
 
 @dataclass(frozen=True, kw_only=True)
