@@ -4,6 +4,9 @@ The miner chose its start state, so no error is measured against a total. The wi
 data, which costs no pass through the model, and with it. What differs is the data's contribution. Each
 value's error counts against its own contribution, so no value can hide behind a larger one. Each tensor's
 error counts as well, so that a few values cannot be far off.
+
+A start state can also steer the model to where it ignores its input, so that token counts give the gradient.
+The gradient then fades in most tensors, and errors weigh that much more.
 """
 
 import math
@@ -22,6 +25,8 @@ from neurons.training.rounded_state import StateCodec, Tensors
 from neurons.training.trainer import ERROR, PSEUDO_GRADIENT, Trainer
 from sparseloco import Payload
 from sparseloco.layout import SIDE
+
+FADED = 0.5  # Down to this share of the first step's, the changes in a gradient are those of any training.
 
 ReadPart = Callable[[int], bytes]  # by its number; it may raise an Outage
 
@@ -55,9 +60,10 @@ def repeat(
         trainer.begin(theta)
 
     yield from begin()
-    loss_error = 0.0
+    loss_error, gradients = 0.0, []
     for batch, lr, listed in zip(batches, rates, claimed.losses, strict=True):
         loss_error = max(loss_error, _bounded(abs(trainer.step(batch, lr) - listed)))
+        gradients.append(trainer.gradient_shares())
         trainer.drop_gradient()
         if loss_error > loss_tolerance:
             return Errors(loss=loss_error)
@@ -82,7 +88,7 @@ def repeat(
             for name, theirs in codec.decode(number, claimed.end(number)):
                 comparison.add(name, starts.get(name), theirs)
             yield
-        return comparison.errors(loss_error)
+        return comparison.errors(loss_error, _fading(gradients))
     finally:
         trainer.drop_result()
 
@@ -134,14 +140,14 @@ class _Comparison:
         self.excess.append(_tile_sums(unsent, shape))
         self.sent.append(_tile_sums(our_sent.double().square(), shape))
 
-    def errors(self, loss: float) -> Errors:
+    def errors(self, loss: float, fading: float) -> Errors:
         def relative(role: Role) -> float:
             """If errors are ε times the contributions, and both normal, the mean share is ε / (1 + ε)."""
             share = self.sums[role] / self.values if self.values else 1.0
             tensor_share = self.tensor_sums[role] / self.size
             if max(share, tensor_share) >= 1:
                 return MAX_ERROR
-            return _bounded(max(share / (1 - share), math.sqrt(tensor_share / (1 - tensor_share))))
+            return _bounded(max(fading * share / (1 - share), math.sqrt(tensor_share / (1 - tensor_share))))
 
         excess, sent = torch.cat(self.excess), torch.cat(self.sent)
         return Errors(
@@ -151,8 +157,7 @@ class _Comparison:
             if self.counts_differ
             else max(relative(Role.MOMENTUM), relative(Role.SQUARES)),
             payload=_bounded(float((excess.sum().clamp(min=0) / sent.sum()).sqrt())),
-            # In a small or quiet tile, rounding alone can change most of what is sent.
-            tile=_bounded(float((excess / sent.clamp(min=sent.quantile(0.75))).max().clamp(min=0))),
+            tile=worst_tile(excess, sent),
         )
 
     def _count(self, role: Role, error: Tensor, contribution: Tensor, reached: Tensor) -> None:
@@ -164,6 +169,18 @@ class _Comparison:
         """`scale` is more than the contribution, since a tensor that no data reached is still rounded."""
         if squared := float(error.double().square().sum()):
             self.tensor_sums[role] += len(error) * squared / (squared + float(scale.double().square().sum()))
+
+
+def worst_tile(excess: Tensor, sent: Tensor) -> float:
+    """In a small or quiet tile, rounding can change most of what is sent. So it is held to a busy one's."""
+    upper_quartile = sent.kthvalue(math.ceil(0.75 * len(sent))).values
+    return _bounded(float((excess / sent.clamp(min=upper_quartile)).max().clamp(min=0)))
+
+
+def _fading(gradients: Sequence[Tensor]) -> float:
+    """A factor of at least 1. No miner chooses the first step's gradient, and one step may be a spike."""
+    left = torch.stack([(shares / gradients[0]).nanmedian() for shares in gradients]).nan_to_num()
+    return float((FADED / left.sort().values[:2].max()).clamp(1, MAX_ERROR))
 
 
 def _first_step_weight(roles: Mapping[str, Role], start: Tensors | None, end: Tensors) -> Tensor | float:

@@ -87,9 +87,12 @@ class Trainer:
     @collective
     def step(self, batch: Tensor, lr: float) -> float:
         loss = self.backward(batch)
+        self.follow_gradient(lr)
+        return loss
+
+    def follow_gradient(self, lr: float) -> None:
         self._clip_gradient()
         self._step_optimizers(lr)
-        return loss
 
     @collective
     def step_without_data(self, lr: float) -> None:
@@ -106,6 +109,13 @@ class Trainer:
         for name, grad in gradients(self.model).items():
             self.stepped[name].grad = grad
         return loss
+
+    @collective
+    def gradient_shares(self) -> Tensor:
+        """The norm of each parameter's last gradient, over that of the whole gradient."""
+        grads = (torch.zeros(1, device=p.device) if p.grad is None else p.grad for p in self.stepped.values())
+        squares = self.group.all_reduce(torch.stack([grad.norm() for grad in grads]).double().square())
+        return (squares / squares.sum()).sqrt().cpu()
 
     @collective
     def drop_gradient(self) -> None:

@@ -6,12 +6,14 @@ import torch
 from gauntlet.evidence import Outcome
 from gauntlet.policies.hardened import Hardened
 from neurons.arena.player import Player
+from neurons.arena.strategies.start_states import Blinder
 from neurons.auditing.auditor import Auditor
 from neurons.protocol.documents import sign
 from neurons.protocol.lr_schedule import window_rates
 from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import FINALITY_BLOCKS
+from neurons.sandbox.arena import INNER
 from neurons.training import repeat
 from tests.nodes.harness import Net, ToyNet
 from tests.nodes.test_audits import Invents, audits, outcomes, paid_in
@@ -132,3 +134,24 @@ def test_a_state_that_decays_does_not_hide_the_first_steps(tmp_path, monkeypatch
     net = Net(tmp_path, "", inner=inner)
     net.add("slow", StartsSlowly)
     assert audits(net.finish(1), "slow")[0].outcome is outcome
+
+
+@pytest.mark.parametrize(("is_weighed", "outcome"), [(True, Outcome.FAILED), (False, Outcome.PASSED)])
+def test_a_state_that_blinds_the_model_does_not_hide_the_last_steps(
+    tmp_path, monkeypatch, is_weighed, outcome
+):
+    if not is_weighed:
+        monkeypatch.setattr(repeat, "_fading", lambda _: 1.0)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    outer = OuterSpec(steps=200, k=128)
+    net = Net(tmp_path, "a", outer=outer, inner=INNER, vocabulary=1024, sequence_length=32, sizes=sizes)
+    blinder = net.add("blinder", Blinder)
+    blinder.team = [None, blinder]
+    net.finish(2)
+    assert (outcomes(net, "a"), outcomes(net, "blinder")) == ([Outcome.PASSED] * 2, [outcome])
+
+
+def test_the_worst_of_as_many_tiles_as_the_largest_preset_has_is_found():
+    excess, sent = torch.zeros(2**24 + 1), torch.ones(2**24 + 1)
+    excess[5] = 0.5
+    assert repeat.worst_tile(excess, sent) == 0.5
