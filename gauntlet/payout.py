@@ -17,14 +17,14 @@ NOTHING = 1e-100  # points; a score that decays for weeks would overflow the div
 class Payout:
     standings: Standings = field(default_factory=dict)
     peer_scores: dict[str, PeerScore] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)  # by hotkey; with `burned` they sum to 1
+    weights: dict[str, float] = field(default_factory=dict)  # by hotkey; with `burned` they sum to 1, or to 0
     burned: float = 0.0
 
 
 def settle(policy: Rules, standings: Standings, evidence: Evidence, burn: float = 0.0) -> Payout:
     """Update the ratings, score each miner, and share out one window's pay.
 
-    `burn` is a share that the owner withholds, beyond what nobody earns.
+    `burn` is a share that the owner withholds, beyond what nobody earns. Pay that is held is not burned.
     """
     # Starting from the entries drops whoever has left the subnet, and gives a new registration nothing.
     new = Standing()
@@ -38,7 +38,7 @@ def settle(policy: Rules, standings: Standings, evidence: Evidence, burn: float 
         standings={entry.identity: after[entry.hotkey] for entry in evidence.entries},
         peer_scores=peer_scores,
         weights={hotkey: share for hotkey, share in shares.items() if share},
-        burned=abs(round(1 - rate * earned, DIGITS)),  # never −0.0
+        burned=0.0 if policy.holds_pay(after) else abs(round(1 - rate * earned, DIGITS)),  # never −0.0
     )
 
 

@@ -47,7 +47,9 @@ class RecordChecker:
             record = self.verifier.enter(int(key.removesuffix(".json").rpartition("/")[2]), data)
         except (Mismatch, FormatError) as error:
             raise Violation(f"the records of {name} do not replay: {error}") from error
-        if not math.isclose(math.fsum([*record.weights.values(), record.burned]), 1, abs_tol=1e-6):
+        total = math.fsum([*record.weights.values(), record.burned])
+        is_held = any(score.factors.get("held") for score in self.verifier.payout.peer_scores.values())
+        if not (math.isclose(total, 1, abs_tol=1e-6) or (is_held and not total)):
             raise Violation(f"the weights that {name} recorded do not sum to 1")
         self._require_fair(record)
         self.audits.check(run, record, self.verifier.payout, self.miners())
@@ -85,6 +87,7 @@ class RecordChecker:
                 (owner, r.burned),
             ]
             for r in self.recent
+            if r.weights or r.burned
         ]
         if node.tracker.final.applied >= node.manifest.outer.steps:
             # Each window since the last record is burned whole.

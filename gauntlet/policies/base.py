@@ -154,6 +154,10 @@ class Rules(Frozen):
         """The windows for which a miner's audit was drawn, and has no result yet."""
         return []
 
+    def holds_pay(self, standings: Mapping[str, Standing]) -> bool:
+        """Whether this record settles no window, since the oldest still waits for an audit."""
+        return False
+
     def suspends(self, standing: Standing) -> bool:
         """Whether a miner's record keeps it out of the gather set, whatever its incentive."""
         return False

@@ -62,6 +62,10 @@ class Hardened(AuditRules, Rules):
     def pending_audits(self, standing: Standing) -> list[int]:
         return standing.state(AuditState).pending
 
+    def holds_pay(self, standings: Mapping[str, Standing]) -> bool:
+        states = [standing.state(AuditState) for standing in standings.values()]
+        return any(state.held for state in states) and not any(state.settled for state in states)
+
     def suspends(self, standing: Standing) -> bool:
         return standing.state(AuditState).has_failed
 
@@ -100,6 +104,8 @@ class Hardened(AuditRules, Rules):
         committed = {entry.hotkey for entry in evidence.entries if entry.committed}
         seated = self._seated(states, strengths, recent, committed, seed)
         drawn = self._drawn(states, strengths, active, seated, seed)
+        # A seat that goes to a bad header stays empty, or showing that header would move another's seat.
+        seated = [hotkey for hotkey in seated if hotkey in active or hotkey in recent]
         for result in evidence.audits.results:
             states[result.hotkey] = _with_result(states[result.hotkey], result)
         for hotkey, state in states.items():
@@ -231,7 +237,7 @@ def _continued(state: AuditState, entry: Entry, window: int) -> AuditState:
 
 
 def _pay_oldest_window(states: States) -> States:
-    """If one of its audits has no result yet, this record pays nobody, and all pay comes a window later."""
+    """If one of its audits has no result yet, this record settles nothing, and all pay comes a window later."""
     oldest = min((state.held[0].window for state in states.values() if state.held), default=0)
     due = {hotkey for hotkey, state in states.items() if state.held and state.held[0].window == oldest}
     if any((draw := states[hotkey].deciding(oldest)) and draw.backed is None for hotkey in due):

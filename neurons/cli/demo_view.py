@@ -82,7 +82,7 @@ def conclude(console: Terminal, demo: RunningSubnet, losses: Sequence[float], ha
     accounts = demo.accounts
     console.show(pay_table(accounts, demo.strategies))
     if accounts.held:
-        console.say("Pay waits for audits, so the first record burns all, and the last window is unpaid.")
+        console.say("Pay waits for audits, so the last window is unpaid.")
     console.print(f"\nHeld-out loss  {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end")
     if len(set(hashes)) == 1:
         console.print(f"Model hash     {hashes[0][:16]} on every honest node ({len(hashes)})")

@@ -28,7 +28,7 @@ def show(console: Terminal, result: Replay) -> None:
     if held := result.accounts.held:
         console.say(
             f"The recorded pay lags: {held:.2f} windows' worth is still held for audits. "
-            "A record burns its pay while the oldest window waits for them."
+            "A record pays and burns nothing while the oldest window waits for them."
         )
     console.print(f"\nWindows replayed: {result.windows}. Every weight matches exactly.", style="green")
     if result.summed and len(result.summed) < result.windows:

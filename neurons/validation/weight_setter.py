@@ -36,7 +36,8 @@ class WeightSetter:
             return
         if self._refused == (me.permit, me.stake) and head - self._refused_at < graph.tempo_blocks:
             return
-        recorded = [record.pay for record in records.recent]
+        # A record that settled no window is left out, so that a wait for audits costs no miner anything.
+        recorded = [record.pay for record in records.recent if record.pay.shares or record.pay.burned]
         with_idle = recorded + [ALL_BURNED] * min(idle, epoch)
         uids = {(neuron.hotkey, neuron.registered_at): neuron.uid for neuron in graph.neurons.values()}
         owner = graph.neurons.get(graph.owner_hotkey)

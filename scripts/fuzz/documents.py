@@ -356,7 +356,8 @@ def _use_history(history: ManifestHistory) -> None:
 
 def require_sound(payout: Payout) -> Payout:
     shares = [*payout.weights.values(), payout.burned]
-    require(min(shares) >= 0 and abs(sum(shares) - 1) < 1e-5, "the weights are no shares of 1")
+    is_held = not any(shares) and any("held" in score.factors for score in payout.peer_scores.values())
+    require(is_held or (min(shares) >= 0 and abs(sum(shares) - 1) < 1e-5), "the weights are no shares of 1")
     return payout
 
 

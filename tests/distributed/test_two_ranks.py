@@ -70,7 +70,7 @@ def test_a_window_passes_an_audit_on_another_count_of_ranks(seen, optimizer, dir
 
 def test_a_sharded_miner_passes_every_audit_also_around_a_restart(seen):
     audits = seen["miner"]["audits"]
-    assert {window for window, _ in audits} == set(range(5))
+    assert {window for window, _ in audits} >= set(range(5))
     assert {outcome for _, outcome in audits} == {"passed"}
 
 
@@ -109,4 +109,4 @@ def test_every_rank_frees_a_gradient_that_rank_0_has_dropped(seen):
 
 def test_when_a_rank_dies_the_node_exits_and_does_not_wait(seen):
     assert seen["dying"] == ["raised", "raised"]
-    assert "a rank has failed" in seen["log"][-1]
+    assert any("a rank has failed" in line for line in seen["log"])

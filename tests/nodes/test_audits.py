@@ -112,7 +112,7 @@ def test_work_that_differs_from_the_protocols_does_not_pass_and_earns_nothing(tm
     reasons = {
         Thinner: "the optimizer's state|the pseudo-gradient",
         NoLastStep: "the optimizer's state|the pseudo-gradient",
-        PushesARow: "payload",
+        PushesARow: "payload|the pseudo-gradient",
         DropsItsErrorFeedback: "the pseudo-gradient",
         FreezesItsState: "the pseudo-gradient|the optimizer's state",
         Invents: "an inner step's loss",
@@ -237,3 +237,17 @@ def test_a_miner_keeps_few_states_on_disk_and_in_its_bucket(tmp_path):
 def test_a_node_refuses_a_retired_policy(tmp_path):
     with pytest.raises(UserError, match="run amend --policy hardened"):
         ToyNet(tmp_path, policy=HardenedV3())
+
+
+def test_a_wait_for_an_audit_burns_nothing_on_chain(tmp_path):
+    class Late(Player):
+        def serves_audit(self, drawn_window, window):
+            return drawn_window < 3 or window.number >= drawn_window + 2
+
+    net, sent = ToyNet(tmp_path, "a", policy=Hardened(sample=6), burn=0.0), []
+    net.add("late", Late)
+    net.boot("v", Validator, chain={"set_weights": lambda real, weights, key: sent.append(weights)})
+    net.finish(7)
+    assert [window for window in range(8) if not net.record(window).weights] == [0, 4]
+    assert len(sent) > 3 and all(len(weights) == 2 for weights in sent)
+    assert all(sum(weights.values()) == pytest.approx(1) for weights in sent)

@@ -234,7 +234,8 @@ def test_a_validator_that_runs_out_of_memory_in_a_probe_costs_no_miner_pay(tmp_p
         net.finish(2)
     net.boot("v", Validator)
     records = [net.record(window) for window in net.finish(4).recorded()]
-    assert all(net.hotkey(name) in record.weights for record in records[1:] for name in "abc")
+    assert all(len(record.weights) == 3 for record in records if record.weights or record.burned)
+    assert records[-1].weights
     assert (records[-1].window, len(net.hashes())) == (4, 1)
 
 
@@ -275,7 +276,8 @@ def test_a_validator_killed_at_any_write_restarts_with_the_standings_of_its_reco
         assert net.replay().verifier.payout == validator.records.verifier.payout
         assert net.hashes() == calm.hashes()
         if 2 in net.recorded():
-            assert net.record(4).weights == calm.record(4).weights
+            # A restart can put off an audit, and so the window that a record pays.
+            assert net.record(4).weights in [calm.record(window).weights for window in (3, 4)]
     assert fatal > 10
 
 

@@ -148,6 +148,7 @@ def test_every_figure_of_a_standing_comes_back_bit_for_bit_and_the_largest_subne
         active_in=2**40,
         end="f" * 64,
         restarted=True,
+        ok_in=2**40,
         settled=claim,
         paid=1 / 7,
     )

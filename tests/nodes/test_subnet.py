@@ -30,7 +30,7 @@ def test_honest_miners_train_one_model_and_are_paid_on_chain(tmp_path, log):
 
 @pytest.mark.parametrize("favoured", ["ab", "ca"])
 def test_only_the_incentive_changes_and_the_gather_set_follows(tmp_path, favoured):
-    net = Net(tmp_path, **LEARNER | {"policy": Hardened(gather_share=0.0)})  # A weak score then moves nobody.
+    net = Net(tmp_path, **LEARNER)
     incentives = {net.hotkey(favoured[0]): 0.6, net.hotkey(favoured[1]): 0.4}
 
     def metagraph(real, block):

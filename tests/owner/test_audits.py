@@ -22,7 +22,7 @@ from tests.owner.world import World, planned
 
 needs = cache(Needs.of)
 toy = cache(planned)
-SLOW_LINK = {"train_blocks": 12, "link_mbps": 0.01}
+SLOW_LINK = {"train_blocks": 12, "link_mbps": 0.005}
 
 
 def cautions(plan, uids=10, **limits):

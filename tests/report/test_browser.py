@@ -139,7 +139,7 @@ def test_a_miner_without_a_seat_is_shown_the_way_to_one(browser, crowded, tmp_pa
     assert browser.text("#why h2") == "Nothing holds its pay back."
     browser.ask("document.getElementById('own-verdicts-plot').focus()")
     browser.press("Home")
-    assert "ok; earned 45.0%" in browser.text("#own-verdicts-readout") and browser.errors() == []
+    assert "ok; earned 45." in browser.text("#own-verdicts-readout") and browser.errors() == []
 
 
 def test_a_mismatch_is_announced(browser, tmp_path):

@@ -45,7 +45,7 @@ class Run:
             results = [result for entry in entries for result in self.results(entry, outcome)]
             audits = Audits(window=window, seed=self.seed(drawn), results=tuple(results))
             evidence = Evidence(entries=entries, measurement=UNSCORED, audits=audits)
-            self.payout = settle(self.policy, self.payout.standings, evidence)
+            self.payout = settle(self.policy, self.payout.standings, evidence, MANIFEST.burn)
             record = template().model_copy(
                 update={"window": window, "policy": self.policy, "evidence": evidence}
             )
@@ -80,18 +80,18 @@ def causes(diagnosis):
     return {cause.name: (pytest.approx(cause.cost), cause.current) for cause in diagnosis.causes}
 
 
-def test_the_first_record_blames_nobody_although_it_burns_all():
+def test_the_first_record_blames_nobody_although_it_pays_nothing():
     run = Run().play()
     found = run.diagnosis()
-    assert run.payout.burned == 1 and (found.causes, found.weighed) == ([], 0)
-    assert (found.audits.last, found.audits.pending, found.audits.held) == (None, [0], 0.5)
+    assert not run.payout.weights and (found.causes, found.weighed) == ([], 0)
+    assert (found.audits.last, found.audits.pending, found.audits.held) == (None, [0], 0.45)
 
 
 def test_a_missed_window_costs_that_window_and_not_the_next_in_which_nothing_is_paid():
     run = Run().play(2).play(**MISSED).play(3)
-    assert [window.rows[0].pay for window in run.windows] == [0, 0.5, 0.5, 0, 0.5, 0.5]
+    assert [window.rows[0].pay for window in run.windows] == [0, 0.45, 0.45, 0, 0.45, 0.45]
     found = run.diagnosis()
-    assert [window.rows[0].earned for window in run.windows] == [0.5, 0.5, 0, 0.5, 0.5, None]
+    assert [window.rows[0].earned for window in run.windows] == [0.45, 0.45, 0, 0.45, 0.45, None]
     assert causes(found) == {"missed": (1 / 5, True)} and "in 1 of 6 windows" in found.headline
 
 
@@ -111,7 +111,7 @@ def test_the_wait_for_a_first_audit_is_a_cause_only_while_it_lasts():
     run = Run(audit_rate=0.5).play(3, drawn=False)
     assert causes(run.diagnosis()) == {"unaudited": (1, True)}
     found = run.play().play(4, drawn=False).diagnosis()
-    assert found.causes == [] and found.mean_pay == found.full_pay == 0.5
+    assert found.causes == [] and found.mean_pay == found.full_pay == 0.45
     assert "It earned nothing in 3 windows before its first audit" in found.notes[0]
 
 
@@ -172,4 +172,4 @@ def test_an_audit_from_before_the_first_record_is_told_from_the_standings():
 def test_a_miner_that_has_left_holds_neither_a_seat_nor_pay():
     audits = Run().play(3).diagnosis(left=True).audits
     assert (audits.seat, audits.pending, audits.held) == (False, [], 0)
-    assert "It left before it was paid up to 50.0%" in audits.sentences[-1]
+    assert "It left before it was paid up to 45.0%" in audits.sentences[-1]

@@ -178,7 +178,8 @@ def test_a_miner_that_rounds_too_slowly_for_the_margin_is_told_and_the_remedy_he
     monkeypatch.setattr(throughput, "of_rounding", lambda _: 50.0)
     level, message = warmed_up(net.nodes["a"])
     assert level == "WARNING" and "--margin-blocks 7 --train-blocks 23" in message
-    amended = net.amend(phases={"margin_blocks": 7, "train_blocks": 23}).run.manifest
+    phases = {"margin_blocks": 7, "train_blocks": 23, "propose_blocks": 7, "vote_blocks": 7}
+    amended = net.amend(phases=phases).run.manifest
     assert "one slice takes" in machine.miner_speed(amended, 12.0, 0.1)
 
 

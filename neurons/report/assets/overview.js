@@ -99,7 +99,7 @@ function overview() {
         "burned",
         "Burned",
         "The share of weight that nobody earned, or that the owner withheld." +
-          (run.audited ? " A record that waits for an audit burns all, as the first one does." : ""),
+          (run.audited ? " A record that waits for an audit pays and burns nothing." : ""),
         seriesChart("burned", "Burned weight", FIGURES.pay, { burned: "burned" }),
       ),
     ),
