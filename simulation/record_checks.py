@@ -89,11 +89,12 @@ class RecordChecker:
             for r in self.recent
             if r.weights or r.burned
         ]
+        idle = 0
         if node.tracker.final.applied >= node.manifest.outer.steps:
-            # Each window since the last record is burned whole.
-            idle = node.window.number - (self.recent[-1].window + 1 if self.recent else 0)
-            windows += [[(owner, 1.0)]] * idle
-        windows = windows[-epoch:]
+            idle = max(node.window.number - (self.recent[-1].window + 1 if self.recent else 0), 0)
+        ahead = max(node.manifest.policy.windows_ahead(self.verifier.payout.standings) - idle, 0)
+        # Each window since the last record is burned whole.
+        windows = [*windows[: max(len(windows) - ahead, 1)], *[[(owner, 1.0)]] * idle][-epoch:]
         due = dict[int, float]()
         for uid, share in chain.from_iterable(windows):
             if uid is not None and share:

@@ -158,6 +158,10 @@ class Rules(Frozen):
         """Whether this record settles no window, since the oldest still waits for an audit."""
         return False
 
+    def windows_ahead(self, standings: Standings) -> int:
+        """How many more windows these standings have settled than those of a validator with slow audits."""
+        return 0
+
     def suspends(self, standing: Standing) -> bool:
         """Whether a miner's record keeps it out of the gather set, whatever its incentive."""
         return False

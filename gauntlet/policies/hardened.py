@@ -23,7 +23,7 @@ from gauntlet import audit, draws, ratings
 from gauntlet.audit import AuditRules
 from gauntlet.evidence import Audit, Entry, Evidence, Outcome
 from gauntlet.policies import base, hardened_advice, seats
-from gauntlet.policies.base import Factors, NotRecorded, PeerScore, Penalty, Rules, Standing
+from gauntlet.policies.base import Factors, NotRecorded, PeerScore, Penalty, Rules, Standing, Standings
 from gauntlet.policies.hardened_state import AuditState, Claim, Draw
 from gauntlet.policies.seats import Strength
 from gauntlet.schema import Share
@@ -65,6 +65,10 @@ class Hardened(AuditRules, Rules):
     def holds_pay(self, standings: Mapping[str, Standing]) -> bool:
         states = [standing.state(AuditState) for standing in standings.values()]
         return any(state.held for state in states) and not any(state.settled for state in states)
+
+    def windows_ahead(self, standings: Standings) -> int:
+        held = {claim.window for standing in standings.values() for claim in standing.state(AuditState).held}
+        return max(self.audit_windows + 1 - len(held), 0) if held else 0
 
     def suspends(self, standing: Standing) -> bool:
         return standing.state(AuditState).has_failed
@@ -119,7 +123,9 @@ class Hardened(AuditRules, Rules):
 
         rated, _ = self.rate_by_size(standings, evidence)
         claims = {h: active[h].work for h in seated if h in active and active[h].verdict.ok}
-        states = _pay_oldest_window(self._hold(states, claims, self._rating_factors(rated, seated), window))
+        states = _pay_oldest_window(
+            self._hold(states, claims, self._rating_factors(rated, list(claims)), window)
+        )
         return {
             hotkey: standing
             if states[hotkey] == standing.state(AuditState)
@@ -130,7 +136,10 @@ class Hardened(AuditRules, Rules):
     def peer_scores(self, standings: Mapping[str, Standing], evidence: Evidence) -> dict[str, PeerScore]:
         states = {hotkey: standing.state(AuditState) for hotkey, standing in standings.items()}
         seated = [hotkey for hotkey, state in states.items() if state.seat]
-        rating_factors = self._rating_factors(standings, seated)
+        claiming = [
+            entry.hotkey for entry in evidence.entries if entry.verdict.ok and states[entry.hotkey].seat
+        ]
+        rating_factors = self._rating_factors(standings, claiming)
         weakest = min((states[hotkey].backed for hotkey in seated), default=0.0)
         scores = {}
         for entry in evidence.entries:
@@ -190,10 +199,10 @@ class Hardened(AuditRules, Rules):
         )
         return {*applicants[: self.applicant_audits], *(hotkey for hotkey in drawn if hotkey in seated)}
 
-    def _rating_factors(self, standings: Mapping[str, Standing], seated: Sequence[str]) -> dict[str, float]:
+    def _rating_factors(self, standings: Mapping[str, Standing], claiming: Sequence[str]) -> dict[str, float]:
         """Each rises with the chance of beating the median seat, so that weights order the gather set."""
-        middle = median([standings[hotkey].rating.mu for hotkey in seated] or [0.0])
-        chances = {h: ratings.win_chance(standings[h].rating, middle, self.rating_beta) for h in seated}
+        middle = median([standings[hotkey].rating.mu for hotkey in claiming] or [0.0])
+        chances = {h: ratings.win_chance(standings[h].rating, middle, self.rating_beta) for h in claiming}
         return {h: self.rating_floor + (1 - self.rating_floor) * chance for h, chance in chances.items()}
 
     def _hold(
@@ -237,7 +246,7 @@ def _continued(state: AuditState, entry: Entry, window: int) -> AuditState:
 
 
 def _pay_oldest_window(states: States) -> States:
-    """If one of its audits has no result yet, this record settles nothing, and all pay comes a window later."""
+    """If one of its audits has no result yet, nothing is settled, and all pay comes a window later."""
     oldest = min((state.held[0].window for state in states.values() if state.held), default=0)
     due = {hotkey for hotkey, state in states.items() if state.held and state.held[0].window == oldest}
     if any((draw := states[hotkey].deciding(oldest)) and draw.backed is None for hotkey in due):

@@ -35,13 +35,14 @@ def _compile(node: Miner | Validator) -> None:
     if isinstance(node, Miner):
         _compile_trainer(node, node.trainer)
         return
-    for batch in _batches(node, most=max(manifest.policy.sample, manifest.data.held_out.sequences)):
-        node.evaluator.backward(batch)
-        node.evaluator.token_losses(batch)
     if isinstance(manifest.policy, AuditRules):
         # It is built now, so that a lack of memory shows at the start, and no window waits for it.
         trainer, _ = node.auditor.trainer_and_model
         _compile_trainer(node, trainer)
+    # This comes last, since building a model drops what torch has compiled.
+    for batch in _batches(node, most=max(manifest.policy.sample, manifest.data.held_out.sequences)):
+        node.evaluator.backward(batch)
+        node.evaluator.token_losses(batch)
 
 
 def _compile_trainer(node: Node, trainer: Trainer) -> None:

@@ -38,6 +38,9 @@ class WeightSetter:
             return
         # A record that settled no window is left out, so that a wait for audits costs no miner anything.
         recorded = [record.pay for record in records.recent if record.pay.shares or record.pay.burned]
+        # Validators must weigh the same windows, however soon their audits end, or the chain clips them.
+        ahead = max(records.run.manifest.policy.windows_ahead(records.verifier.payout.standings) - idle, 0)
+        recorded = recorded[: max(len(recorded) - ahead, 1)]
         with_idle = recorded + [ALL_BURNED] * min(idle, epoch)
         uids = {(neuron.hotkey, neuron.registered_at): neuron.uid for neuron in graph.neurons.values()}
         owner = graph.neurons.get(graph.owner_hotkey)

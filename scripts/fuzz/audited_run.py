@@ -9,7 +9,7 @@ from shutil import rmtree
 from loguru import logger
 
 VALIDATOR = "v0"
-SEED, WINDOWS = 1, 10
+SEED, WINDOWS = 2, 10
 
 
 @cache

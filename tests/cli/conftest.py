@@ -28,5 +28,5 @@ def here(tmp_path, monkeypatch, capsys, threads):
 def book(tmp_path_factory):
     """Enough text for any game, and far quicker to tokenize than the default."""
     path = tmp_path_factory.mktemp("text") / "book.txt"
-    path.write_text("\n".join(corpus().texts) * 6, "utf-8")
+    path.write_text("\n".join(corpus().texts) * 8, "utf-8")
     return path

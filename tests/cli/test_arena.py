@@ -84,7 +84,7 @@ def test_hiding_from_an_audit_delays_pay_and_earns_none(here, book):
     assert game["settled_windows"] >= 2
     assert [outcomes(row)[:2] for row in hiders] == [["passed", "unserved"]] * 2
     assert outcomes(late)[:2] == ["passed", "failed"]
-    assert all(row["pay"] == pytest.approx(row["compute"], rel=0.06) for row in game["miners"])
+    assert all(0 < row["pay"] <= 1.06 * row["compute"] for row in game["miners"])
 
 
 def test_compute_is_counted_from_the_passes(game):

@@ -12,6 +12,7 @@ from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from neurons.arena.player import Player
 from neurons.common.errors import Outage, UserError
+from neurons.consensus.read_failures import CANARY_READS
 from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.training.devices import DeviceConfig
 from neurons.validator import Validator
@@ -198,6 +199,25 @@ def test_an_audit_that_the_only_voter_cannot_make_is_excused_and_the_last_pass_h
     net.finish(9)
     assert outcomes(net, "a") == [Outcome.PASSED] * 2 + [Outcome.EXCUSED] * 4
     assert paid_in(net, "a") == [1, 2, 6, 7, 8, 9] and net.replay().mismatch is None
+
+
+@pytest.mark.parametrize(("is_our_link", "outcome"), [(True, Outcome.EXCUSED), (False, Outcome.UNSERVED)])
+def test_states_that_cannot_be_read_count_against_a_miner_only_if_our_own_link_works(
+    tmp_path, is_our_link, outcome
+):
+    net, lost_reads = ToyNet(tmp_path, "a", policy=Hardened(sample=6, audit_windows=1)), [0]
+
+    def read(real, address, key, **options):
+        if "/states/" in key:
+            lost_reads[0] = CANARY_READS * is_our_link
+            return None
+        if key == net.run.paths.canary and lost_reads[0]:
+            lost_reads[0] -= 1
+            return None
+        return real(address, key, **options)
+
+    net.boot("v", Validator, store={"read": read})
+    assert set(outcomes(net.finish(6), "a")) == {outcome}
 
 
 def test_the_better_of_two_audited_miners_gets_the_rating_the_weight_and_the_last_place(tmp_path):

@@ -224,7 +224,9 @@ def test_a_bad_payload_is_a_verdict_and_changes_nothing_else(tmp_path, spoil, si
     assert (verdict.code, "SPRUNG" in os.environ) == (Code.MALFORMED, False)
     assert reason in verdict.reason
     assert net.hashes() == calm.finish(1).hashes()
-    assert net.record(1).weights == calm.record(1).weights != {}
+    # A no-show is one more player in the match, which moves the others' ratings a little.
+    assert net.record(1).weights == pytest.approx(calm.record(1).weights, rel=0.01)
+    assert net.record(1).burned == calm.record(1).burned < 1
 
 
 def test_a_validator_that_runs_out_of_memory_in_a_probe_costs_no_miner_pay(tmp_path):

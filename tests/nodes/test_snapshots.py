@@ -507,8 +507,9 @@ def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin
     net.finish(3)
     disk = tmp_path / "disk"
     node = net.boot("w", Validator, resources={"state_dir": disk}, standings_from=net.hotkey("v"))
-    net.finish(4)
-    assert net.record(4).weights and net.record(4, "w").weights == net.record(4).weights
+    net.finish(6)  # It takes the voters' results of the audits that were open when it began.
+    assert [(net.record(w, "w").weights, net.record(w, "w").burned) for w in (4, 5)] == [({}, 0)] * 2
+    assert net.record(4).weights and net.record(6, "w").weights == net.record(4).weights
     (disk / net.run.paths.record(4)).unlink()
     node.maintain()
 
@@ -516,12 +517,12 @@ def test_a_new_validator_pays_nobody_less_and_every_audit_starts_from_its_origin
     assert f"began from the standings of {net.hotkey('v')} after window 3" in run(disk)
     result = run.json(folder, "--recompute", "--set", f"rating_floor={POLICY.rating_floor}")
     assert (result["origin"]["validator"], result["origin"]["window"]) == (net.hotkey("v"), 3)
-    assert result["recompute"]["windows"] == 1 and shares(result) == shares(result, "pay_share_before")
+    assert result["recompute"]["windows"] == 3 and shares(result) == shares(result, "pay_share_before")
     monkeypatch.setattr("sys.argv", ["gauntlet", "explain", net.hotkey("a"), str(folder), "--json"])
     with pytest.raises(SystemExit):
         cli.main()
     assert json.loads(capsys.readouterr().out)["matches"]
     follower = Follower(RecordQuery(str(folder)))
-    assert (list(follower.read()), follower.mismatch) == ([4], None)
+    assert (list(follower.read()), follower.mismatch) == ([4, 5, 6], None)
     (folder / "origin.json").unlink()
     assert "weights are not those" in run(folder, code=1)

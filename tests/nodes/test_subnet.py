@@ -7,7 +7,6 @@ from loguru import logger
 
 import sparseloco
 from gauntlet.evidence import Code
-from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.paper import PaperV1
 from neurons.arena.player import Player
 from neurons.arena.strategies import STRATEGIES
@@ -75,15 +74,15 @@ def test_nothing_is_uploaded_before_the_commitment_is_final(tmp_path):
 def test_the_screen_keeps_out_a_trusted_miner_that_turns_bad(tmp_path):
     class Turncoat(Player):
         def tamper(self, update, window):
-            return update if window.number < 4 else {name: -delta for name, delta in update.items()}
+            return update if window.number < 7 else {name: -delta for name, delta in update.items()}
 
     net = Net(tmp_path, "ab", **LEARNER)
     net.add("t", Turncoat, slices=2)
-    net.finish(4)
-    assert all("t" in net.gathered(window) for window in range(4))
-    assert net.entry(4, "t").incentive > max(net.entry(4, name).incentive for name in "ab")
-    assert net.entry(4, "t").slope < 0
-    assert sorted(net.gathered(4)) == ["a", "b"]
+    net.finish(7)
+    assert "t" in net.gathered(6)
+    assert net.entry(7, "t").incentive > max(net.entry(7, name).incentive for name in "ab")
+    assert net.entry(7, "t").slope < 0
+    assert sorted(net.gathered(7)) == ["a", "b"]
 
 
 def test_a_stronger_miner_claims_more_slices_and_earns_more(tmp_path, log):

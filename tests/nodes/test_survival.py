@@ -1,5 +1,6 @@
 """A validator notices what its bucket has lost, and publishes it again from its disk."""
 
+import re
 import shutil
 
 import pytest
@@ -42,7 +43,7 @@ def test_a_joiner_reaches_the_model_after_a_loss(tmp_path, log, state, what, res
     assert net.replay().mismatch is None
     # A new checkpoint needs no earlier updates, and a restart mirrors those that it applies.
     if what != "updates" or (state, restart) == ("still", False):
-        assert any("Our bucket had lost" in line for line in log)
+        assert re.search("Our bucket ha[ds] lost", "".join(log))
 
 
 def test_a_model_that_is_left_only_in_memory_is_published_again(tmp_path):

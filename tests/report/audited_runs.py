@@ -38,7 +38,7 @@ class Forger(Player):
 
 class Silent(Player):
     def serves_audit(self, drawn_window, window):
-        return drawn_window != 1
+        return drawn_window not in (1, 2)  # The two share a state.
 
 
 def crowded(folder):
@@ -49,7 +49,7 @@ def crowded(folder):
 
 
 def troubled(folder):
-    """A stock miner, a forger and one that does not serve its audit of window 1. The windows are 0 to 6."""
+    """A stock miner, a forger and one that does not serve two audits. The windows are 0 to 6."""
     net = ToyNet(folder, "a")
     net.add("forger", Forger)
     net.add("silent", Silent)

@@ -43,7 +43,7 @@ def test_a_records_pay_is_put_down_to_the_window_that_it_pays_for(ask, troubled)
 def test_a_stock_miner_is_not_blamed_for_the_lag_that_another_causes(ask, troubled):
     explained, _ = ask(troubled.hotkeys["a"], troubled.folder)
     assert explained["causes"] == [] and explained["audits"]["held_windows"] == [5, 6]
-    assert [w["window"] for w in explained["windows"] if not w["pay"]] == [0, 3]
+    assert [w["window"] for w in explained["windows"] if not w["pay"]] == [0, 2]
 
 
 def test_a_window_that_could_not_be_reproduced_is_told_with_its_reason(ask, troubled):
@@ -60,9 +60,9 @@ def test_a_window_that_could_not_be_reproduced_is_told_with_its_reason(ask, trou
 def test_an_audit_that_was_not_served_costs_its_own_window(ask, troubled):
     explained, text = ask(troubled.hotkeys["silent"], troubled.folder)
     (cause,) = explained["causes"]
-    assert (cause["cost"], cause["current"]) == (pytest.approx(1 / 6), False)
-    assert "window 1 was not served" in cause["finding"] and "--state-dir" in cause["remedy"]
-    assert [w["window"] for w in explained["windows"] if w["earned"] == 0] == [1]
+    assert (cause["cost"], cause["current"]) == (pytest.approx(2 / 6), False)
+    assert "window 2 was not served" in cause["finding"] and "--state-dir" in cause["remedy"]
+    assert [w["window"] for w in explained["windows"] if w["earned"] == 0] == [1, 2]
     assert "reproduced" not in text
 
 

@@ -254,6 +254,6 @@ def builds_a_model(work):
 @pytest.mark.parametrize(("policy", "audits"), [("hardened", True), ("paper", False)])
 def test_only_an_auditor_gets_a_second_model_and_before_its_first_window(tmp_path, policy, audits):
     net = ToyNet(tmp_path, "a", policy=LATEST[policy].model_copy(update={"sample": 4}))
-    assert not builds_a_model(lambda: warm_up(net.nodes["a"]))
-    assert builds_a_model(lambda: warm_up(net.nodes["v"])) == audits
+    warm_up(net.nodes["v"])
+    assert ("trainer_and_model" in vars(net.nodes["v"].auditor)) == audits
     assert not builds_a_model(lambda: net.finish(1))

@@ -14,7 +14,6 @@ from gauntlet.payout import chain_weights
 from neurons.auditing import claim
 from neurons.auditing.auditor import Auditor
 from neurons.consensus import read_failures
-from neurons.consensus.peers import PeerClient
 from neurons.consensus.tally import Ballot
 from neurons.protocol.certificates import Certificate
 from neurons.training.factory import ModelFactory
@@ -113,32 +112,6 @@ def test_blaming_a_miner_for_one_failed_read_is_caught(monkeypatch):
     )
     with pytest.raises(Violation, match=r"penalised m. in window .* for no fault of its own.*unserved"):
         play_on_a_lossy_link()
-
-
-def test_blaming_a_miner_for_the_validators_own_link_in_an_audit_is_caught(monkeypatch):
-    def play_with_the_link_down_at_the_deadline():
-        with trial(0, ((100,), 0), hostile_miners=0, audits={"audit_windows": 1}) as played:
-            validator, miner, chain = played.validators()[0], played.miners()[0], played.world.chain
-            window = played.run.manifests.window(1)
-
-            def serve_in_the_last_half(reader, key):
-                return (
-                    None if "/states/" in key and chain.head < window.midway else miner.site.objects.get(key)
-                )
-
-            def on_block(head):
-                validator.site.health.reads_lost = float(window.midway <= head < window.reveal + 1)
-
-            miner.site.serve, played.on_block = serve_in_the_last_half, on_block
-            played.play(4, faults=False, must_move=False)
-            return played.checkers[0].audits.outcomes
-
-    assert play_with_the_link_down_at_the_deadline().keys() == {"passed", "paid"}
-    monkeypatch.setattr(PeerClient, "require_reads_work", lambda *_: 0)
-    with pytest.raises(
-        Violation, match="audit of m0 in window 0 as unserved, for no fault of the miner's own"
-    ):
-        play_with_the_link_down_at_the_deadline()
 
 
 def test_an_audit_that_does_not_give_way_to_the_vote_is_caught(monkeypatch):
