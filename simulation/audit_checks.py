@@ -18,11 +18,14 @@ class AuditChecker:
         self.world = validator.world
         self.outcomes = Counter[str]()
         self._passed: set[tuple[str, int]] = set()  # hotkeys and windows that are not yet paid
+        self._last_missed = -1  # a window
 
     def check(self, run: Run, record: Record, payout: Payout, honest: list[Member]) -> None:
         """`payout` is that of this record."""
         if record.evidence.audits is None:
             return
+        if record.missed:  # The run may have ended, and been taken up again by a rollback.
+            self._last_missed = record.missed[-1]
         miners = {miner.hotkey: miner for miner in honest}
         for result in record.evidence.audits.results:
             self.outcomes[f"{result.outcome}{' (by the voters)' if result.from_voters else ''}"] += 1
@@ -45,7 +48,11 @@ class AuditChecker:
             raise Violation(f"{what} as failed, but it was honest: {result.reason}")
         if result.outcome is Outcome.UNSERVED and honest and honest.has_kept_states_since(opened):
             raise Violation(f"{what} as unserved, for no fault of the miner's own: {result.reason}")
-        if result.outcome is Outcome.EXCUSED and self._could_audit(run, result.window):
+        if (
+            result.outcome is Outcome.EXCUSED
+            and self._last_missed < result.window
+            and self._could_audit(run, result.window)
+        ):
             raise Violation(f"{what} as excused, though nothing kept it from that audit")
 
     def _require_continuity(self, run: Run, record: Record, state: AuditState, miner: Member) -> None:

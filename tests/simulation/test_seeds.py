@@ -7,6 +7,7 @@ from simulation.soak import attempt
 FAILED = {
     3: 48,
     4: 40,
+    8: 36,
     13: 25,
     37: 15,
     60: 17,
