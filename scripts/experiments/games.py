@@ -32,6 +32,7 @@ HONEST = ("honest",) * 6
 CHEATS = {
     "harmful": ("reversed", "noise", "turncoat"),
     "selfish": ("no_feedback", "wrong_data", "fifth"),
+    "forging": ("counter", "counter_16", "row_pusher"),
 }
 
 
