@@ -1,9 +1,9 @@
 """Audits: which windows a validator does again, and how near the miner's result must be to its own.
 
-The measuring is in `neurons/training/repeat.py`. No other miner's work enters into an audit.
+The measuring is in `neurons/training/comparison.py`. No other miner's work enters into an audit.
 """
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -29,6 +29,11 @@ class AuditRules(Frozen):
     def expiry_windows(self) -> int:
         """After these, a validator gives up on an audit, and a miner deletes its states."""
         return EXPIRY_DEADLINES * self.audit_windows
+
+    def scaled(self, factor: float) -> Self:
+        """With tolerances that are this many times as wide."""
+        names = "tolerance", "tile_tolerance", "loss_tolerance"
+        return self.model_copy(update={name: factor * getattr(self, name) for name in names})
 
     def is_drawn(self, hotkey: str, seed: str) -> bool:
         """`seed` is the hash of the window's reveal block, so all draw alike, and after the commitments."""

@@ -197,7 +197,7 @@ def audit(
     batches = data.batches(sequences[: header.steps], background)
     rates = window_rates(manifest, window.head.applied)
     try:
-        errors = yield from repeat(trainer, theta, batches, rates, claimed, rules.loss_tolerance)
+        errors = yield from repeat(trainer, theta, batches, rates, claimed, rules)
     except FormatError as error:
         return window.result(Outcome.FAILED, str(error))
     fault = rules.fault(errors)

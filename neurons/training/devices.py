@@ -55,7 +55,8 @@ class DeviceConfig:
         return f"{self.device} in {'bf16' if self.bf16 else 'fp32'}"
 
     def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.bf16)
+        kind = torch.device(self.device).type
+        return torch.autocast(kind, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
 
     @contextmanager
     def explaining_memory(self) -> Iterator[None]:

@@ -141,13 +141,13 @@ class MemoryEstimate:
     ) -> int:
         """For one rank, besides its device's share: payloads, and a spare model while a checkpoint loads.
 
-        A trainer has its master copy here. An audit also keeps its result: a state and a pseudo-gradient.
+        A trainer has its master copy here. An audit also keeps its result, which is as large as a state.
         """
         copies = self.model_bytes
         if trains or audits:
             copies += (2 if error_on_host else 1) * self.model_bytes
         if audits:
-            copies += self.state_bytes + self.model_bytes
+            copies += self.state_bytes
         payloads = self.gathered + (1 if trains else scored)
         return RUNTIME_BYTES + copies // ranks + 2 * payloads * self.payload_bytes
 

@@ -28,6 +28,10 @@ def build_parallel(spec: ModelSpec, device_config: DeviceConfig, group: RankGrou
             block.forward = torch.compile(block.forward)
         if device_config.checkpointed:
             block.forward = partial(_checkpointed, block.forward)
+        elif is_sharded and not device_config.bf16:
+            block.forward = partial(
+                _checkpointed_in_bf16, torch.device(device_config.device).type, block.forward
+            )
     if is_sharded:
         _shard(model, device_config, group.size)
     return model
@@ -37,6 +41,13 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **options: Any) -> An
     if not torch.is_grad_enabled():
         return forward(*args, **options)
     return checkpoint(forward, *args, use_reentrant=False, **options)
+
+
+def _checkpointed_in_bf16(device_type: str, forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """An audit may run an fp32 model under autocast, whose copies of the layers must not pile up."""
+    if torch.is_autocast_enabled(device_type):
+        return _checkpointed(forward, *args, **options)
+    return forward(*args, **options)
 
 
 def _build_on_meta(spec: ModelSpec) -> nn.Module:

@@ -1,34 +1,25 @@
-"""Doing a miner's window again, and measuring how far its result is from ours.
+"""Doing a miner's window again."""
 
-The miner chose its start state, so no error is measured against a total. The window is run twice: without
-data, which costs no pass through the model, and with it. What differs is the data's contribution. Each
-value's error counts against its own contribution, so no value can hide behind a larger one. Each tensor's
-error counts as well, so that a few values cannot be far off.
-
-A start state can also steer the model to where it ignores its input, so that token counts give the gradient.
-The gradient then fades in most tensors, and errors weigh that much more.
-"""
-
-import math
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import sparseloco
+from gauntlet.audit import AuditRules
 from gauntlet.evidence import MAX_ERROR, Errors
+from neurons.training.comparison import Comparison, bounded, telling_kind
 from neurons.training.model import Params
-from neurons.training.optimizers import Role
-from neurons.training.rounded_state import StateCodec, Tensors
-from neurons.training.trainer import ERROR, PSEUDO_GRADIENT, Trainer
+from neurons.training.rounded_state import StateCodec
+from neurons.training.trainer import Trainer
 from sparseloco import Payload
-from sparseloco.layout import SIDE
 
 FADED = 0.5  # Down to this share of the first step's, the changes in a gradient are those of any training.
+NEAR_MISS = 4  # times the tolerances; rounding alone has not been seen to give more
 
 ReadPart = Callable[[int], bytes]  # by its number; it may raise an Outage
+Pieces = Generator[None, None, Errors]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,25 +38,18 @@ def repeat(
     batches: Iterable[Tensor],
     rates: Sequence[float],
     claimed: ClaimedWindow,
-    loss_tolerance: float,
-) -> Generator[None, None, Errors]:
+    rules: AuditRules,
+) -> Pieces:
     """It yields after each short piece of work, so that its caller can attend to a deadline."""
-    codec = StateCodec(trainer)
-    rates = rates[: len(claimed.losses)]
-
-    def begin() -> Generator[None, None, None]:
-        trainer.reset()
-        if claimed.start:
-            yield from codec.load(claimed.start)
-        trainer.begin(theta)
-
-    yield from begin()
-    loss_error, gradients = 0.0, []
-    for batch, lr, listed in zip(batches, rates, claimed.losses, strict=True):
-        loss_error = max(loss_error, _bounded(abs(trainer.step(batch, lr) - listed)))
+    window = _Window(trainer, theta, rates[: len(claimed.losses)], claimed)
+    yield from window.begin()
+    loss_error, gradients, seen = 0.0, [], []
+    for batch, lr, listed in zip(batches, window.rates, claimed.losses, strict=True):
+        loss_error = max(loss_error, bounded(abs(trainer.step(batch, lr) - listed)))
         gradients.append(trainer.gradient_shares())
+        seen.append(batch)
         trainer.drop_gradient()
-        if loss_error > loss_tolerance:
+        if loss_error > rules.loss_tolerance:
             return Errors(loss=loss_error)
         yield
     try:
@@ -77,138 +61,75 @@ def repeat(
     trainer.keep_result()
 
     try:
-        yield from begin()
-        for lr in rates:
-            trainer.step_without_data(lr)
+        errors = yield from window.compare(ours, loss_error, _fading(gradients))
+        if rules.fault(errors) and not rules.scaled(NEAR_MISS).fault(errors):
+            yield from window.allow_for_rounding(seen)
+            errors = yield from window.compare(ours, loss_error, _fading(gradients))
+        return errors
+    finally:
+        trainer.drop_result()
+
+
+class _Window:
+    def __init__(
+        self, trainer: Trainer, theta: Params, rates: Sequence[float], claimed: ClaimedWindow
+    ) -> None:
+        self.trainer = trainer
+        self.theta = theta
+        self.rates = rates
+        self.claimed = claimed
+        self.codec = StateCodec(trainer)
+
+    def begin(self) -> Iterator[None]:
+        self.trainer.reset()
+        if self.claimed.start:
+            yield from self.codec.load(self.claimed.start)
+        self.trainer.begin(self.theta)
+
+    def compare(self, ours: Payload, loss_error: float, fading: float) -> Pieces:
+        """With the result that the trainer has kept. Steps without data cost no pass through the model."""
+        yield from self.begin()
+        for lr in self.rates:
+            self.trainer.step_without_data(lr)
             yield
-        trainer.pseudo_gradient(theta)
-        comparison = _Comparison(trainer, claimed.payload, ours)
+        self.trainer.pseudo_gradient(self.theta)
+        claimed, codec = self.claimed, self.codec
+        comparison = Comparison(self.trainer, claimed.payload, ours)
         for number in range(len(codec.sizes)):
             starts = dict(codec.decode(number, claimed.start(number))) if claimed.start else {}
             for name, theirs in codec.decode(number, claimed.end(number)):
                 comparison.add(name, starts.get(name), theirs)
             yield
-        return comparison.errors(loss_error, _fading(gradients))
-    finally:
-        trainer.drop_result()
+        return comparison.errors(loss_error, fading)
 
+    def allow_for_rounding(self, batches: Sequence[Tensor]) -> Iterator[None]:
+        """Training that is near instability magnifies rounding, but mostly along one direction.
 
-class _Comparison:
-    """The trainer has kept the result with data, and now holds that without."""
-
-    def __init__(self, trainer: Trainer, their_payload: Payload, our_payload: Payload) -> None:
-        self.trainer = trainer
-        self.their_payload = their_payload
-        self.our_payload = our_payload
-        self.values = 0  # that the data has reached; it never reaches the embedding of a token that it lacks
-        self.sums = dict.fromkeys([Role.ERROR, Role.MOMENTUM, Role.SQUARES], 0.0)  # of those values' shares
-        self.size = 0  # of all tensors
-        self.tensor_sums = dict(self.sums)  # of their shares, each times its size
-        self.counts_differ = False
-        self.excess: list[Tensor] = []  # for each tile: how much more their payload leaves unsent than ours
-        self.sent: list[Tensor] = []  # for each tile: the squared norm of our payload
-
-    def add(self, name: str, start: Tensors | None, theirs: Tensors) -> None:
-        roles = self.trainer.roles(name)
-        ours = self.trainer.get_result(name)
-        without = self.trainer.get_state(name) | {PSEUDO_GRADIENT: self.trainer.get_pseudo_gradient(name)}
-        momenta = [kind for kind, role in roles.items() if role is Role.MOMENTUM] or [PSEUDO_GRADIENT]
-        reached = ours[momenta[0]] != without[momenta[0]]
-        self.values += int(reached.sum())
-        self.size += len(reached)
-
-        # Error feedback and payload add up to βe + Δ, in which only Δ depends on the data.
-        their_sent = _dense(self.their_payload, name, ours[ERROR])
-        our_sent = _dense(self.our_payload, name, ours[ERROR])
-        our_total = ours[ERROR] + our_sent
-        contribution = ours[PSEUDO_GRADIENT] - without[PSEUDO_GRADIENT]
-        error = theirs[ERROR] + their_sent - our_total
-        self._count(Role.ERROR, error, contribution * _first_step_weight(roles, start, ours), reached)
-        self._count_tensor(Role.ERROR, error, contribution.hypot(our_sent))
-        for kind, role in roles.items():
-            if role is Role.MOMENTUM:
-                error, contribution = theirs[kind] - ours[kind], ours[kind] - without[kind]
-                self._count(role, error, contribution, reached)
-                self._count_tensor(role, error, contribution.hypot(ours[kind]))
-            elif role is Role.SQUARES:  # They prove no work, but the next window starts from them.
-                self._count(role, theirs[kind].sqrt() - ours[kind].sqrt(), ours[kind].sqrt(), reached)
-            elif role is Role.COUNT:
-                self.counts_differ |= bool(reached.any() and theirs[kind] != ours[kind])
-
-        shape = self.trainer.shards.layout.shapes[name]
-        unsent = (our_total - their_sent).double().square() - ours[ERROR].double().square()
-        self.excess.append(_tile_sums(unsent, shape))
-        self.sent.append(_tile_sums(our_sent.double().square(), shape))
-
-    def errors(self, loss: float, fading: float) -> Errors:
-        def relative(role: Role) -> float:
-            """If errors are ε times the contributions, and both normal, the mean share is ε / (1 + ε)."""
-            share = self.sums[role] / self.values if self.values else 1.0
-            tensor_share = self.tensor_sums[role] / self.size
-            if max(share, tensor_share) >= 1:
-                return MAX_ERROR
-            return _bounded(max(fading * share / (1 - share), math.sqrt(tensor_share / (1 - tensor_share))))
-
-        excess, sent = torch.cat(self.excess), torch.cat(self.sent)
-        return Errors(
-            loss=loss,
-            pseudo_gradient=relative(Role.ERROR),
-            optimizer=MAX_ERROR
-            if self.counts_differ
-            else max(relative(Role.MOMENTUM), relative(Role.SQUARES)),
-            payload=_bounded(float((excess.sum().clamp(min=0) / sent.sum()).sqrt())),
-            tile=worst_tile(excess, sent),
-        )
-
-    def _count(self, role: Role, error: Tensor, contribution: Tensor, reached: Tensor) -> None:
-        """A value that does not show the data at all proves nothing, and counts as wholly wrong."""
-        shares = (1 / (1 + (contribution / error).square())).nan_to_num_(nan=1.0)
-        self.sums[role] += float(shares[reached].sum(dtype=torch.float64))
-
-    def _count_tensor(self, role: Role, error: Tensor, scale: Tensor) -> None:
-        """`scale` is more than the contribution, since a tensor that no data reached is still rounded."""
-        if squared := float(error.double().square().sum()):
-            self.tensor_sums[role] += len(error) * squared / (squared + float(scale.double().square().sum()))
-
-
-def worst_tile(excess: Tensor, sent: Tensor) -> float:
-    """In a small or quiet tile, rounding can change most of what is sent. So it is held to a busy one's."""
-    upper_quartile = sent.kthvalue(math.ceil(0.75 * len(sent))).values
-    return _bounded(float((excess / sent.clamp(min=upper_quartile)).max().clamp(min=0)))
+        A run in the other precision shows that direction, and each tensor of the kept result moves along it
+        to where it is nearest the miner's. One number for each tensor is far too little to hide missing work.
+        """
+        trainer = self.trainer
+        yield from self.begin()
+        for batch, lr in zip(batches, self.rates, strict=True):
+            trainer.step_in_other_precision(batch, lr)
+            yield
+        trainer.pseudo_gradient(self.theta)
+        for number in range(len(self.codec.sizes)):
+            for name, theirs in self.codec.decode(number, self.claimed.end(number)):
+                if (kind := telling_kind(trainer.roles(name))) in theirs:
+                    kept = trainer.get_result(name)[kind].double()
+                    direction = trainer.get_state(name)[kind] - kept
+                    distance = direction.dot(theirs[kind] - kept) / direction.dot(direction)
+                    if distance.isfinite():
+                        trainer.move_result(name, float(distance))
+            yield
 
 
 def _fading(gradients: Sequence[Tensor]) -> float:
-    """A factor of at least 1. No miner chooses the first step's gradient, and one step may be a spike."""
+    """A factor on the errors, of at least 1, which grows as the gradient fades in most tensors.
+
+    It does that when a start state steers the model to ignore its input, so that token counts give the
+    gradient. No miner chooses the first step's gradient, and any one step may be a spike.
+    """
     left = torch.stack([(shares / gradients[0]).nanmedian() for shares in gradients]).nan_to_num()
     return float((FADED / left.sort().values[:2].max()).clamp(1, MAX_ERROR))
-
-
-def _first_step_weight(roles: Mapping[str, Role], start: Tensors | None, end: Tensors) -> Tensor | float:
-    """How much the data of the window's first step counts beside that of its last, up to 1.
-
-    An optimizer divides by the size of its state. So a state that starts large and decays would let a miner
-    leave out the first steps unseen, unless errors count against what those contributed.
-    """
-    kinds = {role: kind for kind, role in roles.items()}
-    if start and (kind := kinds.get(Role.SQUARES)):
-        return (end[kind] / start[kind]).sqrt_().nan_to_num_(nan=1.0).clamp_(max=1)
-    if start and (kind := kinds.get(Role.MOMENTUM)):
-        return torch.div(end[kind].norm(), start[kind].norm()).nan_to_num_(nan=1.0).clamp_(max=1)
-    return 1.0
-
-
-def _dense(payload: Payload, name: str, like: Tensor) -> Tensor:
-    index, value = payload.sparse(name)
-    return torch.zeros_like(like).index_put_((index,), value)
-
-
-def _tile_sums(values: Tensor, shape: Sequence[int]) -> Tensor:
-    """Over the tiles that `sparseloco.layout` cuts a tensor of this shape into."""
-    columns = shape[-1] if len(shape) > 1 else SIDE
-    matrix = F.pad(values, (0, -len(values) % (SIDE * columns))).view(-1, columns)
-    matrix = F.pad(matrix, (0, -columns % SIDE))
-    return matrix.view(len(matrix) // SIDE, SIDE, -1, SIDE).sum(dim=(1, 3)).view(-1)
-
-
-def _bounded(error: float) -> float:
-    return MAX_ERROR if math.isnan(error) else min(error, MAX_ERROR)

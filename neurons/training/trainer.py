@@ -1,6 +1,8 @@
 """A miner's local training: inner steps from the global parameters, and the payload that they make."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import chain, repeat
 
 import torch
@@ -89,6 +91,18 @@ class Trainer:
         loss = self.backward(batch)
         self.follow_gradient(lr)
         return loss
+
+    @collective
+    def step_in_other_precision(self, batch: Tensor, lr: float) -> None:
+        """It is rare, so it is not compiled."""
+        usual = self.device_config
+        self.device_config = replace(usual, bf16=not usual.bf16)
+        try:
+            with torch.compiler.set_stance("force_eager") if usual.compiled else nullcontext():
+                self.step(batch, lr)
+        finally:
+            self.device_config = usual
+        self.drop_gradient()
 
     def follow_gradient(self, lr: float) -> None:
         self._clip_gradient()
@@ -202,10 +216,16 @@ class Trainer:
 
     @collective
     def keep_result(self) -> None:
-        """Copy the state and the pseudo-gradient to each rank's host, for `get_result`."""
-        for name, pseudo_gradient in self.params.items():
-            tensors = self._local_state(name) | {PSEUDO_GRADIENT: pseudo_gradient}
+        """Copy the optimizer's state and the pseudo-gradient to each rank's host, for `get_result`."""
+        for name in self.params:
+            tensors = self._local_result(name)
             self._result[name] = {kind: tensor.to("cpu", copy=True) for kind, tensor in tensors.items()}
+
+    @collective
+    def move_result(self, name: str, distance: float) -> None:
+        """Along the line to what the trainer holds now, which is at distance 1."""
+        for kind, tensor in self._local_result(name).items():
+            self._result[name][kind].lerp_(tensor.cpu(), distance)
 
     @collective
     def get_result(self, name: str) -> Params:
@@ -214,6 +234,10 @@ class Trainer:
     @collective
     def drop_result(self) -> None:
         self._result = {}
+
+    def _local_result(self, name: str) -> Params:
+        state = {kind: tensor for kind, tensor in self._local_state(name).items() if kind != ERROR}
+        return state | {PSEUDO_GRADIENT: self.params[name]}
 
     def _local_state(self, name: str) -> Params:
         held = self._optimizer_of[name].state.get(self.stepped[name], {})

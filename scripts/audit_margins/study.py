@@ -85,7 +85,7 @@ class Validator:
             payload=sparseloco.Payload(work.payload, self.trainer.shards.layout),
         )
         task = work.task
-        pieces = repeat(self.trainer, task.theta, task.batches, task.rates, claimed, RULES.loss_tolerance)
+        pieces = repeat(self.trainer, task.theta, task.batches, task.rates, claimed, RULES)
         with _threads(self.machine):
             try:
                 while True:

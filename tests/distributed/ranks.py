@@ -256,8 +256,8 @@ def across_ranks(factory, optimizer):
         payload = trainer.compress(trainer.pseudo_gradient(theta), manifest.outer.k)
         return losses, sparseloco.Payload(payload, trainer.shards.layout), list(StateCodec(trainer).round())
 
-    def fault(trainer, theta, batches, claimed):
-        pieces = repeat(trainer, theta, batches, rates, claimed, manifest.policy.loss_tolerance)
+    def fault(trainer, theta, batches, claimed, rules=manifest.policy):
+        pieces = repeat(trainer, theta, batches, rates, claimed, rules)
         try:
             while True:
                 next(pieces)
@@ -273,6 +273,8 @@ def across_ranks(factory, optimizer):
             start=before.__getitem__, end=after.__getitem__, losses=losses, payload=payload
         )
         seen[name] = {
+            # The states' own rounding misses these tolerances, so it is also run in the other precision.
+            "near miss": fault(*auditor, windows[1], claimed, manifest.policy.scaled(0.04)),
             "honest": fault(*auditor, windows[1], claimed),
             "other data": fault(*auditor, windows[2], claimed),
         }

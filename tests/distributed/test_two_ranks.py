@@ -64,7 +64,7 @@ def test_a_state_has_the_same_bytes_under_one_rank_and_two(seen, optimizer, dire
 @pytest.mark.parametrize("direction", ["two on one", "one on two"])
 def test_a_window_passes_an_audit_on_another_count_of_ranks(seen, optimizer, direction):
     faults = seen["audited"][optimizer][direction]
-    assert faults["honest"] is None
+    assert faults["honest"] is faults["near miss"] is None
     assert "differs from ours" in faults["other data"]
 
 

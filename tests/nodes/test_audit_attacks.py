@@ -14,7 +14,7 @@ from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.sandbox.arena import INNER
-from neurons.training import repeat
+from neurons.training import comparison, repeat
 from tests.nodes.harness import Net, ToyNet
 from tests.nodes.test_audits import Invents, audits, outcomes, paid_in
 
@@ -129,7 +129,7 @@ class StartsSlowly(Player):
 @pytest.mark.parametrize(("is_weighed", "outcome"), [(True, Outcome.FAILED), (False, Outcome.PASSED)])
 def test_a_state_that_decays_does_not_hide_the_first_steps(tmp_path, monkeypatch, is_weighed, outcome):
     if not is_weighed:
-        monkeypatch.setattr(repeat, "_first_step_weight", lambda *_: 1.0)
+        monkeypatch.setattr(comparison, "_first_step_weight", lambda *_: 1.0)
     inner = InnerSpec(steps=24, batch=2, lr=1e-3, warmup_steps=0, betas=(0.3, 0.3))
     net = Net(tmp_path, "", inner=inner)
     net.add("slow", StartsSlowly)
@@ -154,4 +154,4 @@ def test_a_state_that_blinds_the_model_does_not_hide_the_last_steps(
 def test_the_worst_of_as_many_tiles_as_the_largest_preset_has_is_found():
     excess, sent = torch.zeros(2**24 + 1), torch.ones(2**24 + 1)
     excess[5] = 0.5
-    assert repeat.worst_tile(excess, sent) == 0.5
+    assert comparison.worst_tile(excess, sent) == 0.5

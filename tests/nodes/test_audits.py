@@ -14,7 +14,9 @@ from neurons.arena.player import Player
 from neurons.common.errors import Outage, UserError
 from neurons.consensus.read_failures import CANARY_READS
 from neurons.protocol.manifest import InnerSpec, OuterSpec
+from neurons.training import repeat
 from neurons.training.devices import DeviceConfig
+from neurons.training.trainer import Trainer
 from neurons.validator import Validator
 from tests.nodes.harness import LEARNER, Failing, Net, ToyNet
 
@@ -55,6 +57,24 @@ def test_honest_work_passes_whatever_the_precision_a_restart_or_an_amendment(tmp
         assert net.hotkey(name) in net.record(3).weights
     assert [audits(net, name)[0].work for name in ("bf16", "short")] == [2, 2 / 5]
     assert net.replay().mismatch is None
+
+
+@pytest.mark.parametrize(("near_miss", "outcome"), [(1, Outcome.FAILED), (4, Outcome.PASSED)])
+def test_a_window_that_magnifies_rounding_passes_by_a_run_in_the_other_precision(
+    tmp_path, monkeypatch, near_miss, outcome
+):
+    def follow_gradient(trainer, lr, real=Trainer.follow_gradient):
+        for param in trainer.stepped.values() if trainer.device_config.bf16 else ():
+            param.grad += 0.2 * param.grad.flip(-1)
+        real(trainer, lr)
+
+    monkeypatch.setattr(Trainer, "follow_gradient", follow_gradient)
+    monkeypatch.setattr(repeat, "NEAR_MISS", near_miss)
+    net = Net(tmp_path, "")
+    net.add("bf16", resources={"device_config": DeviceConfig(bf16=True)})
+    net.add("thinner", Thinner, resources={"device_config": DeviceConfig(bf16=True)})
+    net.finish(1)
+    assert (outcomes(net, "bf16"), outcomes(net, "thinner")) == ([outcome], [Outcome.FAILED])
 
 
 class TrueLosses(Player):

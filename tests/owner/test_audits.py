@@ -109,9 +109,9 @@ def test_only_a_validator_that_audits_needs_room_for_a_trainer():
     audited, plain = (Projection.of(p.config, p.estimate, p.phases, 24, 10) for p in (plan, paper))
     model_bytes = plan.estimate.model_bytes
     assert plain.audits is None
-    # On the device: θ_local, two moments and the error feedback. On the host: a copy of each, and θ.
+    # On the device: θ_local, two moments and the error feedback. On the host: θ, and three results.
     assert audited.validator.device_bytes - plain.validator.device_bytes == 4 * model_bytes
-    assert audited.validator.host_bytes - plain.validator.host_bytes == 5 * model_bytes
+    assert audited.validator.host_bytes - plain.validator.host_bytes == 4 * model_bytes
     assert (
         audited.validator.disk_bytes - plain.validator.disk_bytes == 2 * audited.audits.validator_down_bytes
     )

@@ -74,11 +74,11 @@ class AuditCheck:
                 fresh = window.result(Outcome.FAILED, str(error))
             else:
                 self.model.reach_start_of(drew.proposed)
-                lenient = _scaled(rules, 1 + MARGIN)
+                lenient = rules.scaled(1 + MARGIN)
                 fresh = _finish(audit(download, self.trainer, self.model.params, self.data, lenient, THREADS))
         if result.outcome is Outcome.PASSED and fresh.outcome is Outcome.FAILED:
             raise _false(result, record, f"is recorded as passed, but fails: {fresh.reason}")
-        clearly_passes = fresh.errors is not None and _scaled(rules, 1 - MARGIN).fault(fresh.errors) is None
+        clearly_passes = fresh.errors is not None and rules.scaled(1 - MARGIN).fault(fresh.errors) is None
         if result.outcome is Outcome.FAILED and clearly_passes:
             raise _false(result, record, "is recorded as failed, but passes")
 
@@ -96,11 +96,6 @@ def _require_true_claims(result: Audit, record: Record, download: Download) -> N
 def _false(result: Audit, record: Record, fault: str) -> Mismatch:
     reason = f"the audit of {result.hotkey} in window {result.window} {fault}"
     return Mismatch(record.window, reason, result.hotkey)
-
-
-def _scaled(rules: AuditRules, factor: float) -> AuditRules:
-    names = "tolerance", "tile_tolerance", "loss_tolerance"
-    return rules.model_copy(update={name: factor * getattr(rules, name) for name in names})
 
 
 def _finish(steps: Generator[None, None, Audit]) -> Audit:
