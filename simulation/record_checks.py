@@ -93,8 +93,9 @@ class RecordChecker:
         if node.tracker.final.applied >= node.manifest.outer.steps:
             idle = max(node.window.number - (self.recent[-1].window + 1 if self.recent else 0), 0)
         ahead = max(node.manifest.policy.windows_ahead(self.verifier.payout.standings) - idle, 0)
-        # Each window since the last record is burned whole.
-        windows = [*windows[: max(len(windows) - ahead, 1)], *[[(owner, 1.0)]] * idle][-epoch:]
+        del windows[max(len(windows) - ahead, 1) :]
+        windows += [[(owner, 1.0)]] * idle  # Each window since the last record is burned whole.
+        windows = windows[-epoch:]
         due = dict[int, float]()
         for uid, share in chain.from_iterable(windows):
             if uid is not None and share:

@@ -346,8 +346,8 @@ def as_a_rank_dies(folder, factory, meddler):
     for attempt in lambda: net.finish(0), miner.global_model.master.hash:
         try:
             attempt()
-        except RankFailed:
-            errors.append("raised")
+        except RankFailed as error:
+            errors.append(str(error))
     miner.close()
     return errors
 

@@ -108,5 +108,4 @@ def test_every_rank_frees_a_gradient_that_rank_0_has_dropped(seen):
 
 
 def test_when_a_rank_dies_the_node_exits_and_does_not_wait(seen):
-    assert seen["dying"] == ["raised", "raised"]
-    assert any("a rank has failed" in line for line in seen["log"])
+    assert ["a rank has failed" in error for error in seen["dying"]] == [True, True]
