@@ -53,7 +53,7 @@ def command(
     out: Annotated[Path | None, option("--out DIR", "Keep the records in this new or empty folder.")] = None,
     windows: Annotated[
         int, option("--windows N", "Compute and pay count over all whose pay is settled.", min=2, max=100_000)
-    ] = 24,
+    ] = 12,
     seed: Annotated[int, option("--seed S", "The same seed gives the same game.")] = 0,
     data: demo.Data = None,
     miners: Annotated[
