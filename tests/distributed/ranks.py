@@ -376,7 +376,7 @@ def main(folder):
             "gradients": as_gradients_are_dropped(factory, meddler),
             "dying": as_a_rank_dies(folder, factory, meddler),
         }
-        (folder / "seen.json").write_text(json.dumps(seen | {"log": log}))
+        (folder / "seen.json").write_text(json.dumps(seen))
         os._exit(0)
 
 
