@@ -9,6 +9,7 @@ from pathlib import Path
 from neurons.common.errors import Outage, UserError
 from scripts import audit_margins
 from scripts.audit_margins import cases, study, tables
+from scripts.audit_margins.bf16 import FastBf16
 from scripts.audit_margins.materials import CODE, PROSE
 from scripts.audit_margins.study import Result
 
@@ -45,6 +46,8 @@ def run(args: argparse.Namespace) -> list[Result]:
 
     results = []
     with ExitStack() as stack:
+        if args.pretrained:
+            stack.enter_context(FastBf16())
         try:
             out = args.out and stack.enter_context(args.out.open("w", buffering=1, encoding="utf-8"))
         except OSError as error:
