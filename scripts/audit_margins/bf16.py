@@ -13,5 +13,6 @@ class FastBf16(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in PRODUCTS and args[0].dtype is torch.bfloat16:
-            return func(*(matrix.float() for matrix in args), **kwargs or {}).bfloat16()
+            with torch.autocast("cpu", enabled=False):
+                return func(*(matrix.float() for matrix in args), **kwargs or {}).bfloat16()
         return func(*args, **kwargs or {})
