@@ -192,6 +192,7 @@ def audit(
         start=download.parts(header.start) if header.start else None,
         end=download.parts(header.end),
         losses=download.indexes[header.end].losses,
+        bf16=download.indexes[header.end].bf16,
         payload=update.payload,
     )
     batches = data.batches(sequences[: header.steps], background)

@@ -76,7 +76,7 @@ class States:
         for part in self.codec.round():
             parts.append(sha256(part))
             self._files.write(parts[-1], PART, part)
-        index = StateIndex(parts=tuple(parts), losses=tuple(losses))
+        index = StateIndex(parts=tuple(parts), losses=tuple(losses), bf16=self.trainer.device_config.bf16)
         self._files.write(index.digest, INDEX, index.encode())
         self.current = index.digest
         self._trainer_holds_current = True

@@ -20,6 +20,7 @@ class StateIndex(Document):
     parts: Annotated[tuple[Digest, ...], Field(max_length=MAX_PARTS)]
     # These are of the inner steps that led to it. They would not fit into a header.
     losses: Annotated[Float32s, Field(max_length=MAX_INNER_STEPS)]
+    bf16: bool = False  # whether those steps ran under bf16 autocast
 
     @property
     def digest(self) -> str:

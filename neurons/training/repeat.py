@@ -30,6 +30,7 @@ class ClaimedWindow:
     end: ReadPart
     losses: Sequence[float]
     payload: Payload
+    bf16: bool = False  # Small steps are lost in bf16 weights, so a window is repeated in its own precision.
 
 
 def repeat(
@@ -45,7 +46,8 @@ def repeat(
     yield from window.begin()
     loss_error, gradients, seen = 0.0, [], []
     for batch, lr, listed in zip(batches, window.rates, claimed.losses, strict=True):
-        loss_error = max(loss_error, bounded(abs(trainer.step(batch, lr) - listed)))
+        loss = trainer.step_in_precision(batch, lr, claimed.bf16)
+        loss_error = max(loss_error, bounded(abs(loss - listed)))
         gradients.append(trainer.gradient_shares())
         seen.append(batch)
         trainer.drop_gradient()
@@ -111,7 +113,8 @@ class _Window:
         trainer = self.trainer
         yield from self.begin()
         for batch, lr in zip(batches, self.rates, strict=True):
-            trainer.step_in_other_precision(batch, lr)
+            trainer.step_in_precision(batch, lr, not self.claimed.bf16)
+            trainer.drop_gradient()
             yield
         trainer.pseudo_gradient(self.theta)
         for number in range(len(self.codec.sizes)):

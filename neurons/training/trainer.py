@@ -93,16 +93,16 @@ class Trainer:
         return loss
 
     @collective
-    def step_in_other_precision(self, batch: Tensor, lr: float) -> None:
-        """It is rare, so it is not compiled."""
+    def step_in_precision(self, batch: Tensor, lr: float, bf16: bool) -> float:
+        """Only the trainer's own precision is compiled."""
         usual = self.device_config
-        self.device_config = replace(usual, bf16=not usual.bf16)
+        self.device_config = replace(usual, bf16=bf16)
+        is_eager = usual.compiled and bf16 != usual.bf16
         try:
-            with torch.compiler.set_stance("force_eager") if usual.compiled else nullcontext():
-                self.step(batch, lr)
+            with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
+                return self.step(batch, lr)
         finally:
             self.device_config = usual
-        self.drop_gradient()
 
     def follow_gradient(self, lr: float) -> None:
         self._clip_gradient()

@@ -88,11 +88,10 @@ def pretrained(model: str) -> Case:
     return Case(
         pretrained=model,
         sequence_length=128,
-        inner=_inner(batch=4, lr=1e-4, warmup_steps=0, final_lr_share=1.0),
+        inner=_inner(steps=4, batch=6, lr=1e-4, warmup_steps=0, final_lr_share=1.0),
         outer=OuterSpec(steps=100),
         windows=2,
         first_audited=1,
-        pairs=("bf16 by fp32",),
-        cheats=("fewer_sequences", "altered_row"),
-        cheats_per_window=2,
+        pairs=("bf16, split batch",),
+        cheats=("fewer_sequences",),
     )

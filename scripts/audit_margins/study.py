@@ -18,7 +18,7 @@ from neurons.training.factory import ONE_RANK
 from neurons.training.repeat import ClaimedWindow, repeat
 from neurons.training.rounded_state import StateCodec
 from neurons.training.trainer import Trainer
-from scripts.audit_margins.cases import FP32_VALIDATOR, PAIRS, Case, Machine
+from scripts.audit_margins.cases import PAIRS, Case, Machine
 from scripts.audit_margins.cheats import CHEATS, Task, honestly
 from scripts.audit_margins.materials import Materials
 
@@ -78,10 +78,12 @@ class Validator:
         self.trainer = _trainer(manifest, machine)
 
     def audit(self, work: Work) -> Errors:
+        """A node takes the miner's precision. Here a wrong one stands for a device that rounds otherwise."""
         claimed = ClaimedWindow(
             start=work.start.__getitem__ if work.start else None,
             end=work.end.__getitem__,
             losses=work.losses,
+            bf16=self.machine.bf16,
             payload=sparseloco.Payload(work.payload, self.trainer.shards.layout),
         )
         task = work.task
@@ -109,7 +111,7 @@ def play(name: str, case: Case, text: str, seed: int) -> Iterator[Result]:
     materials = Materials.of(case, text, own_seed)
     manifest, theta, sequences = materials.manifest, materials.theta, materials.sequences
     miners = {pair: Miner(manifest, PAIRS[pair][0]) for pair in case.pairs}
-    machines = {FP32_VALIDATOR, *(PAIRS[pair][1] for pair in case.pairs)}
+    machines = {PAIRS[pair][1] for pair in case.pairs}
     validators = {machine: Validator(manifest, machine) for machine in machines}
     generator = torch.Generator().manual_seed(own_seed)
     first_cheat = int(torch.randint(len(case.cheats), (), generator=generator))
@@ -130,7 +132,7 @@ def play(name: str, case: Case, text: str, seed: int) -> Iterator[Result]:
         if window >= case.first_audited:
             for pair, work in works.items():
                 yield Result(name, text, seed, window, pair, validators[PAIRS[pair][1]].audit(work))
-            validator = validators[FP32_VALIDATOR]
+            validator = validators[PAIRS[case.pairs[0]][1]]
             for cheat in islice(cheats, case.cheats_per_window):
                 errors = validator.audit(validator.forge(works[case.pairs[0]], cheat))
                 yield Result(name, text, seed, window, cheat, errors)

@@ -64,17 +64,23 @@ def test_a_window_that_magnifies_rounding_passes_by_a_run_in_the_other_precision
     tmp_path, monkeypatch, near_miss, outcome
 ):
     def follow_gradient(trainer, lr, real=Trainer.follow_gradient):
-        for param in trainer.stepped.values() if trainer.device_config.bf16 else ():
+        for param in trainer.stepped.values() if trainer.device_config.bf16 or trainer in unstable else ():
             param.grad += 0.2 * param.grad.flip(-1)
         real(trainer, lr)
 
     monkeypatch.setattr(Trainer, "follow_gradient", follow_gradient)
     monkeypatch.setattr(repeat, "NEAR_MISS", near_miss)
     net = Net(tmp_path, "")
-    net.add("bf16", resources={"device_config": DeviceConfig(bf16=True)})
-    net.add("thinner", Thinner, resources={"device_config": DeviceConfig(bf16=True)})
+    unstable = [net.add("honest").trainer, net.add("thinner", Thinner).trainer]
     net.finish(1)
-    assert (outcomes(net, "bf16"), outcomes(net, "thinner")) == ([outcome], [Outcome.FAILED])
+    assert (outcomes(net, "honest"), outcomes(net, "thinner")) == ([outcome], [Outcome.FAILED])
+
+
+def test_a_window_is_repeated_in_the_miners_precision(tmp_path):
+    net = Net(tmp_path, "a")
+    net.add("bf16", resources={"device_config": DeviceConfig(bf16=True)})
+    net.finish(1)
+    assert [audits(net, name)[0].errors.loss for name in ("a", "bf16")] == [0, 0]
 
 
 class TrueLosses(Player):
