@@ -140,8 +140,8 @@ def _play(console: Terminal, net: "Localnet", corpus: Corpus, out: Path) -> int:
         "record_faults": findings.faults,
     }
     console.json_result(summary)
-    # Kills can leave a run with no record at all, and then no weights are due.
-    paid = weights or not net.accounts.windows
+    # Kills or a short run can leave no window settled, and then no weights are due.
+    paid = weights or not net.accounts.total
     return 0 if summary["in_sync"] and paid and not findings.faults else 1
 
 

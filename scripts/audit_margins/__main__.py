@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> list[Result]:
     results = []
     with ExitStack() as stack:
         if args.pretrained:
-            stack.enter_context(FastBf16())
+            stack.enter_context(FastBf16())  # type: ignore[no-untyped-call]
         try:
             out = args.out and stack.enter_context(args.out.open("w", buffering=1, encoding="utf-8"))
         except OSError as error:

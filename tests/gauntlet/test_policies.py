@@ -138,7 +138,7 @@ def test_ratings_carry_over_to_the_default_rule_and_earlier_proofs_earn_nothing(
         rule, before, with_audits(evidence(field, np.random.default_rng(0)), field, rule, before, 5)
     )
     assert all(payout.standings[each].rating == before[each].rating != Rating() for each in before)
-    assert (payout.weights, payout.burned) == ({}, 1)
+    assert not payout.weights and not any(score.factors["backed"] for score in payout.peer_scores.values())
 
 
 specs = st.one_of(
@@ -153,6 +153,9 @@ specs = st.one_of(
 def test_weights_are_always_valid(policy, fields, burn):
     for payout in play(policy, fields, burn):
         assert all(0 < weight <= 1 for weight in payout.weights.values())
+        if not payout.weights and not payout.burned:  # Only a wait for audits settles nothing.
+            assert any(policy.pending_audits(standing) for standing in payout.standings.values())
+            continue
         assert math.fsum(payout.weights.values()) + payout.burned == pytest.approx(1, abs=1e-8)
         assert payout.burned >= burn - 1e-9
 

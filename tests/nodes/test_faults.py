@@ -129,7 +129,8 @@ def test_a_validator_that_was_down_for_longer_than_the_chain_keeps_state_carries
 
 def test_a_refused_vote_or_weights_cost_no_record(tmp_path):
     net = Net(tmp_path)
-    commit, weights = (Failing(lambda *args: net.now() == 1, error=ChainError) for _ in range(2))
+    commit = Failing(lambda *args: net.now() == 1, error=ChainError)
+    weights = Failing(lambda *args: net.now() == 2, error=ChainError)  # No pay is settled before.
     net.boot("v", Validator, chain={"commit": commit, "set_weights": weights})
     net.finish(4)
     # A vote is tried until its deadline. Weights are tried after the record, and as the next window opens.

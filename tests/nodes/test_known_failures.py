@@ -132,11 +132,12 @@ def test_a_miner_that_stops_is_paid_its_last_window_and_is_gone_from_the_weights
     net.run_until(net.window(3).reveal)
     net.stop("a")
     uid, epoch = (
-        net.finish(7).entry(3, "a").uid,
+        net.finish(9).entry(3, "a").uid,
         math.ceil(LIMITS.tempo_blocks / net.run.manifest.timing.window_blocks),
     )
     assert [net.hotkey("a") in net.record(w).weights for w in (4, 5)] == [True, False]
-    assert max(window for window, weights in sent.items() if uid in weights) == 4 + epoch < max(sent)
+    last = 4 + net.run.manifest.policy.audit_windows + epoch
+    assert max(window for window, weights in sent.items() if uid in weights) == last < max(sent)
 
 
 class Uphill(Player):

@@ -202,7 +202,7 @@ def test_weights_on_chain_are_the_mean_of_an_epochs_records(tmp_path):
     net, sent = Net(tmp_path, burn=0.25, **LEARNER), []
     net.boot("v", Validator, chain={"set_weights": lambda real, weights, key: sent.append(weights)})
     net.finish(2).stop("a")  # it has sealed window 3, but will not reveal
-    assert net.finish(4).paid(4) == {"b", "c"}
+    assert net.finish(6).paid(4) == {"b", "c"}  # The weights leave out the last two records.
     assert sent[-1][2] == net.record(3).weights[net.hotkey("a")] / 2
     burned = [net.record(window).burned for window in (3, 4)]
     assert min(burned) >= 0.25

@@ -18,16 +18,17 @@ from tests.replay.tools import LAST, Run, changed, shares
 
 
 def by_hand(net, policy, windows=range(LAST + 1), miners="abc"):
-    standings, paid = {}, dict.fromkeys(map(net.hotkey, miners), 0.0)
+    standings, settled, paid = {}, 0, dict.fromkeys(map(net.hotkey, miners), 0.0)
     for window in range(LAST + 1):
         record = net.record(window)
         burn = net.run.manifests.revisions[record.proposed.revision].burn
         payout = settle(policy, standings, policy.evidence_for(record.evidence), burn)
         standings = payout.standings
+        settled += window in windows and bool(payout.weights or payout.burned)
         for hotkey, weight in payout.weights.items():
-            paid[hotkey] += weight / len(windows) * (window in windows)
+            paid[hotkey] += weight * (window in windows)
     assert any(paid.values())
-    return pytest.approx(paid)
+    return pytest.approx({hotkey: weight / settled for hotkey, weight in paid.items()})
 
 
 def test_another_policy_gives_its_pay_beside_the_recorded_one(v2, replay):
@@ -268,9 +269,7 @@ def test_the_totals_add_up_although_pay_lags(v4, replay, tmp_path):
     assert {row["hotkey"] for row in rows(windows)} == set(map(v4.hotkey, "abcd"))
     own = [row for row in rows(windows) if row["hotkey"] == v4.hotkey("a")]
     assert [row["paid_window"] for row in own] == ["", "", "0", "1", "2"]
-    assert sum(float(row["weight"]) for row in own) / (LAST + 1) == pytest.approx(
-        shares(result)[v4.hotkey("a")]
-    )
+    assert sum(float(row["weight"]) for row in own) / 3 == pytest.approx(shares(result)[v4.hotkey("a")])
     why = shares(result, "why")
     assert (why[v4.hotkey("a")], why[v4.hotkey("c")]) == (
         "passed its audit of window 3",

@@ -43,8 +43,9 @@ def test_nodes_follow_the_owner_to_a_new_run_after_finishing_their_window(stage)
     old, new = stage.nodes[OWNER], stage.publish(settle=False, name="next", replace=True).run
     stage.until(stage.chain.head + 1)
     status = read_status(new, stage.finder().chain, stage.store("a"))
-    assert status["quorum"]["met"] and status["weights_age_blocks"] is not None
+    assert status["quorum"]["met"]
     stage.until(new.manifests.window(0).close)
+    assert read_status(new, stage.finder().chain, stage.store("a"))["weights_age_blocks"] is not None
     assert stage.nodes[OWNER].records.verifier.last.entry(stage.hotkey("a")).verdict.ok
     stage.until(new.manifests.window(2).close)
     assert (old.records.verifier.last.window, old.checkpoints.saved[-1].applied) == (1, 2)
