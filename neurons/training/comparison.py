@@ -39,7 +39,7 @@ class Comparison:
         roles = self.trainer.roles(name)
         ours = self.trainer.get_result(name)
         without = self.trainer.get_state(name) | {PSEUDO_GRADIENT: self.trainer.get_pseudo_gradient(name)}
-        reached = ours[telling_kind(roles)] != without[telling_kind(roles)]
+        reached = ours[momentum_kind(roles)] != without[momentum_kind(roles)]
         self.values += int(reached.sum())
         self.size += len(reached)
 
@@ -98,8 +98,8 @@ class Comparison:
             self.tensor_sums[role] += len(error) * squared / (squared + float(scale.double().square().sum()))
 
 
-def telling_kind(roles: Mapping[str, Role]) -> str:
-    """The kind of tensor that shows a window's data best."""
+def momentum_kind(roles: Mapping[str, Role]) -> str:
+    """The name of the optimizer's momentum. If it has none, the pseudo-gradient stands in."""
     return next((kind for kind, role in roles.items() if role is Role.MOMENTUM), PSEUDO_GRADIENT)
 
 

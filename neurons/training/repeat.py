@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,17 +10,18 @@ from torch import Tensor
 import sparseloco
 from gauntlet.audit import AuditRules
 from gauntlet.evidence import MAX_ERROR, Errors
-from neurons.training.comparison import Comparison, bounded, telling_kind
+from neurons.training.comparison import Comparison, bounded, momentum_kind
 from neurons.training.model import Params
 from neurons.training.rounded_state import StateCodec
 from neurons.training.trainer import Trainer
 from sparseloco import Payload
 
-FADED = 0.5  # Down to this share of the first step's, the changes in a gradient are those of any training.
-NEAR_MISS = 4  # times the tolerances; rounding alone has not been seen to give more
+FADED = 0.5  # A gradient counts as faded once it falls below this share of the first step's.
+NEAR_MISS = 4  # Errors within this many times the tolerances may be due to rounding.
 
 ReadPart = Callable[[int], bytes]  # by its number; it may raise an Outage
 Pieces = Generator[None, None, Errors]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +64,25 @@ def repeat(
         return Errors(loss=MAX_ERROR)
     trainer.keep_result()
 
+    fading = _fading(gradients)
     try:
-        errors = yield from window.compare(ours, loss_error, _fading(gradients))
+        errors = yield from window.compare(ours, loss_error, fading)
         if rules.fault(errors) and not rules.scaled(NEAR_MISS).fault(errors):
             yield from window.allow_for_rounding(seen)
-            errors = yield from window.compare(ours, loss_error, _fading(gradients))
+            errors = yield from window.compare(ours, loss_error, fading)
         return errors
     finally:
         trainer.drop_result()
+
+
+def finish(pieces: Generator[None, None, Result]) -> Result:
+    """Do all pieces at once, for a caller that has no deadline."""
+    try:
+        while True:
+            next(pieces)
+    except StopIteration as end:
+        result: Result = end.value
+        return result
 
 
 class _Window:
@@ -89,7 +102,7 @@ class _Window:
         self.trainer.begin(self.theta)
 
     def compare(self, ours: Payload, loss_error: float, fading: float) -> Pieces:
-        """With the result that the trainer has kept. Steps without data cost no pass through the model."""
+        """Run the window without data, and then compare the miner's result with the one that we kept."""
         yield from self.begin()
         for lr in self.rates:
             self.trainer.step_without_data(lr)
@@ -119,7 +132,7 @@ class _Window:
         trainer.pseudo_gradient(self.theta)
         for number in range(len(self.codec.sizes)):
             for name, theirs in self.codec.decode(number, self.claimed.end(number)):
-                if (kind := telling_kind(trainer.roles(name))) in theirs:
+                if (kind := momentum_kind(trainer.roles(name))) in theirs:
                     kept = trainer.get_result(name)[kind].double()
                     direction = trainer.get_state(name)[kind] - kept
                     distance = direction.dot(theirs[kind] - kept) / direction.dot(direction)

@@ -15,7 +15,7 @@ from neurons.protocol.lr_schedule import window_rates
 from neurons.protocol.manifest import Manifest
 from neurons.training.devices import DeviceConfig
 from neurons.training.factory import ONE_RANK
-from neurons.training.repeat import ClaimedWindow, repeat
+from neurons.training.repeat import ClaimedWindow, finish, repeat
 from neurons.training.rounded_state import StateCodec
 from neurons.training.trainer import Trainer
 from scripts.audit_margins.cases import PAIRS, Case, Machine
@@ -89,12 +89,7 @@ class Validator:
         task = work.task
         pieces = repeat(self.trainer, task.theta, task.batches, task.rates, claimed, RULES)
         with _threads(self.machine):
-            try:
-                while True:
-                    next(pieces)
-            except StopIteration as end:
-                errors: Errors = end.value
-                return errors
+            return finish(pieces)
 
     def forge(self, honest: Work, cheat: str) -> Work:
         """A cheat at its best: it has the validator's own machine, and lists the true losses."""

@@ -12,7 +12,7 @@ from gauntlet.audit import AuditRules
 from neurons.common.errors import FormatError
 from neurons.protocol.documents import sha256
 from neurons.protocol.states import StateIndex
-from neurons.training.repeat import ClaimedWindow, repeat
+from neurons.training.repeat import ClaimedWindow, finish, repeat
 from neurons.training.rounded_state import StateCodec
 from neurons.training.trainer import Trainer
 from sparseloco import Payload
@@ -93,11 +93,7 @@ class StateParts:
             # No loss ends it early, so that every step and comparison meets these bytes.
             rules = AuditRules().model_copy(update={"loss_tolerance": math.inf})
             pieces = repeat(self.trainer, self.theta, self.batches, RATES, claimed, rules)
-            while True:
-                try:
-                    next(pieces)
-                except StopIteration as result:
-                    return AuditRules().fault(result.value) or "passed"
+            return AuditRules().fault(finish(pieces)) or "passed"
 
         return use
 

@@ -26,7 +26,7 @@ from neurons.training.master_params import MasterParams
 from neurons.training.model import describe, seeded
 from neurons.training.muon import hidden_matrices
 from neurons.training.ranks import Ranks
-from neurons.training.repeat import ClaimedWindow, repeat
+from neurons.training.repeat import ClaimedWindow, finish, repeat
 from neurons.training.rounded_state import StateCodec
 from neurons.validator import Validator
 from tests.nodes.harness import TINY, Net, ToyNet, draft
@@ -258,11 +258,7 @@ def across_ranks(factory, optimizer):
 
     def fault(trainer, theta, batches, claimed, rules=manifest.policy):
         pieces = repeat(trainer, theta, batches, rates, claimed, rules)
-        try:
-            while True:
-                next(pieces)
-        except StopIteration as end:
-            return manifest.policy.fault(end.value)
+        return manifest.policy.fault(finish(pieces))
 
     seen = {}
     for name, miner, auditor in ("two on one", two, one), ("one on two", one, two):

@@ -1,7 +1,6 @@
 """Making a recorded audit again, and comparing the two results."""
 
 import tempfile
-from collections.abc import Generator
 from functools import cached_property
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from neurons.replay.recompute.offline import BLOCK_TIME_S, OfflineHistory, Offli
 from neurons.training.dataset import Dataset
 from neurons.training.devices import DeviceConfig
 from neurons.training.factory import ONE_RANK
+from neurons.training.repeat import finish
 from neurons.training.rounded_state import StateCodec
 from neurons.training.trainer import Trainer
 
@@ -75,7 +75,7 @@ class AuditCheck:
             else:
                 self.model.reach_start_of(drew.proposed)
                 lenient = rules.scaled(1 + MARGIN)
-                fresh = _finish(audit(download, self.trainer, self.model.params, self.data, lenient, THREADS))
+                fresh = finish(audit(download, self.trainer, self.model.params, self.data, lenient, THREADS))
         if result.outcome is Outcome.PASSED and fresh.outcome is Outcome.FAILED:
             raise _false(result, record, f"is recorded as passed, but fails: {fresh.reason}")
         clearly_passes = fresh.errors is not None and rules.scaled(1 - MARGIN).fault(fresh.errors) is None
@@ -96,12 +96,3 @@ def _require_true_claims(result: Audit, record: Record, download: Download) -> N
 def _false(result: Audit, record: Record, fault: str) -> Mismatch:
     reason = f"the audit of {result.hotkey} in window {result.window} {fault}"
     return Mismatch(record.window, reason, result.hotkey)
-
-
-def _finish(steps: Generator[None, None, Audit]) -> Audit:
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            result: Audit = end.value
-            return result
