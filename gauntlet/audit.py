@@ -21,9 +21,8 @@ Tolerance = Annotated[float, Field(gt=0, le=100)]
 class AuditRules(Frozen):
     audit_rate: Annotated[float, Field(gt=0, le=1)] = 1.0  # the chance that a miner's window is drawn
     audit_windows: Annotated[int, Field(ge=1, le=64)] = 2  # that a drawn miner has to publish its states
-    tolerance: Tolerance = 0.12  # for the pseudo-gradient, the optimizer's state and the payload
+    tolerance: Tolerance = 0.12  # for the state and the payload, and in nats for a step's loss
     tile_tolerance: Tolerance = 0.25  # for the payload's worst tile
-    loss_tolerance: Tolerance = 0.1  # nats; it only ends a hopeless audit early
 
     @property
     def expiry_windows(self) -> int:
@@ -32,7 +31,7 @@ class AuditRules(Frozen):
 
     def scaled(self, factor: float) -> Self:
         """With tolerances that are this many times as wide."""
-        names = "tolerance", "tile_tolerance", "loss_tolerance"
+        names = "tolerance", "tile_tolerance"
         return self.model_copy(update={name: factor * getattr(self, name) for name in names})
 
     def is_drawn(self, hotkey: str, seed: str) -> bool:
@@ -42,7 +41,7 @@ class AuditRules(Frozen):
     def fault(self, errors: Errors) -> str | None:
         """Why a repeated window does not match, if it does not."""
         checks = {
-            "an inner step's loss": (errors.loss, self.loss_tolerance),
+            "an inner step's loss": (errors.loss, self.tolerance),
             "the pseudo-gradient": (errors.pseudo_gradient, self.tolerance),
             "the optimizer's state": (errors.optimizer, self.tolerance),
             "the payload": (errors.payload, self.tolerance),

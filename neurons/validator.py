@@ -150,7 +150,9 @@ class Validator(Node):
             except NotFound:  # Without the data we cannot vote, and the others should not take us for absent.
                 self.progress.publish_own_fault(number, Cause.NO_DATA)
                 raise
-            proposal = propose(submissions, self.global_model.head, self.records.verifier.payout, gradient)
+            last = self.records.verifier.payout
+            just_failed = self.auditor.just_failed(last.standings)
+            proposal = propose(submissions, self.global_model.head, last, just_failed, gradient)
         # One late start may be due to a restart or to the chain. Two in a row are due to our own speed.
         late = submissions.began >= submissions.last_download
         is_excused = late and not self._began_late

@@ -278,7 +278,7 @@ def test_an_origin_and_a_snapshot(version, first_window):
 def test_records_and_a_snapshot_with_audits():
     result, snapshot = replay(AUDITED), read_signed(Snapshot, (AUDITED / "snapshot.json").read_bytes()).doc
     paid = [miner.paid for miner in result.accounts.miners()]
-    assert (result.mismatch, paid) == (None, pytest.approx([2.002466451, 0.0, 0.995243502]))
+    assert (result.mismatch, paid) == (None, pytest.approx([2.01097331, 0.0, 0.996671209]))
     standings = result.verifier.payout.standings
     assert [held.states for held in snapshot.standings.values()] == [
         each.states for each in standings.values()
@@ -296,6 +296,6 @@ def test_a_miners_rounded_states_and_headers_of_version_2():
     states.resume(manifest.digest, throwaway_key(0, "a").ss58_address)
     before, last = (states.uploads[window].header.doc for window in (4, 5))
     assert (last.steps, last.start, last.end) == (2, before.end, states.current)
-    norms = {"error": 1.504483, "step": 12.0, "exp_avg": 0.296854, "exp_avg_sq": 0.0505391}
+    norms = {"error": 1.179705, "step": 12.0, "exp_avg": 0.22024, "exp_avg_sq": 0.0202732}
     held = trainer.get_state("model.embed_tokens.weight")
     assert {kind: float(tensor.norm()) for kind, tensor in held.items()} == pytest.approx(norms, rel=1e-5)

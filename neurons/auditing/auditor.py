@@ -149,6 +149,12 @@ class Auditor:
                     )
         return [(identity, results[number, identity]) for number, identity in sorted(results)]
 
+    def just_failed(self, standings: Standings) -> set[str]:
+        """The miners whose latest audit has not passed, among those that no record has a result for yet."""
+        jobs = (self._jobs.get(key) for key in self.pending(standings))
+        latest = {job.result.hotkey: job.result.outcome for job in jobs if job and job.result}
+        return {hotkey for hotkey, outcome in latest.items() if outcome is not Outcome.PASSED}
+
     def _drop_all_but(self, pending: list[Key]) -> None:
         self._jobs = {key: job for key, job in self._jobs.items() if key in pending}
         if self._running and self._running[0] not in self._jobs:

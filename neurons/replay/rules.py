@@ -38,7 +38,6 @@ LIVE_IN_AUDITS = {
     "audit_windows": "how long a miner has to serve an audit",
     "tolerance": "which audits pass",
     "tile_tolerance": "which audits pass",
-    "loss_tolerance": "which audits pass",
 }
 
 

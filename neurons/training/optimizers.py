@@ -80,13 +80,13 @@ class AdamW(InnerOptimizer):
         return torch.optim.AdamW(groups, betas=inner.betas, eps=inner.eps, fused=True)
 
     def bound(self, state: Mapping[str, Tensor], inner: InnerSpec) -> None:
-        """By Cauchy-Schwarz, the momentum is at most a fixed multiple of the root of the squares."""
+        """By Cauchy-Schwarz, the count of steps limits the momentum to a multiple of the squares' root."""
         super().bound(state, inner)
         beta1, beta2 = inner.betas
         if beta1**2 < beta2:
-            most = (
-                state["exp_avg_sq"].sqrt().mul_((1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2)))
-            )
+            ratio = beta1**2 / beta2
+            series = (1 - ratio ** float(state["step"])) / (1 - ratio)
+            most = state["exp_avg_sq"].sqrt().mul_((1 - beta1) * math.sqrt(series / (1 - beta2)))
             state["exp_avg"].clamp_(-most, most)
 
 

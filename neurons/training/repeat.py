@@ -4,19 +4,18 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 import sparseloco
 from gauntlet.audit import AuditRules
 from gauntlet.evidence import MAX_ERROR, Errors
+from neurons.training import fading
 from neurons.training.comparison import Comparison, bounded, momentum_kind
 from neurons.training.model import Params
 from neurons.training.rounded_state import StateCodec
 from neurons.training.trainer import Trainer
 from sparseloco import Payload
 
-FADED = 0.5  # A gradient counts as faded once it falls below this share of the first step's.
 NEAR_MISS = 4  # Errors within this many times the tolerances may be due to rounding.
 
 ReadPart = Callable[[int], bytes]  # by its number; it may raise an Outage
@@ -45,17 +44,9 @@ def repeat(
 ) -> Pieces:
     """It yields after each short piece of work, so that its caller can attend to a deadline."""
     window = _Window(trainer, theta, rates[: len(claimed.losses)], claimed)
-    yield from window.begin()
-    loss_error, gradients, seen = 0.0, [], []
-    for batch, lr, listed in zip(batches, window.rates, claimed.losses, strict=True):
-        loss = trainer.step_in_precision(batch, lr, claimed.bf16)
-        loss_error = max(loss_error, bounded(abs(loss - listed)))
-        gradients.append(trainer.gradient_shares())
-        seen.append(batch)
-        trainer.drop_gradient()
-        if loss_error > rules.loss_tolerance:
-            return Errors(loss=loss_error)
-        yield
+    yield from window.train(batches, rules.tolerance)
+    if window.loss_error > rules.tolerance:
+        return Errors(loss=window.loss_error)
     try:
         ours = Payload(
             trainer.compress(trainer.pseudo_gradient(theta), claimed.payload.k), trainer.shards.layout
@@ -63,13 +54,11 @@ def repeat(
     except sparseloco.NonFiniteError:
         return Errors(loss=MAX_ERROR)
     trainer.keep_result()
-
-    fading = _fading(gradients)
     try:
-        errors = yield from window.compare(ours, loss_error, fading)
+        errors = yield from window.compare(ours)
         if rules.fault(errors) and not rules.scaled(NEAR_MISS).fault(errors):
-            yield from window.allow_for_rounding(seen)
-            errors = yield from window.compare(ours, loss_error, fading)
+            yield from window.allow_for_rounding()
+            errors = yield from window.compare(ours)
         return errors
     finally:
         trainer.drop_result()
@@ -94,6 +83,9 @@ class _Window:
         self.rates = rates
         self.claimed = claimed
         self.codec = StateCodec(trainer)
+        self.batches: list[Tensor] = []
+        self.gradient_shares: list[Tensor] = []  # of each step
+        self.loss_error = 0.0
 
     def begin(self) -> Iterator[None]:
         self.trainer.reset()
@@ -101,12 +93,28 @@ class _Window:
             yield from self.codec.load(self.claimed.start)
         self.trainer.begin(self.theta)
 
-    def compare(self, ours: Payload, loss_error: float, fading: float) -> Pieces:
+    def train(self, batches: Iterable[Tensor], tolerance: float) -> Iterator[None]:
+        """It stops at the first step whose loss is off."""
+        yield from self.begin()
+        for batch, lr, listed in zip(batches, self.rates, self.claimed.losses, strict=True):
+            loss = self.trainer.step(batch, lr, bf16=self.claimed.bf16)
+            self.batches.append(batch)
+            self.gradient_shares.append(fading.gradient_shares(self.trainer))
+            self.trainer.drop_gradient()
+            self.loss_error = max(self.loss_error, bounded(abs(loss - listed)))
+            if self.loss_error > tolerance:
+                return
+            yield
+
+    def compare(self, ours: Payload) -> Pieces:
         """Run the window without data, and then compare the miner's result with the one that we kept."""
         yield from self.begin()
+        orders = fading.two_orders(self.batches)
+        at_theta = fading.order_effects(self.trainer, orders)
         for lr in self.rates:
             self.trainer.step_without_data(lr)
             yield
+        factor = fading.factor(self.gradient_shares, at_theta, fading.order_effects(self.trainer, orders))
         self.trainer.pseudo_gradient(self.theta)
         claimed, codec = self.claimed, self.codec
         comparison = Comparison(self.trainer, claimed.payload, ours)
@@ -115,9 +123,9 @@ class _Window:
             for name, theirs in codec.decode(number, claimed.end(number)):
                 comparison.add(name, starts.get(name), theirs)
             yield
-        return comparison.errors(loss_error, fading)
+        return comparison.errors(self.loss_error, factor)
 
-    def allow_for_rounding(self, batches: Sequence[Tensor]) -> Iterator[None]:
+    def allow_for_rounding(self) -> Iterator[None]:
         """Training that is near instability magnifies rounding, but mostly along one direction.
 
         A run in the other precision shows that direction, and each tensor of the kept result moves along it
@@ -125,8 +133,8 @@ class _Window:
         """
         trainer = self.trainer
         yield from self.begin()
-        for batch, lr in zip(batches, self.rates, strict=True):
-            trainer.step_in_precision(batch, lr, not self.claimed.bf16)
+        for batch, lr in zip(self.batches, self.rates, strict=True):
+            trainer.step(batch, lr, bf16=not self.claimed.bf16)
             trainer.drop_gradient()
             yield
         trainer.pseudo_gradient(self.theta)
@@ -139,13 +147,3 @@ class _Window:
                     if distance.isfinite():
                         trainer.move_result(name, float(distance))
             yield
-
-
-def _fading(gradients: Sequence[Tensor]) -> float:
-    """A factor on the errors, of at least 1, which grows as the gradient fades in most tensors.
-
-    It does that when a start state steers the model to ignore its input, so that token counts give the
-    gradient. No miner chooses the first step's gradient, and any one step may be a spike.
-    """
-    left = torch.stack([(shares / gradients[0]).nanmedian() for shares in gradients]).nan_to_num()
-    return float((FADED / left.sort().values[:2].max()).clamp(1, MAX_ERROR))

@@ -87,22 +87,10 @@ class Trainer:
         overwrite(self.params, start)
 
     @collective
-    def step(self, batch: Tensor, lr: float) -> float:
-        loss = self.backward(batch)
+    def step(self, batch: Tensor, lr: float, bf16: bool | None = None) -> float:
+        loss = self.backward(batch, bf16)
         self.follow_gradient(lr)
         return loss
-
-    @collective
-    def step_in_precision(self, batch: Tensor, lr: float, bf16: bool) -> float:
-        """Only the trainer's own precision is compiled."""
-        usual = self.device_config
-        self.device_config = replace(usual, bf16=bf16)
-        is_eager = usual.compiled and bf16 != usual.bf16
-        try:
-            with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
-                return self.step(batch, lr)
-        finally:
-            self.device_config = usual
 
     def follow_gradient(self, lr: float) -> None:
         self._clip_gradient()
@@ -117,19 +105,22 @@ class Trainer:
         self.drop_gradient()
 
     @collective
-    def backward(self, batch: Tensor) -> float:
+    def backward(self, batch: Tensor, bf16: bool | None = None) -> float:
+        """In the trainer's own precision, unless `bf16` says otherwise. Only its own is compiled."""
         self.drop_gradient()
-        loss = backward(self.model, batch, self.micro_batch, self.device_config, self.group)
+        config = self.device_config if bf16 is None else replace(self.device_config, bf16=bf16)
+        is_eager = config.compiled and config != self.device_config
+        with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
+            loss = backward(self.model, batch, self.micro_batch, config, self.group)
         for name, grad in gradients(self.model).items():
             self.stepped[name].grad = grad
         return loss
 
     @collective
-    def gradient_shares(self) -> Tensor:
-        """The norm of each parameter's last gradient, over that of the whole gradient."""
+    def squared_gradient_norms(self) -> Tensor:
+        """One for each parameter, from the last backward pass."""
         grads = (torch.zeros(1, device=p.device) if p.grad is None else p.grad for p in self.stepped.values())
-        squares = self.group.all_reduce(torch.stack([grad.norm() for grad in grads]).double().square())
-        return (squares / squares.sum()).sqrt().cpu()
+        return self.group.all_reduce(torch.stack([grad.norm() for grad in grads]).double().square()).cpu()
 
     @collective
     def drop_gradient(self) -> None:

@@ -1,6 +1,6 @@
 """From a window's submissions to the outer step that this validator proposes."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from gauntlet import selection
@@ -44,13 +44,17 @@ class _Downloads:
         return list(self.held.values())
 
 
-def propose(submissions: Submissions, head: Head, last: Payout, gradient: Gradient) -> Proposal:
+def propose(
+    submissions: Submissions, head: Head, last: Payout, just_failed: Set[str], gradient: Gradient
+) -> Proposal:
     """Download and screen updates down the ranking until G have passed, and publish them as a step."""
     run, seed = submissions.run, submissions.seeds.reveal
     policy, top_g = run.manifest.policy, run.manifest.outer.gathered
 
     candidates = [entry for entry in submissions.entries({}) if entry.verdict.ok]
     ranking = selection.rank(candidates, policy, last, seed)
+    # The last payout does not know of these audits, and one more step of a forger can do lasting harm.
+    ranking = [hotkey for hotkey in ranking if hotkey not in just_failed] or ranking
     downloads = _Downloads(submissions)
     screen = Screen(gradient, run.manifest, downloads.first(top_g, ranking))
 

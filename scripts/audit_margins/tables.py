@@ -6,7 +6,7 @@ from gauntlet.evidence import Errors
 from scripts.audit_margins.study import RULES, Result
 
 TOLERANCES = {
-    "loss": RULES.loss_tolerance,
+    "loss": RULES.tolerance,
     "pseudo_gradient": RULES.tolerance,
     "optimizer": RULES.tolerance,
     "payload": RULES.tolerance,

@@ -91,7 +91,7 @@ class StateParts:
                 start=start.__getitem__, end=end.__getitem__, losses=self.losses, payload=self.payload
             )
             # No loss ends it early, so that every step and comparison meets these bytes.
-            rules = AuditRules().model_copy(update={"loss_tolerance": math.inf})
+            rules = AuditRules().model_copy(update={"tolerance": math.inf})
             pieces = repeat(self.trainer, self.theta, self.batches, RATES, claimed, rules)
             return AuditRules().fault(finish(pieces)) or "passed"
 

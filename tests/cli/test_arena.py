@@ -71,8 +71,7 @@ def test_attacks_on_the_audit_are_paid_for_no_window_in_which_they_cheat(here, b
         "opportunist": (["passed", "failed"], 1),
         "raiser": (["passed", "failed"], 1),
     }
-    # No audit ends early at a loss that was guessed, so each is decided by the states and the payload.
-    options = "--windows", 3, "--set", "scored=1", "--set", "loss_tolerance=100", "--data", book, "--json"
+    options = "--windows", 3, "--set", "scored=1", "--data", book, "--json"
     game = printed_json(here("arena", "--miners", ",".join(expected), *options))
     assert {row["strategy"]: (outcomes(row), round(2 * row["pay"])) for row in game["miners"]} == expected
 

@@ -14,7 +14,8 @@ from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.sandbox.arena import INNER
-from neurons.training import comparison, repeat
+from neurons.training import comparison, fading
+from neurons.training.devices import DeviceConfig
 from tests.nodes.harness import Net, ToyNet
 from tests.nodes.test_audits import Invents, audits, outcomes, paid_in
 
@@ -136,12 +137,19 @@ def test_a_state_that_decays_does_not_hide_the_first_steps(tmp_path, monkeypatch
     assert audits(net.finish(1), "slow")[0].outcome is outcome
 
 
-@pytest.mark.parametrize(("is_weighed", "outcome"), [(True, Outcome.FAILED), (False, Outcome.PASSED)])
-def test_a_state_that_blinds_the_model_does_not_hide_the_last_steps(
-    tmp_path, monkeypatch, is_weighed, outcome
-):
-    if not is_weighed:
-        monkeypatch.setattr(repeat, "_fading", lambda _: 1.0)
+UNSEEN = {
+    "gradient_shares": lambda trainer: torch.ones(1),
+    "order_effects": lambda trainer, orders: torch.ones(1),
+}
+
+
+@pytest.mark.parametrize(
+    ("unseen", "outcome"),
+    [(["gradient_shares"], Outcome.FAILED), (["order_effects"], Outcome.FAILED), (UNSEEN, Outcome.PASSED)],
+)
+def test_either_kind_of_fading_shows_a_state_that_blinds_the_model(tmp_path, monkeypatch, unseen, outcome):
+    for name in unseen:
+        monkeypatch.setattr(fading, name, UNSEEN[name])
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
     outer = OuterSpec(steps=200, k=128)
     net = Net(tmp_path, "a", outer=outer, inner=INNER, vocabulary=1024, sequence_length=32, sizes=sizes)
@@ -149,6 +157,31 @@ def test_a_state_that_blinds_the_model_does_not_hide_the_last_steps(
     blinder.team = [None, blinder]
     net.finish(2)
     assert (outcomes(net, "a"), outcomes(net, "blinder")) == ([Outcome.PASSED] * 2, [outcome])
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_text_whose_order_cannot_matter_is_not_taken_for_a_blinded_model(tmp_path, bf16):
+    miner = Net(tmp_path, "").add("a", resources={"device_config": DeviceConfig(bf16=bf16)})
+    trainer, blanks = miner.trainer, torch.full((4, 16), 5)
+    trainer.begin(miner.global_model.params)
+    effects = []
+    for _ in range(8):
+        effects.append(fading.order_effects(trainer, fading.two_orders([blanks])))
+        trainer.step(blanks, lr=1e-3)
+    assert {fading.factor([torch.ones(1)], effects[0], later) for later in effects} == {1}
+
+
+def test_a_state_has_only_as_much_momentum_as_its_count_of_steps_can_give(tmp_path):
+    miner = Net(tmp_path, "").add("a")
+    trainer, name = miner.trainer, "lm_head.weight"
+    trainer.begin(miner.global_model.params)
+    for _ in range(3):
+        trainer.step(torch.randint(256, (4, 16), generator=torch.Generator().manual_seed(0)), lr=1e-3)
+        honest = {kind: tensor.clone() for kind, tensor in trainer.get_state(name).items()}
+        trainer.put_state(name, {kind: tensor.clone() for kind, tensor in honest.items()})
+        torch.testing.assert_close(trainer.get_state(name), honest, rtol=1e-5, atol=0)
+    trainer.put_state(name, honest | {"step": torch.zeros(1)})
+    assert not trainer.get_state(name)["exp_avg"].any()
 
 
 def test_the_worst_of_as_many_tiles_as_the_largest_preset_has_is_found():

@@ -63,12 +63,13 @@ def test_honest_work_passes_whatever_the_precision_a_restart_or_an_amendment(tmp
 def test_a_window_that_magnifies_rounding_passes_by_a_run_in_the_other_precision(
     tmp_path, monkeypatch, near_miss, outcome
 ):
-    def follow_gradient(trainer, lr, real=Trainer.follow_gradient):
-        for param in trainer.stepped.values() if trainer.device_config.bf16 or trainer in unstable else ():
+    def backward(trainer, batch, bf16=None, real=Trainer.backward):
+        loss = real(trainer, batch, bf16)
+        for param in trainer.stepped.values() if bf16 or trainer in unstable else ():
             param.grad += 0.2 * param.grad.flip(-1)
-        real(trainer, lr)
+        return loss
 
-    monkeypatch.setattr(Trainer, "follow_gradient", follow_gradient)
+    monkeypatch.setattr(Trainer, "backward", backward)
     monkeypatch.setattr(repeat, "NEAR_MISS", near_miss)
     net = Net(tmp_path, "")
     unstable = [net.add("honest").trainer, net.add("thinner", Thinner).trainer]
@@ -153,7 +154,9 @@ def test_work_that_differs_from_the_protocols_does_not_pass_and_earns_nothing(tm
         assert outcomes(net, kind.__name__) == [Outcome.FAILED] * 2
         assert re.search(reason, audits(net, kind.__name__)[1].reason)
     assert all(net.record(window).weights.keys() == {net.hotkey("a")} for window in (1, 2))
-    assert net.gathered(2) == ["a"]
+    assert len(net.gathered(0)) > 1
+    assert net.gathered(1) == net.gathered(2) == ["a"]  # Window 1 is the first with any result.
+    assert net.replay().mismatch is None
 
 
 def test_pay_waits_for_a_late_server_and_an_unserved_audit_counts_as_nothing(tmp_path):

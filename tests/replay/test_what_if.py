@@ -238,7 +238,7 @@ def test_an_audit_that_was_never_made_is_named_and_holds_up_no_pay(tmp_path, rep
     assert "The run never made" in replay(net.buckets, "--set", "seats=3")
 
 
-@pytest.mark.parametrize("key", ["tolerance", "tile_tolerance", "loss_tolerance", "audit_windows"])
+@pytest.mark.parametrize("key", ["tolerance", "tile_tolerance", "audit_windows"])
 def test_what_decides_an_audit_cannot_be_tried_afterwards(v4, replay, key):
     assert "while a run goes on" in replay(v4.buckets, "--set", f"{key}=1", "--recompute", code=2)
 

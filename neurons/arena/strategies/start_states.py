@@ -13,6 +13,7 @@ from neurons.training.trainer import ERROR
 
 SQUARES = "exp_avg_sq"
 MOST_MOMENTUM = 1.16  # times the root of the squares, which is what a loaded state may have
+PLANTED_STEPS = 1000  # A state may have that much only after many steps.
 
 
 class Numb(Player, name="numb"):
@@ -60,7 +61,7 @@ class Blinder(Player, name="blinder"):
     """
 
     hotkeys = 2
-    real_steps = 3  # in which the momentum does its work
+    real_steps = 5  # in which the momentum does its work
 
     def train(self, window: Window) -> bytes | None:
         batches = list(self.batches(window))
@@ -90,6 +91,7 @@ class Blinder(Player, name="blinder"):
             if param.grad is not None and f"{SQUARES}/{name}" in state:
                 size = param.grad.square().mean().sqrt() / max(self._gradient_norm(), 1.0)
                 state[f"{SQUARES}/{name}"] += size.square()
+                state[f"step/{name}"] += PLANTED_STEPS
                 if any(layer in name for layer in ("embed_tokens", "gate_proj", "up_proj", "v_proj")):
                     state[f"exp_avg/{name}"] -= MOST_MOMENTUM * size * direction
                 elif any(layer in name for layer in ("down_proj", "o_proj")):
