@@ -46,17 +46,17 @@ class Code:
     def decode(self, data: memoryview, values: int) -> Tensor:
         blocks = math.ceil(values / BLOCK)
         scales = _floats(data, blocks).clamp_(max=MAX_SCALE)
-        codes = torch.from_numpy(
-            np.frombuffer(data, self.dtype, values, offset=4 * blocks).astype(np.float32)
-        )
-        shares = codes.abs().div_(np.iinfo(self.dtype).max).pow_(self.power).mul_(codes.sign())
-        return shares.mul_(scales.repeat_interleave(BLOCK)[:values])
+        shares = torch.zeros(blocks * BLOCK)
+        shares.numpy()[:values] = np.frombuffer(data, self.dtype, values, offset=4 * blocks)
+        shares.div_(np.iinfo(self.dtype).max)
+        if self.power > 1:
+            shares.mul_(shares.abs().pow_(self.power - 1))
+        return shares.view(-1, BLOCK).mul_(scales[:, None]).view(-1)[:values]
 
 
 CODES = {
-    Role.ERROR: Code(
-        "<i2", 1
-    ),  # bf16 is too coarse to show a short window's work beside what it already holds.
+    # bf16 is too coarse to show a short window's work beside what error feedback already holds.
+    Role.ERROR: Code("<i2", 1),
     Role.MOMENTUM: Code("i1", 2),
     Role.SQUARES: Code("i1", 4),
 }
