@@ -63,7 +63,8 @@ class Comparison:
                 self.counts_differ |= bool(reached.any() and theirs[kind] != ours[kind])
 
         shape = self.trainer.shards.layout.shapes[name]
-        unsent = (our_total - their_sent).double().square() - (our_total - our_sent).double().square()
+        # This is (total − theirs)² − (total − ours)², in a form in which a large total drowns neither.
+        unsent = (our_sent - their_sent).double() * (2 * our_total.double() - our_sent - their_sent)
         self.excess.append(_tile_sums(unsent, shape))
         self.sent.append(_tile_sums(our_sent.double().square(), shape))
 

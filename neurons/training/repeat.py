@@ -13,7 +13,7 @@ from neurons.training import fading
 from neurons.training.comparison import Comparison, bounded, momentum_kind
 from neurons.training.model import Params
 from neurons.training.rounded_state import StateCodec
-from neurons.training.trainer import Trainer
+from neurons.training.trainer import PSEUDO_GRADIENT, Trainer
 from sparseloco import Payload
 
 NEAR_MISS = 4  # Errors within this many times the tolerances may be due to rounding.
@@ -57,7 +57,7 @@ def repeat(
     try:
         errors = yield from window.compare(ours)
         if rules.fault(errors) and not rules.scaled(NEAR_MISS).fault(errors):
-            yield from window.allow_for_rounding()
+            yield from window.allow_for_rounding(NEAR_MISS * rules.tolerance)
             errors = yield from window.compare(ours)
         return errors
     finally:
@@ -125,11 +125,12 @@ class _Window:
             yield
         return comparison.errors(self.loss_error, factor)
 
-    def allow_for_rounding(self) -> Iterator[None]:
+    def allow_for_rounding(self, farthest: float) -> Iterator[None]:
         """Training that is near instability magnifies rounding, but mostly along one direction.
 
         A run in the other precision shows that direction, and each tensor of the kept result moves along it
         to where it is nearest the miner's. One number for each tensor is far too little to hide missing work.
+        It moves by at most `farthest` times its own size, or a miner could drown its payload in the result.
         """
         trainer = self.trainer
         yield from self.begin()
@@ -141,9 +142,16 @@ class _Window:
         for number in range(len(self.codec.sizes)):
             for name, theirs in self.codec.decode(number, self.claimed.end(number)):
                 if (kind := momentum_kind(trainer.roles(name))) in theirs:
-                    kept = trainer.get_result(name)[kind].double()
-                    direction = trainer.get_state(name)[kind] - kept
-                    distance = direction.dot(theirs[kind] - kept) / direction.dot(direction)
-                    if distance.isfinite():
-                        trainer.move_result(name, float(distance))
+                    trainer.move_result(name, self._distance(name, kind, theirs[kind], farthest))
             yield
+
+    def _distance(self, name: str, kind: str, theirs: Tensor, farthest: float) -> float:
+        """From the kept result towards the trainer's, to where the momentum is nearest the miner's."""
+        kept = {each: tensor.double() for each, tensor in self.trainer.get_result(name).items()}
+        other = self.trainer.get_state(name) | {PSEUDO_GRADIENT: self.trainer.get_pseudo_gradient(name)}
+        direction = other[kind] - kept[kind]
+        distance = direction.dot(theirs - kept[kind]) / direction.dot(direction)
+        for each in kind, PSEUDO_GRADIENT:
+            most = farthest * kept[each].norm() / (other[each] - kept[each]).norm()
+            distance = distance.clamp(-most, most)
+        return float(distance) if distance.isfinite() else 0.0

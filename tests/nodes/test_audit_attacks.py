@@ -14,7 +14,7 @@ from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.sandbox.arena import INNER
-from neurons.training import comparison, fading
+from neurons.training import comparison, fading, repeat
 from neurons.training.devices import DeviceConfig
 from tests.nodes.harness import Net, ToyNet
 from tests.nodes.test_audits import Invents, audits, outcomes, paid_in
@@ -135,6 +135,35 @@ def test_a_state_that_decays_does_not_hide_the_first_steps(tmp_path, monkeypatch
     net = Net(tmp_path, "", inner=inner)
     net.add("slow", StartsSlowly)
     assert audits(net.finish(1), "slow")[0].outcome is outcome
+
+
+class DrownsATensor(Player):
+    """Leaves a tensor out of its payload, and ends very far out along the direction of rounding."""
+
+    name = "model.layers.0.self_attn.v_proj.weight"
+
+    def train(self, window):
+        trainer, theta, batches = self.trainer, self.global_model.params, list(self.batches(window))
+        trainer.begin(theta)
+        for batch, lr in zip(batches, window_rates(self.manifest, 0), strict=False):
+            trainer.step(batch, lr, bf16=True)
+        other_momentum = trainer.state()[f"exp_avg/{self.name}"].clone()
+        other_delta = trainer.pseudo_gradient(theta)[self.name].clone()
+        trainer.reset()
+        delta = self.delta(batches)
+        update = self.unpack(trainer.compress(delta, self.manifest.outer.k))
+        trainer.state()[f"exp_avg/{self.name}"].lerp_(other_momentum, 1e19)
+        trainer.state()[f"error/{self.name}"].add_(other_delta - delta[self.name], alpha=1e19)
+        return self.pack(update | {self.name: 0 * update[self.name]})
+
+
+def test_the_allowance_for_rounding_does_not_hide_an_altered_payload(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    net = Net(tmp_path, "", outer=OuterSpec(steps=20, k=128), inner=INNER, vocabulary=1024, sizes=sizes)
+    net.add("drowner", DrownsATensor)
+    errors, rules = audits(net.finish(1), "drowner")[0].errors, net.run.manifest.policy
+    assert rules.tolerance < errors.optimizer and rules.tile_tolerance < errors.tile
+    assert rules.scaled(repeat.NEAR_MISS).fault(errors.model_copy(update={"tile": 0})) is None
 
 
 UNSEEN = {
