@@ -29,12 +29,8 @@ if TYPE_CHECKING:
 DEFAULT_HONEST = 5
 NOT_BY_DEFAULT = (
     *("late", "stale", "lazy"),  # The demo has these.
-    *(
-        "burst",
-        "spliced_sequences",
-        "fading",
-        "no_momentum",
-    ),  # These variations would make the game too long.
+    *("burst", "spliced_sequences", "fading", "no_momentum"),  # They would make the game too long.
+    "pooler",  # It does the window's work by a cheaper method, and docs/pay.md says what that gains.
     # These have a chance only where audits are rare, or seats are few.
     *("opportunist", "coaster", "raiser", "deserter", "late_server", "hider", "withholder", "flood"),
 )

@@ -2,6 +2,7 @@
 
 from neurons.arena.player import STRATEGIES
 from neurons.arena.strategies import (
+    approximating,
     evading,
     forging,
     greedy,
@@ -15,6 +16,7 @@ from neurons.arena.strategies import (
 
 __all__ = [
     "STRATEGIES",
+    "approximating",
     "evading",
     "forging",
     "greedy",
