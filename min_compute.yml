@@ -1,7 +1,8 @@
 # Made by scripts/min_compute.py. Memory, disk and bandwidth are estimates from the presets' shapes.
 # The minimums are for 150m, the smallest preset that needs a GPU; the recommendations are for 1.2b.
 # They count audits: a validator's second model and the states that it downloads, and a miner's states.
-# The tiny preset needs no GPU. `gauntlet doctor` measures your machine against the actual run.
+# A GPU is not required, as the tiny preset needs none.
+# `gauntlet doctor` measures your machine against the actual run.
 # Cores, clock speeds and IOPS are plain server figures: no preset depends on them.
 version: 0.1.0
 compute_spec:

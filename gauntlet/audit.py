@@ -51,7 +51,7 @@ class AuditRules(Frozen):
             if error is None:
                 return f"{what} was not compared"
             if error > most:
-                return f"{what} differs from ours by {error:.3g}, and may by {most:g}"
+                return f"{what} differs from ours by {error:.3g}, where the limit is {most:g}"
         return None
 
     def result_fault(self, result: Audit, recorded_in: int) -> str:

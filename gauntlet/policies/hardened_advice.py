@@ -39,7 +39,7 @@ def explain(factors: Factors) -> str:
     if _has_failed(factors):
         return f"did not pass its audit of window {factors['audited_window']:.0f}"
     if not factors["seat"]:
-        return NO_SEAT
+        return f"{NO_SEAT} now"
     if not factors["backed"]:
         return NOT_AUDITED
     if factors["restarted"]:
@@ -48,18 +48,18 @@ def explain(factors: Factors) -> str:
 
 
 def penalties(factors: Factors, best: Factors, seat_margin: float) -> list[Penalty]:
-    """Of those that take all of the pay, the one that would do so without the others comes first."""
+    """Of those that take all of the pay, the one that must be mended before the others comes first."""
     found = []
     work, backed = factors["work"], factors["backed"]
+    if _has_failed(factors):
+        found.append(not_passed(int(factors["audited_window"]), None))
     if not factors["seat"]:
         way = way_to_a_seat(backed, factors["weakest_seat"], seat_margin)
         found.append(Penalty("seat", 0.0, f"it {NO_SEAT}", way))
     if factors["restarted"]:
         remedy = "Keep --state-dir across restarts. A fresh start costs the window that it begins."
         found.append(Penalty("restarted", 0.0, f"it {RESTARTED}", remedy))
-    if _has_failed(factors):
-        found.append(not_passed(int(factors["audited_window"]), None))
-    elif factors["seat"] and not backed:
+    if factors["seat"] and "audited_window" not in factors:
         found.append(UNAUDITED)
     if 0 < backed < base.NOTABLE * work:
         finding = f"it claims {work:.3g} slices, and its audit backs {backed:.3g}"

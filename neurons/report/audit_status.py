@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gauntlet.evidence import Outcome
 from gauntlet.policies import hardened_advice
 from neurons.report.earnings import AuditResult, Earning, Ledger
 from neurons.report.words import counted, percent
 
 FREE_SEAT = "A seat is free. Commit an update that passes the fast checks, and it takes that seat."
+
+WHEN_PAID = "Each record pays the oldest window, once every miner's audit for it has a result."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,14 +53,19 @@ def audit_status(ledger: Ledger, newest: Earning, most_slices: int, left: bool) 
         held=held,
         held_windows=[claim.window for claim in claims],
         sentences=[
-            "It holds a seat." if state.seat else "It holds no seat, and only seats are paid.",
+            "It holds a seat." if state.seat else _no_seat(ledger),
             *_results(ledger),
             f"An audit is pending for {_windows(state.pending)}."
             if state.pending
             else "No audit is pending.",
-            f"Held until audits have results: up to {amount}." if claims else "No pay is held.",
+            f"Not yet paid: up to {amount}. {WHEN_PAID}" if claims else "No pay is held.",
         ],
     )
+
+
+def _no_seat(ledger: Ledger) -> str:
+    lost = "" if ledger.lost_seat_in is None else f" It lost its seat in window {ledger.lost_seat_in}."
+    return f"It holds no seat, and only seats are paid.{lost}"
 
 
 def _results(ledger: Ledger) -> Iterator[str]:
@@ -68,6 +76,8 @@ def _results(ledger: Ledger) -> Iterator[str]:
         yield f"It was last audited on window {last.window}, which {outcome}{reason}."
     else:
         yield "It has no audit with a result."
+    if (made := ledger.outcomes.total() - ledger.outcomes[Outcome.EXCUSED]) > 1:
+        yield f"It has passed {ledger.outcomes[Outcome.PASSED]:,} of {made:,} audits."
     if excused and (last is None or excused.window > last.window):
         yield f"Window {excused.window} was drawn, but {hardened_advice.OUTCOMES[excused.outcome]}."
 

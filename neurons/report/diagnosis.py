@@ -137,7 +137,7 @@ def _penalties(rows: Sequence[MinerWindow], first_drawn: int | None) -> list[Sho
         current = row is passed[-1]
         finding = re.sub("^proved", "it proved", penalty.finding)
         if not current:
-            finding += f" (as of window {row.window})"
+            finding += "" if name == "audit" else f" (as of window {row.window})"
             # A penalty that comes and goes may happen to be absent in the last window.
             current = penalty is not UNSCORED and _recurs(costs[name])
         cost = sum(costs[name]) / len(rows)
@@ -168,7 +168,14 @@ def _recurs(costs: list[float]) -> bool:
 def _full_pay(row: MinerWindow, usual_slices: int) -> float:
     if row.paid_by_rank:
         return row.best.pay
-    return min(row.best.pay * (row.slices if row.ok else usual_slices), 1.0)
+    slices = row.slices if row.ok else usual_slices
+    if row.earning and row.best.pay and not (row.ok and row.factors["seat"]):
+        # Its claim would have been added to the others', in place of the weakest seat's if none was free.
+        terms = row.earning.terms
+        displaced = 0.0 if row.factors["seat"] or terms.free_seats else row.factors["weakest_seat"]
+        others = max(terms.unburned / row.best.pay - displaced, 0.0)
+        return terms.unburned * slices / (others + slices)
+    return min(row.best.pay * slices, 1.0)
 
 
 def _headline(causes: Sequence[Shortfall], rows: Sequence[MinerWindow]) -> str:

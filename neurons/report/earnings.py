@@ -5,6 +5,7 @@ pay, and what held that back, are known only from later records.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -90,7 +91,10 @@ class Ledger:
 
     def __init__(self) -> None:
         self.excused: AuditResult | None = None  # the last audit that the validator could not make
-        self._results: dict[int, AuditResult] = {}  # the others that may still decide pay, by window
+        self.outcomes = Counter[Outcome]()  # of the audits that the records hold
+        self.lost_seat_in: int | None = None  # the last window in which it did
+        self._had_seat = False
+        self._results: dict[int, AuditResult] = {}  # those that may still decide pay, by window
         self._open: list[Earning] = []
 
     @property
@@ -99,6 +103,10 @@ class Ledger:
 
     def add(self, newest: Earning) -> None:
         state = newest.state
+        if self._had_seat and not state.seat:
+            self.lost_seat_in = newest.window
+        self._had_seat = state.seat
+        self.outcomes.update(audit.outcome for audit in newest.results)
         results = {audit.window: AuditResult.of(audit) for audit in newest.results}
         for window, result in sorted(results.items()):
             if result.outcome is Outcome.EXCUSED:

@@ -1,9 +1,16 @@
 """What `explain` and a miner's own log say of seats and audits, in runs of the real nodes."""
 
+import re
+from types import SimpleNamespace
+
 import pytest
 
 from gauntlet.policies.hardened import Hardened
 from neurons.mining.verdicts import lack_of_a_seat
+from neurons.report import diagnosis
+from neurons.report.summary import BestPaid
+from tests.nodes.harness import Net
+from tests.nodes.test_audits import Invents
 from tests.report import runs
 
 
@@ -73,6 +80,26 @@ def test_a_miner_without_a_seat_is_told_so_and_what_would_win_one(ask, crowded):
     # The run allows one slice, so more work is no way to a seat.
     assert "at least 1 and a clearly higher rating" in way and "--slices" not in way
     assert explained["causes"][0]["remedy"] == way and unwrapped(text).count(way) == 1
+
+
+def test_full_pay_without_a_seat_is_what_it_would_earn_in_place_of_the_weakest():
+    terms = SimpleNamespace(unburned=0.9, free_seats=0)
+    row = SimpleNamespace(ok=True, slices=2, paid_by_rank=False, earning=SimpleNamespace(terms=terms))
+    row.best, row.factors = BestPaid(0.45), {"seat": 0.0, "weakest_seat": 1.0}  # two seats of one slice
+    assert diagnosis._full_pay(row, 2) == pytest.approx(0.9 * 2 / 3)
+    terms.free_seats = 1
+    assert diagnosis._full_pay(row, 2) == pytest.approx(0.9 * 2 / 4)
+
+
+def test_a_miner_that_lost_its_seat_by_its_audits_is_told_to_mend_those(ask, tmp_path):
+    net = Net(tmp_path, "", policy=Hardened(sample=4, seats=1))
+    net.add("forger", Invents)
+    net.finish(1).add("a")
+    net.finish(5)
+    explained, text = ask(net.hotkey("forger"), net.path("v", net.run.paths.record(0)).parents[1])
+    assert (explained["audits"]["seat"], explained["causes"][0]["name"]) == (False, "audit")
+    assert "stock trainer" in explained["causes"][0]["remedy"]
+    assert re.search(r"It lost its seat in window \d\. .* It has passed 0 of \d audits", unwrapped(text))
 
 
 def test_its_operator_reads_the_same_in_its_log(crowded):

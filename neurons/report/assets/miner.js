@@ -123,10 +123,10 @@ function minerTiles(miner) {
     of = `of ${counted(miner.windows, "window")}`;
   return tiles([
     ["Share of all pay", percent(miner.pay_share), `rank ${whole(rank)} of ${whole(report.miners.length)}`],
-    ["Passed", whole(passed), of],
+    ["Valid updates", whole(passed), of],
     ["Gathered", whole(miner.gathered), of],
     ["Rating", miner.rating.toFixed(1), `scored ${counted(miner.scored, "time")}`],
-    ["Sent", bytes(miner.bytes), passed ? `${bytes(miner.bytes / passed)} an update` : "no update passed"],
+    ["Sent", bytes(miner.bytes), passed ? `${bytes(miner.bytes / passed)} an update` : "no valid update"],
   ]);
 }
 

@@ -4,7 +4,7 @@ const passedShare = (miner) => (miner.verdicts.ok ?? 0) / miner.windows;
 const COLUMNS = {
   miner: { title: "Miner", key: (m) => -m.uid, show: (m) => [minerLink(m, "list"), m.left && " (left)"] },
   pay: { title: "Pay", kind: ".number", key: (m) => m.pay_share, show: payBar },
-  passed: { title: "Passed", kind: ".number", key: passedShare, show: (m) => percent(passedShare(m)) },
+  passed: { title: "Valid", kind: ".number", key: passedShare, show: (m) => percent(passedShare(m)) },
   gathered: {
     title: "Gathered",
     kind: ".number.wide",
@@ -149,7 +149,7 @@ function runTiles() {
     ],
     ...(run.seats ? [seatsTile(here)] : []),
     ["Paid to miners", percent(1 - run.burned), `${percent(run.burned)} burned`],
-    ["Updates passed", whole(updates), updates ? `${bytes(sent / updates)} each; ${bytes(sent)} in all` : ""],
+    ["Valid updates", whole(updates), updates ? `${bytes(sent / updates)} each; ${bytes(sent)} in all` : ""],
   ]);
 }
 
