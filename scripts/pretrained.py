@@ -35,7 +35,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HONEST = "honest"
 # Cheats that leave a shared network as they found it.
 STRATEGIES = (HONEST, "wrong_data", "half", "fifth", "shaver", "short_sequences", "noise", "counter")
-MINERS = "honest=3,wrong_data,half"
+MINERS = "honest=2,half"  # Each takes about 3 GB with the default model.
 MAX_TOKENS, HELD_OUT, MICRO_BATCH = 2_000_000, 64, 16
 
 RUN_FILE = """\
@@ -168,7 +168,15 @@ def run(args: argparse.Namespace) -> list[str]:
     out = folders.claim(args.out, NAME)
     with folders.logging_to(out, NAME):
         artifacts = create(out, args, len(strategies))
-        arena = Arena(out, artifacts, strategies, args.seed, micro_batch=MICRO_BATCH, factory=SharedNetwork())
+        arena = Arena(
+            out,
+            artifacts,
+            strategies,
+            args.seed,
+            micro_batch=MICRO_BATCH,
+            factory=SharedNetwork(),
+            state_dirs=out / "states",
+        )
         del artifacts  # It holds a whole model.
         missed = play(arena)
     export = terminal.pasteable("export", out, "--out", out / "model", "--tokenizer-from", args.model)
@@ -182,7 +190,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--data", type=Path, help="text files; by default, Python's standard library")
     parser.add_argument("--out", type=Path, help=f"a new folder; by default, {folders.RUNS}/{NAME}-N")
     parser.add_argument("--miners", default=MINERS, help=f"of {', '.join(STRATEGIES)}")
-    parser.add_argument("--windows", type=int, default=6, help="each but the last is audited")
+    parser.add_argument("--windows", type=int, default=3, help="each but the last is audited")
     parser.add_argument("--steps", type=int, default=8, help="inner steps a window")
     parser.add_argument("--batch", type=int, default=4, help="sequences an inner step")
     parser.add_argument("--sequence-length", type=int, default=24)

@@ -88,8 +88,9 @@ class Arena:
         *,
         micro_batch: int = MICRO_BATCH,
         factory: ModelFactory = ONE_RANK,
+        state_dirs: Path | None = None,
     ) -> None:
-        """`factory` builds the miners' models. The validator always has its own."""
+        """`factory` builds the miners' models. Without `state_dirs`, they keep their states in memory."""
         manifest = artifacts.manifest.doc
         limits = Limits(tempo_blocks=TEMPO_BLOCKS, max_uids=manifest.data.uids)
         self.subnet = OneValidatorSubnet(
@@ -99,6 +100,7 @@ class Arena:
         self.validator = self.subnet.validator
         self.micro_batch = micro_batch
         self.factory = factory
+        self.state_dirs = state_dirs
         self.entrants = [Entrant(name) for name in strategies]
         self.game = Game(self.subnet.windows, open_uploads=manifest.policy.name == "paper")
 
@@ -164,7 +166,12 @@ class Arena:
             for _ in range(entrant.kind.hotkeys):
                 name = f"miner-{number}-{len(entrant.hotkeys)}"
                 self.subnet.register(name)
-                resources = self.subnet.resources(name, micro_batch=self.micro_batch, factory=self.factory)
+                resources = self.subnet.resources(
+                    name,
+                    micro_batch=self.micro_batch,
+                    factory=self.factory,
+                    state_dir=self.state_dirs and self.state_dirs / name,
+                )
                 player = entrant.kind(self.run, resources, entrant.kind.claims)
                 player.game = self.game
                 player.team = team
