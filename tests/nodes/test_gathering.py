@@ -104,8 +104,8 @@ def test_a_miner_that_fails_an_audit_loses_its_place_at_once_and_a_validator_wit
     net.finish(1).add("w", Validator, stake=50)
     net.finish(4)
     assert not any(entry.incentive for entry in net.record(4).evidence.entries)
-    assert [len(net.gathered(window)) for window in range(5)] == [4, 4, 3, 3, 3]
-    assert all("x" not in net.gathered(window) for window in range(2, 5))
+    assert [len(net.gathered(window)) for window in range(5)] == [4, 3, 3, 3, 3]
+    assert all("x" not in net.gathered(window) for window in range(1, 5))
     assert "x" in net.gathered(2, "w")
     assert len(net.hashes()) == 1
     assert [net.replay(name).mismatch for name in "vw"] == [None, None]
