@@ -177,6 +177,7 @@ class Node(ABC):
             logger.info("Amendment {} holds in window {}", run.revision, self.window.number)
             if target := run.manifests.rollbacks.get(self.window.number):
                 logger.warning("The owner has the run go back to step {}", target.applied)
+                self.up_to_date = False
         self.peer_client = self.peer_client.under(run)
         self.history.run = run
         self.history.timeout_s = self.peer_client.short_timeout_s
