@@ -150,7 +150,7 @@ class Auditor:
         return [(identity, results[number, identity]) for number, identity in sorted(results)]
 
     def just_failed(self, standings: Standings) -> set[str]:
-        """The miners whose latest audit has not passed, among those that no record has a result for yet."""
+        """The miners whose newest result is not a pass, counting only results that are not yet recorded."""
         jobs = (self._jobs.get(key) for key in self.pending(standings))
         latest = {job.result.hotkey: job.result.outcome for job in jobs if job and job.result}
         return {hotkey for hotkey, outcome in latest.items() if outcome is not Outcome.PASSED}

@@ -137,7 +137,8 @@ def _penalties(rows: Sequence[MinerWindow], first_drawn: int | None) -> list[Sho
         current = row is passed[-1]
         finding = re.sub("^proved", "it proved", penalty.finding)
         if not current:
-            finding += "" if name == "audit" else f" (as of window {row.window})"
+            if name != "audit":  # That finding names its window already.
+                finding += f" (as of window {row.window})"
             # A penalty that comes and goes may happen to be absent in the last window.
             current = penalty is not UNSCORED and _recurs(costs[name])
         cost = sum(costs[name]) / len(rows)

@@ -92,7 +92,7 @@ class Ledger:
     def __init__(self) -> None:
         self.excused: AuditResult | None = None  # the last audit that the validator could not make
         self.outcomes = Counter[Outcome]()  # of the audits that the records hold
-        self.lost_seat_in: int | None = None  # the last window in which it did
+        self.lost_seat_in: int | None = None  # the last window in which it lost a seat
         self._had_seat = False
         self._results: dict[int, AuditResult] = {}  # those that may still decide pay, by window
         self._open: list[Earning] = []

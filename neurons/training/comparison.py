@@ -63,7 +63,7 @@ class Comparison:
                 self.counts_differ |= bool(reached.any() and theirs[kind] != ours[kind])
 
         shape = self.trainer.shards.layout.shapes[name]
-        # This is (total − theirs)² − (total − ours)², in a form in which a large total drowns neither.
+        # This is (total − theirs)² − (total − ours)², factored so that it stays exact when total is large.
         unsent = (our_sent - their_sent).double() * (2 * our_total.double() - our_sent - their_sent)
         self.excess.append(_tile_sums(unsent, shape))
         self.sent.append(_tile_sums(our_sent.double().square(), shape))

@@ -1,7 +1,8 @@
 """Whether a start state steers the model to where most of a window's steps are cheap to fake.
 
 If the gradient fades in most tensors, few of them need a backward pass. If it stops depending on the order
-of the tokens, their counts give it. No miner chooses θ, so both are measured against what they are there.
+of the tokens, it can be computed from token counts. Each is compared with its value at the global model θ,
+which no miner chooses.
 """
 
 from collections.abc import Sequence
@@ -12,8 +13,8 @@ from torch import Tensor
 from gauntlet.evidence import MAX_ERROR
 from neurons.training.trainer import Trainer
 
-FADED = 1 / 3  # Either has faded once it falls below this share of its value at θ.
-ROUNDING = torch.finfo(torch.bfloat16).eps  # A smaller distance between gradients means nothing.
+FADED = 1 / 3  # Errors weigh more once either measure falls below this share of its value at θ.
+ROUNDING = torch.finfo(torch.bfloat16).eps  # Rounding alone can make two gradients differ by this share.
 
 
 def gradient_shares(trainer: Trainer) -> Tensor:
@@ -44,6 +45,6 @@ def order_effects(trainer: Trainer, orders: Tensor) -> Tensor:
 def factor(shares: Sequence[Tensor], effects_at_theta: Tensor, effects_without_data: Tensor) -> float:
     """By which to multiply the errors. It is 1 until the median tensor has faded in either way."""
     by_step = torch.stack([(step / shares[0]).nanmedian() for step in shares]).nan_to_num(nan=0.0)
-    share = by_step.sort().values[:2].max()  # Any one step may be a spike.
+    share = by_step.sort().values[:2].max()  # The second lowest, since one step may be an outlier.
     effect = (effects_without_data / effects_at_theta).nanmedian().nan_to_num(nan=1.0)
     return float((FADED / share.minimum(effect)).clamp(1, MAX_ERROR))

@@ -80,7 +80,7 @@ class AdamW(InnerOptimizer):
         return torch.optim.AdamW(groups, betas=inner.betas, eps=inner.eps, fused=True)
 
     def bound(self, state: Mapping[str, Tensor], inner: InnerSpec) -> None:
-        """By Cauchy-Schwarz, the count of steps limits the momentum to a multiple of the squares' root."""
+        """By Cauchy-Schwarz, |m| is at most a multiple of √v that depends on the count of steps."""
         super().bound(state, inner)
         beta1, beta2 = inner.betas
         if beta1**2 < beta2:

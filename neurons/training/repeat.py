@@ -94,7 +94,7 @@ class _Window:
         self.trainer.begin(self.theta)
 
     def train(self, batches: Iterable[Tensor], tolerance: float) -> Iterator[None]:
-        """It stops at the first step whose loss is off."""
+        """Take the inner steps, and stop at the first whose loss is not the one that the miner listed."""
         yield from self.begin()
         for batch, lr, listed in zip(batches, self.rates, self.claimed.losses, strict=True):
             loss = self.trainer.step(batch, lr, bf16=self.claimed.bf16)
@@ -130,7 +130,7 @@ class _Window:
 
         A run in the other precision shows that direction, and each tensor of the kept result moves along it
         to where it is nearest the miner's. One number for each tensor is far too little to hide missing work.
-        It moves by at most `farthest` times its own size, or a miner could drown its payload in the result.
+        A tensor moves by at most `farthest` times its own norm, since a huge one would hide a false payload.
         """
         trainer = self.trainer
         yield from self.begin()
@@ -146,7 +146,7 @@ class _Window:
             yield
 
     def _distance(self, name: str, kind: str, theirs: Tensor, farthest: float) -> float:
-        """From the kept result towards the trainer's, to where the momentum is nearest the miner's."""
+        """How far to move the kept result, where 1 is all the way to the other precision's."""
         kept = {each: tensor.double() for each, tensor in self.trainer.get_result(name).items()}
         other = self.trainer.get_state(name) | {PSEUDO_GRADIENT: self.trainer.get_pseudo_gradient(name)}
         direction = other[kind] - kept[kind]

@@ -13,7 +13,7 @@ from neurons.training.trainer import ERROR
 
 SQUARES = "exp_avg_sq"
 MOST_MOMENTUM = 1.16  # times the root of the squares, which is what a loaded state may have
-PLANTED_STEPS = 1000  # A state may have that much only after many steps.
+PLANTED_STEPS = 1000  # MOST_MOMENTUM is allowed only in a state that counts many steps.
 
 
 class Numb(Player, name="numb"):
