@@ -97,4 +97,5 @@ class AuditChecker:
         """Whether it is fast, and it, the chain and the owner have been well since before that window."""
         since = run.manifests.window(max(window - 1, 0)).open
         well = self.validator.has_kept_states_since(since) and self.world.troubled_at < since
-        return well and not self.validator.audit_step_blocks
+        is_fast = not self.validator.audit_step_blocks and self.validator.waited_for_upload_at < since
+        return well and is_fast

@@ -49,6 +49,9 @@ class Member:
         self.down_until = 0  # a block
         self.troubled_at = -math.inf  # the last block at which it had a fault of its own, or was not running
         self.disk_failed_at = -math.inf  # That is no excuse in the fast checks, but it is in an audit.
+        self.waited_for_upload_at = (
+            -math.inf
+        )  # A rollback or a milestone can make it wait for a checkpoint's.
         self.audit_step_blocks = 0.0  # that each step of a validator's audits takes
         self._task: greenlet | None = None
 
@@ -103,7 +106,8 @@ class Member:
             except UserError as error:
                 if "was evicted" not in str(error):
                     raise
-                self.wanted = False
+                # The node reads final blocks, so it may have been too early for its own registration.
+                self.wanted = self.hotkey in self.world.chain.state(self.world.chain.head).neurons
             finally:
                 self.node = self._task = None
                 self.troubled_at = self.world.chain.head
@@ -115,6 +119,7 @@ class Member:
             node.records.snapshot_windows = SNAPSHOT_WINDOWS
             node.records.backfill.at_a_time = 1
             self._watch_audits(node)
+            self._watch_uploads(node)
         close = node.close
 
         def close_unless_killed() -> None:
@@ -137,6 +142,17 @@ class Member:
                 raise Violation(f"an audit delayed the vote of {self.name} in window {node.window.number}")
 
         node.audit = watched  # type: ignore[method-assign]
+
+    def _watch_uploads(self, node: Validator) -> None:
+        finish, chain = node.checkpoints.finish, self.world.chain
+
+        def watched() -> None:
+            began = chain.head
+            finish()
+            if chain.head > began:
+                self.waited_for_upload_at = chain.head
+
+        node.checkpoints.finish = watched  # type: ignore[method-assign]
 
     def _sleep(self, seconds: float) -> None:
         """Nothing changes between blocks, so it wakes just after one."""

@@ -20,7 +20,7 @@ from neurons.owner.amend import rollback_targets
 from neurons.owner.artifacts import publish_run
 from neurons.protocol import paths
 from neurons.protocol.amendments import NOTICE_WINDOWS, Amendment, Amendments
-from neurons.protocol.commitments import NO_DIGEST, Kind
+from neurons.protocol.commitments import NO_DIGEST, Commitments, Kind
 from neurons.protocol.documents import sign
 from neurons.protocol.pointers import Pointer
 from neurons.protocol.run import Run
@@ -179,11 +179,37 @@ class Trial:
         index = self.run.paths.checkpoint_index(self.referee.models[head.step])
         return not any(index in v.site.objects or (v.folder / index).exists() for v in validators)
 
+    def _tally_is_lost(self) -> bool:
+        """Whether a voter stopped between its vote and the tally, for longer than the chain keeps its state.
+
+        It cannot take a minority's word for the result, so only a majority that went on could tell it.
+        """
+        chain, manifests = self.world.chain, self.run.manifests
+        commitments = Commitments.read(chain.state(chain.head).slots, self.run.paths.run).by_hotkey
+        for member in self.validators():
+            vote = commitments.get(member.hotkey)
+            if not (
+                vote and vote.kind is Kind.VOTE and member.node and member.node.tracker.tallied < vote.window
+            ):
+                continue
+            voters = manifests.voters(vote.window)
+            went_on = [h for h in voters if h in commitments and commitments[h].window > vote.window]
+            is_pruned = manifests.window(vote.window).close < chain.head - chain.limits.kept_blocks
+            if is_pruned and went_on and 2 * sum(voters[h] for h in went_on) <= sum(voters.values()):
+                return True
+        return False
+
+    def _owners_stall(self) -> str | None:
+        """The cause of a stall that only the owner's rollback can end, if there is one."""
+        if self._rollback_is_lost():
+            return "a rollback's checkpoint was lost"
+        return "a tally was lost" if self._tally_is_lost() else None
+
     def _end_stall(self) -> None:
         """The run has not moved in a quiet period. That is a violation, unless only the owner can end it."""
-        if not self._rollback_is_lost():
+        if not (cause := self._owners_stall()):
             raise Violation(f"the run has not moved since the faults ended, in window {self._quiet_since}")
-        self.referee.outcomes["a rollback's checkpoint was lost"] += 1
+        self.referee.outcomes[cause] += 1
         store, peers = ToyBucket(self.world, Site(OWNER)), [v.bucket.address for v in self.validators()]
         history = HistoryReader(self.run.at(self.number), store, peers=peers)
         self.sign_amendment(back_to=next(rollback_targets(history)))
@@ -231,7 +257,7 @@ class Trial:
             members = [member for member in self.members if member.honest and member.wanted]
             self.referee.require_final_history(members)
             if chain.head == window.propose:
-                if everyone and self._rollback_is_lost():
+                if everyone and self._owners_stall():
                     self._end_stall()
                     everyone = False
                 self.referee.require_one_model(members, window, everyone)

@@ -257,16 +257,19 @@ class Auditor:
             self._running = key, self._audit(self._jobs[key].download, rules)
         key, steps = self._running
         job = self._jobs[key]
-        try:
-            next(steps)
-        except StopIteration as end:
-            job.result = end.value
-            self._running = None
-        except Outage:
-            job.is_downloaded = False  # This fetches again only what our disk has lost.
-            job.waits_for = window.number + 1
-            self._running = None
-            raise
+        with log_outage(
+            f"audit {key[1][0]} in window {key[0]}"
+        ):  # The other audits may not need what failed.
+            try:
+                next(steps)
+            except StopIteration as end:
+                job.result = end.value
+                self._running = None
+            except Outage:
+                job.is_downloaded = False  # This fetches again only what our disk has lost.
+                job.waits_for = window.number + 1
+                self._running = None
+                raise
         return True
 
     def _audit(self, download: Download, rules: AuditRules) -> Generator[None, None, Audit]:

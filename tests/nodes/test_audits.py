@@ -11,6 +11,7 @@ from gauntlet.policies.base import loss_scores
 from gauntlet.policies.hardened import Hardened
 from gauntlet.policies.legacy.hardened_v3 import HardenedV3
 from neurons.arena.player import Player
+from neurons.auditing import auditor
 from neurons.common.errors import Outage, UserError
 from neurons.consensus.read_failures import CANARY_READS
 from neurons.protocol.manifest import InnerSpec, OuterSpec
@@ -228,6 +229,20 @@ def test_an_audit_that_the_only_voter_cannot_make_is_excused_and_the_last_pass_h
     net.finish(9)
     assert outcomes(net, "a") == [Outcome.PASSED] * 2 + [Outcome.EXCUSED] * 4
     assert paid_in(net, "a") == [1, 2, 6, 7, 8, 9] and net.replay().mismatch is None
+
+
+def test_audits_that_we_cannot_make_hold_up_no_others(tmp_path, monkeypatch):
+    def audit(download, *args):
+        if download.window.head.applied < 2:
+            raise Outage("that window's data is lost")
+        return real(download, *args)
+
+    real = auditor.audit
+    monkeypatch.setattr(auditor, "audit", audit)
+    net = ToyNet(tmp_path, "abcdef").finish(3)
+    assert [(each.window, each.outcome) for each in net.record(3).evidence.audits.results] == [
+        (2, Outcome.PASSED)
+    ] * 6
 
 
 @pytest.mark.parametrize(("is_our_link", "outcome"), [(True, Outcome.EXCUSED), (False, Outcome.UNSERVED)])
