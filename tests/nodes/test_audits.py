@@ -233,13 +233,21 @@ def test_an_audit_that_the_only_voter_cannot_make_is_excused_and_the_last_pass_h
 
 def test_audits_that_we_cannot_make_hold_up_no_others(tmp_path, monkeypatch):
     def audit(download, *args):
+        tried.append((net.now(), download.window.number))
         if download.window.head.applied < 2:
             raise Outage("that window's data is lost")
         return real(download, *args)
 
-    real = auditor.audit
+    real, tried = auditor.audit, []
     monkeypatch.setattr(auditor, "audit", audit)
-    net = ToyNet(tmp_path, "abcdef").finish(3)
+    net = ToyNet(tmp_path, "abcdef")
+    work = net.nodes["v"].auditor.work
+    # Before midway it only downloads, so that old and new audits are ready together.
+    net.nodes["v"].auditor.work = lambda standings, peers, window, until: work(
+        standings, peers, window, until if until >= window.midway else 0
+    )
+    net.finish(3)
+    assert [audited for now, audited in tried if now == 3][:6] == [2] * 6
     assert [(each.window, each.outcome) for each in net.record(3).evidence.audits.results] == [
         (2, Outcome.PASSED)
     ] * 6
