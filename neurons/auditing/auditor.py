@@ -257,9 +257,9 @@ class Auditor:
             self._running = key, self._audit(self._jobs[key].download, rules)
         key, steps = self._running
         job = self._jobs[key]
-        with log_outage(
-            f"audit {key[1][0]} in window {key[0]}"
-        ):  # The other audits may not need what failed.
+        number, (hotkey, _) = key
+        # The other audits go on, since they may not need what this one lacks.
+        with log_outage(f"audit {hotkey} in window {number}"):
             try:
                 next(steps)
             except StopIteration as end:
