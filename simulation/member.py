@@ -49,7 +49,7 @@ class Member:
         self.down_until = 0  # a block
         self.troubled_at = -math.inf  # the last block at which it had a fault of its own, or was not running
         self.disk_failed_at = -math.inf  # That is no excuse in the fast checks, but it is in an audit.
-        self.waited_for_upload_at = -math.inf  # of a checkpoint, as at a rollback or a milestone
+        self.waited_for_upload_at = -math.inf  # the last block at which it waited to upload a checkpoint
         self.audit_step_blocks = 0.0  # that each step of a validator's audits takes
         self._task: greenlet | None = None
 

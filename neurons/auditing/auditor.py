@@ -268,7 +268,8 @@ class Auditor:
             except Outage:
                 job.is_downloaded = False  # This fetches again only what our disk has lost.
                 job.waits_for = window.number + 1
-                job.turn = job.waits_for, job.turn[1]  # Failing can be slow, so newer audits go first.
+                # It goes behind newer audits, since each try may wait for several timeouts.
+                job.turn = job.waits_for, job.turn[1]
                 self._running = None
                 raise
         return True
