@@ -15,20 +15,20 @@ compute_spec:
       architecture: x86_64
     gpu:
       required: false
-      min_vram: 10
-      recommended_vram: 50
+      min_vram: 9
+      recommended_vram: 45
       cuda_cores: 4096
       min_compute_capability: 8.0
-      recommended_compute_capability: 9.0
-      recommended_gpu: NVIDIA H100
+      recommended_compute_capability: 8.9
+      recommended_gpu: NVIDIA L40S
     memory:
-      min_ram: 4
+      min_ram: 5
       min_swap: 0
       recommended_swap: 0
       ram_type: DDR4
     storage:
-      min_space: 14
-      recommended_space: 36
+      min_space: 13
+      recommended_space: 30
       type: SSD
       min_iops: 1000
       recommended_iops: 5000
@@ -44,20 +44,20 @@ compute_spec:
       architecture: x86_64
     gpu:
       required: false
-      min_vram: 12
-      recommended_vram: 62
+      min_vram: 11
+      recommended_vram: 57
       cuda_cores: 4096
       min_compute_capability: 8.0
       recommended_compute_capability: 9.0
       recommended_gpu: NVIDIA H100
     memory:
-      min_ram: 7
+      min_ram: 6
       min_swap: 0
       recommended_swap: 0
       ram_type: DDR4
     storage:
-      min_space: 30
-      recommended_space: 119
+      min_space: 27
+      recommended_space: 90
       type: SSD
       min_iops: 1000
       recommended_iops: 5000
@@ -66,5 +66,5 @@ compute_spec:
       version: 12
 network_spec:
   bandwidth:
-    download: 116
+    download: 1000
     upload: 100

@@ -27,6 +27,8 @@ class Claim(Protocol):
     @property
     def slices(self) -> int: ...
     @property
+    def extra(self) -> int: ...
+    @property
     def steps(self) -> int: ...
     @property
     def size(self) -> int: ...
@@ -40,6 +42,7 @@ class Expected:
     window: int
     hotkey: str
     max_slices: int
+    batch: int  # of one slice
     max_steps: int
     max_size: int
     max_lag: int
@@ -56,6 +59,17 @@ def check_commitment(committed_at: int | None, deadline: int) -> Verdict:
     return PASSED
 
 
+def work_fault(claim: Claim, max_slices: int, batch: int, max_steps: int) -> str | None:
+    """Why no window can have held the work that it claims, if none can."""
+    if not 1 <= claim.slices <= max_slices:
+        return f"claims {claim.slices} slices; the run allows 1 to {max_slices}"
+    if claim.extra > (most := batch - 1 if claim.slices < max_slices else 0):
+        return f"claims {claim.extra} extra sequences a step; with {claim.slices} slices, the most is {most}"
+    if not 1 <= claim.steps <= max_steps:
+        return f"claims {claim.steps} inner steps; a window has 1 to {max_steps}"
+    return None
+
+
 def check_claim(claim: Claim, expected: Expected) -> Verdict:
     if claim.hotkey != expected.hotkey:
         return Verdict.against(Code.COPIED, f"the update is signed by another hotkey, {claim.hotkey}")
@@ -63,12 +77,8 @@ def check_claim(claim: Claim, expected: Expected) -> Verdict:
         return Verdict.against(
             Code.COPIED, f"the update is from window {claim.window} of run {claim.run[:16]}"
         )
-    if not 1 <= claim.slices <= expected.max_slices:
-        limit = expected.max_slices
-        return Verdict.against(Code.MALFORMED, f"claims {claim.slices} slices; the run allows 1 to {limit}")
-    if not 1 <= claim.steps <= expected.max_steps:
-        limit = expected.max_steps
-        return Verdict.against(Code.MALFORMED, f"claims {claim.steps} inner steps; a window has 1 to {limit}")
+    if fault := work_fault(claim, expected.max_slices, expected.batch, expected.max_steps):
+        return Verdict.against(Code.MALFORMED, fault)
     if claim.size > expected.max_size:
         limit = expected.max_size
         return Verdict.against(Code.MALFORMED, f"declares {claim.size} bytes; an update has at most {limit}")

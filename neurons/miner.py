@@ -22,18 +22,20 @@ from neurons.common.errors import Outage
 from neurons.common.events import log_event, log_outage
 from neurons.consensus.peers import Update
 from neurons.consensus.tally import Ballot
-from neurons.mining import prefetch, verdicts
+from neurons.mining import verdicts
 from neurons.mining.audits import AuditServer
+from neurons.mining.exchange import Exchange
 from neurons.mining.outbox import Outbox
 from neurons.mining.saved_update import SavedUpdate
 from neurons.mining.states import States
+from neurons.mining.training import Start, Training
 from neurons.node.base import Node
 from neurons.node.pruning import delete_windows
 from neurons.node.resources import NodeResources
-from neurons.node.waits import BlockWaits, WaitsFor, retry_each_block
+from neurons.node.waits import BlockWaits, WaitsFor, poll, retry_each_block
 from neurons.protocol.documents import sha256, sign
-from neurons.protocol.lr_schedule import window_rates
 from neurons.protocol.run import Run
+from neurons.protocol.steps import Allotment, OuterStep
 from neurons.protocol.uploads import Header, Upload
 from neurons.protocol.windows import FINALITY_BLOCKS, Window
 from neurons.training import throughput
@@ -43,12 +45,6 @@ from neurons.training.model import Params
 
 class NothingToSend(Exception):
     """The miner makes no update in this window. Whoever raises it has logged why."""
-
-
-@dataclass(frozen=True)
-class InnerSteps:
-    losses: list[float]
-    began: float  # by `time.monotonic`
 
 
 @dataclass(frozen=True)
@@ -73,10 +69,9 @@ class Miner(Node):
         self.audits = AuditServer(self.chain, self.store, self.states, resources.background)
         saved_update = SavedUpdate(folder, run.id, self.hotkey) if folder else None
         self.outbox = Outbox(self.chain, self.store, saved_update, self.stopwatch)
-        self.sequence_s: float | None = (
-            None  # seconds for each sequence lately, with download and compression
-        )
+        self.sequence_s: float | None = None  # seconds for each sequence, in its last window
         self._clock = HeadClock(self.chain, self.chain.block_time_s, least=self.window.open)
+        self._ahead: Training | None = None  # of the next window, from a step that is not yet final
         self._saved_window: int | None = None  # that of an update from before a restart
         self._awaits_verdict: int | None = None  # a window
 
@@ -84,9 +79,14 @@ class Miner(Node):
         if slices and slices > most:
             logger.warning("--slices is {}, but this run allows {}", slices, most)
         self.slices = min(slices or 1, most)
+        self.extra = 0  # sequences in each inner step, beyond those of the slices
         self.adapts_slices = slices is None and most > 1
-        if self.adapts_slices:
-            self._fit_slices(throughput.of_trainer(self.trainer))
+        self._timed_sequence_s = throughput.of_trainer(self.trainer) if self.adapts_slices else 0.0
+
+    @property
+    def training_window(self) -> Window:
+        """It is the next one from when a majority has signed this one's step."""
+        return self._ahead.start.window if self._ahead else self.window
 
     def loop(self) -> BlockWaits:
         yield from self.deliver_saved_update()
@@ -107,20 +107,19 @@ class Miner(Node):
     def run_window(self, window: Window) -> BlockWaits:
         """One round of SparseLoCo. θ is the global model, and e is this miner's error feedback."""
         theta = self.global_model.params
-        steps = yield from self.inner_steps(window)  # H steps from θ, on the assigned data
+        training = yield from self.inner_steps(window)  # H steps from θ, on the assigned data
         pseudo_gradient = self.trainer.pseudo_gradient(theta)  # Δ = θ − θ_local
-        payload = self.compress(pseudo_gradient, steps)  # e ← βe + Δ; q = Q(top-k(e)); e ← e − q
-        work = self.carry_state(steps.losses)  # The optimizer's state and e are rounded, and hashed.
+        payload = self.compress(pseudo_gradient, training)  # e ← βe + Δ; q = Q(top-k(e)); e ← e − q
+        work = self.carry_state(training.losses)  # The optimizer's state and e are rounded, and hashed.
         upload = self.sign_update(window, payload, work)
         yield from self.commit(window, upload)  # Its hash goes on chain.
         yield from self.reveal(window, upload)  # Once that is final, q goes into our bucket.
-        yield window.reveal
-        self.serve_audits()  # That block's hash draws the windows that validators do again.
-        updates = yield from self.prefetch(window)  # The validators choose the top G meanwhile.
+        step, updates = yield from self.exchange(window)  # The voters choose the top G, and sign that step.
+        self.start_ahead(step, updates)  # The next window's steps begin, while the chain counts the votes.
         votes = yield from self.tally(window)
         self.outer_step(votes, updates)  # θ ← θ − α·mean(q), over the updates that won the vote
 
-    def inner_steps(self, window: Window) -> WaitsFor[InnerSteps]:
+    def inner_steps(self, window: Window) -> WaitsFor[Training]:
         """Train, and after an outage of the owner's bucket or of the chain try again, until halfway."""
         final = window.open
         with suppress(ChainError):
@@ -129,40 +128,44 @@ class Miner(Node):
         retries = range(final + 1, window.midway)
         return (yield from retry_each_block("train", lambda: self.train_once(window), retries))
 
-    def train_once(self, window: Window) -> InnerSteps:
+    def train_once(self, window: Window) -> Training:
+        """Go on with the steps that were taken ahead if their start has become final, or else begin."""
+        training, self._ahead = self._ahead, None
         if self.finished or window.number == self._saved_window:
             raise NothingToSend
         if self.sequence_s is None and self._clock.head() > window.midway + FINALITY_BLOCKS:
             # Too few inner steps are left to score well, and a bad score would count against us.
             logger.info("Window {} is too far gone; we start with the next", window.number)
             raise NothingToSend
-        self.states.rewind(window.number)
-        self.states.begin_window()
-        began = time.monotonic()
-        rates = window_rates(self.manifest, self.global_model.head.applied)
+        start = self._start_from_head(window)
+        if training is None or training.start != start:
+            if training:
+                logger.info("We had begun window {} on other terms, so we begin it again", window.number)
+            training = self._begin(start)
         with self.stopwatch("compute"):
-            losses = self.trainer.inner_steps(self.global_model.params, self.batches(window), rates)
-        if not losses:
+            training.go_on()
+        if not training.losses:
             raise NothingToSend
-        return InnerSteps(losses, began)
+        return training
 
     def batches(self, window: Window) -> Iterator[Tensor]:
-        """The assigned data, for as long as there is time to commit."""
-        neuron = self.chain.metagraph(window.open).neurons.get(self.hotkey)
-        if neuron is None:
-            raise Outage(f"{self.hotkey} was not registered when the window opened")
-        assignment = self.run.assignment(self.chain, window, self.global_model.head.applied)
-        steps = self.manifest.inner.steps
-        batches = self.data.batches(assignment.batches(neuron.uid, self.slices), self.resources.background)
-        for step in range(steps):
-            if self._clock.head() >= window.commit - self.manifest.timing.margin_blocks:
+        """The assigned data, for as long as there is time for a step before the margin."""
+        start = self._ahead.start if self._ahead else self._start_from_head(window)
+        assignment = start.run.assignment(self.chain, window, start.applied, start.allotment)
+        with self.stopwatch("download"):
+            batches = self.data.batches(assignment.batches(start.uid, self.slices, self.extra))
+        manifest, step_blocks = start.run.manifest, list[float]()
+        for step, batch in enumerate(batches):
+            # The least counts, since the time of one step may include a pause.
+            if self._clock.head() + min(step_blocks, default=0) >= _end_of_training(start):
+                steps = manifest.inner.steps
                 logger.warning("Out of time in window {} after {} of {} steps", window.number, step, steps)
                 return
-            with self.stopwatch("download"):  # This waits only if reading ahead has not kept up.
-                batch = next(batches)
+            began = time.monotonic()
             yield batch
+            step_blocks.append((time.monotonic() - began) / self._clock.block_time_s)
 
-    def compress(self, pseudo_gradient: Params, steps: InnerSteps) -> bytes:
+    def compress(self, pseudo_gradient: Params, training: Training) -> bytes:
         """Top-k and 2-bit quantization, with error feedback. It also logs the window's training."""
         try:
             with self.stopwatch("compress"):
@@ -173,16 +176,16 @@ class Miner(Node):
             )
             self.states.reset()
             raise NothingToSend from error
-        done = len(steps.losses)
-        seconds = time.monotonic() - steps.began
-        self.sequence_s = seconds / (done * self.manifest.inner.batch * self.slices)
+        done, seconds, loss = len(training.losses), training.seconds, training.losses[-1]
+        slices = self.slices + self.extra / self.manifest.inner.batch
+        self.sequence_s = seconds / (done * self.manifest.inner.batch * slices)
         log_event(
             "trained",
-            f"Trained {done} of {self.manifest.inner.steps} steps with slices={self.slices} "
-            f"in {seconds:.1f} s: loss {steps.losses[-1]:.3f}, {len(payload):,} bytes",
+            f"Trained {done} of {self.manifest.inner.steps} steps with slices={slices:.3g} "
+            f"in {seconds:.1f} s: loss {loss:.3f}, {len(payload):,} bytes",
             inner_steps=done,
-            slices=self.slices,
-            train_loss=steps.losses[-1],
+            slices=slices,
+            train_loss=loss,
             train_seconds=seconds,
             tokens_per_second=self.manifest.data.sequence_length / self.sequence_s,
             payload_bytes=len(payload),
@@ -201,6 +204,7 @@ class Miner(Node):
             parent=self.global_model.head.step,
             hotkey=self.hotkey,
             slices=self.slices,
+            extra=self.extra,
             steps=work.steps,
             start=work.start,
             end=work.end,
@@ -226,13 +230,32 @@ class Miner(Node):
     def serves_audit(self, drawn_window: int, window: Window) -> bool:
         return True
 
-    def prefetch(self, window: Window) -> WaitsFor[list[Update]]:
-        """Download the updates that are likely to be gathered."""
-        updates = []
-        with log_outage("fetch updates ahead of the step"), self.stopwatch("download"):
-            updates = prefetch.likely_updates(self.peer_client, self.chain, window)
+    def exchange(self, window: Window) -> WaitsFor[tuple[OuterStep | None, list[Update]]]:
+        """The step that a majority of the voters has signed before the close, if any, and its updates."""
+        with log_outage("fetch the step ahead of the tally"):
+            exchange = Exchange(self.peer_client, self.chain, window, self.resources.background)
+            yield from poll(self.chain, exchange.prefetch.look, until=window.reveal)
+            yield from self.log_last_verdict(window)
+            self.serve_audits()  # The reveal block's hash has drawn the windows that validators do again.
+            step = yield from poll(self.chain, exchange.signed_step, until=window.close)
+            with self.stopwatch("download"):
+                return step, exchange.updates(step)
         yield from self.log_last_verdict(window)
-        return updates
+        return None, []
+
+    def start_ahead(self, step: OuterStep | None, updates: Sequence[Update]) -> None:
+        """Train from that step until its tally. It touches only θ_local, since it may yet lose."""
+        if step is None or len(updates) < len(step.updates) or not self._is_followed_by_training(step):
+            return
+        outer, close = self.manifest.outer, self.window.close
+        with log_outage("begin the next window ahead of the tally"):
+            training = self._ahead = self._begin(self._start_from_step(step))
+            with self.stopwatch("apply"):
+                self.trainer.outer_step([each.payload for each in updates], outer.lr, outer.clip, outer.mean)
+            with self.stopwatch("compute"):
+                training.go_on(pauses=lambda: self._clock.head() >= close + FINALITY_BLOCKS)
+            return
+        self._ahead = None
 
     def outer_step(self, votes: Ballot, updates: list[Update]) -> None:
         """Apply the proposal that won, if one did. If that fails, `catch_up` goes on trying."""
@@ -268,12 +291,10 @@ class Miner(Node):
                 verdicts.log_verdict(self.tracker, self.hotkey, last)
 
     def poll(self) -> None:
-        """A miner's background work only reads data ahead, and training collects that."""
+        """A miner's background work is collected where it is needed."""
 
     def maintain(self) -> None:
         self.serve_audits()
-        if self.adapts_slices and self.sequence_s:
-            self._fit_slices(self.sequence_s)
         self.audits.prune(self.run, self.window.number)
         if keep := self.resources.keep_windows:
             if isinstance(policy := self.manifest.policy, AuditRules):
@@ -288,11 +309,59 @@ class Miner(Node):
         self.states.forget()
         self.outbox.drop()
 
-    def _fit_slices(self, sequence_s: float) -> None:
-        slices = throughput.slices(self.manifest, self.chain.block_time_s, sequence_s)
-        if slices != self.slices:
-            logger.info("Taking {} slices of data, at {:.3g} s a sequence", slices, sequence_s)
-            self.slices = slices
+    def _begin(self, start: Start) -> Training:
+        """Give the trainer θ, and the state in which our last update left it."""
+        self.states.rewind(start.window.number)
+        self.states.begin_window()
+        self.trainer.begin(self.global_model.params)
+        if self.adapts_slices:
+            seconds = (_end_of_training(start) - self._clock.head()) * self._clock.block_time_s
+            manifest, sequence_s = start.run.manifest, self.sequence_s or self._timed_sequence_s
+            self.slices, self.extra = divmod(
+                throughput.batch(manifest, seconds, sequence_s), manifest.inner.batch
+            )
+        return Training(start, self.trainer, self.batches(start.window))
+
+    def _is_followed_by_training(self, step: OuterStep) -> bool:
+        following = step.window + 1
+        goes_on = step.applied_after < self.manifest.outer.steps and (
+            self.stop is None or following < self.stop
+        )
+        return (
+            goes_on
+            and following not in self.run.manifests.rollbacks
+            and self.global_model.head.is_start_of(step)
+        )
+
+    def _start_from_head(self, window: Window) -> Start:
+        head = self.global_model.head
+        return self._start(window, head.step, head.applied, self.allotment, registered_by=window.open)
+
+    def _start_from_step(self, step: OuterStep) -> Start:
+        """The next window has not opened, so it takes our uid to stay as it is."""
+        window = self.run.manifests.window(step.window + 1)
+        allotment = step.allotment_in(window.number)
+        return self._start(window, step.digest, step.applied_after, allotment, registered_by=self.window.open)
+
+    def _start(
+        self, window: Window, parent: str, applied: int, allotment: Allotment, registered_by: int
+    ) -> Start:
+        if (neuron := self.chain.metagraph(registered_by).neurons.get(self.hotkey)) is None:
+            raise Outage(f"{self.hotkey} was not registered when the window opened")
+        run = self.run.at(window.number)
+        return Start(
+            run=run,
+            revision=run.revision,
+            window=window,
+            parent=parent,
+            applied=applied,
+            allotment=allotment,
+            uid=neuron.uid,
+        )
+
+
+def _end_of_training(start: Start) -> int:
+    return start.window.commit - start.run.manifest.timing.margin_blocks
 
 
 if __name__ == "__main__":

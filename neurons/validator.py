@@ -27,22 +27,27 @@ from neurons.common.errors import Outage
 from neurons.common.events import log_event, log_outage
 from neurons.consensus.certifier import Certifier
 from neurons.consensus.peers import CANARY, Update
+from neurons.consensus.prefetch import Prefetch
 from neurons.consensus.progress_log import ProgressLog
 from neurons.consensus.tally import Ballot
 from neurons.node.base import Node
 from neurons.node.resources import NodeResources
-from neurons.node.waits import BlockWaits, WaitsFor
+from neurons.node.waits import A_MOMENT, BlockWaits, WaitsFor, poll
+from neurons.protocol.assignment import Assignment
 from neurons.protocol.certificates import FinalStep, Result
 from neurons.protocol.commitments import NO_DIGEST, Kind
+from neurons.protocol.documents import sign
 from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.run import Run
 from neurons.protocol.steps import OuterStep
+from neurons.protocol.votes import Vote
 from neurons.protocol.windows import Window
 from neurons.records.bootstrap import Bootstrap
 from neurons.records.local_copy import DISK, LocalCopy
 from neurons.records.log import RecordLog
 from neurons.storage.fetch import NotFound
 from neurons.training.dataset import Dataset
+from neurons.training.evaluator import Gradient
 from neurons.validation.health import HealthMonitor
 from neurons.validation.proposal import Proposal, propose, stall_cause
 from neurons.validation.repair import Repair
@@ -89,11 +94,15 @@ class Validator(Node):
         self.repair = Repair(store, self.global_model, self.checkpoints, self.records, self.health)
         self.pruner = Pruner(store, self.checkpoints, self.tracker)
         self._sync_values: dict[str, dict[str, tuple[float, ...]]] = {}  # by step, and by hotkey
+        self._gradient: Gradient | None = None  # for the screen, if it was computed ahead
         self._began_late = False  # whether the last window's checks began after their time
         self._verified_for = -1  # the last window before which the parameters were checked for damage
 
     def loop(self) -> BlockWaits:
         for block in self._every_window():
+            if block == A_MOMENT:
+                yield block
+                continue
             self.audit(until=block)  # It does drawn windows again while miners train.
             yield from self.health.wait(block)
 
@@ -108,11 +117,13 @@ class Validator(Node):
                 yield from self.announce(stall)
                 if self.up_to_date and not self.finished:
                     yield from self.run_window(self.window)
+            self._gradient = None  # It is as large as the model, and an outage may have left it.
             self.next_window()
 
     def run_window(self, window: Window) -> BlockWaits:
         """One round of Gauntlet. θ stays the model that the miners trained from until the last line."""
-        submissions = yield from self.fast_checks(window)  # a verdict on every miner
+        prefetch = yield from self.prefetch(window)  # the likely top G, as soon as they are uploaded
+        submissions = yield from self.fast_checks(window, prefetch)  # a verdict on every miner
         proposal = self.select(submissions)  # the top G whose updates point downhill
         choice = yield from self.vote(proposal, submissions)
         votes = yield from self.tally(window)
@@ -124,17 +135,34 @@ class Validator(Node):
         self.set_weights()
         self.outer_step(votes, submissions.updates.values())  # θ ← θ − α·mean(q), over the winning updates
 
-    def fast_checks(self, window: Window) -> WaitsFor[Submissions]:
-        """Wait until the uploads are due, and check that each is in time, well formed and in sync."""
+    def prefetch(self, window: Window) -> WaitsFor[Prefetch | None]:
+        """Wait for the commitments. Miners then stand idle until the vote, so do now what can be done."""
         self.store.write(self.run.paths.canary, CANARY)  # Reading it back tests our own link and bucket.
         self.peer_client.require_reads_work()  # If not, miners may have had no step to train from.
         last = self.records.verifier.last
         self.health.begin_window(window, last.window if last else -1, self.tracker.missed_a_tally)
         self._note_sync_values(window)
         yield from self.health.watch(window, self.peer_client)
-        applied = self.global_model.head.applied
+        prefetch = None
+        with log_outage("work ahead of the fast checks"):
+            prefetch = Prefetch(self.peer_client, self.chain, window, self.resources.background)
+            yield from poll(self.chain, prefetch.look, until=(window.commit + window.reveal + 1) // 2)
+            if self.chain.finalized() < window.reveal:
+                self._gradient = self._screens_gradient(window)
+        return prefetch
+
+    def fast_checks(self, window: Window, prefetch: Prefetch | None) -> WaitsFor[Submissions]:
+        """Wait until the uploads are due, and check that each is in time, well formed and in sync."""
+        yield window.reveal
+        self.health.note_late_finality(window)
         submissions = Submissions(
-            self.peer_client, self.chain, window, self._sync_values, applied, self.stopwatch
+            self.peer_client,
+            self.chain,
+            window,
+            self._sync_values,
+            self._assignment(window),
+            self.stopwatch,
+            prefetch,
         )
         submissions.check_headers()
         return submissions
@@ -144,9 +172,7 @@ class Validator(Node):
         number = submissions.window.number
         with self.stopwatch("compute"):
             try:
-                gradient = self.evaluator.gradient(
-                    submissions.assignment.random_sample(submissions.seeds.commit)
-                )
+                gradient, self._gradient = self._gradient or self._screens_gradient(submissions.window), None
             except NotFound:  # Without the data we cannot vote, and the others should not take us for absent.
                 self.progress.publish_own_fault(number, Cause.NO_DATA)
                 raise
@@ -163,19 +189,24 @@ class Validator(Node):
         return proposal
 
     def vote(self, proposal: Proposal, submissions: Submissions) -> WaitsFor[OuterStep]:
-        """If we are a voter, vote on chain for the leading proposal. Returns the step that we chose."""
+        """If we are a voter, vote for the leading proposal. Returns the step that we chose."""
         window = submissions.window
-        yield window.propose
         choice = proposal.step if submissions.checked_in_time else None
         if self.hotkey in self.manifest.voters:
-            choice = leading_step(self.hotkey, proposal, submissions) or choice
+            choice = (
+                yield from leading_step(self.hotkey, proposal, submissions, self.tracker.ballot)
+            ) or choice
             if choice:
                 with log_outage("vote"):
                     self._require_head_is_certified(window)
                     # The step goes into our bucket first, so that whoever sees the vote can fetch it.
                     self.store.write(self.run.paths.step(choice.digest), choice.encode())
+                    with log_outage("sign our vote for the miners"):
+                        vote = Vote(run=self.run.id, voter=self.hotkey, step=choice)
+                        self.store.write(self.run.paths.vote, sign(vote, self.key).data)
                     yield from self._post(Kind.VOTE, window, choice.digest, expires=window.close)
         proposal.screen = None
+        yield window.propose
         if not (choice and submissions.checked_in_time):
             raise Outage("the chain has moved past the fast checks, so we give no verdicts")
         # These are downloaded now, so that they are on our mirror when other validators look for them.
@@ -384,6 +415,14 @@ class Validator(Node):
         }
         kept = 1 + self.manifest.policy.max_lag
         self._sync_values = dict(list(self._sync_values.items())[-kept:])
+
+    def _assignment(self, window: Window) -> Assignment:
+        return self.run.assignment(self.chain, window, self.global_model.head.applied, self.allotment)
+
+    def _screens_gradient(self, window: Window) -> Gradient:
+        sample = self._assignment(window).random_sample(self.chain.block_hash(window.commit))
+        with self.stopwatch("compute"):
+            return self.evaluator.gradient(sample)
 
     def _draw(self, submissions: Submissions) -> list[str]:
         new_since = self.manifest.new_since(submissions.window.number)

@@ -25,6 +25,7 @@ from neurons.protocol.commitments import Kind
 from neurons.protocol.documents import Signer, sha256, sign
 from neurons.protocol.manifest import DataSpec, Manifest, ShardSpec, least_sequences
 from neurons.protocol.run import Run
+from neurons.protocol.steps import Allotment
 from neurons.protocol.uploads import Header, Upload
 from neurons.protocol.windows import FINALITY_BLOCKS, Timing
 from neurons.sandbox.localnet.minio import Minio
@@ -94,8 +95,9 @@ class UploadedWindow:
             with _ticking(chain):
                 began = time.monotonic()
                 connection = chain.connect(self.owner.ss58_address)
+                assignment = self.run.assignment(connection, window, 0, Allotment())
                 submissions = Submissions(
-                    peer_client, connection, window, {self.run.id: self.sync}, 0, Stopwatch()
+                    peer_client, connection, window, {self.run.id: self.sync}, assignment, Stopwatch()
                 )
                 submissions.check_headers()
                 seconds = time.monotonic() - began

@@ -63,7 +63,7 @@ def role(least: RoleNeeds, better: RoleNeeds) -> dict[str, object]:
 def render() -> str:
     least = Needs.of("150m")
     better = Needs.of("1.2b")
-    download = max(least.link_mbps, HEADROOM * least.audits.validator_mbps)
+    download = max(least.validator_link_mbps, HEADROOM * least.audits.validator_mbps)
     document = {
         "version": version("gauntlet-subnet"),
         "compute_spec": {

@@ -22,10 +22,9 @@ from neurons.chain.embedded import Limits
 from neurons.corpus.text import read_corpus
 from neurons.owner.artifacts import RunArtifacts
 from neurons.protocol.amendments import ManifestHistory
-from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.windows import Window
 from neurons.sandbox.one_validator import OneValidatorSubnet
-from neurons.sandbox.tiny_run import TinyRun
+from neurons.sandbox.tiny_run import TinyRun, preset_inner, preset_outer
 from neurons.training.model import Params
 
 HONEST, POISONERS = 7, 3
@@ -145,8 +144,8 @@ class Outcome:
 @cache
 def build_run(defence: str, windows: int, seed: int) -> RunArtifacts:
     run = TinyRun(
-        outer=OuterSpec(steps=windows, k=256, gathered=HONEST + POISONERS),
-        inner=InnerSpec(steps=5, batch=4, lr=5e-3, warmup_steps=2),
+        outer=preset_outer(steps=windows, k=256, gathered=HONEST + POISONERS),
+        inner=preset_inner(steps=5, batch=4, lr=5e-3, warmup_steps=2),
         policy=DEFENCES[defence],
         uids=2 + HONEST + POISONERS,
         sequence_length=32,

@@ -15,6 +15,7 @@ from neurons.protocol.documents import sha256, sign, signature_of
 from neurons.protocol.pointers import Catalog, CheckpointInfo
 from neurons.protocol.run import Run
 from neurons.protocol.steps import OuterStep
+from neurons.protocol.votes import Vote
 from neurons.protocol.windows import Window
 from neurons.sandbox.subnet import throwaway_key
 from neurons.training.master_params import MasterParams
@@ -23,7 +24,7 @@ from simulation.outside import Hang, Site, ToyBucket, World
 
 TRICKS = (
     *("silent", "fair", "withholds", "equivocates", "empty", "serves one", "hangs", "bad step"),
-    *("own model", "own history", "claims a later head", "hides its head"),
+    *("own model", "own history", "claims a later head", "hides its head", "signs two steps"),
 )
 
 
@@ -45,6 +46,7 @@ class HostileValidator:
         self._shown: dict[str, OuterStep] = {}  # its proposal, by reader
         self._friend = ""  # the reader whose version it votes for
         self._proposal = ""  # its key
+        self._votes: list[bytes] = []  # signed, for the miners
 
     def act(self, run: Run, window: Window, head: FinalStep) -> None:
         """Just before the others look for proposals. `head` is the true one."""
@@ -52,6 +54,7 @@ class HostileValidator:
         self._trick = random.choice(self.tricks)
         self._friend = random.choice(self.readers)
         self._shown = {}
+        self._votes = []
         self._proposal = run.paths.proposal(window.number)
         self.world.fired[f"validator: {self._trick}"] += 1
         if self._trick == "silent":
@@ -65,6 +68,8 @@ class HostileValidator:
             if self._trick not in ("withholds", "equivocates"):
                 digest = (step := self._shown[self._friend]).digest
                 self.site.objects[run.paths.step(digest)] = step.encode()
+        signed = [step for reader, step in self._shown.items() if self._signs_for(reader)]
+        self._votes = [sign(Vote(run=run.id, voter=self.hotkey, step=step), self.key).data for step in signed]
         vote = Commitment.decode(run.commitment(Kind.VOTE, window, digest, self.bucket.address, head))
         if self._trick == "claims a later head":
             vote = replace(vote, head_window=window.number - 1, head=digest[:16])
@@ -72,6 +77,9 @@ class HostileValidator:
             vote = replace(vote, head_window=-1)
         with suppress(ChainError):
             self.world.chain.commit(self.hotkey, vote.encode(), window.close)
+
+    def _signs_for(self, reader: str) -> bool:
+        return reader == self._friend or self._trick == "signs two steps"
 
     def _serve_own_model(self, run: Run, window: Window, head: FinalStep) -> str:
         """With all that would make it final if anyone else had signed: a step, checkpoint and certificate."""
@@ -96,8 +104,9 @@ class HostileValidator:
         shuffled = tuple(random.sample(step.updates, len(step.updates)))
         changes: dict[str, dict[str, object]] = {
             "equivocates": {"updates": shuffled},
+            "signs two steps": {"updates": shuffled},
             "serves one": {"updates": step.updates[::-1]},
-            "empty": {"updates": ()},
+            "empty": {"updates": (), "next_allotment": step.allotment and step.allotment.followed_by(())},
             "bad step": {random.choice(["parent", "model"]): "cd" * 32},
         }
         return step.model_copy(update=changes.get(self._trick, {}))
@@ -109,6 +118,8 @@ class HostileValidator:
             return self._shown[reader].encode()
         if self._trick == "hangs":
             raise Hang
+        if key.endswith("/vote.json") and self._votes:
+            return self.world.draws(self.site.name, self._proposal, reader).choice(self._votes)
         return next(iter(self._copies(key)), None) if "/mirror/" in key else self.site.objects.get(key)
 
     def _copies(self, key: str) -> list[bytes]:

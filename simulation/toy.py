@@ -87,7 +87,12 @@ def draft(
         model=ModelSpec(architecture=NAME, config={}),
         first_model=sparseloco.model_hash(params),
         data=DataSpec(
-            tokenizer=sha256(b""), sequence_length=LENGTH, shards=training, held_out=held_out, uids=UIDS
+            tokenizer=sha256(b""),
+            sequence_length=LENGTH,
+            shards=training,
+            held_out=held_out,
+            uids=UIDS,
+            chunk=2,
         ),
         # So slow that thousands of windows still leave something to learn.
         inner=InnerSpec(steps=1, batch=6, lr=2e-3, warmup_steps=0, betas=(0.0, 0.9), eps=1e-2),

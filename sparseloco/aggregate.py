@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from statistics import median_low
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from sparseloco.payload import Bytes, Payload
 from sparseloco.wire import MAX_LEVEL, MIN_LEVEL, Floats
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+Mean = Literal["all", "senders", "between"]
 
 
 def apply(
@@ -24,20 +25,20 @@ def apply(
     lr: float = 1.0,
     *,
     clip: bool = False,
-    mean: Literal["all", "senders"] = "all",
+    mean: Mean = "all",
     backend: backends.BackendName = "auto",
 ) -> None:
     """In place, params −= lr × the mean of the payloads, which are summed in the order given.
 
     `clip` first shrinks each update, tensor by tensor, to the median norm. `mean="senders"` divides a
-    coordinate by the number of payloads that hold it. If any payload is bad, nothing is changed.
+    coordinate by the number of payloads that hold it, and `"between"` by √(senders × all). If any payload
+    is bad, nothing is changed.
     """
     if isinstance(payloads, Bytes):
         raise TypeError("payloads is a list of payloads; for one, pass [payload]")
     if not abs(lr) <= MAX_LEVEL:
         raise ValueError(f"lr is {lr}; choose a finite number, no larger than 2^40")
-    if mean not in ("all", "senders"):
-        raise ValueError(f"mean is {mean!r}; choose 'all' or 'senders'")
+    require_mean(mean)
     layout = Layout.of(params)
     layout.require(params)
     _require_steppable(params)
@@ -80,6 +81,11 @@ def apply(
             param.detach().copy_(master)
 
 
+def require_mean(mean: Mean) -> None:
+    if mean not in get_args(Mean):
+        raise ValueError(f"mean is {mean!r}; choose 'all', 'senders' or 'between'")
+
+
 def _require_steppable(params: Mapping[str, Tensor]) -> None:
     for name, param in params.items():
         if param.dtype not in DTYPES:
@@ -106,10 +112,12 @@ def checked(payloads: list[Bytes | Payload], layout: Layout, backend: backends.B
     return threads.spread(check, payloads, int(layout.sizes.sum()))
 
 
-def scales_by_senders(count: int, lr: float, mean: Literal["all", "senders"]) -> Floats:
+def scales_by_senders(count: int, lr: float, mean: Mean) -> Floats:
     """What a coordinate's sum is multiplied by, for each number of the `count` payloads that may hold it."""
-    divisors = np.arange(count + 1).clip(1) if mean == "senders" else count
-    return np.full(count + 1, lr / divisors, np.float32)
+    senders = np.arange(count + 1).clip(1)
+    # IEEE 754 fixes the rounding of a square root, so every machine gets the same bits.
+    divisors = {"all": np.full(count + 1, count), "senders": senders, "between": np.sqrt(senders * count)}
+    return np.asarray(lr / divisors[mean], np.float32)
 
 
 def tables(updates: Sequence[Payload], layout: Layout, clip: bool) -> Floats:

@@ -4,12 +4,13 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from sparseloco import aggregate, wire
+from sparseloco.aggregate import Mean, require_mean
 from sparseloco.collectives import Group
 from sparseloco.errors import NonFiniteError
 from sparseloco.outer import Outer
@@ -46,7 +47,7 @@ class SparseLoCo(Optimizer):
         beta: float = 0.95,
         outer_lr: float = 1.0,
         clip: bool = False,
-        mean: Literal["all", "senders"] = "all",
+        mean: Mean = "all",
         group: Group = None,
         offload: bool = False,
     ) -> None:
@@ -58,8 +59,7 @@ class SparseLoCo(Optimizer):
             raise ValueError(f"sync_every is {sync_every!r}; choose a whole number of steps, 1 or more")
         if not 0 <= outer_lr <= wire.MAX_LEVEL:
             raise ValueError(f"outer_lr is {outer_lr!r}; choose 0 to 2^40")
-        if mean not in ("all", "senders"):
-            raise ValueError(f"mean is {mean!r}; choose 'all' or 'senders'")
+        require_mean(mean)
         self.inner = inner_optimizer
         self.sync_every = int(sync_every)
         self.outer_lr = outer_lr

@@ -10,7 +10,6 @@ import struct
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from io import BytesIO
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -76,7 +75,7 @@ class Shards:
         lr: float = 1.0,
         *,
         clip: bool = False,
-        mean: Literal["all", "senders"] = "all",
+        mean: aggregate.Mean = "all",
     ) -> None:
         """This rank's part of `sparseloco.apply`, with no communication."""
         if self._is_whole(local):

@@ -25,6 +25,7 @@ from neurons.protocol.progress import Cause, Progress, Stall
 from neurons.protocol.snapshots import Snapshot
 from neurons.protocol.steps import OuterStep
 from neurons.protocol.uploads import Upload
+from neurons.protocol.votes import Vote
 from neurons.replay.replay import replay
 from neurons.sandbox.subnet import throwaway_key
 from neurons.storage.folder import FolderStore
@@ -83,6 +84,17 @@ def test_an_upload_its_commitment_and_its_step():
     )
     assert upload.payload == (V1 / "payload-17.bin").read_bytes()
     assert (step.digest, step.applied, step.updates[0].header) == (EXPECTED["step"], 5, commit.digest)
+
+
+def test_a_vote_its_step_and_the_data_that_it_allots():
+    folder = V1.with_name("v4") / "exchange"
+    step = OuterStep.decode((folder / "step.json").read_bytes())
+    assert read_signed(Vote, (folder / "vote.json").read_bytes()).doc.step == step
+    assert step.digest == "50544a38b3d591ac87205a4bf3bf7d17e141ad16afa27d2a83669f44ea98aaa0"
+    manifest = read_signed(Manifest, (folder / "manifest.json").read_bytes()).doc
+    assignment = Assignment(manifest, "seed", 3, step.allotment_in(step.window + 1))
+    assert assignment.batches(3, 1, 3)[0] == [1124, 243, 680, 2350, 1325, 1437, 551]
+    assert assignment.batches(7, 1)[0] == [436, 437, 1827, 504]
 
 
 def test_a_checkpoint():

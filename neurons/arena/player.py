@@ -59,9 +59,9 @@ class Player(Miner):
     def train(self, window: Window) -> bytes | None:
         """The window's payload, or None to send nothing."""
         try:
-            steps = self.train_once(window)
-            self.losses = steps.losses
-            payload = self.compress(self.trainer.pseudo_gradient(self.global_model.params), steps)
+            training = self.train_once(window)
+            self.losses = training.losses
+            payload = self.compress(self.trainer.pseudo_gradient(self.global_model.params), training)
         except NothingToSend:
             return None
         if type(self).tamper is Player.tamper:

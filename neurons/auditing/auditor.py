@@ -101,9 +101,8 @@ class Auditor:
         clock = HeadClock(self.chain, self.chain.block_time_s, least=window.open)
         self._open_jobs(pending, rules, peer_client, clock.head())
         self._attend_downloads(rules, peer_client, window, clock.head())
-        while (
-            head := clock.head()
-        ) < until + FINALITY_BLOCKS and head + self._longest_piece_blocks < window.reveal:
+        uploads_begin = window.commit + FINALITY_BLOCKS
+        while clock.head() < min(until + FINALITY_BLOCKS, uploads_begin - self._longest_piece_blocks):
             began = time.monotonic()
             if not self._compute_a_piece(rules, window):
                 return
@@ -278,6 +277,4 @@ class Auditor:
         trainer, model = self.trainer_and_model
         for _ in model.walk_to(download.window.head):
             yield
-        return (
-            yield from audit(download, trainer, model.params, self.data, rules, self.resources.background)
-        )
+        return (yield from audit(download, trainer, model.params, self.data, rules))

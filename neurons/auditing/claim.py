@@ -8,8 +8,8 @@ from typing import Self
 import sparseloco
 from gauntlet.audit import AuditRules
 from gauntlet.evidence import Audit, Entry, Errors, Outcome, printable
+from gauntlet.fast_checks import work_fault
 from neurons.checkpoint.checkpoint_files import timeout_s
-from neurons.common.background import Background
 from neurons.common.errors import FormatError
 from neurons.common.scratch import Scratch
 from neurons.consensus.peers import PeerClient, Update
@@ -41,16 +41,18 @@ class DrawnWindow:
     entry: Entry
     number: int
     head: Head  # from which it was trained
-    data_seed: str
+    assignment: Assignment
 
     @classmethod
     def of(cls, run: Run, record: Record, entry: Entry) -> Self:
+        step = record.proposed
+        run = run.under(step.revision)
         return cls(
-            run=run.under(record.proposed.revision),
+            run=run,
             entry=entry,
             number=record.window,
-            head=Head.before(record.proposed),
-            data_seed=record.data_seed,
+            head=Head.before(step),
+            assignment=Assignment(run.manifest, record.data_seed, step.applied, step.allotment),
         )
 
     def result(
@@ -146,7 +148,7 @@ class Download:
         due = window.run.id, window.number, entry.hotkey, window.head.step
         if (header.run, header.window, header.hotkey, header.parent) != due:
             raise Invalid("its header is not that of this miner, window and model")
-        if not (1 <= header.slices <= manifest.data.max_slices and 1 <= header.steps <= manifest.inner.steps):
+        if work_fault(header, manifest.data.max_slices, manifest.inner.batch, manifest.inner.steps):
             raise Invalid("its header claims more work than a window has, or none")
         return update
 
@@ -179,15 +181,12 @@ def audit(
     theta: Params,
     data: Dataset,
     rules: AuditRules,
-    background: Background,
 ) -> Generator[None, None, Audit]:
     """Do a window again, once it is downloaded. It yields after each short piece of work."""
     window, update = download.window, download.update
     assert update
     header, manifest = update.upload.header.doc, window.run.manifest
-    sequences = Assignment(manifest, window.data_seed, window.head.applied).batches(
-        window.entry.uid, header.slices
-    )
+    sequences = window.assignment.batches(window.entry.uid, header.slices, header.extra)
     claimed = ClaimedWindow(
         start=download.parts(header.start) if header.start else None,
         end=download.parts(header.end),
@@ -195,7 +194,7 @@ def audit(
         bf16=download.indexes[header.end].bf16,
         payload=update.payload,
     )
-    batches = data.batches(sequences[: header.steps], background)
+    batches = data.batches(sequences[: header.steps])
     rates = window_rates(manifest, window.head.applied)
     try:
         errors = yield from repeat(trainer, theta, batches, rates, claimed, rules)
@@ -203,4 +202,4 @@ def audit(
         return window.result(Outcome.FAILED, str(error))
     fault = rules.fault(errors)
     outcome = Outcome.FAILED if fault else Outcome.PASSED
-    return window.result(outcome, fault or "", header.work(manifest.inner.steps), errors)
+    return window.result(outcome, fault or "", header.work(manifest.inner), errors)

@@ -13,7 +13,7 @@ from neurons.common.config_files import assignments
 from neurons.common.errors import Outage, UserError
 from neurons.consensus.history import HistoryReader
 from neurons.consensus.tally import Ballot
-from neurons.owner import voters
+from neurons.owner import config, voters
 from neurons.owner.backups import Backups
 from neurons.protocol.amendments import Amendment, Amendments, differences
 from neurons.protocol.run import Run
@@ -41,8 +41,9 @@ def command(
         int | None, option("--margin-blocks N", "How long before the commit deadline a miner stops training.")
     ] = None,
     link_mbps: Annotated[
-        float | None, option("--link-mbps N", "Size the last three phases anew, for this link.")
+        float | None, option("--link-mbps N", "Size the last three phases anew, for miners on this link.")
     ] = None,
+    validator_link_mbps: options.ValidatorLink = None,
     hotkeys: Annotated[
         list[str] | None,
         typer.Option(
@@ -68,6 +69,7 @@ def command(
     from neurons.owner import sizing
     from neurons.owner.amend import AmendmentRequest, amended, checkpoint_at, handover
 
+    config.link_speeds(link_mbps, validator_link_mbps)
     request = AmendmentRequest(
         window=window,
         policy=policy,
@@ -81,6 +83,7 @@ def command(
             margin_blocks=margin_blocks,
         ),
         link_mbps=link_mbps,
+        validator_link_mbps=validator_link_mbps,
     )
     with NodeContext(settings) as context:
         checks.require_owner(context)

@@ -1,9 +1,11 @@
 """What `run create` says of a run's audits."""
 
 from neurons.owner import sizing
-from neurons.owner.audits import UNPAID_SHARE, AuditCost, rounding_s
+from neurons.owner.audits import UNPAID_SHARE, AuditCost
+from neurons.owner.idle_time import closing_s
 from neurons.owner.needs import whole
 from neurons.owner.plan import Plan
+from neurons.owner.projection import MOST_DEVICES, Projection
 from neurons.training.memory_estimate import size
 
 
@@ -20,16 +22,16 @@ def describe(cost: AuditCost) -> list[str]:
     ]
 
 
-def cautions(plan: Plan, cost: AuditCost | None, limits: sizing.ChainLimits) -> list[str]:
+def cautions(plan: Plan, projection: Projection, limits: sizing.ChainLimits) -> list[str]:
     """What would hold the run back, each with its remedy. They rest on estimates, so none refuses it."""
-    found = [_short_margin(plan, limits)]
-    if cost:
+    found = [_short_margin(plan, projection.miner.devices or MOST_DEVICES, limits)]
+    if cost := projection.audits:
         found += [_slow_link(plan, cost), _long_wait(plan, cost), _short_immunity(cost, limits)]
     return [caution for caution in found if caution]
 
 
-def _short_margin(plan: Plan, limits: sizing.ChainLimits) -> str | None:
-    phases, seconds = plan.phases, rounding_s(plan.estimate)
+def _short_margin(plan: Plan, devices: int, limits: sizing.ChainLimits) -> str | None:
+    phases, seconds = plan.phases, closing_s(plan.estimate, devices)
     if not (more := sizing.lacking_margin_blocks(phases, seconds, limits.block_time_s)):
         return None
     return (
@@ -40,7 +42,7 @@ def _short_margin(plan: Plan, limits: sizing.ChainLimits) -> str | None:
 
 
 def _slow_link(plan: Plan, cost: AuditCost) -> str | None:
-    if cost.validator_mbps <= plan.config.timing.link_mbps:
+    if cost.validator_mbps <= plan.config.timing.validator_mbps:
         return None
     return (
         f"A validator's audits can need {cost.validator_mbps:,.4g} Mbps, which is more than the link. If the "

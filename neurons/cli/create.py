@@ -40,8 +40,9 @@ def command(
     name: Annotated[str | None, option("--name NAME", "The run's name.")] = None,
     link_mbps: Annotated[
         float | None,
-        option("--link-mbps N", "The link that nodes are expected to have. It sizes the last three phases."),
+        option("--link-mbps N", "The link that miners are expected to have. It sizes the phases."),
     ] = None,
+    validator_link_mbps: options.ValidatorLink = None,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
     final_data: Annotated[
@@ -62,8 +63,8 @@ def command(
     overrides: dict[str, Any] = {} if data is None else {"data": {"path": str(data)}}
     if final_data is not None:
         overrides.setdefault("data", {})["final"] = {"path": str(final_data)}
-    if link_mbps is not None:
-        overrides["timing"] = {"link_mbps": config.link_speed(link_mbps)}
+    if links := config.link_speeds(link_mbps, validator_link_mbps):
+        overrides["timing"] = links
     if name is not None:
         overrides["name"] = name
     wanted = config.load(file, preset, overrides)
@@ -143,6 +144,7 @@ def _describe(console: Terminal, plan: "Plan", block_time_s: float) -> dict[str,
 def _project(console: Terminal, plan: "Plan", limits: "ChainLimits") -> dict[str, object]:
     from neurons.cli import audits_view
     from neurons.owner.projection import Projection
+    from neurons.owner.sizing import describe_links
     from neurons.training.memory_estimate import size
 
     phases = plan.phases
@@ -152,9 +154,9 @@ def _project(console: Terminal, plan: "Plan", limits: "ChainLimits") -> dict[str
     )
     console.say(
         "",
-        f"Projected for a link of {cost.link_mbps:,g} Mbps, from the shapes alone:",
-        f"Computing  at most {cost.computing_share:.0%} of the time: a miner trains in "
-        f"{phases.training_blocks} of {phases.window_blocks} blocks",
+        f"Projected for a link of {describe_links(plan.config.timing)}, from the shapes alone:",
+        f"Computing  at most {cost.computing_share:.0%} of the time: a miner is idle in "
+        f"{cost.idle_blocks.total:.1f} of {phases.window_blocks} blocks",
     )
     for name, role in ("Miner", cost.miner), ("Validator", cost.validator):
         console.labelled(name, f"{size(role.up_bytes)} up and {size(role.down_bytes)} down a window, at most")
@@ -166,7 +168,7 @@ def _project(console: Terminal, plan: "Plan", limits: "ChainLimits") -> dict[str
     console.labelled("", f"{checkpoint}, which takes {duration(cost.checkpoint_s)}")
     for number, line in enumerate(audits_view.describe(cost.audits) if cost.audits else ()):
         console.labelled("" if number else "Audits", line)
-    cautions = audits_view.cautions(plan, cost.audits, limits)
+    cautions = audits_view.cautions(plan, cost, limits)
     for caution in cautions:
         console.say("", caution, style="yellow")
     return {"projection": asdict(cost), "cautions": cautions}

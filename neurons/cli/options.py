@@ -131,6 +131,10 @@ Slices = Annotated[
     option("--slices N", "Slices of data a window, or auto: what this machine can do.", "GAUNTLET_SLICES"),
 ]
 Json = Annotated[bool, option("--json", "Print one JSON object, and all else on standard error.")]
+ValidatorLink = Annotated[
+    float | None,
+    option("--validator-link-mbps N", "The validators' link.  [default: a preset's, or else --link-mbps]"),
+]
 DryRun = Annotated[bool, option("--dry-run", "Check and show it, and publish nothing.")]
 PolicyChanges = Annotated[list[str] | None, option("--set KEY=VALUE", "A parameter of the policy.")]
 

@@ -19,16 +19,18 @@ def command(
     ] = None,
     link_mbps: Annotated[
         float | None,
-        option("--link-mbps N", "Also project each one's bytes and share of time computing, on this link."),
+        option(
+            "--link-mbps N", "Also project bytes and the share of time computing, for miners on this link."
+        ),
     ] = None,
+    validator_link_mbps: options.ValidatorLink = None,
     as_json: options.Json = False,
 ) -> None:
     """List the presets, with what each asks of a machine."""
-    if link_mbps is not None:
-        config.link_speed(link_mbps)
+    links = config.link_speeds(link_mbps, validator_link_mbps)
     if name is not None:
-        if link_mbps is not None:
-            raise UserError("--link-mbps is for the list of presets; leave out it or the name")
+        if links:
+            raise UserError("--link-mbps is for the list of presets; leave out the links or the name")
         text = config.preset_text(name)
         print(json.dumps({"name": name.lower(), "toml": text}) if as_json else text.rstrip())
         return
@@ -49,18 +51,21 @@ def command(
         "\nAudits add this to a window on average, on a full subnet whose miners take the most slices."
         "\nThe deadline is in windows, and the last three are a validator's."
     )
-    projected = {} if link_mbps is None else _project(console, link_mbps)
+    projected = _project(console, links) if links else {}
     console.json_result({"presets": [asdict(needs) for needs in presets]} | projected)
 
 
-def _project(console: Terminal, link_mbps: float) -> dict[str, object]:
+def _project(console: Terminal, links: dict[str, float]) -> dict[str, object]:
     from neurons.owner.projection import COLUMNS, Projection
 
-    costs = {name: Projection.of_preset(name, link_mbps) for name in config.PRESETS}
+    costs = {name: Projection.of_preset(name, links) for name in config.PRESETS}
     table = new_table("preset", *COLUMNS, numbers=COLUMNS)
     for name, cost in costs.items():
         table.add_row(name, *cost.row())
     console.print()
     console.show(table)
-    console.print("\nThis is a projection, for one window, without audits. See docs/run-a-subnet.md.")
+    console.print(
+        "\nThis is a projection, for one window, without audits. Mbps are a miner's and a validator's."
+        "\nSee docs/run-a-subnet.md."
+    )
     return {"projections": {name: asdict(cost) for name, cost in costs.items()}}

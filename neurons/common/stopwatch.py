@@ -32,7 +32,8 @@ class Stopwatch:
         seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
         parts = ", ".join(f"{task} {spent:.1f}" for task, spent in seconds.items())
         figures = {f"{task}_seconds": spent for task, spent in seconds.items()}
-        log_event("time", f"Window {window} took {sum(seconds.values()):.1f} s: {parts}", "INFO", **figures)
+        message = f"Window {window} took {sum(seconds.values()):.1f} s: {parts}"
+        log_event("time", message, "INFO", window=window, **figures)
 
     def _switch(self, task: Task) -> Task:
         now, before = time.monotonic(), self._task

@@ -23,7 +23,7 @@ from neurons.consensus.stalls import Stalled
 from neurons.protocol.certificates import FinalStep
 from neurons.protocol.progress import Cause
 from neurons.protocol.run import Run
-from neurons.protocol.steps import Contribution, Head, OuterStep
+from neurons.protocol.steps import Allotment, Contribution, Head, OuterStep
 from neurons.storage.fetch import NotFound
 from neurons.training.master_params import MasterParams
 
@@ -58,6 +58,7 @@ class GlobalModel:
         self.log_level = log_level
         self.position: Head | None = None  # of the parameters, whether or not that is the run's head
         self.loaded: Head | None = None  # where the last checkpoint that it loaded put it
+        self._last_step: OuterStep | None = None
         self._updates: dict[str, Update] = {}  # by header digest; a second try does not fetch them again
         # These steps started from another model than ours. One that did so twice is false, since by then we
         # have worked ours out again from a checkpoint.
@@ -109,6 +110,21 @@ class GlobalModel:
         """Have the next sync start from a checkpoint."""
         self.position = None
 
+    def allotment(self, window: int) -> Allotment:
+        """That of a window which starts from this model. Raises Stalled."""
+        manifests, digest = self.run.manifests, self.head.step
+        target = manifests.rollbacks.get(manifests.last_rollback(window))
+        if target and target.step == digest:
+            return Allotment(first=target.allotted)
+        if digest == self.run.id:
+            return Allotment()
+        if not (self._last_step and self._last_step.digest == digest):
+            try:
+                self._last_step = self.history.step(digest)
+            except NotFound as error:
+                raise Stalled(Cause.UNAVAILABLE, f"the head's step cannot be read: {error}") from error
+        return self._last_step.allotment_in(window)
+
     def sync_values(self, hotkey: str) -> tuple[float, ...]:
         """For the fast check of sync: the parameters at places drawn anew for each hotkey and step."""
         shapes = self.master.layout.shapes
@@ -134,6 +150,7 @@ class GlobalModel:
             self.master.apply([update.payload for update in updates], outer.lr, outer.clip, outer.mean)
             model = self.master.hash()
         self.position = Head(step=step.digest, applied=step.applied_after, model=model, window=step.window)
+        self._last_step = step
         logger.log(
             self.log_level,
             "Applied the step of window {} (updates: {}); the model is {}",
@@ -233,10 +250,8 @@ class GlobalModel:
     def _update(self, peer_client: PeerClient, step: OuterStep, part: Contribution) -> Update:
         update = self._updates.get(part.header)
         if update is None:
-            key = self.run.paths.mirror(step.window, part.hotkey)
-            places = [(address, key) for address in self.history.sources]
             try:
-                update = peer_client.update(places, part.header, tries=2)
+                update = peer_client.mirrored(self.history.sources, step.window, part)
             except sparseloco.PayloadError as error:
                 reason = f"the step of window {step.window} holds a bad update: {error}"
                 raise Stalled(Cause.FORKED, reason) from error

@@ -120,12 +120,22 @@ class HistoryReader:
         trusted = [catalog for catalog in catalogs if catalog.validator in voters] or catalogs
         offered = {saved.model for catalog in trusted for saved in catalog.checkpoints}
         if latest.applied and latest.model in offered:
-            yield latest
+            yield self.with_allotted(latest)
         with suppress(NotFound):  # Nothing before a lost step can be proved.
             for step in self.ancestors(latest.step):
                 if step.updates and step.applied and step.model in offered:
-                    yield RollbackTarget(step=step.parent, applied=step.applied, model=step.model)
+                    allotted = step.allotment.first if step.allotment else 0
+                    yield RollbackTarget(
+                        step=step.parent, applied=step.applied, model=step.model, allotted=allotted
+                    )
         yield self._first_model
+
+    def with_allotted(self, target: RollbackTarget) -> RollbackTarget:
+        """A run that goes back to it then goes on through the data from there, unless its step is lost."""
+        with suppress(NotFound):
+            if target.step != self.run.id and (allotment := self.step(target.step).next_allotment):
+                return target.model_copy(update={"allotted": allotment.first})
+        return target
 
     def checkpoints(self) -> dict[str, list[str]]:
         """For each model's hash, the buckets that say they have it. Only the hash proves a checkpoint."""

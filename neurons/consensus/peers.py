@@ -1,17 +1,18 @@
 """Reading what other nodes publish. Every read has a cap on its bytes and a deadline."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import sparseloco
 from neurons.common.errors import Outage
 from neurons.consensus.history import read_step
-from neurons.protocol.documents import Signed
+from neurons.protocol.documents import Signed, read_signed
 from neurons.protocol.run import Run
-from neurons.protocol.steps import OuterStep
+from neurons.protocol.steps import Contribution, OuterStep
 from neurons.protocol.uploads import PREFIX_BYTES, Header, Upload, read_header
-from neurons.protocol.windows import FINALITY_BLOCKS
+from neurons.protocol.votes import Vote
+from neurons.protocol.windows import FINALITY_BLOCKS, MOMENTS_A_BLOCK
 from neurons.storage import Store, StoreError
 from neurons.storage.fetch import NotFound, Place, fetch
 
@@ -43,6 +44,10 @@ class PeerClient:
         phase_s = run.manifest.timing.propose_blocks * block_time_s
         self.short_timeout_s = max(phase_s / 16, LEAST_TIMEOUT_S)
         self.payload_timeout_s = phase_s / 4
+        # A miner's link may be much slower than the validators', by which that phase is sized.
+        self.mirror_timeout_s = max(
+            self.payload_timeout_s, run.manifest.timing.download_blocks * block_time_s
+        )
 
     def under(self, run: Run) -> "PeerClient":
         """For another revision, whose k and phases may differ."""
@@ -58,7 +63,7 @@ class PeerClient:
         )
 
     def update(
-        self, places: Iterable[Place], digest: str, timeout_s: float = math.inf, tries: int = 1
+        self, places: Iterable[Place], digest: str, timeout_s: float | None = None, tries: int = 1
     ) -> Update:
         """Raises PayloadError if the committed bytes themselves are bad. No other place is then tried."""
         upload = fetch(
@@ -66,13 +71,18 @@ class PeerClient:
             places,
             lambda data: Upload.decode(data, digest),
             limit=PREFIX_BYTES + self.max_payload_bytes,
-            timeout_s=min(timeout_s, self.payload_timeout_s),
+            timeout_s=timeout_s or self.payload_timeout_s,
             tries=tries,
         )
         payload, k = sparseloco.Payload(upload.payload, self.layout), self.run.manifest.outer.k
         if payload.k != k:
             raise sparseloco.PayloadError(f"made with k={payload.k}; the run's k is {k}")
         return Update(upload, payload)
+
+    def mirrored(self, addresses: Iterable[str], window: int, part: Contribution) -> Update:
+        """One of a step's updates, from these validators' mirrors."""
+        places = [(address, self.run.paths.mirror(window, part.hotkey)) for address in addresses]
+        return self.update(places, part.header, self.mirror_timeout_s, tries=2)
 
     def step(self, addresses: Iterable[str], digest: str) -> OuterStep:
         return read_step(self.store, self.run.paths, addresses, digest, self.short_timeout_s)
@@ -96,6 +106,24 @@ class PeerClient:
 
         steps = zip(addresses, self.store.map(read, list(addresses.values())), strict=True)
         return {hotkey: step for hotkey, step in steps if step and step.window == window}
+
+    def votes(self, addresses: Mapping[str, str], window: int) -> dict[str, OuterStep]:
+        """The steps that these voters have signed for the window. A bucket that hangs costs a moment."""
+        timeout_s = max(self.block_time_s / MOMENTS_A_BLOCK, LEAST_TIMEOUT_S)
+
+        def read(address: str) -> Vote | None:
+            place, parse = (address, self.run.paths.vote), partial(read_signed, Vote)
+            try:
+                return fetch(self.store, [place], parse, limit=Vote.MAX_BYTES + 1, timeout_s=timeout_s).doc
+            except NotFound:
+                return None
+
+        votes = zip(addresses, self.store.map(read, list(addresses.values())), strict=True)
+        return {
+            hotkey: vote.step
+            for hotkey, vote in votes
+            if vote and (vote.run, vote.voter, vote.step.window) == (self.run.id, hotkey, window)
+        }
 
     def canary_losses(self, reads: int = CANARY_READS) -> int:
         """How many reads of our canary fail. That small object tests our own link and bucket."""

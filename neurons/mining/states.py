@@ -5,18 +5,21 @@ before the update is committed, so that a kill costs it neither its state nor an
 """
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from loguru import logger
 
+from neurons.common import threads
 from neurons.common.errors import FormatError, NewerFormat, UserError
 from neurons.common.scratch import Scratch
 from neurons.protocol.documents import sha256
 from neurons.protocol.states import StateIndex
 from neurons.protocol.uploads import Upload
 from neurons.training import saved_state
-from neurons.training.rounded_state import StateCodec
+from neurons.training.rounded_state import PARTS_AT_ONCE, StateCodec
 from neurons.training.trainer import Trainer
 
 INDEX = "index.json"
@@ -72,11 +75,14 @@ class States:
 
     def save(self, losses: Sequence[float]) -> str:
         """Round the trainer's state, and make it the current one. Returns its digest."""
-        parts = []
+        writes: list[Future[str]] = []
         for part in self.codec.round():
-            parts.append(sha256(part))
-            self._files.write(parts[-1], PART, part)
-        index = StateIndex(parts=tuple(parts), losses=tuple(losses), bf16=self.trainer.device_config.bf16)
+            if len(writes) >= PARTS_AT_ONCE:
+                threads.wait(writes[-PARTS_AT_ONCE])
+            writes.append(threads.in_background(partial(self._write_part, part)))
+        index = StateIndex(
+            parts=tuple(map(threads.wait, writes)), losses=tuple(losses), bf16=self.trainer.device_config.bf16
+        )
         self._files.write(index.digest, INDEX, index.encode())
         self.current = index.digest
         self._trainer_holds_current = True
@@ -119,6 +125,11 @@ class States:
     def part(self, digest: str) -> bytes:
         """Raises FormatError if it is lost or damaged."""
         return self._read(digest, PART)
+
+    def _write_part(self, part: bytes) -> str:
+        digest = sha256(part)
+        self._files.write(digest, PART, part)
+        return digest
 
     def _read(self, digest: str, name: str) -> bytes:
         data = self._files.read(digest, name)

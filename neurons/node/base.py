@@ -20,6 +20,7 @@ from neurons.protocol.amendments import NOTICE_WINDOWS
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.run import Run
+from neurons.protocol.steps import Allotment
 from neurons.protocol.windows import Window
 from neurons.storage import Store
 from neurons.training.master_params import MasterParams
@@ -57,6 +58,7 @@ class Node(ABC):
             stopwatch=self.stopwatch,
         )
         self.window = run.manifests.window(0)  # the one that it is in, or waits for
+        self.allotment = Allotment()  # of that window
         self.up_to_date = False  # whether it reached the head when it last tried
         self.stop: int | None = None  # the window in which the loop ends, once the model is at the head
         self._amendments_known_before = 0  # a window
@@ -141,6 +143,7 @@ class Node(ABC):
                 self._enter(block)
                 if block >= self.window.open:
                     reach_head(self.window)
+                    self.allotment = self.global_model.allotment(self.window.number)
                     self.up_to_date = True
                     return
                 block = self.window.open  # An amendment that we had not seen has moved it.

@@ -1,5 +1,6 @@
 """Amending a run. It writes only to the owner's bucket, so the same hotkey can go on validating."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,6 +35,7 @@ class AmendmentRequest:
     terms: dict[str, Any] = field(default_factory=dict)  # burn, inner_steps and k
     phases: dict[str, int] = field(default_factory=dict)
     link_mbps: float | None = None  # if given, the phases that are left out are sized for it
+    validator_link_mbps: float | None = None  # by default, the same
     voters: dict[str, int] | None = None
     back_to: RollbackTarget | None = None
 
@@ -132,7 +134,8 @@ def handover(history: HistoryReader, chain: Chain, voters: Mapping[str, int]) ->
     except Outage:  # This also happens before the first window.
         return None
     latest = history.latest_model()
-    return latest if latest.step == head.step and head.window < window.number - NOTICE_WINDOWS else None
+    has_stopped = latest.step == head.step and head.window < window.number - NOTICE_WINDOWS
+    return history.with_allotted(latest) if has_stopped else None
 
 
 def _policy(latest: Manifest, request: AmendmentRequest) -> dict[str, Any]:
@@ -158,8 +161,13 @@ def _with_audits(
     audits = AuditSizing.of_manifest(latest, limits.block_time_s)
     implied_mbps = sizing.implied_link_mbps(latest.timing, audits.estimate, limits.block_time_s)
     sequences = change.inner_steps * latest.inner.batch * latest.data.max_slices
+    links = TimingTable(
+        train_blocks=change.phases.train_blocks,
+        link_mbps=request.link_mbps or max(implied_mbps, USUAL_LINK_MBPS),
+        validator_link_mbps=request.validator_link_mbps,
+    )
     return replace(audits, sequences=sequences, phases=change.phases).suited(
-        change.policy, request.link_mbps or max(implied_mbps, USUAL_LINK_MBPS), given=request.parameters
+        change.policy, links, given=request.parameters
     )
 
 
@@ -167,13 +175,20 @@ def _phases(
     latest: Manifest, change: Amendment, request: AmendmentRequest, limits: sizing.ChainLimits
 ) -> Phases:
     """A manifest holds no link speed, so the phases are sized anew only if the request gives one."""
+    if request.validator_link_mbps and not request.link_mbps:
+        raise UserError("--validator-link-mbps needs --link-mbps too, since the phases are sized for both")
     if request.link_mbps is None and change.k == latest.outer.k and change.phases == latest.timing.phases:
         return change.phases
-    table: dict[str, Any] = dict(change.phases)
+    table = change.phases.model_dump(exclude={"download_blocks"})
     if request.link_mbps is None:
         table["link_mbps"] = ANY_LINK_MBPS
     else:
         table = {name: table[name] for name in ("train_blocks", "margin_blocks")} | request.phases
-        table["link_mbps"] = request.link_mbps
+        table |= {"link_mbps": request.link_mbps, "validator_link_mbps": request.validator_link_mbps}
     estimate = MemoryEstimate.of(latest.model, change.k, latest.outer.gathered)
-    return sizing.phases(parse(TimingTable, table, "the amendment"), estimate, limits)
+    phases = sizing.phases(parse(TimingTable, table, "the amendment"), estimate, limits)
+    if request.link_mbps is not None:
+        return phases
+    # On the same link, a step's download grows with k.
+    blocks = math.ceil(latest.timing.download_blocks * change.k / latest.outer.k)
+    return parse(Phases, dict(phases) | {"download_blocks": blocks}, "the amendment")

@@ -7,7 +7,7 @@ from typing import Self
 
 from gauntlet.policies import Policy
 from gauntlet.policies.hardened import Hardened
-from neurons.owner.config import RunConfig
+from neurons.owner.config import RunConfig, TimingTable
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.windows import Phases
 from neurons.training.memory_estimate import MemoryEstimate
@@ -15,8 +15,7 @@ from neurons.training.memory_estimate import MemoryEstimate
 STATES = 2  # An audit takes the states in which its window began and ended.
 LINK_SHARE = 0.5  # Audits may take this much of a link, and the rest is for updates and checkpoints.
 CPU_FLOPS = 1e10  # Any validator trains this fast, however much time the run leaves its miners.
-# A host is taken to round this many parameters a second. One core does about a fifth of it.
-ROUNDED_A_SECOND = 1e8
+ROUNDED_A_SECOND = 1e8  # parameters, by a validator's host; one core does about a fifth of it
 COMPARING = 5  # Loading and comparing an audit's states takes this many times as long as rounding one.
 UNLUCKY = 0.1  # the share of miners that may wait longer for an audit than is planned
 UNPAID_SHARE = 0.12  # of the run, which a miner may wait for its first audit
@@ -94,19 +93,21 @@ class AuditSizing:
     @property
     def idle_s(self) -> float:
         """A validator audits while the miners train."""
-        return self.phases.train_blocks * self.block_time_s
+        return max(self.phases.train_blocks, 1) * self.block_time_s
 
-    def suited(self, policy: Policy, link_mbps: float, given: Container[str]) -> Policy:
+    def suited(self, policy: Policy, links: TimingTable, given: Container[str]) -> Policy:
         """The policy with a rate and a deadline for its audits, except for those `given`."""
         if not isinstance(policy, Hardened):
             return policy
-        transfer_windows = 8 * self.audit_bytes / (LINK_SHARE * link_mbps * 1e6) / self.window_s
-        audits = min(self._computed_a_window(), 1 / transfer_windows)
+        audits = min(self._computed_a_window(), 1 / self._transfer_windows(links.validator_mbps))
         rate = max(audits / min(policy.seats, self.uids), self._least_rate())
         terms = {
             "audit_rate": _two_digits_up(min(rate, 1.0)),
             # The draw comes late in its own window, so that one is not counted.
-            "audit_windows": min(1 + math.ceil(transfer_windows), MOST_WINDOWS),
+            "audit_windows": min(
+                1 + math.ceil(self._transfer_windows(min(links.link_mbps, links.validator_mbps))),
+                MOST_WINDOWS,
+            ),
         }
         return policy.model_copy(update={name: term for name, term in terms.items() if name not in given})
 
@@ -138,20 +139,18 @@ class AuditSizing:
             crowded_newcomer_blocks=(seated + crowd) * self.phases.window_blocks,
         )
 
+    def _transfer_windows(self, link_mbps: float) -> float:
+        return 8 * self.audit_bytes / (LINK_SHARE * link_mbps * 1e6) / self.window_s
+
     def _computed_a_window(self) -> float:
         """Audits, by a validator that is as fast as a miner that just finishes the most slices."""
         training_s = min(self.operations / CPU_FLOPS, max(self.phases.training_blocks, 1) * self.block_time_s)
-        return self.idle_s / (training_s + COMPARING * rounding_s(self.estimate))
+        return self.idle_s / (training_s + COMPARING * self.estimate.parameters / ROUNDED_A_SECOND)
 
     def _least_rate(self) -> float:
         """A miner is not paid before its first audit."""
         windows = int(UNPAID_SHARE * self.steps)
         return -math.expm1(math.log(UNLUCKY) / windows) if windows > 1 else 1.0
-
-
-def rounding_s(estimate: MemoryEstimate) -> float:
-    """How long a miner is taken to round and hash its state, which it does before it commits."""
-    return estimate.parameters / ROUNDED_A_SECOND
 
 
 def states_on_disk(cost: AuditCost | None, trains: bool) -> int:

@@ -42,6 +42,7 @@ CASELESS = {
 }
 # Each of these keys of [inner] would do nothing unless another key had this value.
 DEPENDS_ON = {"momentum": ("optimizer", "muon"), "decay_share": ("schedule", "wsd")}
+LENGTHS = {"train_blocks", "window_blocks"}  # Either one of [timing] replaces a preset's.
 
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -78,13 +79,25 @@ class DataTable(Frozen):
 
 
 class TimingTable(Frozen):
-    train_blocks: Phase
+    train_blocks: Phase | None = None
+    window_blocks: Phase | None = None  # The train phase then gets what the other phases leave.
     upload_blocks: Phase | None = None  # By default these three fit the payload and the link.
     propose_blocks: Phase | None = None
     vote_blocks: Phase | None = None
     margin_blocks: Annotated[int, Field(ge=1)] = 3
-    link_mbps: Rate = USUAL_LINK_MBPS  # the speed that every node is expected to have
+    link_mbps: Rate = USUAL_LINK_MBPS  # the speed that miners are expected to have
+    validator_link_mbps: Rate | None = None  # by default, the same
     start_in_blocks: Count = 10
+
+    @property
+    def validator_mbps(self) -> float:
+        return self.validator_link_mbps or self.link_mbps
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if (self.train_blocks is None) == (self.window_blocks is None):
+            raise ValueError("give just one of train_blocks and window_blocks")
+        return self
 
 
 class AgreementTable(SyncSpec):
@@ -120,11 +133,15 @@ def preset_text(name: str) -> str:
     return (resources.files(__package__) / "presets" / f"{name.lower()}.toml").read_text("utf-8")
 
 
-def link_speed(mbps: float) -> float:
-    """Check the value of --link-mbps, so that a refusal names the flag and not a file."""
-    if not LEAST_LINK_MBPS <= mbps < math.inf:
-        raise UserError(f"--link-mbps is {mbps:g}; give megabits a second, from {LEAST_LINK_MBPS:g} up")
-    return mbps
+def link_speeds(link_mbps: float | None, validator_link_mbps: float | None) -> dict[str, float]:
+    """The flags that were given, as keys of [timing]. A refusal here names the flag, and not a file."""
+    speeds = {"link_mbps": link_mbps, "validator_link_mbps": validator_link_mbps}
+    given = {key: mbps for key, mbps in speeds.items() if mbps is not None}
+    for key, mbps in given.items():
+        if not LEAST_LINK_MBPS <= mbps < math.inf:
+            flag = key.replace("_", "-")
+            raise UserError(f"--{flag} is {mbps:g}; give megabits a second, from {LEAST_LINK_MBPS:g} up")
+    return given
 
 
 def load(path: Path | None, preset: str | None = None, overrides: Table | None = None) -> RunConfig:
@@ -133,6 +150,7 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
     in_file = table.pop("preset", None)
     table = _merged(table, overrides or {})
     model = _table(table, "model")
+    inner_keys = set(_table(table, "inner"))  # without the preset's
     is_new_model = not model.keys() & {"pretrained", "from_run"}
     if is_new_model and "architecture" in model:
         table["model"] = {"config": {}} | model
@@ -142,13 +160,15 @@ def load(path: Path | None, preset: str | None = None, overrides: Table | None =
             del base["model"]  # A preset's sizes are those of a new Llama.
         if "path" in _table(table, "data"):
             del base["data"]["sequence_length"]  # Prepared data has its own.
+        if _table(table, "timing").keys() & LENGTHS:
+            base["timing"] = {key: value for key, value in base["timing"].items() if key not in LENGTHS}
         table = _merged(base, table)
 
     source = str(path or "the preset")
     policy = table["policy"] = _with_version(table.get("policy", {}), source)
     run = parse(RunConfig, table, source)
     for key, (other, value) in DEPENDS_ON.items():
-        if key in run.inner.model_fields_set and getattr(run.inner, other) != value:
+        if key in inner_keys and getattr(run.inner, other) != value:
             raise UserError(
                 f'{source}: inner.{key} needs inner.{other} = "{value}"; set that, or leave it out'
             )

@@ -36,6 +36,7 @@ class Needs:
     payload_bytes: int
     window_blocks: int
     link_mbps: float
+    validator_link_mbps: float
     tflops: float  # sustained, to train one slice in time
     least_tokens: int  # for a full subnet
     miner: RoleNeeds
@@ -71,7 +72,8 @@ class Needs:
             payload_bytes=estimate.payload_bytes,
             window_blocks=phases.window_blocks,
             link_mbps=preset.timing.link_mbps,
-            tflops=operations / (phases.training_blocks * limits.block_time_s) / 1e12,
+            validator_link_mbps=preset.timing.validator_mbps,
+            tflops=operations / (cost.computing_share * phases.window_blocks * limits.block_time_s) / 1e12,
             least_tokens=least_sequences(slices, preset.inner, preset.policy.sample) * length,
             miner=role(cost.miner, trains=True),
             validator=role(cost.validator, trains=False),

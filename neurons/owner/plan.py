@@ -88,6 +88,7 @@ def plan(
         uids=config.data.uids or limits.max_uids,
         max_slices=config.data.max_slices,
         final=final,
+        chunk=config.inner.chunk,
     )
     spec = source.spec if source else _new_model(config, index)
     _require_fit(spec, index)
@@ -100,7 +101,7 @@ def plan(
             f"{count:,} shards are too many for a manifest; prepare the data with a larger --shard-sequences"
         )
     audits = AuditSizing.of(config, estimate, phases, data.sequence_length, data.uids, limits.block_time_s)
-    policy = audits.suited(config.policy, config.timing.link_mbps, given=config.policy.model_fields_set)
+    policy = audits.suited(config.policy, config.timing, given=config.policy.model_fields_set)
     return Plan(
         config=config.model_copy(update={"policy": policy}),
         start=source.name if source else f"seed {config.seed}",

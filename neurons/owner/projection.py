@@ -1,11 +1,13 @@
 """What a window costs at a link speed: bytes, memory and time. It is arithmetic, and no measurement."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from neurons.owner import config, sizing
 from neurons.owner.audits import AuditCost, AuditSizing, states_on_disk
 from neurons.owner.config import RunConfig
+from neurons.owner.idle_time import IdleBlocks
 from neurons.protocol.uploads import PREFIX_BYTES
 from neurons.protocol.windows import Phases
 from neurons.training import model
@@ -40,10 +42,12 @@ class RoleCost:
 @dataclass(frozen=True, kw_only=True)
 class Projection:
     link_mbps: float
+    validator_link_mbps: float
     window_blocks: int
-    fits: bool  # whether the window is within the chain's longest
+    fits: bool  # whether the window is within the chain's longest, and leaves time to train
     computing_share: float  # of the window, in which a miner may train
     best_computing_share: float  # if the train phase took all that the longest window leaves
+    idle_blocks: IdleBlocks
     checkpoint_bytes: int  # that a validator uploads besides, every `checkpoint_steps` steps
     checkpoint_s: float
     miner: RoleCost
@@ -72,20 +76,24 @@ class Projection:
         )
         tokens = default_micro_batch(sequence_length) * sequence_length
         role = partial(_role_cost, run, estimate, audits, tokens, scored)
-        idle_blocks = phases.window_blocks - phases.training_blocks
+        data_bytes = run.inner.slice_sequences * sequence_bytes
+        miner = role(trains=True, up=update_bytes, down=gathered * update_bytes + data_bytes)
+        most_data_bytes = run.data.max_slices * data_bytes
+        idle = IdleBlocks.of(
+            estimate, run.timing, phases, most_data_bytes, miner.devices or MOST_DEVICES, limits.block_time_s
+        )
         return cls(
             link_mbps=run.timing.link_mbps,
+            validator_link_mbps=run.timing.validator_mbps,
             window_blocks=phases.window_blocks,
-            fits=phases.window_blocks <= sizing.LONGEST_WINDOW_BLOCKS,
-            computing_share=phases.training_blocks / phases.window_blocks,
-            best_computing_share=max(1 - idle_blocks / sizing.LONGEST_WINDOW_BLOCKS, 0.0),
+            fits=phases.window_blocks <= sizing.LONGEST_WINDOW_BLOCKS
+            and not sizing.train_phase_fault(phases),
+            computing_share=max(1 - idle.total / phases.window_blocks, 0.0),
+            best_computing_share=max(1 - idle.total / sizing.LONGEST_WINDOW_BLOCKS, 0.0),
+            idle_blocks=idle,
             checkpoint_bytes=estimate.model_bytes,
-            checkpoint_s=8 * estimate.model_bytes / (run.timing.link_mbps * 1e6),
-            miner=role(
-                trains=True,
-                up=update_bytes,
-                down=gathered * update_bytes + run.inner.slice_sequences * sequence_bytes,
-            ),
+            checkpoint_s=8 * estimate.model_bytes / (run.timing.validator_mbps * 1e6),
+            miner=miner,
             validator=role(
                 trains=False, up=mirrored_bytes, down=mirrored_bytes + uids * PREFIX_BYTES + sample_bytes
             ),
@@ -93,24 +101,20 @@ class Projection:
         )
 
     @classmethod
-    def of_preset(cls, name: str, link_mbps: float) -> "Projection":
-        """The cost on a full subnet. Unlike `run create`, this accepts a window that is too long."""
-        run = config.load(None, name, {"timing": {"link_mbps": link_mbps}})
+    def of_preset(cls, name: str, links: Mapping[str, float]) -> "Projection":
+        """The cost on a full subnet. Unlike `run create`, this accepts links on which it cannot run."""
+        run = config.load(None, name, {"timing": dict(links)})
         estimate = preset_estimate(run)
-        least = sizing.least_phases(estimate, link_mbps, NEW_SUBNET.block_time_s)
-        # They are not validated, since a slow link can ask for a longer phase than a manifest holds.
-        phases = Phases.model_construct(
-            None, train_blocks=run.timing.train_blocks, margin_blocks=run.timing.margin_blocks, **least
-        )
+        phases = sizing.unchecked_phases(run.timing, estimate, NEW_SUBNET.block_time_s)
         run = with_audits(run, estimate, phases)
         return cls.of(run, estimate, phases, run.data.sequence_length, NEW_SUBNET.max_uids)
 
     def row(self) -> list[str]:
         """The cells under COLUMNS."""
         return [
-            f"{self.link_mbps:,g}",
+            f"{self.link_mbps:,g} / {self.validator_link_mbps:,g}",
             str(self.window_blocks)
-            if self.fits
+            if self.window_blocks <= sizing.LONGEST_WINDOW_BLOCKS
             else f"{self.window_blocks}, over {sizing.LONGEST_WINDOW_BLOCKS}",
             f"{self.computing_share:.0%}" if self.fits else "cannot run",
             f"{self.best_computing_share:.0%}",
@@ -126,9 +130,9 @@ def preset_estimate(preset: RunConfig) -> MemoryEstimate:
 
 def with_audits(preset: RunConfig, estimate: MemoryEstimate, phases: Phases) -> RunConfig:
     """With the audits that `run create` would give it on a new subnet."""
-    length, link_mbps = preset.data.sequence_length, preset.timing.link_mbps
+    length = preset.data.sequence_length
     audits = AuditSizing.of(preset, estimate, phases, length, NEW_SUBNET.max_uids, NEW_SUBNET.block_time_s)
-    policy = audits.suited(preset.policy, link_mbps, given=preset.policy.model_fields_set)
+    policy = audits.suited(preset.policy, preset.timing, given=preset.policy.model_fields_set)
     return preset.model_copy(update={"policy": policy})
 
 

@@ -17,7 +17,8 @@ COMMITMENT_BYTES = 256  # This has room for an address that holds an R2 endpoint
 FAST_BLOCK_S = 0.5  # With shorter blocks, the usual phases leave no time for their work.
 LEAST_WORK_S = 3.0  # for each phase and for the margin, on such a chain
 LEAST_TRAINING_S = 10.0
-COMMITTING_BLOCKS = 2  # of the margin, to end an inner step, compress and commit
+COMMITTING_BLOCKS = 2  # of the margin, for the commitment to get into a block
+SERVED_AT_ONCE = 4  # validators, by a miner's bucket that is no faster than its link
 SLOWER_CHAIN = "start the chain with blocks of 12 s (the subtensor-localnet image takes the argument False)"
 
 
@@ -45,39 +46,71 @@ class ChainLimits:
         )
 
 
-def least_phases(estimate: MemoryEstimate, link_mbps: float, block_time_s: float) -> dict[str, int]:
+def transfer_blocks(size_bytes: int, mbps: float, block_time_s: float) -> float:
+    return size_bytes * 8 / (mbps * 1e6) / block_time_s
+
+
+def least_phases(estimate: MemoryEstimate, timing: TimingTable, block_time_s: float) -> dict[str, int]:
     """The shortest phases that fit the payloads. Each begins with the wait for finality."""
-    payload_blocks = estimate.payload_bytes * 8 / (link_mbps * 1e6) / block_time_s
+    upload = transfer_blocks(estimate.payload_bytes, timing.link_mbps, block_time_s)
+    gather = estimate.gathered * transfer_blocks(estimate.payload_bytes, timing.validator_mbps, block_time_s)
+    # The gather set is downloaded in parallel, and a download may take a quarter of the phase.
+    download = max(gather, min(SERVED_AT_ONCE, estimate.gathered) * upload)
     return {
-        "upload_blocks": FINALITY_BLOCKS + math.ceil(2 * payload_blocks),
-        # The gather set is downloaded in parallel, and a download may take a quarter of the phase.
-        "propose_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(4 * estimate.gathered * payload_blocks),
+        "upload_blocks": FINALITY_BLOCKS + math.ceil(2 * upload),
+        "propose_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(4 * download),
         # A validator may still have to fetch another's choice. Then its vote must get into a block.
-        "vote_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(estimate.gathered * payload_blocks),
+        "vote_blocks": FINALITY_BLOCKS + SLACK_BLOCKS + math.ceil(gather),
     }
 
 
+def unchecked_phases(timing: TimingTable, estimate: MemoryEstimate, block_time_s: float) -> Phases:
+    """A slow link can ask for a longer phase than a manifest holds, or leave the train phase too short."""
+    needed = least_phases(estimate, timing, block_time_s)
+    chosen = {name: getattr(timing, name) or least for name, least in needed.items()}
+    download = estimate.gathered * transfer_blocks(estimate.payload_bytes, timing.link_mbps, block_time_s)
+    return Phases.model_construct(
+        None,
+        train_blocks=timing.train_blocks or max((timing.window_blocks or 0) - sum(chosen.values()), 0),
+        margin_blocks=timing.margin_blocks,
+        download_blocks=math.ceil(2 * download),
+        **chosen,
+    )
+
+
 def phases(timing: TimingTable, estimate: MemoryEstimate, limits: ChainLimits) -> Phases:
-    chosen = {}
-    needed = least_phases(estimate, timing.link_mbps, limits.block_time_s)
+    needed = least_phases(estimate, timing, limits.block_time_s)
     if limits.block_time_s < FAST_BLOCK_S:
         needed = _fit_fast_blocks(timing, needed, limits.block_time_s)
+    chosen = {name: getattr(timing, name) or least for name, least in needed.items()}
     for name, least in needed.items():
-        chosen[name] = getattr(timing, name) or least
         if chosen[name] < least or least > LONGEST_WINDOW_BLOCKS:
             raise UserError(
                 f"{name} is {min(chosen[name], LONGEST_WINDOW_BLOCKS)}, but {estimate.gathered} payloads of "
-                f"{size(estimate.payload_bytes)} need {least} at {timing.link_mbps:g} Mbps; "
+                f"{size(estimate.payload_bytes)} need {least} at {describe_links(timing)}; "
                 "lengthen the phase, lower k, or expect a faster link"
             )
-    result = Phases(train_blocks=timing.train_blocks, margin_blocks=timing.margin_blocks, **chosen)
-    if result.training_blocks < 1:
-        raise UserError(
-            f"train_blocks is {timing.train_blocks}, which leaves no time to train: finality takes "
-            f"{FINALITY_BLOCKS} blocks, and margin_blocks is {timing.margin_blocks}"
-        )
+    result = unchecked_phases(timing.model_copy(update=chosen), estimate, limits.block_time_s)
+    if fault := train_phase_fault(result):
+        raise UserError(fault)
     _check_length(result.window_blocks, limits)
-    return result
+    return Phases(**dict(result))
+
+
+def train_phase_fault(phases: Phases) -> str | None:
+    """A miner must be able to train even if it learns of the step only from the tally."""
+    if phases.train_blocks <= FINALITY_BLOCKS + phases.margin_blocks + phases.download_blocks // 2:
+        return (
+            f"train_blocks is {phases.train_blocks}, which leaves no time to train: finality takes "
+            f"{FINALITY_BLOCKS} blocks, a step's updates take {phases.download_blocks // 2} to download, "
+            f"and margin_blocks is {phases.margin_blocks}; lengthen the window, or expect a faster link"
+        )
+    return None
+
+
+def describe_links(timing: TimingTable) -> str:
+    validators = f", and {timing.validator_mbps:,g} for validators" if timing.validator_link_mbps else ""
+    return f"{timing.link_mbps:,g} Mbps{validators}"
 
 
 def lacking_margin_blocks(phases: Phases, rounding_s: float, block_time_s: float) -> int:
@@ -89,7 +122,7 @@ def lacking_margin_blocks(phases: Phases, rounding_s: float, block_time_s: float
 
 
 def implied_link_mbps(phases: Phases, estimate: MemoryEstimate, block_time_s: float) -> float:
-    """The slowest link for which `least_phases` gives no longer a propose phase."""
+    """The slowest link of a validator for which `least_phases` gives no longer a propose phase."""
     blocks = max(phases.propose_blocks - FINALITY_BLOCKS - SLACK_BLOCKS, 1)
     return 4 * estimate.gathered * estimate.payload_bytes * 8 / (blocks * block_time_s) / 1e6
 

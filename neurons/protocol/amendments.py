@@ -27,6 +27,7 @@ class RollbackTarget(Frozen):
     step: Digest  # the step that gave it, or the run's id
     applied: Count
     model: Digest
+    allotted: Count = 0  # sequences, up to that step
 
 
 class Amendment(Frozen):

@@ -1,9 +1,19 @@
-"""Who trains on what in a window: one permutation of the data, sliced by uid, so that no two miners share."""
+"""Who trains on what in a window. No two miners share a sequence.
 
+The data has one fixed order, which is a permutation of its chunks. The miners of the last step get what comes
+next in that order, as much as each claimed then. So a run with steady miners sees every sequence once before
+it sees any twice. All other claims are met from a random part of the order, which is sliced by uid.
+
+A window numbers all sequences by *places*: first the allotted ones, then each uid's others, then the rest.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from gauntlet import draws
 from neurons.protocol.manifest import Manifest
+from neurons.protocol.steps import Allotment
 
 
 @dataclass(frozen=True)
@@ -11,13 +21,17 @@ class Assignment:
     manifest: Manifest
     seed: str  # the hash of the previous window's commit block; for window 0, the run's id
     applied: int  # the outer steps before this window, which say which data is in use
+    allotment: Allotment | None = None
 
-    def sequences(self, uid: int, slices: int) -> list[int]:
-        return self._at(self._places(uid, slices))
+    def sequences(self, uid: int, slices: int, extra: int = 0) -> list[int]:
+        """`extra` is how many sequences each inner step has beyond those of the slices."""
+        return self._at(self._places(uid, slices, extra))
 
-    def batches(self, uid: int, slices: int) -> list[list[int]]:
+    def batches(self, uid: int, slices: int, extra: int = 0) -> list[list[int]]:
         """The sequences of each inner step."""
-        sequences, size = self.sequences(uid, slices), self.manifest.inner.batch * slices
+        sequences, size = self.sequences(uid, slices, extra), self.manifest.inner.batch * slices + extra
+        if self.manifest.data.chunk:  # Every batch gets some of every chunk.
+            sequences = draws.shuffled(sequences, self.seed, "batches")
         return [sequences[first : first + size] for first in range(0, len(sequences), size)]
 
     def assigned_sample(self, uid: int, slices: int, commit_hash: str) -> list[int]:
@@ -25,7 +39,7 @@ class Assignment:
         return self._at(draws.sample(places, self.manifest.policy.sample, commit_hash, f"assigned/{uid}"))
 
     def random_sample(self, commit_hash: str) -> list[int]:
-        """From the part of the permutation that no uid has."""
+        """From the places that no uid has."""
         return self._at(draws.sample(self.unassigned, self.manifest.policy.sample, commit_hash, "control"))
 
     @property
@@ -35,13 +49,41 @@ class Assignment:
 
     @property
     def _stride(self) -> int:
+        """How many places each uid has."""
         return self.manifest.data.max_slices * self.manifest.inner.slice_sequences
 
-    def _places(self, uid: int, slices: int) -> range:
-        # If the subnet outgrows the manifest, the extra uids share data rather than have none.
-        first = uid % self.manifest.data.uids * self._stride
-        return range(first, first + slices * self.manifest.inner.slice_sequences)
+    @cached_property
+    def _shares(self) -> dict[int, int]:
+        """An amendment may have lowered H since they were claimed."""
+        data = self.manifest.data
+        shares = self.allotment.shares if self.allotment and data.chunk else ()
+        return {uid % data.uids: min(sequences, self._stride) for uid, sequences in shares}
 
-    def _at(self, places: range | list[int]) -> list[int]:
-        pool = self.manifest.data.pool(self.applied)
-        return [pool[place] for place in draws.permuted(places, len(pool), self.seed, "data")]
+    def _places(self, uid: int, slices: int, extra: int = 0) -> list[int]:
+        # If the subnet outgrows the manifest, the extra uids share data rather than have none.
+        uid %= self.manifest.data.uids
+        count = slices * self.manifest.inner.slice_sequences + extra * self.manifest.inner.steps
+        allotted = min(self._shares.get(uid, 0), count)
+        first = sum(share for other, share in self._shares.items() if other < uid)
+        first_other = sum(self._shares.values()) + uid * self._stride - first
+        return [*range(first, first + allotted), *range(first_other, first_other + count - allotted)]
+
+    def _at(self, places: Sequence[int]) -> list[int]:
+        pool, chunk = self.manifest.data.pool(self.applied), self.manifest.data.chunk
+        if chunk is None:  # Each window of protocol 1 had a permutation of its own.
+            return [pool[place] for place in draws.permuted(places, len(pool), self.seed, "data")]
+        positions = self._positions(places, len(pool))
+        # A last chunk that is not whole keeps its position.
+        whole = len(pool) // chunk
+        moved = sorted({position // chunk for position in positions} - {whole})
+        chunks = dict(
+            zip(moved, draws.permuted(moved, whole, self.manifest.first_model, "data"), strict=True)
+        )
+        return [pool[chunks.get(p // chunk, whole) * chunk + p % chunk] for p in positions]
+
+    def _positions(self, places: Sequence[int], size: int) -> list[int]:
+        """Where these places lie in the fixed order, which begins again at its end."""
+        first, allotted = self.allotment.first if self.allotment else 0, sum(self._shares.values())
+        shift = draws.number(self.seed, "data")
+        shifted = (p if p < allotted else allotted + (p + shift) % (size - allotted) for p in places)
+        return [(first + place) % size for place in shifted]

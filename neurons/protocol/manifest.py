@@ -1,5 +1,6 @@
 """The manifest: all that the nodes of a run must agree on. Its digest is the run's id."""
 
+import math
 import re
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +19,7 @@ MAX_INNER_STEPS = 2**16
 MAX_SLICE_SEQUENCES = 2**20
 MAX_LEARNING_RATE = 2**40  # the most that `sparseloco.apply` takes
 MAX_VOTERS = 256
+CHUNKS_A_SLICE = 8  # Each takes two requests: for its shard's hashes, and for its sequences.
 # The settings by which `transformers` loops as it builds a model.
 REPEATS = re.compile(r"(n|num|encoder|decoder)_(\w+_)?(layers?|experts)")
 
@@ -79,6 +81,8 @@ class DataSpec(Frozen):
     uids: Whole = 256  # how many get data of their own
     max_slices: Whole = 1  # that one miner may claim
     final: FinalDataSpec | None = None
+    # Data is assigned in chunks of this many consecutive sequences. Runs of protocol 1 have none.
+    chunk: Whole | None = None
 
     @property
     def sequences(self) -> int:
@@ -127,6 +131,11 @@ class InnerSpec(Frozen):
     def slice_sequences(self) -> int:
         return self.steps * self.batch
 
+    @property
+    def chunk(self) -> int:
+        """The chunk for a new run's data."""
+        return math.ceil(self.slice_sequences / CHUNKS_A_SLICE)
+
     @model_validator(mode="after")
     def _can_be_drawn_in_time(self) -> Self:
         if self.slice_sequences > MAX_SLICE_SEQUENCES:
@@ -142,7 +151,7 @@ class OuterSpec(Frozen):
     beta: Share = 0.95  # the decay of error feedback
     lr: LearningRate = 1.0  # α
     clip: bool = True  # whether each update is scaled down to the median norm
-    mean: Literal["all", "senders"] = "all"
+    mean: Literal["all", "senders", "between"] = "all"
     gathered: Annotated[int, Field(ge=1, le=1024)] = 20  # G
 
 

@@ -109,6 +109,10 @@ class RunPaths:
         return self._key(PROGRESS)
 
     @property
+    def vote(self) -> str:
+        return self._key("vote.json")
+
+    @property
     def latest_certificates(self) -> str:
         return self._key("certificates.json")
 

@@ -13,6 +13,7 @@ from neurons.protocol.commitments import Commitment, Commitments, Kind
 from neurons.protocol.documents import Signed, read_signed, sha256
 from neurons.protocol.manifest import Manifest
 from neurons.protocol.paths import RunPaths
+from neurons.protocol.steps import Allotment
 from neurons.protocol.windows import Window
 from neurons.storage import Store
 from neurons.storage.fetch import fetch
@@ -116,10 +117,10 @@ class Run:
         places = [(address, self.paths.tokenizer) for address in addresses]
         return fetch(store, places, parse, limit=TOKENIZER_BYTES, timeout_s=TOKENIZER_TIMEOUT_S)
 
-    def assignment(self, chain: Chain, window: Window, applied: int) -> Assignment:
-        """`applied` is that of the head from which the window is trained."""
+    def assignment(self, chain: Chain, window: Window, applied: int, allotment: Allotment) -> Assignment:
+        """`applied` and `allotment` are those of the head from which the window is trained."""
         seed = chain.block_hash(self.manifests.window(window.number - 1).commit) if window.number else self.id
-        return Assignment(self.manifest, seed, applied)
+        return Assignment(self.manifest, seed, applied, allotment)
 
     def commitments(self, chain: Chain, block: int) -> Commitments:
         return Commitments.read(chain.commitments(block), self.paths.run)

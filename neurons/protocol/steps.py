@@ -2,17 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from gauntlet.schema import Count, Digest, Frozen, Hotkey
 from neurons.protocol.documents import Document, sha256
 
+MAX_UPDATES = 1024
+
 
 class Contribution(Frozen):
     hotkey: Hotkey
     header: Digest  # as committed; the header names the payload's digest
+
+
+class Allotment(Frozen):
+    """The corpus is read in one fixed order, and each window's gathered miners get the part that is next."""
+
+    first: Count = 0  # how many sequences were allotted before
+    shares: Annotated[tuple[tuple[Count, Count], ...], Field(max_length=MAX_UPDATES)] = ()  # uid, sequences
+
+    def followed_by(self, shares: Sequence[tuple[int, int]]) -> Self:
+        """After a step with these miners' updates. A step with none has used no data."""
+        used = sum(sequences for _, sequences in self.shares) if shares else 0
+        return type(self)(first=self.first + used, shares=tuple(sorted(shares)))
 
 
 class OuterStep(Document):
@@ -22,6 +36,7 @@ class OuterStep(Document):
     """
 
     KIND = "step"
+    VERSION = 2  # it adds the allotments
     MAX_BYTES = 2**18
 
     parent: Digest  # the first step's parent is the run's id
@@ -29,13 +44,28 @@ class OuterStep(Document):
     revision: Count = 0  # of the manifest
     model: Digest  # the hash of the model that it starts from
     applied: Count  # how many earlier steps had updates
-    updates: Annotated[tuple[Contribution, ...], Field(max_length=1024)]  # in the order of summing
+    updates: Annotated[tuple[Contribution, ...], Field(max_length=MAX_UPDATES)]  # in the order of summing
+    allotment: Allotment | None = None  # under which its updates were trained
+    next_allotment: Allotment | None = None  # for the window after it
 
     @model_validator(mode="after")
     def _one_step_a_window(self) -> Self:
         if self.applied > self.window:
             raise ValueError(f"{self.applied} steps cannot come before window {self.window}")
         return self
+
+    def body(self) -> dict[str, Any]:
+        """A step of version 1 is written as that again, so that its digest stays."""
+        body = super().body()
+        if self.allotment or self.next_allotment:
+            return body
+        del body["allotment"], body["next_allotment"]
+        return body | {"version": 1}
+
+    def allotment_in(self, window: int) -> Allotment:
+        """Its shares hold for one window, so that no miner gets the same data for the same model twice."""
+        allotment = self.next_allotment or Allotment()
+        return allotment if window == self.window + 1 else Allotment(first=allotment.first)
 
     @property
     def digest(self) -> str:
@@ -58,16 +88,6 @@ class Head:
     @classmethod
     def before(cls, step: OuterStep) -> Self:
         return cls(step=step.parent, applied=step.applied, model=step.model, window=step.window - 1)
-
-    def extended(self, window: int, revision: int, updates: Sequence[Contribution] = ()) -> OuterStep:
-        return OuterStep(
-            parent=self.step,
-            window=window,
-            revision=revision,
-            model=self.model,
-            applied=self.applied,
-            updates=tuple(updates),
-        )
 
     def is_start_of(self, step: OuterStep) -> bool:
         return (self.step, self.model, self.applied) == (step.parent, step.model, step.applied)

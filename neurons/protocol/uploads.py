@@ -13,13 +13,14 @@ from gauntlet.schema import Count, Digest, Float32s, Hotkey
 from neurons.common.errors import FormatError
 from neurons.protocol.commitments import NO_DIGEST
 from neurons.protocol.documents import Signable, Signed, read_signed, sha256
+from neurons.protocol.manifest import InnerSpec
 
 LENGTH = struct.Struct("<I")
 
 
 class Header(Signable):
     KIND = "header"
-    VERSION = 2  # it adds the inner steps and the states
+    VERSION = 2  # it adds the extra sequences, the inner steps and the states
     MAX_BYTES = 4096
 
     run: Digest
@@ -27,6 +28,7 @@ class Header(Signable):
     parent: Digest  # the step that it was trained from; before the first, the run's id
     hotkey: Hotkey
     slices: Count
+    extra: Count = 0  # sequences in each inner step, beyond those of the slices; fewer than a slice has
     steps: Count = 0  # the inner steps that it took
     start: Digest | None = None  # the state that it began in; None is a fresh start
     end: Digest = NO_DIGEST  # the state that it ended in, whose index lists each step's loss
@@ -38,9 +40,13 @@ class Header(Signable):
     def signer(self) -> str:
         return self.hotkey
 
-    def work(self, inner_steps: int) -> float:
-        """In slices, given the run's H."""
-        return self.slices * self.steps / inner_steps
+    def batch(self, inner: InnerSpec) -> int:
+        """The sequences in each of its inner steps."""
+        return self.slices * inner.batch + self.extra
+
+    def work(self, inner: InnerSpec) -> float:
+        """In slices."""
+        return self.batch(inner) * self.steps / inner.slice_sequences
 
 
 PREFIX_BYTES = LENGTH.size + Header.MAX_BYTES

@@ -10,6 +10,7 @@ from gauntlet.schema import Count, Frozen
 
 Phase = Annotated[int, Field(ge=4, le=10_000)]  # finality takes two or three blocks, and a write one more
 FINALITY_BLOCKS = 3
+MOMENTS_A_BLOCK = 4  # how often a node looks for something that it expects soon
 STALLED_BLOCKS = 25  # finality that is this late has stalled
 
 
@@ -55,6 +56,7 @@ class Phases(Frozen):
     propose_blocks: Phase
     vote_blocks: Phase
     margin_blocks: Annotated[int, Field(ge=1)] = 2  # how long before its deadline a miner stops training
+    download_blocks: Annotated[int, Field(ge=0, le=10_000)] = 0  # that a miner allows for a step's updates
 
     @property
     def window_blocks(self) -> int:
@@ -62,8 +64,12 @@ class Phases(Frozen):
 
     @property
     def training_blocks(self) -> int:
-        """From when the open is final until a miner stops training."""
-        return self.train_blocks - FINALITY_BLOCKS - self.margin_blocks
+        """About how long a miner trains: from when it has the signed step until the next margin.
+
+        Voters sign a block after the uploads are due, and a download usually takes half of what is allowed.
+        """
+        exchange = FINALITY_BLOCKS + max(self.upload_blocks + 1, self.download_blocks // 2)
+        return self.window_blocks - exchange - self.margin_blocks
 
 
 class Timing(Phases):

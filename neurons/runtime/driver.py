@@ -11,13 +11,13 @@ from neurons.common import signals
 from neurons.common.errors import UserError
 from neurons.common.events import log_event, log_outage
 from neurons.node.base import Node
+from neurons.node.waits import A_MOMENT
 from neurons.protocol.discovery import NoRun, RunFinder
 from neurons.protocol.progress import Cause, Stall
 from neurons.protocol.run import Run
-from neurons.protocol.windows import STALLED_BLOCKS
+from neurons.protocol.windows import MOMENTS_A_BLOCK, STALLED_BLOCKS
 from neurons.records.verifier import Mismatch
 
-POLLS_A_BLOCK = 4  # once the awaited block is near
 LONGEST_PAUSE_BLOCKS = 4.0
 STALLED_PAUSE_BLOCKS = 0.5  # Finality jumps far when a stall ends, so it is polled more often during one.
 REPEAT_WARNING_BLOCKS = 5 * STALLED_BLOCKS
@@ -103,6 +103,8 @@ class Driver:
                 )
                 self.sleep(RETRY_S)
                 continue
+            if block == A_MOMENT:
+                self.sleep(block_time_s / MOMENTS_A_BLOCK)
             if final >= block:
                 return True
             if block - final >= MAINTENANCE_BLOCKS:
@@ -113,7 +115,7 @@ class Driver:
                     continue
                 node.poll()
             # Finality can jump a few blocks, so we never sleep the whole way.
-            pause = max((block - final - 1) / 2, 1 / POLLS_A_BLOCK)
+            pause = max((block - final - 1) / 2, 1 / MOMENTS_A_BLOCK)
             if final == last_final:
                 pause = min(pause, STALLED_PAUSE_BLOCKS)
                 blocks_to_warning -= pause

@@ -25,6 +25,7 @@ from neurons.training import gpus, throughput
 from neurons.training.dataset import Dataset
 from neurons.training.factory import ONE_RANK
 from neurons.training.memory_estimate import MemoryEstimate, size
+from neurons.training.rounded_state import PARTS_AT_ONCE
 
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 LEAST_SAMPLE_BYTES = 2**20  # with which the link is measured
@@ -33,6 +34,7 @@ LINK_TIMEOUT_S = 60.0
 # The estimate of the disk includes these files, and the rounded states, whose parts have no suffix.
 COUNTED_SUFFIXES = (".safetensors", ".upload", "")
 BEHIND = "this validator may fall behind, which delays pay unless the voters keep up"
+AUDITING_SHARE = 0.75  # of its free time, which the rate that we advise would fill
 SCREEN_SHARE = 0.5  # The screen may take this much of the propose phase, and the rest is for downloads.
 
 
@@ -116,13 +118,20 @@ def speed(context: NodeContext, role: str) -> str:
     with config.explaining_memory():
         if role == "miner":
             trainer, _ = ONE_RANK.for_miner(manifest, micro_batch, config)
-            return miner_speed(manifest, block_time_s, throughput.of_trainer(trainer))
+            return miner_speed(manifest, block_time_s, throughput.of_trainer(trainer), device=config.device)
         data = Dataset.of(context.run, context.finder.store)
         evaluator, _ = ONE_RANK.for_validator(manifest, data, micro_batch, config)
         return validator_speed(manifest, block_time_s, throughput.of_evaluator(evaluator, manifest))
 
 
-def miner_speed(manifest: Manifest, block_time_s: float, sequence_s: float, slices: int = 1) -> str:
+def miner_speed(
+    manifest: Manifest,
+    block_time_s: float,
+    sequence_s: float,
+    slices: int = 1,
+    device: str = "cpu",
+    ranks: int = 1,
+) -> str:
     """Whether a miner that trains on a sequence in `sequence_s` finishes its slices in time."""
     takes = manifest.inner.slice_sequences * sequence_s
     has = throughput.training_s(manifest, block_time_s)
@@ -130,11 +139,13 @@ def miner_speed(manifest: Manifest, block_time_s: float, sequence_s: float, slic
     if takes > has:
         remedy = _speed_remedy(manifest, "train", (takes / throughput.FILLED - has) / block_time_s)
         raise UserError(f"{found}, so most of its pay would be lost; {remedy}")
-    fitting = throughput.slices(manifest, block_time_s, sequence_s)
+    fitting = throughput.batch(manifest, has, sequence_s) / manifest.inner.batch
     if slices * takes > has:
-        raise Caution(f"{found}, so {slices} slices would not be finished; use --slices {fitting}, or auto")
-    _check_margin(manifest, block_time_s)
-    return f"{found}; --slices auto would take {fitting}"
+        raise Caution(
+            f"{found}, so {slices} slices would not be finished; use --slices {int(fitting)}, or auto"
+        )
+    _check_margin(manifest, block_time_s, device, ranks)
+    return f"{found}; --slices auto would take {fitting:.3g}"
 
 
 def validator_speed(manifest: Manifest, block_time_s: float, sequence_s: float) -> str:
@@ -149,7 +160,7 @@ def validator_speed(manifest: Manifest, block_time_s: float, sequence_s: float) 
             f"so no update may be gathered; {remedy}"
         )
     takes = policy.scored * screen_s  # A miner's three forward passes cost about as much as the screen.
-    has = throughput.training_s(manifest, block_time_s)
+    has = (manifest.timing.train_blocks - FINALITY_BLOCKS) * block_time_s
     found = f"scoring {policy.scored} miners takes about {takes:,.1f} s of {has:,.0f} s"
     if takes > has:
         remedy = _speed_remedy(manifest, "train", (takes - has) / block_time_s)
@@ -172,8 +183,9 @@ def link(context: NodeContext, role: str) -> str:
             need_up = max(need_up, sizing.audit_bytes / (blocks * block_time_s))
     else:
         need_up = gathered_bytes / ((timing.propose_blocks - FINALITY_BLOCKS) * block_time_s)
-    # A download may take a quarter of the propose phase.
-    need_down = gathered_bytes / (timing.propose_blocks * block_time_s / 4)
+    # A download may take a quarter of the propose phase. A miner's may take longer.
+    download_blocks = max(timing.propose_blocks / 4, timing.download_blocks if role == "miner" else 0)
+    need_down = gathered_bytes / (download_blocks * block_time_s)
     found = (
         f"{_mbps(up)} up and {_mbps(down)} down, where the run needs {_mbps(need_up)} and {_mbps(need_down)}"
     )
@@ -185,9 +197,9 @@ def link(context: NodeContext, role: str) -> str:
     return found
 
 
-def _check_margin(manifest: Manifest, block_time_s: float) -> None:
+def _check_margin(manifest: Manifest, block_time_s: float, device: str, ranks: int) -> None:
     timing = manifest.timing
-    rounding_s = throughput.of_rounding(_estimate(manifest).parameters)
+    rounding_s = throughput.of_rounding(_estimate(manifest).parameters, device) / min(ranks, PARTS_AT_ONCE)
     if more := lacking_margin_blocks(timing, rounding_s, block_time_s):
         raise Caution(
             f"rounding and hashing the state takes about {rounding_s:,.1f} s, and the margin is "
@@ -206,7 +218,7 @@ def _audit_speed(manifest: Manifest, block_time_s: float, sequence_s: float, sco
     takes, has = audits.seat_audits * audit_s, sizing.idle_s - scoring_s
     found = f"auditing {audits.seat_audits:.3g} seats a window takes up to {takes:,.1f} s of {has:,.0f} s"
     if takes > has:
-        rate = audits.audit_rate * throughput.FILLED * has / takes
+        rate = audits.audit_rate * AUDITING_SHARE * has / takes
         raise Caution(
             f"{found}, so {BEHIND}; use a faster --device or more of them, or have the owner run "
             f"`gauntlet run amend --set audit_rate={rate:.2g}`"

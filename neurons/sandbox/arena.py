@@ -19,17 +19,16 @@ from neurons.chain.embedded import Limits
 from neurons.corpus.text import Corpus
 from neurons.node.waits import BlockWaits
 from neurons.owner.artifacts import RunArtifacts
-from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.records import Record
 from neurons.replay.accounts import FAULTS, gathered_in
 from neurons.sandbox.meter import metering
 from neurons.sandbox.one_validator import TEMPO_BLOCKS, OneValidatorSubnet
-from neurons.sandbox.tiny_run import TinyRun
+from neurons.sandbox.tiny_run import TinyRun, preset_inner, preset_outer
 from neurons.training import model
 from neurons.training.factory import ONE_RANK, ModelFactory
 
 # The demo's model trains on a fifth of its tokens, and so sends as many values a token as the presets do.
-INNER = InnerSpec(steps=8, batch=4, lr=3e-3, warmup_steps=8)
+INNER = preset_inner(steps=8, batch=4, lr=3e-3, warmup_steps=8)
 SEQUENCE_LENGTH = 32
 MICRO_BATCH = 64
 
@@ -66,7 +65,7 @@ def build_run(
     entrants = [Entrant(name) for name in strategies]
     hotkeys = sum(each.registrations(windows) for each in entrants)
     run = TinyRun(
-        outer=OuterSpec(steps=windows, k=128, gathered=min(20, max(len(entrants) // 2, 1))),
+        outer=preset_outer(steps=windows, gathered=min(20, max(len(entrants) // 2, 1))),
         uids=2 + hotkeys,
         max_slices=max(entrant.kind.claims for entrant in entrants),
         policy=policy,
@@ -182,7 +181,7 @@ class Arena:
 
     def _metered_loop(self, entrant: Entrant, player: Player, first_window: int) -> BlockWaits:
         def charge(work: int) -> None:
-            entrant.work[player.window.number] += work
+            entrant.work[player.training_window.number] += work
 
         yield self.run.manifests.window(first_window).open
         loop = player.loop()

@@ -10,16 +10,15 @@ from neurons.chain.embedded import Limits
 from neurons.corpus.text import Corpus
 from neurons.miner import Miner
 from neurons.owner.artifacts import RunArtifacts
-from neurons.protocol.manifest import OuterSpec
 from neurons.protocol.records import Record
 from neurons.replay.accounts import Accounts
 from neurons.sandbox.one_validator import TEMPO_BLOCKS, OneValidatorSubnet
-from neurons.sandbox.tiny_run import TinyRun
+from neurons.sandbox.tiny_run import TinyRun, preset_outer
 
 
 def build_run(corpus: Corpus, miners: int, windows: int, seed: int, policy: Policy) -> RunArtifacts:
     """Raises UserError if the corpus is too small."""
-    outer = OuterSpec(steps=windows, k=128, gathered=min(max(2 * miners // 5, 4), 20))
+    outer = preset_outer(steps=windows, gathered=min(max(2 * miners // 5, 4), 20))
     return TinyRun(outer=outer, uids=2 + miners, policy=policy).build(corpus, seed)
 
 

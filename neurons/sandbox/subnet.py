@@ -17,7 +17,7 @@ from neurons.common.events import log_outage
 from neurons.common.threads import Result, run_into
 from neurons.node.base import Node
 from neurons.node.resources import NodeResources
-from neurons.node.waits import BlockWaits
+from neurons.node.waits import A_MOMENT, BlockWaits
 from neurons.owner.artifacts import RunArtifacts, publish_run
 from neurons.protocol.documents import Signer
 from neurons.storage.folder import FolderStore
@@ -132,12 +132,12 @@ class Subnet:
         running = self.running[name]
         awaited = next(running.loop, None)
         background = running.node.resources.background
-        if isinstance(background, Deferred) and background.run_jobs():
+        if isinstance(background, Deferred) and background.run_jobs() and awaited != A_MOMENT:
             _maintain(running, final)
         if awaited is None:
             self.stop(name)
         else:
-            running.awaited = awaited
+            running.awaited = final + 1 if awaited == A_MOMENT else awaited  # Only blocks pass here.
 
 
 def _maintain(running: _Running, final: int) -> None:

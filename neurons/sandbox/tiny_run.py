@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -10,7 +11,7 @@ from gauntlet.policies import DEFAULT, LATEST, Policy
 from neurons.common.errors import UserError
 from neurons.corpus import shards, text
 from neurons.owner.artifacts import RunArtifacts
-from neurons.owner.config import suited
+from neurons.owner.config import load, suited
 from neurons.protocol.documents import sha256, sign
 from neurons.protocol.manifest import (
     AgreementSpec,
@@ -25,6 +26,15 @@ from neurons.protocol.manifest import (
 from neurons.protocol.windows import Timing
 from neurons.sandbox.subnet import OWNER, VALIDATOR, hotkeys, throwaway_key
 from neurons.training import model
+
+
+def preset_inner(**changes: Any) -> InnerSpec:
+    """The `tiny` preset's, which has the same optimizer as every preset."""
+    return InnerSpec(**dict(load(None, "tiny").inner) | changes)
+
+
+def preset_outer(**changes: Any) -> OuterSpec:
+    return OuterSpec(**dict(load(None, "tiny").outer) | changes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +58,7 @@ class TinyRun:
             "num_attention_heads": 4,
         }
     )
-    inner: InnerSpec = field(default_factory=lambda: InnerSpec(steps=10, batch=8, lr=5e-3, warmup_steps=10))
+    inner: InnerSpec = field(default_factory=preset_inner)
     timing: Timing = field(
         default_factory=lambda: Timing(
             start_block=1, train_blocks=15, upload_blocks=5, propose_blocks=5, vote_blocks=5
@@ -95,6 +105,7 @@ class TinyRun:
                 uids=self.uids,
                 max_slices=self.max_slices,
                 final=final,
+                chunk=self.inner.chunk,
             ),
             inner=self.inner,
             outer=self.outer,

@@ -1,16 +1,15 @@
 """A run's sequences, read from the owner's bucket as they are needed."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import accumulate, chain, groupby
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from neurons.common.background import Background
 from neurons.common.threads import Result
 from neurons.corpus.shards import HASH_BYTES, HEADER, MAX_SEQUENCES, Table, Tokens
 from neurons.protocol.manifest import DataSpec, ShardSpec
@@ -20,9 +19,11 @@ from neurons.storage import Store
 from neurons.storage.fetch import NotFound, fetch
 
 READ_TIMEOUT_S = 60.0
-TRIES = 6  # a window reads hundreds of sequences, and is lost with any one of them
+TRIES = 6  # a window makes dozens of requests, and is lost with any one of them
 CACHED_TABLE_BYTES = 2**30
-CACHED_SEQUENCES = 4096
+CACHED_SPANS = 4096
+
+ReadSpan = Callable[[ShardSpec, range], list[Tokens]]  # for consecutive sequences of a shard
 
 
 class Dataset:
@@ -37,28 +38,20 @@ class Dataset:
         self._firsts = [0, *accumulate(shard.sequences for shard in self._shards)]
         largest = HASH_BYTES * max(shard.sequences for shard in self._shards)
         self._table = lru_cache(max(CACHED_TABLE_BYTES // largest, 1))(self._read_table)
-        self._row = lru_cache(CACHED_SEQUENCES)(self._read_row)
+        self._cached_span = lru_cache(CACHED_SPANS)(self._read_span)
 
     @classmethod
     def of(cls, run: Run, store: Store) -> Self:
         return cls(run.manifest.data, store, run.address, run.paths)
 
     def batch(self, sequences: Sequence[int]) -> Tensor:
-        shards = [bisect_right(self._firsts, sequence) - 1 for sequence in sequences]
-        return self._stack(
-            [(self._shards[i], s - self._firsts[i]) for i, s in zip(shards, sequences, strict=True)]
-        )
+        """For samples, which are read again and again."""
+        return _stacked(self._rows(sequences, self._cached_span), sequences)
 
-    def batches(self, groups: Iterable[Sequence[int]], background: Background) -> Iterator[Tensor]:
-        """Each is read while the one before it is in use."""
-        ahead = None
-        for group in groups:
-            ready = background.wait(ahead) if ahead else None
-            ahead = background.submit(partial(self.batch, group))
-            if ready is not None:
-                yield ready
-        if ahead:
-            yield background.wait(ahead)
+    def batches(self, groups: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        """All are read at once, since each has some of every chunk."""
+        rows = self._rows([sequence for group in groups for sequence in group], self._read_span)
+        return (_stacked(rows, group) for group in groups)
 
     def held_out(self) -> Tensor:
         return self._whole(self.spec.held_out)
@@ -69,12 +62,20 @@ class Dataset:
         return self._whole(self.spec.final.held_out)
 
     def _whole(self, shard: ShardSpec) -> Tensor:
-        self._table(shard)  # first, so that rows are listed only if they exist
-        return self._stack([(shard, row) for row in range(shard.sequences)])
+        return torch.from_numpy(np.stack(self._cached_span(shard, range(shard.sequences)), dtype=np.int64))
 
-    def _stack(self, rows: list[tuple[ShardSpec, int]]) -> Tensor:
-        self.store.map(self._table, list(dict.fromkeys(shard for shard, _ in rows)))  # each table just once
-        return torch.from_numpy(np.stack(self.store.map(lambda row: self._row(*row), rows), dtype=np.int64))
+    def _rows(self, sequences: Sequence[int], read: ReadSpan) -> dict[int, Tokens]:
+        """One request reads all that follow each other in a shard."""
+        ordered = sorted(set(sequences))
+        keys = ((bisect_right(self._firsts, s) - 1, s - rank) for rank, s in enumerate(ordered))
+        spans, rank = [], 0
+        for (number, _), equal in groupby(keys):
+            first, count = ordered[rank] - self._firsts[number], sum(1 for _ in equal)
+            spans.append((self._shards[number], range(first, first + count)))
+            rank += count
+        self.store.map(self._table, list(dict.fromkeys(shard for shard, _ in spans)))  # each table just once
+        rows = chain.from_iterable(self.store.map(lambda span: read(*span), spans))
+        return dict(zip(ordered, rows, strict=True))
 
     def _read_table(self, shard: ShardSpec) -> Table:
         if shard.sequences > MAX_SEQUENCES:
@@ -82,13 +83,21 @@ class Dataset:
         size = HEADER.size + HASH_BYTES * shard.sequences
         return self._read(shard, 0, size, lambda data: Table.decode(data, shard, self.spec.sequence_length))
 
-    def _read_row(self, shard: ShardSpec, row: int) -> Tokens:
+    def _read_span(self, shard: ShardSpec, rows: range) -> list[Tokens]:
         table = self._table(shard)
-        start = len(table.front) + row * table.row_bytes
-        return self._read(shard, start, table.row_bytes, lambda data: table.tokens(row, data))
+        size = table.row_bytes
+
+        def parse(data: bytes) -> list[Tokens]:
+            return [table.tokens(row, data[i * size : (i + 1) * size]) for i, row in enumerate(rows)]
+
+        return self._read(shard, len(table.front) + rows.start * size, len(rows) * size, parse)
 
     def _read(self, shard: ShardSpec, start: int, size: int, parse: Callable[[bytes], Result]) -> Result:
         place = self.address, self.paths.shard(shard.digest)
         return fetch(
             self.store, [place], parse, start=start, limit=size, timeout_s=READ_TIMEOUT_S, tries=TRIES
         )
+
+
+def _stacked(rows: Mapping[int, Tokens], sequences: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.stack([rows[sequence] for sequence in sequences], dtype=np.int64))

@@ -1,7 +1,6 @@
 """The fp32 parameters θ that all nodes agree on, and all that a node does with them as a whole."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,9 +9,9 @@ from neurons.training.distributed.codec import RankZeroOnly
 from neurons.training.distributed.rank_group import ALONE, RankGroup, collective
 from neurons.training.model import Params, overwrite, shapes
 from sparseloco import Payload
+from sparseloco.aggregate import Mean
 from sparseloco.sharded import Shards
 
-Mean = Literal["all", "senders"]
 SPARE_PARTS = 8  # Rank 0 has room to gather one part in this many of its own shard's size.
 
 

@@ -8,7 +8,7 @@ import sparseloco
 from neurons.protocol.manifest import ModelSpec
 from neurons.training import model
 from neurons.training.optimizers import Role, assign_parameters
-from neurons.training.rounded_state import PART_BYTES, stored_bytes
+from neurons.training.rounded_state import PART_BYTES, PARTS_AT_ONCE, stored_bytes
 
 FP32 = 4  # bytes a value
 BF16 = 2
@@ -20,7 +20,7 @@ MICRO_BATCH_TOKENS = 4096
 WIDTH_ACTIVATIONS = 12
 MLP_ACTIVATIONS = 4
 # Rank 0 works on one whole parameter at a time, and holds about this many fp32 copies of it.
-ROUNDING_COPIES = 10
+LOADING_COPIES = 10
 COMPARING_COPIES = 24
 
 
@@ -152,11 +152,12 @@ class MemoryEstimate:
         return RUNTIME_BYTES + copies // ranks + 2 * payloads * self.payload_bytes
 
     def workspace_bytes(self, trains: bool, audits: bool = False) -> int:
-        """On rank 0's host alone, while it rounds a state or compares two."""
+        """On rank 0's host alone, while it loads or saves a state, or compares two."""
         if not (trains or audits):
             return 0
-        copies = COMPARING_COPIES if audits else ROUNDING_COPIES
-        return copies * FP32 * self.largest_parameter + 2 * min(self.rounded_bytes, PART_BYTES)
+        copies = COMPARING_COPIES if audits else LOADING_COPIES
+        parts = 2 if audits else 2 + PARTS_AT_ONCE
+        return copies * FP32 * self.largest_parameter + min(2 * self.rounded_bytes, parts * PART_BYTES)
 
     def disk_bytes(self, trains: bool, scored: int, checkpoint_steps: int, states: int) -> int:
         """On rank 0's machine, for a node that keeps this many rounded states.

@@ -43,6 +43,11 @@ def hidden_matrices(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: param for name, param in model.named_parameters() if id(param) in hidden}
 
 
+def nesterov(gradient: Tensor, average: Tensor, momentum: float) -> Tensor:
+    """Take the gradient into its moving average, and return Nesterov's direction."""
+    return gradient.lerp(average.lerp_(gradient, 1 - momentum), momentum)
+
+
 def orthogonalized(matrices: Tensor, device_config: DeviceConfig) -> Tensor:
     """By Newton-Schulz, each matrix of the last two dimensions, at the size of an AdamW step."""
     rows, columns = matrices.shape[-2:]
@@ -124,14 +129,12 @@ class Muon(torch.optim.Optimizer):
             yield from zip(names, self._orthogonalize_across_ranks(names), strict=True)
 
     def _direction(self, name: str) -> Tensor:
-        """Take the gradient into the momentum, and return Nesterov's direction."""
         param = self.params[name]
-        momentum = self.defaults["momentum"]
         assert param.grad is not None
         state = self.state[param]
         if not state:
             state[MOMENTUM] = torch.zeros_like(param)
-        return param.grad.lerp(state[MOMENTUM].lerp_(param.grad, 1 - momentum), momentum)
+        return nesterov(param.grad, state[MOMENTUM], self.defaults["momentum"])
 
     def _orthogonalize_across_ranks(self, names: list[str]) -> list[Tensor]:
         """Rank r gets all rows of the rth matrix, and sends each rank its rows of the result."""

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from neurons.protocol.manifest import InnerSpec
 from neurons.training import muon
 from neurons.training.devices import DeviceConfig
+from neurons.training.distributed.rank_group import RankGroup
 from sparseloco.sharded import Shards
 
 Shape = tuple[int, ...]
@@ -48,14 +49,16 @@ class InnerOptimizer(ABC):
     def state_shapes(self, shape: Shape) -> dict[str, Shape]:
         return {kind: () if role is Role.COUNT else shape for kind, role in self.roles.items()}
 
-    def bound(self, state: Mapping[str, Tensor], inner: InnerSpec) -> None:
-        """Bring one parameter's whole state within what clipped gradients can give, in place.
+    def bound(self, state: Mapping[str, Tensor], inner: InnerSpec, group: RankGroup) -> None:
+        """Bring a parameter's state on those ranks within what clipped gradients can give, in place.
 
         It leaves an honest state alone. A made-up one then cannot drown a window's data, or wreck the model.
         """
         for kind, role in self.roles.items():
-            if role is Role.MOMENTUM and (norm := float(state[kind].double().norm())) > inner.max_grad_norm:
-                state[kind].mul_(inner.max_grad_norm / norm)
+            if role is Role.MOMENTUM:
+                norm = float(group.all_reduce(state[kind].double().norm().square()).sqrt())
+                if norm > inner.max_grad_norm:
+                    state[kind].mul_(inner.max_grad_norm / norm)
 
     def scratch_values(self, shapes: Collection[Shape]) -> int:
         """How many fp32 values a step holds besides the state, for parameters of these shapes."""
@@ -79,9 +82,9 @@ class AdamW(InnerOptimizer):
         ]
         return torch.optim.AdamW(groups, betas=inner.betas, eps=inner.eps, fused=True)
 
-    def bound(self, state: Mapping[str, Tensor], inner: InnerSpec) -> None:
+    def bound(self, state: Mapping[str, Tensor], inner: InnerSpec, group: RankGroup) -> None:
         """By Cauchy-Schwarz, |m| is at most a multiple of √v that depends on the count of steps."""
-        super().bound(state, inner)
+        super().bound(state, inner, group)
         beta1, beta2 = inner.betas
         if beta1**2 < beta2:
             ratio = beta1**2 / beta2

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from neurons.protocol.manifest import Manifest
+from neurons.training.codes import CODES
 from neurons.training.devices import DeviceConfig
 from neurons.training.evaluator import LossEvaluator
 from neurons.training.optimizers import assign_parameters
-from neurons.training.rounded_state import CODES
 from neurons.training.trainer import Trainer
 
-# Claiming more than is trained costs pay, and applying the last step takes some of the phase too.
-FILLED = 0.75
+FILLED = 0.98  # of the training time; the rest is for the tally's pause, and for steps that are a little slow
 MEASURING_S = 1.0
 # On a CPU, a real pass of a large model takes minutes, so smaller batches are timed first.
 FIRST_TOKENS = 128
@@ -49,15 +48,13 @@ def of_evaluator(evaluator: LossEvaluator, manifest: Manifest) -> float:
     return measure(evaluator.backward, rows, manifest.data.sequence_length, evaluator.device_config, ranks)
 
 
-def of_rounding(parameters: int) -> float:
-    """Seconds in which this host rounds and hashes a miner's state, if that has two moments."""
-    values = torch.linspace(-1, 1, min(parameters, ROUNDED_VALUES))
+def of_rounding(parameters: int, device: str = "cpu") -> float:
+    """Seconds in which that device rounds a miner's state and one thread hashes it, if it has two moments."""
+    values = torch.linspace(-1, 1, min(parameters, ROUNDED_VALUES), device=device)
 
     def round_and_hash(values: Tensor) -> None:
         for code in CODES.values():
-            data = code.encode(values, keeps_nonzero=False)
-            code.decode(memoryview(data), len(values))
-            hashlib.sha256(data)
+            hashlib.sha256(code.encode(*code.round_(values, 0, len(values), largest=lambda scales: scales)))
 
     return min(_seconds(round_and_hash, values) for _ in range(3)) * parameters / len(values)
 
@@ -86,9 +83,10 @@ def training_s(manifest: Manifest, block_time_s: float) -> float:
     return max(manifest.timing.training_blocks, 1) * block_time_s
 
 
-def slices(manifest: Manifest, block_time_s: float, sequence_s: float) -> int:
-    fit = FILLED * training_s(manifest, block_time_s) / (manifest.inner.slice_sequences * sequence_s)
-    return min(max(int(fit), 1), manifest.data.max_slices)
+def batch(manifest: Manifest, seconds: float, sequence_s: float) -> int:
+    """The sequences for each inner step that fill this time, from one slice to the most."""
+    fit, least = FILLED * seconds / (manifest.inner.steps * sequence_s), manifest.inner.batch
+    return min(max(int(fit), least), least * manifest.data.max_slices)
 
 
 def made_up_tokens(rows: int, length: int) -> Tensor:

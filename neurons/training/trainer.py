@@ -1,5 +1,7 @@
 """A miner's local training: inner steps from the global parameters, and the payload that they make."""
 
+import math
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,11 +13,14 @@ from torch import Tensor, nn
 import sparseloco
 from neurons.common.signals import defer_signals
 from neurons.protocol.manifest import Manifest
+from neurons.training.codes import CODES
 from neurons.training.devices import CPU, DeviceConfig
 from neurons.training.distributed.codec import RankZeroOnly, SharedParams
 from neurons.training.distributed.rank_group import ALONE, RankGroup, collective
 from neurons.training.model import Params, backward, gradients, overwrite, parameters, shapes
 from neurons.training.optimizers import InnerOptimizer, Role, Shape, assign_parameters
+from sparseloco import Payload
+from sparseloco.aggregate import Mean
 from sparseloco.replicas import is_sharded
 
 ERROR = "error"
@@ -85,6 +90,11 @@ class Trainer:
     @collective
     def begin(self, start: Mapping[str, Tensor]) -> None:
         overwrite(self.params, start)
+
+    @collective
+    def outer_step(self, payloads: Sequence[Payload], lr: float, clip: bool, mean: Mean) -> None:
+        """On θ_local alone. It gives the same bits as the outer step on θ."""
+        self.shards.apply(self.params, payloads, lr, clip=clip, mean=mean)
 
     @collective
     def step(self, batch: Tensor, lr: float, bf16: bool | None = None) -> float:
@@ -198,12 +208,30 @@ class Trainer:
 
     def put_state(self, name: str, state: Params) -> None:
         """`state` is as `get_state` gives it. It is first bounded in place."""
-        self._kind_of[name].bound(state, self.manifest.inner)
+        self._kind_of[name].bound(state, self.manifest.inner, ALONE)
         for kind, role in self.roles(name).items():
             if role is Role.COUNT:
                 self._put_count(name, kind, float(state[kind]))
             else:
                 self._scatter(name, kind, RankZeroOnly(state[kind]))
+
+    @collective
+    def round_state(self, name: str) -> bytes:
+        """Round one parameter's state where it lies, as loading its bytes would. Rank 0 returns those."""
+        param, size = self.stepped[name], math.prod(self.shards.layout.shapes[name])
+        state, stored = self._local_state(name), []
+        for kind, role in self.roles(name).items():
+            if kind != ERROR:
+                state[kind] = self._optimizer_of[name].state[param][kind] = state[kind].to(param.device)
+            if role is Role.COUNT:
+                stored.append(struct.pack("<f", state[kind].item()))
+                continue
+            first = (self.shards.owned if kind == ERROR else self.shards.range)(name).start
+            scales, codes = CODES[role].round_(state[kind].view(-1), first, size, self.group.all_max)
+            if (whole := self.group.gather(codes, self._sizes(name, kind))) is not None:
+                stored.append(CODES[role].encode(scales, whole))
+        self._kind_of[name].bound(state, self.manifest.inner, self.group)
+        return b"".join(stored)
 
     @collective
     def keep_result(self) -> None:

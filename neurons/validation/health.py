@@ -70,13 +70,15 @@ class HealthMonitor:
             self._unobserved_in = window.number
 
     def watch(self, window: Window, peer_client: PeerClient) -> Iterator[int]:
-        """Wait for the reveal block, and check meanwhile what miners depend on: our bucket, and finality."""
-        for block in (window.open + window.midway) // 2, window.midway, window.commit:
+        """Wait for the commit block, and check meanwhile our bucket, on which miners depend."""
+        quarters = (window.open + window.midway) // 2, window.midway, (window.midway + window.commit) // 2
+        for block in *quarters, window.commit:
             yield block
             if 2 * peer_client.canary_losses() > CANARY_READS:  # miners' retries make up for fewer
                 self.note_failure(window, "our bucket could not be read")
-        yield window.reveal
 
+    def note_late_finality(self, window: Window) -> None:
+        """Call it as the fast checks begin."""
         self._expect_final(window, window.open, by=window.midway, purpose="to begin")
         # A miner that could not fetch the step tries again only when another block becomes final.
         last_try = max((window.midway + window.commit) // 2, window.midway + FINALITY_BLOCKS + 1)

@@ -74,8 +74,23 @@ def propose(
 
 
 def step_of(hotkeys: Sequence[str], submissions: Submissions, head: Head) -> OuterStep:
-    updates = [Contribution(hotkey=h, header=submissions.commitments[h].digest) for h in hotkeys]
-    return head.extended(submissions.window.number, submissions.run.revision, updates)
+    """Its next allotment is right only once all of their headers have passed."""
+    inner, allotment = submissions.run.manifest.inner, submissions.assignment.allotment
+    assert allotment
+    headers = {hotkey: submissions.headers[hotkey] for hotkey in hotkeys if hotkey in submissions.headers}
+    shares = [
+        (submissions.neurons[h].uid, header.batch(inner) * inner.steps) for h, header in headers.items()
+    ]
+    return OuterStep(
+        parent=head.step,
+        window=submissions.window.number,
+        revision=submissions.run.revision,
+        model=head.model,
+        applied=head.applied,
+        updates=tuple(Contribution(hotkey=h, header=submissions.commitments[h].digest) for h in hotkeys),
+        allotment=allotment,
+        next_allotment=allotment.followed_by(shares),
+    )
 
 
 def stall_cause(proposal: Proposal, submissions: Submissions) -> Cause | None:

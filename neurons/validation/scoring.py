@@ -8,7 +8,7 @@ from gauntlet.evidence import Entry, Measurement
 from gauntlet.policies import Policy
 from neurons.protocol.amendments import ManifestHistory
 from neurons.protocol.assignment import Assignment
-from neurons.protocol.steps import OuterStep
+from neurons.protocol.steps import Allotment, OuterStep
 from neurons.protocol.windows import Seeds
 from neurons.training.evaluator import LossEvaluator
 from sparseloco import Payload
@@ -35,7 +35,8 @@ class ScoringContext:
         return loss_score.measure(self.evaluator, drawn, updates, samples, policy.step, norm, in_time)
 
     def samples(self, policy: Policy, hotkeys: Container[str]) -> loss_score.Samples:
-        assignment = self.assignment(self.step.window, self.seeds.data, self.step.applied, policy)
+        step = self.step
+        assignment = self.assignment(step.window, self.seeds.data, step.applied, policy, step.allotment)
         assigned = {
             entry.hotkey: assignment.assigned_sample(entry.uid, entry.slices, self.seeds.commit)
             for entry in self.entries
@@ -43,7 +44,9 @@ class ScoringContext:
         }
         return loss_score.Samples(assignment.random_sample(self.seeds.commit), assigned)
 
-    def assignment(self, window: int, seed: str, applied: int, policy: Policy) -> Assignment:
+    def assignment(
+        self, window: int, seed: str, applied: int, policy: Policy, allotment: Allotment | None = None
+    ) -> Assignment:
         """That of any window, with samples of the policy's size."""
         manifest = self.manifests.revisions[self.manifests.revision(window)]
-        return Assignment(manifest.model_copy(update={"policy": policy}), seed, applied)
+        return Assignment(manifest.model_copy(update={"policy": policy}), seed, applied, allotment)

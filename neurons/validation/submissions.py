@@ -18,7 +18,9 @@ from neurons.common.stopwatch import Stopwatch
 from neurons.common.threads import Item, Result
 from neurons.consensus import read_failures
 from neurons.consensus.peers import PeerClient, Update
+from neurons.consensus.prefetch import Prefetch
 from neurons.consensus.read_failures import ReadFailures
+from neurons.protocol.assignment import Assignment
 from neurons.protocol.commitments import Kind
 from neurons.protocol.uploads import Header
 from neurons.protocol.windows import Seeds, Window
@@ -38,8 +40,9 @@ class Submissions:
         chain: Chain,
         window: Window,
         sync_values: SyncValues,
-        applied: int,
+        assignment: Assignment,
         stopwatch: Stopwatch,
+        prefetch: Prefetch | None = None,
     ) -> None:
         """It reads the commitments. Call `check_headers` next."""
         self.peer_client = peer_client
@@ -49,13 +52,15 @@ class Submissions:
         self.sync_values = sync_values
         self.stopwatch = stopwatch
         self.neurons = chain.metagraph(window.open).neurons  # whoever had a uid, and so data, at the open
-        self.assignment = run.assignment(chain, window, applied)
+        self.assignment = assignment
+        self.prefetch = prefetch
+        self._prefetched = prefetch.arrived() if prefetch else {}  # These are mirrored, but not checked.
         self.seeds = Seeds(
             data=self.assignment.seed,
             commit=chain.block_hash(window.commit),
             reveal=chain.block_hash(window.reveal),
         )
-        self.limits = run.manifests.scale_limits(run.revision, applied, peer_client.max_values)
+        self.limits = run.manifests.scale_limits(run.revision, assignment.applied, peer_client.max_values)
         self.headers: dict[str, Header] = {}  # those that have passed
         self.updates: dict[str, Update] = {}  # those that are downloaded, checked and mirrored
         self._failures = defaultdict[str, ReadFailures](ReadFailures)
@@ -103,7 +108,11 @@ class Submissions:
         hotkeys = list(hotkeys)
         wanted = [hotkey for hotkey in hotkeys if self.verdicts[hotkey].ok and hotkey not in self.updates]
         if until is None:
-            self._ask(wanted, min(self.chain.head() + RETRY_BLOCKS, self.last_download), 1)
+            until_retried = min(self.chain.head() + RETRY_BLOCKS, self.last_download)
+            if self.prefetch:
+                with self.stopwatch("download"):
+                    self._prefetched = self.prefetch.finish(wanted)
+            self._ask(wanted, until_retried, 1)
         else:
             wanted += [hotkey for hotkey in self._of_uncertain_blame() if hotkey in self.headers]
             self._ask(wanted, until, read_failures.LEAST_TRIES)
@@ -151,6 +160,7 @@ class Submissions:
             return
         places = [self._mirror(hotkey, address) for address in mirrors]
         try:
+            timeout_s = min(timeout_s, self.peer_client.payload_timeout_s)
             update = self.peer_client.update(places, self.commitments[hotkey].digest, timeout_s)
         except (NotFound, sparseloco.PayloadError):
             return
@@ -178,7 +188,7 @@ class Submissions:
             committed_at=self.committed_at.get(hotkey),
             slices=header.slices if header else 0,
             size=header.size if header else 0,
-            work=header.work(self.run.manifest.inner.steps) if header else 0.0,
+            work=header.work(self.run.manifest.inner) if header else 0.0,
             start=header.start if header else None,
             end=header.end if header else None,
             slope=slope,
@@ -212,10 +222,12 @@ class Submissions:
         """From the miner's own bucket: its header or, once that has passed, its update."""
         commitment = self.commitments[hotkey]
         home = [(commitment.address, self.run.paths.upload(self.window.number))]
+        update = self._prefetched.get(hotkey)
         try:
             if hotkey not in self.headers:
-                return self._check_header(hotkey, self.peer_client.header(home, commitment.digest).doc)
-            update = self.peer_client.update(home, commitment.digest)
+                header = update.upload.header if update else self.peer_client.header(home, commitment.digest)
+                return self._check_header(hotkey, header.doc)
+            update = update or self.peer_client.update(home, commitment.digest)
         except NotFound as error:
             return Verdict.against(Code.UNSERVED, str(error))
         except sparseloco.PayloadError as error:
@@ -229,6 +241,7 @@ class Submissions:
             window=self.window.number,
             hotkey=hotkey,
             max_slices=manifest.data.max_slices,
+            batch=manifest.inner.batch,
             max_steps=manifest.inner.steps,
             max_size=self.peer_client.max_payload_bytes,
             max_lag=manifest.policy.max_lag,
@@ -244,6 +257,7 @@ class Submissions:
     def _check_update(self, hotkey: str, update: Update) -> Verdict:
         verdict = fast_checks.check_scale(update.payload.norm, update.payload.magnitudes, self.limits)
         if verdict.ok:
-            self.peer_client.mirror(update)  # A failure to write is ours, and raises.
+            if hotkey not in self._prefetched:
+                self.peer_client.mirror(update)  # A failure to write is ours, and raises.
             self.updates[hotkey] = update
         return verdict

@@ -1,12 +1,14 @@
 """A voter's choice among the voters' proposals."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from loguru import logger
 
 from neurons.consensus.peers import LEAST_TIMEOUT_S
 from neurons.consensus.tally import Ballot
+from neurons.node.waits import WaitsFor, poll
+from neurons.protocol.certificates import is_majority
 from neurons.protocol.steps import Contribution, Head, OuterStep
 from neurons.validation.proposal import Proposal, step_of
 from neurons.validation.submissions import Submissions
@@ -15,33 +17,59 @@ VOTING_BLOCKS = 2  # before the close, that are kept for our own vote
 TRIES = 2  # to fetch a proposal's updates
 
 
-def leading_step(hotkey: str, ours: Proposal, submissions: Submissions) -> OuterStep | None:
-    """The first proposal in order that we can fetch, check and mirror in time. None if that is our own.
+def leading_step(
+    hotkey: str, ours: Proposal, submissions: Submissions, opening: Ballot
+) -> WaitsFor[OuterStep | None]:
+    """The first proposal in order that we can fetch, check and mirror in time. None if there is none.
 
     The order turns with each window in which the model did not move. So a voter that splits the vote, by
     showing each of us another proposal, loses the lead; and one that serves well keeps it.
+
+    Miners wait for our vote. So we take the leader's proposal before the others are due if it is close to
+    ours and to those of a majority. `opening` is the ballot with which the window opened.
     """
-    run, window = submissions.run, submissions.window
-    voters = run.manifest.voters
-    ballot = Ballot.read(run, submissions.chain, window.propose)
+    window, voters = submissions.window, submissions.run.manifest.voters
+    ballot = Ballot.read(submissions.run, submissions.chain, window.reveal)
     addresses = {voter: address for voter, address in ballot.addresses.items() if voter in voters}
+    # Nobody waits for a voter that did not vote in the last window.
+    present = set[str]().union(*opening.votes(window.number - 1).values()) if window.number else set()
+    order = [
+        voter for voter in ballot.proposer_order(window.number - ours.step.applied) if voter in addresses
+    ]
+    order.sort(key=lambda voter: voter not in present)
     # Our own bucket is read too if we have published nothing, since it may hold one from before a restart.
-    unread = {voter: a for voter, a in addresses.items() if not (ours.is_published and voter == hotkey)}
-    published = submissions.peer_client.proposals(unread, window.number)
-    steps = {voter: step for voter, step in published.items() if _is_well_formed(step, ours, submissions)}
-    if ours.is_published and hotkey in addresses:
-        steps[hotkey] = ours.step
-    order = [voter for voter in ballot.proposer_order(window.number - ours.step.applied) if voter in steps]
-    common = _common_updates(steps, voters)
-    for voter in sorted(order, key=lambda voter: not _is_close_to(common, steps[voter])):
-        if ours.is_published and voter == hotkey:
-            break
-        if _fetch_updates(steps[voter], addresses[voter], submissions) and _is_downhill(
-            steps[voter], ours, submissions
-        ):
-            return steps[voter]
-        logger.warning("The proposal of {} does not pass our checks", voter)
-    return None
+    steps = {hotkey: ours.step} if ours.is_published and hotkey in addresses else {}
+
+    def read_proposals() -> None:
+        unread = {voter: address for voter, address in addresses.items() if voter not in steps}
+        published = submissions.peer_client.proposals(unread, window.number)
+        steps.update({v: step for v, step in published.items() if _is_well_formed(step, ours, submissions)})
+
+    def leader_is_backed() -> bool:
+        read_proposals()
+        if not (order and (leading := steps.get(order[0]))):
+            return False
+        backers = [voter for voter, step in steps.items() if _is_close_to(set(step.updates), leading)]
+        return hotkey in backers and is_majority(backers, voters)
+
+    def first_that_passes(candidates: Iterable[str]) -> str | None:
+        for voter in candidates:
+            if (ours.is_published and voter == hotkey) or _passes(
+                steps[voter], addresses[voter], ours, submissions
+            ):
+                return voter
+            logger.warning("The proposal of {} does not pass our checks", voter)
+        return None
+
+    is_backed = yield from poll(submissions.chain, leader_is_backed, until=window.propose)
+    tried = order[:1] if is_backed else []
+    if not (chosen := first_that_passes(tried)):
+        yield window.propose
+        read_proposals()
+        common = _common_updates(steps, voters)
+        others = (voter for voter in order if voter in steps and voter not in tried)
+        chosen = first_that_passes(sorted(others, key=lambda voter: not _is_close_to(common, steps[voter])))
+    return steps[chosen] if chosen else None
 
 
 def _is_well_formed(step: OuterStep, ours: Proposal, submissions: Submissions) -> bool:
@@ -50,7 +78,22 @@ def _is_well_formed(step: OuterStep, ours: Proposal, submissions: Submissions) -
     if len(hotkeys) != len(submissions.commitments.keys() & hotkeys):
         return False
     fits = len(hotkeys) <= submissions.run.manifest.outer.gathered
-    return fits and step == step_of(hotkeys, submissions, Head.before(ours.step))
+    # We may still lack the headers from which its next allotment follows.
+    due = _our_version(step, ours, submissions).model_copy(update={"next_allotment": step.next_allotment})
+    return fits and step == due
+
+
+def _passes(step: OuterStep, address: str, ours: Proposal, submissions: Submissions) -> bool:
+    return (
+        _fetch_updates(step, address, submissions)
+        and step == _our_version(step, ours, submissions)
+        and _is_downhill(step, ours, submissions)
+    )
+
+
+def _our_version(step: OuterStep, ours: Proposal, submissions: Submissions) -> OuterStep:
+    """The step that we would make of its miners' updates."""
+    return step_of([part.hotkey for part in step.updates], submissions, Head.before(ours.step))
 
 
 def _fetch_updates(step: OuterStep, address: str, submissions: Submissions) -> bool:

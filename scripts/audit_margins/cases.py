@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from neurons.protocol.manifest import InnerSpec, OuterSpec
-from neurons.sandbox.tiny_run import TinyRun
+from neurons.sandbox.tiny_run import TinyRun, preset_inner, preset_outer
 from scripts.audit_margins.cheats import CHEATS
 
 
@@ -32,7 +32,7 @@ DROPOUT = {"n_embd": 32, "n_layer": 1, "n_head": 2, "resid_pdrop": 0.1, "embd_pd
 
 
 def _inner(**changes: Any) -> InnerSpec:
-    return InnerSpec(steps=8, batch=8, lr=3e-3, warmup_steps=8).model_copy(update=changes)
+    return preset_inner(steps=8, batch=8, lr=3e-3, warmup_steps=8).model_copy(update=changes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Case:
     vocabulary: int = 512
     sequence_length: int = 32
     inner: InnerSpec = field(default_factory=_inner)
-    outer: OuterSpec = field(default_factory=lambda: OuterSpec(steps=100, k=128))
+    outer: OuterSpec = field(default_factory=lambda: preset_outer(steps=100))
     windows: int = 10
     first_audited: int = 0  # a window
     pairs: tuple[str, ...] = tuple(PAIRS)
@@ -56,17 +56,17 @@ class Case:
     amendment: tuple[int, int] | None = None  # H and k, from halfway on
 
 
-_DEMO = TinyRun(outer=OuterSpec(steps=20, k=128), uids=1)
+_DEMO = TinyRun(outer=preset_outer(steps=20), uids=1)
 
 CASES = {
-    "adamw": Case(),
-    "muon": Case(inner=_inner(optimizer="muon")),
+    "adamw": Case(inner=_inner(optimizer="adamw")),
+    "muon": Case(),
     "dropout": Case(architecture="gpt2", settings=DROPOUT),
-    "experts": Case(architecture="mixtral", settings=EXPERTS),
-    "experts_muon": Case(architecture="mixtral", settings=EXPERTS, inner=_inner(optimizer="muon")),
+    "experts": Case(architecture="mixtral", settings=EXPERTS, inner=_inner(optimizer="adamw")),
+    "experts_muon": Case(architecture="mixtral", settings=EXPERTS),
     "tied": Case(settings=SIZES | {"tie_word_embeddings": True}),
     "late": Case(windows=30, first_audited=20),
-    "decay": Case(inner=_inner(final_lr_share=0.01), outer=OuterSpec(steps=9, k=128)),
+    "decay": Case(inner=_inner(final_lr_share=0.01), outer=preset_outer(steps=9)),
     "restart": Case(restarts=True),
     "short": Case(is_short=True, windows=21),
     "h30": Case(inner=_inner(steps=30), windows=5),

@@ -23,13 +23,14 @@ from neurons.protocol.certificates import Certificates
 from neurons.protocol.commitments import Commitment, Commitments
 from neurons.protocol.documents import Document, Signable, Signed, canonical, read_signed, sha256
 from neurons.protocol.lr_schedule import learning_rate
-from neurons.protocol.manifest import Manifest
+from neurons.protocol.manifest import InnerSpec, Manifest
 from neurons.protocol.paths import RunPaths
 from neurons.protocol.pointers import Catalog, Pointer
 from neurons.protocol.progress import Progress
 from neurons.protocol.records import Record, Tip
 from neurons.protocol.steps import OuterStep
 from neurons.protocol.uploads import Upload
+from neurons.protocol.votes import Vote
 from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.replay.accounts import Accounts
 from neurons.sandbox.subnet import OWNER, throwaway_key
@@ -45,6 +46,7 @@ AMENDED = V1 / "amended"
 RUNS = [V1 / "hardened", V1 / "paper", AMENDED, GOLDEN / "v2" / "hardened"]
 OPTIONS = GOLDEN / "v2" / "options"  # a manifest with Muon, wsd and final data, and no records
 VOTERS = GOLDEN / "v4" / "voters"  # a run with voters and a rollback, and no records
+EXCHANGE = GOLDEN / "v4" / "exchange"  # a step with allotments, and a vote for it
 # The signers of the golden files, and of the audited run.
 HOTKEYS = {
     key.ss58_address: key
@@ -53,7 +55,7 @@ HOTKEYS = {
 # The memory that parsing may take: so much for each byte of input, and a fixed amount.
 BYTES_A_BYTE = 200
 FIXED_BYTES = 2**21
-INNER_STEPS = 4  # of the run that an upload is checked against
+INNER = InnerSpec(steps=4, batch=4, lr=1e-3, warmup_steps=0)
 
 
 def runs() -> list[Path]:
@@ -122,8 +124,9 @@ class SignedDocuments(Parser, Generic[D]):
 
 class Steps(Parser):
     def __init__(self) -> None:
-        self.bodies = [json.loads((V1 / "step.json").read_bytes())]
+        self.bodies = [json.loads((folder / "step.json").read_bytes()) for folder in (V1, EXCHANGE)]
         self.bodies += [{"kind": "step", "version": 1, **body_of(p)["proposed"]} for p in records_of(AMENDED)]
+        self.manifest = manifest_of(EXCHANGE).doc
 
     def mutate(self, rng: Random) -> tuple[bytes, None]:
         return spelled(rng, changed(rng, rng.choice(self.bodies))), None
@@ -133,6 +136,9 @@ class Steps(Parser):
 
         def use() -> None:
             require_rewritable(step)
+            assignment = Assignment(self.manifest, "seed", step.applied, step.allotment_in(step.window + 1))
+            pool = self.manifest.data.pool(step.applied)
+            require(all(s in pool for s in assignment.sequences(3, 1)), "it allots data that does not exist")
             paths = RunPaths(step.digest[:16])
             mirrors = [paths.mirror(step.window, part.hotkey) for part in step.updates]
             require(
@@ -205,7 +211,8 @@ class Uploads(Parser):
             window=header.window,
             hotkey=header.hotkey,
             max_slices=2,
-            max_steps=INNER_STEPS,
+            batch=INNER.batch,
+            max_steps=INNER.steps,
             max_size=len(self.payload),
             max_lag=0,
             history=[(header.parent, header.sync)],
@@ -232,7 +239,7 @@ class Uploads(Parser):
         def use() -> str:
             require_rewritable(header.doc)
             require(Upload.decode(upload.encode(), digest) == upload, "its mirror differs")
-            work = header.doc.work(INNER_STEPS)
+            work = header.doc.work(INNER)
             require(
                 not verdict.ok or 0 < work <= self.expected.max_slices, "it claims more than a window has"
             )
@@ -324,6 +331,10 @@ def pointers() -> SignedDocuments[Pointer]:
 
 def catalogs() -> SignedDocuments[Catalog]:
     return SignedDocuments(Catalog, [body_of(AMENDED / "catalog.json")], lambda *_: None)
+
+
+def votes() -> SignedDocuments[Vote]:
+    return SignedDocuments(Vote, [body_of(EXCHANGE / "vote.json")], lambda *_: None)
 
 
 def progresses() -> SignedDocuments[Progress]:

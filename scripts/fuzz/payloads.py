@@ -4,7 +4,7 @@ import math
 import zlib
 from dataclasses import dataclass
 from random import Random
-from typing import Literal
+from typing import get_args
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 import sparseloco
 from sparseloco import Layout, Payload, PayloadError, rice, wire
+from sparseloco.aggregate import Mean
 from sparseloco.backends import BackendName
 from sparseloco.kernels import decoding
 from sparseloco.layout import TILE, Segment, kept
@@ -48,7 +49,7 @@ class Case:
     seed: Seed
     data: bytes
     compared: bool
-    mean: Literal["all", "senders"]
+    mean: Mean
 
 
 class Payloads:
@@ -64,7 +65,7 @@ class Payloads:
                     segments = [_coded(rng, s, _positions(rng, s, k, fill)) for s in layout.segments]
                     seed = Seed(layout, k, segments, Payload(wire.pack(layout, k, segments), layout))
                     self.seeds += [seed] * (weight if k < TILE else -(-weight // 5))
-        for mean in "all", "senders":  # compile now, outside any case's time and memory
+        for mean in get_args(Mean):  # compile now, outside any case's time and memory
             self.parse(Case(self.seeds[0], self.seeds[0].sound.frame.data, True, mean))()
 
     def mutate(self, rng: Random) -> Case:
@@ -72,7 +73,7 @@ class Payloads:
         data = original = seed.sound.frame.data
         while data == original:
             data = _mutated(rng, seed)
-        return Case(seed, data, rng.random() < COMPARED, rng.choice(["all", "senders"]))
+        return Case(seed, data, rng.random() < COMPARED, rng.choice(get_args(Mean)))
 
     def parse(self, case: Case) -> Use:
         layout = case.seed.layout

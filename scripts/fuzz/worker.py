@@ -36,6 +36,7 @@ TARGETS: dict[str, Callable[[], Target]] = {
     "upload": partial(_make, "documents", "Uploads"),
     "commitment": partial(_make, "documents", "CommitmentSlots"),
     "step": partial(_make, "documents", "Steps"),
+    "vote": partial(_make, "documents", "votes"),
     "manifest": partial(_make, "documents", "manifests"),
     "amendments": partial(_make, "documents", "amendments"),
     "record": partial(_make, "documents", "records"),

@@ -13,11 +13,13 @@ from neurons.protocol.lr_schedule import window_rates
 from neurons.protocol.manifest import InnerSpec, OuterSpec
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import FINALITY_BLOCKS
-from neurons.sandbox.arena import INNER
+from neurons.sandbox import arena
 from neurons.training import comparison, fading, repeat
 from neurons.training.devices import DeviceConfig
 from tests.nodes.harness import Net, ToyNet
 from tests.nodes.test_audits import Invents, audits, outcomes, paid_in
+
+INNER = arena.INNER.model_copy(update={"optimizer": "adamw"})  # These attacks make up its moments.
 
 
 def toy_net(path, miners, **policy):

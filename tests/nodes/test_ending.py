@@ -50,7 +50,9 @@ def test_the_last_work_is_paid_and_then_weights_go_on_as_burn(ended, restart):
 @pytest.mark.parametrize("call", ["read", "write"])
 def test_a_validator_that_restarts_in_an_outage_after_the_end_pays_no_work_again(tmp_path, call):
     net = ToyNet(tmp_path, "ab", steps=2).finish(8)
-    failing = Failing(lambda *args: any("/c" in arg for arg in args if isinstance(arg, str)))
+    failing = Failing(
+        lambda *args: any(f"{net.run.paths.root}c" in arg for arg in args if isinstance(arg, str))
+    )
     sent = []
     net.boot("v", Validator, store={call: failing}, chain={"set_weights": lambda _, w, key: sent.append(w)})
     net.finish(11)

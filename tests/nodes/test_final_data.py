@@ -51,15 +51,16 @@ class Switching(ToyNet):
         data = node.evaluator.data if isinstance(node, Validator) else node.data
         if isinstance(node, Validator):
             node.auditor.data = Dataset.of(node.run, node.store)
-        real = data.batch
+        batch, batches = data.batch, data.batches
 
-        def batch(sequences):
-            tokens = real(sequences)
-            seen = self.read.setdefault(node.window.number, {}).setdefault(name, set())
+        def noted(tokens):
+            window = node.window if isinstance(node, Validator) else node.training_window
+            seen = self.read.setdefault(window.number, {}).setdefault(name, set())
             seen.update((tokens >= HALF).unique().tolist())
             return tokens
 
-        data.batch = batch
+        data.batch = lambda sequences: noted(batch(sequences))
+        data.batches = lambda groups: map(noted, batches(groups))
         return node
 
     def final(self, window):
@@ -159,7 +160,7 @@ def test_a_validator_that_cannot_read_it_blames_nobody(tmp_path):
 def test_a_replay_catches_a_record_that_claims_the_other_data(calm, tmp_path, audit):
     run = Run(calm, shutil.copytree(calm.buckets, tmp_path / "buckets"))
     run.forge(5, lambda record: changed(record, proposed=changed(record.proposed, applied=2)))
-    assert "the data of step 2, but follows 4" in " ".join(audit(run.folder, "--recompute", code=1).split())
+    assert "the data of step 2, but follows 5" in " ".join(audit(run.folder, "--recompute", code=1).split())
 
 
 def test_its_slices_and_control_sample_are_apart():

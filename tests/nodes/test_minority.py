@@ -29,7 +29,9 @@ def led_by_a_minority(tmp_path, show, windows=4):
             data = real(address, key, **options)
             if data and address == "folder:v" and "/proposals/" in key:
                 step = OuterStep.decode(data)
-                return step.model_copy(update={"updates": show(reader, step.updates)}).encode()
+                updates, neurons = show(reader, step.updates), net.nodes["v"].chain.metagraph(2).neurons
+                allotment = step.allotment.followed_by([(neurons[part.hotkey].uid, 6) for part in updates])
+                return step.model_copy(update={"updates": updates, "next_allotment": allotment}).encode()
             return data
 
         return {"read": read}

@@ -153,7 +153,7 @@ def test_a_restart_changes_no_later_payload(tmp_path):
 
 def test_a_momentum_that_is_not_finite_costs_one_window(tmp_path):
     net = Net(tmp_path, "a", inner=MUON)
-    net.run_until(net.window(0).propose)
+    net.run_until(net.window(0).commit)
     net.nodes["a"].trainer.state()["momentum/model.layers.0.mlp.up_proj.weight"].fill_(math.nan)
     net.finish(2)
     assert [net.entry(window, "a").verdict.code for window in range(3)] == ["ok", "missed", "ok"]

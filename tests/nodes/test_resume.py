@@ -74,6 +74,7 @@ def with_old_state(tmp_path, **label):
     net = ToyNet(tmp_path / "net", "a")
     net.run_until(net.window(1).propose)
     net.stop("a")
+    net.nodes["a"].states.begin_window()  # It had begun the next window.
     path = tmp_path / net.run.paths.root / saved_state.STATE
     write_old_state(path, net.run.id, net.hotkey("a"), net.nodes["a"].trainer.state(), **label)
     return net, path
@@ -82,7 +83,8 @@ def with_old_state(tmp_path, **label):
 def test_the_file_of_an_earlier_release_is_resumed_once_and_its_next_window_passes_an_audit(tmp_path, log):
     net, _ = with_old_state(tmp_path)
     before = net.nodes["a"].trainer.state()
-    torch.testing.assert_close(mining(net, tmp_path).trainer.state(), before)
+    # It is rounded again, which can move a value by one code.
+    torch.testing.assert_close(mining(net, tmp_path).trainer.state(), before, rtol=0.02, atol=1e-5)
     net.finish(2).run_until(net.window(3).propose)
     mining(net, tmp_path)
     results = [
@@ -148,9 +150,12 @@ def test_a_miner_measures_itself_and_adapts(tmp_path):
     net = Net(tmp_path / "net", "a")
     miner = mining(net, tmp_path, slices=None)
     assert net.finish(0).entry(0, "a").slices == 2  # the run's limit
-    miner.sequence_s = 3.0  # 20 sequences a slice, and 120 s to train
-    miner.maintain()
-    assert net.finish(2).entry(2, "a").slices == 1
+    net.run_until(net.window(1).commit)
+    miner.sequence_s = 10.0  # An inner step of a slice has 4 sequences, and there are 21 blocks for 5 steps.
+    assert net.finish(2).entry(2, "a").work == 1.0
+    net.run_until(net.window(3).commit)
+    miner.sequence_s = 7.5
+    assert net.finish(4).entry(4, "a").work == 1.5
 
 
 def test_a_miner_under_bf16_autocast_stays_in_sync(tmp_path):

@@ -274,7 +274,7 @@ def test_each_node_reports_where_its_window_went(tmp_path):
     ToyNet(tmp_path, "a").finish(2)
     logger.remove(sink)
     spent = {
-        r["node"]: {task.removesuffix("_seconds") for task, s in r["figures"].items() if s > 0}
+        r["node"]: {task.removesuffix("_seconds") for task, s in r["figures"].items() if s > 0} - {"window"}
         for r in reports
     }
     assert spent["a"] == {"compute", "compress", "upload", "wait", "download", "apply"}

@@ -9,7 +9,7 @@ from gauntlet.policies.hardened import Hardened
 from neurons.cli import audits_view
 from neurons.owner import config, sizing
 from neurons.owner.amend import AmendmentRequest, amended
-from neurons.owner.audits import AuditSizing, rounding_s
+from neurons.owner.audits import AuditSizing
 from neurons.owner.needs import Needs
 from neurons.owner.projection import Projection
 from neurons.sandbox.subnet import OWNER
@@ -27,7 +27,7 @@ SLOW_LINK = {"train_blocks": 12, "link_mbps": 0.005}
 
 def cautions(plan, uids=10, **limits):
     cost = Projection.of(plan.config, plan.estimate, plan.phases, 24, uids)
-    return " ".join(audits_view.cautions(plan, cost.audits, sizing.ChainLimits(**limits)))
+    return " ".join(audits_view.cautions(plan, cost, sizing.ChainLimits(**limits)))
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
@@ -45,7 +45,7 @@ def test_under_a_preset_nine_miners_in_ten_are_audited_early_and_the_seats_audit
     link_bytes = preset.timing.link_mbps * 1e6 / 8 * 12 * needs(name).window_blocks  # in a window
     assert audits.seat_audits * 2 * audits.state_bytes < 0.6 * link_bytes
     assert 2 * audits.state_bytes < (audits.audit_windows - 1) * link_bytes
-    assert audits.state_bytes == pytest.approx(4.1 * needs(name).parameters, rel=0.01)
+    assert 3 < audits.state_bytes / needs(name).parameters < 4.1  # Muon has one moment, and AdamW two.
 
 
 def test_the_smallest_preset_audits_every_window_and_large_ones_about_one_seat():
@@ -55,8 +55,7 @@ def test_the_smallest_preset_audits_every_window_and_large_ones_about_one_seat()
 
 @pytest.mark.parametrize("name", config.PRESETS)
 def test_a_presets_margin_has_room_for_rounding(name):
-    estimate = replace(toy().estimate, parameters=needs(name).parameters)
-    assert not sizing.lacking_margin_blocks(config.load(None, name).timing, rounding_s(estimate), 12.0)
+    assert Projection.of_preset(name, {}).idle_blocks.margin == config.load(None, name).timing.margin_blocks
 
 
 def test_a_slow_link_gets_fewer_audits_and_a_later_deadline_unless_the_file_sets_them():
@@ -100,12 +99,13 @@ def test_the_owner_is_told_of_a_short_immunity_a_long_wait_and_a_short_margin():
     assert not cautions(plan, uids=256)
     assert "immunity period is 1,000 blocks" in cautions(plan, uids=256, immunity_blocks=1000)
     assert "for its first audit, unpaid" in cautions(planned(policy={"sample": 16, "audit_rate": 0.02}))
-    large = replace(plan, estimate=replace(plan.estimate, parameters=6 * 10**9))
+    large = replace(plan, estimate=replace(plan.estimate, rounded_bytes=6 * 10**10 - 10**6))
     assert "margin_blocks = 7 and train_blocks = 16" in cautions(large)
 
 
 def test_only_a_validator_that_audits_needs_room_for_a_trainer():
-    plan, paper = toy(), planned(policy={"name": "paper", "sample": 16})
+    adamw = {"steps": 2, "batch": 2, "warmup_steps": 2, "optimizer": "adamw"}
+    plan, paper = planned(inner=adamw), planned(inner=adamw, policy={"name": "paper", "sample": 16})
     audited, plain = (Projection.of(p.config, p.estimate, p.phases, 24, 10) for p in (plan, paper))
     model_bytes = plan.estimate.model_bytes
     assert plain.audits is None

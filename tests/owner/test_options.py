@@ -92,7 +92,7 @@ def test_under_cosine_it_starts_at_the_step_that_is_named(folder):
     [
         ('optimizer = "sgd"', "inner.optimizer is 'sgd'.*'adamw' or 'muon'"),
         ('schedule = "linear"', "inner.schedule is 'linear'.*'cosine' or 'wsd'"),
-        ("momentum = 0.95", 'inner.momentum needs inner.optimizer = "muon"'),
+        ('optimizer = "adamw"\nmomentum = 0.95', 'inner.momentum needs inner.optimizer = "muon"'),
         ("decay_share = 0.2", 'inner.decay_share needs inner.schedule = "wsd"'),
         (f"{WSD}decay_share = 20", "inner.decay_share is 20"),
         (f"{WSD}decay_share = 0.995", "warmup_steps is 4, but the decay starts after 2 inner steps"),

@@ -1,7 +1,7 @@
 """What `run create` and `run presets` say that a run costs."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 
 import pytest
@@ -13,8 +13,22 @@ from neurons.protocol.uploads import PREFIX_BYTES
 from tests.cli.cli import invoke
 from tests.owner.world import planned
 
-of_preset = cache(Projection.of_preset)
 toy = cache(planned)
+
+
+@cache
+def of_preset(name, link_mbps):
+    return Projection.of_preset(name, {"link_mbps": link_mbps, "validator_link_mbps": 5000})
+
+
+@pytest.mark.parametrize(
+    ("name", "link_mbps", "least"),
+    [*((name, 500, 0.9) for name in ("150m", "512m", "1.2b", "8b")), ("70b", 500, 0.65), ("70b", 5000, 0.88)],
+)
+def test_miners_compute_for_most_of_a_window_of_half_an_hour(name, link_mbps, least):
+    cost = of_preset(name, link_mbps)
+    assert cost.fits and cost.window_blocks <= 150 and cost.computing_share >= least
+    assert min(asdict(cost.idle_blocks).values()) > 0
 
 
 @pytest.mark.parametrize("name", ["8b", "70b"])
@@ -32,7 +46,9 @@ def test_a_window_fits_just_when_run_create_takes_it():
         assert Projection.of(plan.config, plan.estimate, phases, 24, 10).fits == fits
     longest = sizing.phases(config.TimingTable(train_blocks=222), plan.estimate, sizing.ChainLimits())
     cost = Projection.of(plan.config, plan.estimate, longest, 24, 10)
-    assert cost.computing_share == pytest.approx(cost.best_computing_share) == 216 / 240
+    assert (
+        cost.computing_share == pytest.approx(cost.best_computing_share) == pytest.approx(228 / 240, abs=1e-3)
+    )
     assert of_preset("70b", 0.001).best_computing_share == 0
 
 
@@ -63,8 +79,9 @@ def test_a_dry_run_sizes_the_phases_for_the_link_and_prints_the_cost(monkeypatch
     cost = summary["projection"]
     assert (cost["link_mbps"], cost["miner"]["devices"]) == (0.1, 1)
     assert summary["phases"]["propose_blocks"] > 7
-    assert cost["computing_share"] == 12 / cost["window_blocks"]
-    assert f"trains in 12 of {cost['window_blocks']} blocks" in err
+    idle = sum(cost["idle_blocks"].values())
+    assert cost["computing_share"] == pytest.approx(1 - idle / cost["window_blocks"])
+    assert f"is idle in {idle:.1f} of {cost['window_blocks']} blocks" in err
 
 
 @pytest.mark.parametrize("link_mbps", [0, -1, float("nan"), float("inf")])

@@ -30,6 +30,9 @@ def play(stall: range, away: range, with_bucket: bool):
 
         # With one miner of three slower than the rest, the count of failures does not give a stall away.
         slow.site.on_write = upload_slowly
+        # Without the signed vote, miners need the validator's bucket as the window opens.
+        objects = validator.site.objects
+        validator.site.serve = lambda reader, key: None if key.endswith("/vote.json") else objects.get(key)
         played.on_block = on_block
         # Until a whole window has followed the stall, and has been recorded.
         last = TIMING.at(WINDOW.open + max(stall.stop, 0)).number + 1

@@ -121,7 +121,7 @@ def test_an_audit_that_does_not_give_way_to_the_vote_is_caught(monkeypatch):
             played.play(6, faults=False)
 
     def work_to_the_end(auditor, standings, peer_client, window, until, real=Auditor.work):
-        real(auditor, standings, peer_client, replace(window, reveal=2**32), 2**32)
+        real(auditor, standings, peer_client, replace(window, commit=2**32), 2**32)
 
     play_with_slow_audits()
     monkeypatch.setattr(Auditor, "work", work_to_the_end)

@@ -70,7 +70,7 @@ def check_payloads_and_error_feedback_are_those_of_the_whole(rank, size):
 
 def check_the_step_and_the_hash_are_those_of_the_whole(rank, size):
     shards, updates = shards_of(), payloads()
-    for dtype, options in [(torch.float32, {}), (torch.bfloat16, {"clip": True, "mean": "senders"})]:
+    for dtype, options in [(torch.float32, {}), (torch.bfloat16, {"clip": True, "mean": "between"})]:
         whole = tensors(SHAPES, 9, dtype=dtype)
         local = cut(shards, whole)
         local["experts"] = local["experts"].mT.contiguous().mT

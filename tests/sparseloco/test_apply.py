@@ -23,11 +23,14 @@ def test_the_step_is_the_sum_in_order_scaled_once():
     assert bits(params) == bits(expected)
 
 
-@pytest.mark.parametrize(("mean", "expected"), [("all", [-3.0, -1.0, 0.0]), ("senders", [-3.0, -2.0, 0.0])])
-def test_the_two_means(mean, expected):
+@pytest.mark.parametrize(
+    ("mean", "expected"),
+    [("all", [-3.0, -1.0, 0.0]), ("senders", [-3.0, -2.0, 0.0]), ("between", [-3.0, -(2**0.5), 0.0])],
+)
+def test_the_three_means(mean, expected):
     params = {"w": torch.zeros(3)}
     sparseloco.apply(params, [payload_of(w=[2.0, 2.0, 0.0]), payload_of(w=[4.0, 0.0, 0.0])], mean=mean)
-    assert params["w"].tolist() == expected
+    assert params["w"].tolist() == torch.tensor(expected).tolist()
 
 
 def test_clipping_is_per_tensor_to_the_median_and_only_when_asked():

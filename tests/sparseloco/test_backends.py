@@ -42,7 +42,7 @@ def test_same_bytes_and_error_feedback(kind, shapes, k, beta, dtype, seed):
     st.lists(st.tuples(ks, st.sampled_from(list(KINDS))), min_size=1, max_size=6),
     st.sampled_from([1.0, 0.7, -0.3, 0.0]),
     st.booleans(),
-    st.sampled_from(["all", "senders"]),
+    st.sampled_from(["all", "senders", "between"]),
     dtypes,
 )
 def test_same_step(shapes, senders, lr, clip, mean, dtype):

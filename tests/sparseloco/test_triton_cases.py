@@ -101,7 +101,7 @@ def test_a_model_with_no_values():
         ("all", True, -0.3, "zeros", torch.float32),
         ("all", False, 1e-40, "subnormal", torch.float32),
         ("senders", False, 0.7, "normal", torch.bfloat16),
-        ("senders", True, 0.7, "zeros", torch.float32),
+        ("between", True, 0.7, "zeros", torch.float32),
     ],
 )
 def test_same_step(mean, clip, lr, kind, dtype):

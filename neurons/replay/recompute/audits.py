@@ -7,7 +7,6 @@ from pathlib import Path
 from gauntlet.audit import AuditRules
 from gauntlet.evidence import Audit, Outcome
 from neurons.auditing.claim import Download, DrawnWindow, Invalid, audit
-from neurons.common.background import THREADS
 from neurons.common.scratch import Scratch
 from neurons.consensus.peers import PeerClient
 from neurons.protocol.records import Record
@@ -75,7 +74,7 @@ class AuditCheck:
             else:
                 self.model.reach_start_of(drew.proposed)
                 lenient = rules.scaled(1 + MARGIN)
-                fresh = finish(audit(download, self.trainer, self.model.params, self.data, lenient, THREADS))
+                fresh = finish(audit(download, self.trainer, self.model.params, self.data, lenient))
         if result.outcome is Outcome.PASSED and fresh.outcome is Outcome.FAILED:
             raise _false(result, record, f"is recorded as passed, but fails: {fresh.reason}")
         clearly_passes = fresh.errors is not None and rules.scaled(1 - MARGIN).fault(fresh.errors) is None
@@ -86,10 +85,10 @@ class AuditCheck:
 def _require_true_claims(result: Audit, record: Record, download: Download) -> None:
     assert download.update
     window, header = download.window, download.update.upload.header.doc
-    inner_steps = window.run.manifest.inner.steps
+    inner = window.run.manifest.inner
     if window.entry.slices:  # Otherwise the header was served only after the window was recorded.
-        require_header_claims(window.entry, header, inner_steps, window.number)
-    if result.errors and result.work != (work := header.work(inner_steps)):
+        require_header_claims(window.entry, header, inner, window.number)
+    if result.errors and result.work != (work := header.work(inner)):
         raise _false(result, record, f"is of {result.work:g} slices of work, but its header claims {work:g}")
 
 

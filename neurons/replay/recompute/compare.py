@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gauntlet.evidence import Earlier, Entry, LossScore, Measurement
+from neurons.protocol.manifest import InnerSpec
 from neurons.protocol.uploads import Header
 from neurons.records.verifier import Mismatch
 
@@ -53,9 +54,9 @@ class Comparison:
             self.values(what, values, measured[what], recorded.hotkey)
 
 
-def require_header_claims(entry: Entry, header: Header, inner_steps: int, window: int) -> None:
+def require_header_claims(entry: Entry, header: Header, inner: InnerSpec, window: int) -> None:
     """The work and the states, on which audited pay rests."""
-    if (entry.work, entry.start, entry.end) != (header.work(inner_steps), header.start, header.end):
+    if (entry.work, entry.start, entry.end) != (header.work(inner), header.start, header.end):
         reason = f"the work or the states in the entry of {entry.hotkey} are not what its header says"
         raise Mismatch(window, reason, entry.hotkey)
 

@@ -55,11 +55,12 @@ class WindowCheck:
         self.screened = [entry.hotkey for entry in record.evidence.entries if entry.slope is not None]
         self.drawn = require_fair_draw(record, run.manifest)
         self.covered = self._covered(record.evidence.measurement)  # those that the validator had time for
-        self.assignment = Assignment(self.run.manifest, record.data_seed, record.proposed.applied)
+        step = record.proposed
+        self.assignment = Assignment(self.run.manifest, record.data_seed, step.applied, step.allotment)
         self.context = ScoringContext(
             evaluator=evaluator,
             manifests=self.run.manifests,
-            step=record.proposed,
+            step=step,
             seeds=Seeds(data=record.data_seed, commit=record.commit_hash, reveal=record.reveal_hash),
             entries=record.evidence.entries,
         )
@@ -208,7 +209,7 @@ class WindowCheck:
             if claimed != (record.run, record.window, hotkey, entry.slices, entry.size):
                 raise Mismatch(record.window, f"the entry of {hotkey} is not what its header says", hotkey)
             if record.evidence.audits:
-                require_header_claims(entry, header, self.run.manifest.inner.steps, record.window)
+                require_header_claims(entry, header, self.run.manifest.inner, record.window)
 
     def _payloads(self, hotkeys: Sequence[str]) -> dict[str, Payload]:
         return {hotkey: update.payload for hotkey, update in self._committed_updates(hotkeys).items()}

@@ -111,6 +111,12 @@ class RankGroup:
             dist.all_reduce(values)
         return values
 
+    def all_max(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            values = values.to(self.device)
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values
+
     def all_gather(self, value: object) -> list[Any]:
         """Every rank's value, by way of JSON."""
         return [json.loads(data) for data in all_gather_bytes(json.dumps(value).encode(), self._host_group)]
