@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
+from neurons.training import muon
 from scripts.experiments import chunks
 from scripts.experiments.network import Network
 from scripts.experiments.trial import Trial
@@ -53,6 +54,8 @@ class Method:
         optimizer.state[params_GP] = {"step": self.state[f"{name}/step"]} | {
             moment: self.keep(f"{name}/{moment}", len(params_GP)) for moment in ("exp_avg", "exp_avg_sq")
         }
+        if self.trial.inner == "muon":
+            optimizer.state[params_GP][muon.MOMENTUM] = self.keep(f"{name}/{muon.MOMENTUM}", len(params_GP))
         return optimizer
 
     def descend(self, optimizer: torch.optim.Optimizer, tokens_GBT: Tensor, lr: float) -> None:
@@ -61,8 +64,18 @@ class Method:
         params_GP.grad = self.network.gradients(params_GP, tokens_GBT)
         group["lr"] = lr
         self.network.decay(params_GP, lr)
+        if self.trial.inner == "muon":
+            self._muon_step(params_GP, params_GP.grad, optimizer.state[params_GP][muon.MOMENTUM], lr)
         optimizer.step()
         optimizer.zero_grad()
+
+    def _muon_step(self, params_GP: Tensor, gradients_GP: Tensor, momentum_GP: Tensor, lr: float) -> None:
+        """The nodes' step on the hidden matrices. Their gradients are cleared, so AdamW leaves them alone."""
+        params, gradients, momenta = map(self.network.named, (params_GP, gradients_GP, momentum_GP))
+        for name in self.network.hidden:
+            direction = muon.nesterov(gradients[name], momenta[name], self.trial.inner_momentum)
+            params[name].sub_(muon.orthogonalized(direction, self.network.compute), alpha=lr)
+            gradients[name].zero_()
 
 
 class DDP(Method):
@@ -135,10 +148,20 @@ class Local(Method):
             starts_GP = torch.stack([self.start(replica) for replica in members])
             self.local_GP.copy_(starts_GP)
             for tokens_RBT, lr in zip(tokens_HRBT, rates, strict=True):
-                self.descend(inner, tokens_RBT[members.start : members.stop], lr)
+                self.descend(inner, self.batches(tokens_RBT, members), lr)
             for replica, delta in zip(members, starts_GP.sub_(self.local_GP), strict=True):
                 self.global_momentum += delta / self.trial.replicas
                 yield replica, delta
+
+    def work(self, replica: int) -> float:
+        """Its batch, as a multiple of the mean one."""
+        return 1.0 if not self.trial.uneven else 0.5 if replica < self.trial.replicas // 2 else 1.5
+
+    def batches(self, tokens_RBT: Tensor, members: range) -> Tensor:
+        """The sequences of one step for replicas that go together, and so do equal work."""
+        _, batch, length = tokens_RBT.shape
+        first, end = (int(batch * sum(map(self.work, range(n)))) for n in (members.start, members.stop))
+        return tokens_RBT.flatten(0, 1)[first:end].view(len(members), -1, length)
 
     def compare(self, accumulators_RP: Tensor) -> None:
         def cosine(accumulator: Tensor) -> float:

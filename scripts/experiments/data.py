@@ -33,12 +33,15 @@ class Data:
             data = _prepared(path, scale)
         else:
             data = _text(path, scale)
-        if (tokens := data.sequences * scale.sequence_length) < scale.tokens:
+        data.require(scale)
+        return data
+
+    def require(self, scale: Scale) -> None:
+        if (tokens := self.sequences * scale.sequence_length) < scale.tokens:
             raise UserError(
-                f"{data.name} gives {tokens:,} tokens to train on, and the {scale.name} scale needs "
+                f"{self.name} gives {tokens:,} tokens to train on, and the {scale.name} scale needs "
                 f"{scale.tokens:,}; give more text, or a folder from `gauntlet data prepare` as --data"
             )
-        return data
 
     @property
     def sequences(self) -> int:
@@ -46,6 +49,7 @@ class Data:
 
     def order(self, scale: Scale, seed: int) -> shards.Tokens:
         """Steps × batch sequences, none twice. Every method gets the same ones at the same step."""
+        self.require(scale)
         drawn = np.random.default_rng(seed).permutation(self.sequences)
         return drawn[: scale.steps * scale.batch].reshape(scale.steps, -1)
 

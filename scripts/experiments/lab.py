@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -38,14 +38,19 @@ class Worker:
     scale: Scale
     source: Path | None
     compute: DeviceConfig
+    networks: dict[int, Network] = field(default_factory=dict)
 
     @cached_property
     def data(self) -> Data:
         return Data.open(self.source, self.scale)
 
-    @cached_property
-    def network(self) -> Network:
-        return Network(self.scale, self.compute)
+    def network(self, trial: Trial) -> Network:
+        """One for each size of model, since a network keeps its compiled kernels."""
+        scale = self.scale.of(trial)
+        if trial.wider not in self.networks:
+            self.networks[trial.wider] = Network(scale, self.compute)
+        self.networks[trial.wider].scale = scale
+        return self.networks[trial.wider]
 
 
 _worker: Worker
@@ -74,7 +79,7 @@ def _work(job: Callable[[Worker], BaseModel], path: Path) -> None:
 
 def _train(trial: Trial, worker: Worker) -> Outcome:
     return training.train(
-        worker.network, worker.data, trial, worker.out / "jobs" / f"{trial.key}.safetensors"
+        worker.network(trial), worker.data, trial, worker.out / "jobs" / f"{trial.key}.safetensors"
     )
 
 

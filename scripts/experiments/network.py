@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._dynamo.exc import ShortenTraceback
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from neurons.training import model
+from neurons.training import model, muon
 from neurons.training.devices import DeviceConfig
 from scripts.experiments.scale import Scale
 
@@ -34,6 +34,7 @@ class Network:
         self.shapes = model.shapes(dict(by_rank))
         self.sizes = [param.numel() for _, param in by_rank]
         self.decayed = sum(param.numel() for _, param in by_rank if param.ndim > 1)  # these come first
+        self.hidden = list(muon.hidden_matrices(self.module))
         self.compiles = scale.compiled
         self.kernels: dict[torch.Size, Kernel] = {}  # by the shape of the tokens
 

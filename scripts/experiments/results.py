@@ -16,7 +16,7 @@ from scripts.experiments.studies import SEEDS, Studies
 from scripts.experiments.trial import Outcome, Row
 
 GAME_CHARS = 4_000_000
-TRAINING = ("headline", "outer", "interval", "replicas", "ablations", "delay")
+TRAINING = ("recipe", "long", "headline", "outer", "interval", "replicas", "ablations", "delay")
 GAMES = {
     "ratings": [Game(policy="paper v1", field=games.RATED, seed=seed) for seed in range(SEEDS)],
     "cheats": [

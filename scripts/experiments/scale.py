@@ -3,6 +3,9 @@
 import math
 
 from gauntlet.schema import Frozen
+from scripts.experiments.trial import Trial
+
+RECIPE_REPLICAS = 20, 4  # as the presets gather, and as the demo does
 
 
 class Scale(Frozen):
@@ -17,12 +20,30 @@ class Scale(Frozen):
     micro_batch: int
     together: int  # replicas that share one batched pass, which makes a small model faster
     compiled: bool = False  # pays where small operations, not matrix products, take the time
+    recipe_outer_steps: tuple[int, int] = 40, 160  # of the comparisons, and of the long run against DiLoCo
     weight_decay: float = 0.1
     max_grad_norm: float = 1.0
 
     @property
     def tokens(self) -> int:
         return self.steps * self.batch * self.sequence_length
+
+    def of(self, trial: Trial) -> "Scale":
+        """The scale at which a trial runs. In the recipe's, each of the most replicas has an even batch."""
+        if trial.outer_steps is None:
+            return self
+        most = max(RECIPE_REPLICAS)
+        steps = trial.outer_steps * trial.sync_every
+        widths = ("hidden_size", "num_attention_heads", "intermediate_size")
+        return self.model_copy(
+            update={
+                "sizes": self.sizes | {name: trial.wider * self.sizes[name] for name in widths},
+                "steps": steps,
+                "warmup_steps": steps * self.warmup_steps // self.steps,
+                "batch": 2 * most * math.ceil(self.batch / (2 * most)),
+                "together": trial.replicas // 2 if self.together > 1 else 1,
+            }
+        )
 
     def rate(self, step: int) -> float:
         """A share of the peak: linear warm-up, and then a cosine down to a tenth, as in the presets."""

@@ -23,9 +23,7 @@ class SparseLoCo(Local):
 
     def round(self, tokens_HRBT: Tensor, rates: Sequence[float]) -> float:
         payloads = [self.compress(replica, delta) for replica, delta in self.deltas(tokens_HRBT, rates)]
-        sparseloco.apply(
-            self.network.named(self.target()), payloads, self.trial.outer_lr, mean=self.trial.mean
-        )
+        self.step(payloads)
         self.compare(self.error_RP)
         frame = sparseloco.Payload(payloads[0], self.compressor.layout).frame
         self.series["index_bits"].append(
@@ -35,11 +33,32 @@ class SparseLoCo(Local):
 
     def compress(self, replica: int, delta: Tensor) -> bytes:
         self.compressor.error = self.network.named(self.error_RP[replica])
-        return self.compressor.compress(self.network.named(delta))
+        weight = self.work(replica) if self.trial.uneven == "weighted" else 1.0
+        return self.compressor.compress(self.network.named(weight * delta))
+
+    def step(self, payloads: list[bytes]) -> None:
+        self.apply(self.target(), payloads)
+
+    def apply(self, params: Tensor, payloads: list[bytes]) -> None:
+        sparseloco.apply(self.network.named(params), payloads, self.trial.outer_lr, mean=self.trial.mean)
 
     def target(self) -> Tensor:
         """What this round's step is subtracted from."""
         return self.params
+
+
+class OuterMomentum(SparseLoCo):
+    """Nesterov's momentum on the agreed step. Every node could keep it, so it costs no bytes."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.momentum = self.keep("momentum")
+
+    def step(self, payloads: list[bytes]) -> None:
+        change = torch.zeros_like(self.params)
+        self.apply(change, payloads)
+        self.momentum.mul_(self.trial.momentum).add_(change)
+        self.params += change + self.trial.momentum * self.momentum
 
 
 class Late(SparseLoCo):

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Sequence
+from typing import Any
 
-from scripts.experiments.scale import Scale
+from scripts.experiments.scale import RECIPE_REPLICAS, Scale
 from scripts.experiments.search import Run, best, search
 from scripts.experiments.trial import Row, Trial
 
@@ -13,6 +14,10 @@ HEADLINE_TRIALS = 7
 SWEEP_TRIALS = 3
 INTERVALS = (30, 50, 100, 250)
 REPLICAS = (2, 4)
+RECIPE_H = 8  # Python's library has too few tokens for 160 outer steps of more.
+RECIPE_TRIALS = 2
+LONG_TRIALS = 4
+WIDER = 2
 
 DDP = "AdamW DDP"
 DEMO = "DeMo"
@@ -34,6 +39,24 @@ def at_density(trial: Trial, k: int) -> Trial:
 
 
 SPARSE = density(128)
+PRESETS = "Muon, between (the presets)"
+# Each recipe is a change to the presets' one.
+OPTIMIZERS_AND_MEANS: dict[str, dict[str, Any]] = {
+    PRESETS: {},
+    "Muon, over all": {"mean": "all"},
+    "Muon, over senders": {"mean": "senders"},
+    "AdamW, between": {"inner": "adamw"},
+    "AdamW, over all": {"inner": "adamw", "mean": "all"},
+    "AdamW, over senders": {"inner": "adamw", "mean": "senders"},
+}
+REFINEMENTS: dict[str, dict[str, Any]] = {
+    "Muon's momentum is 0.95": {"inner_momentum": 0.95},
+    "β is 0.8": {"beta": 0.8},
+    "β is 0.99": {"beta": 0.99},
+    "outer momentum of 0.5, α of 0.5": {"momentum": 0.5, "outer_lr": 0.5},
+    "uneven work, equal weights": {"uneven": "equal"},
+    "uneven work, weighted by it": {"uneven": "weighted"},
+}
 
 
 class Studies:
@@ -48,6 +71,47 @@ class Studies:
             DEMO: Trial(method="demo", lr=scale.lr, k=32, beta=0.999),
             **{density(k): local.but(method="sparseloco", k=k, beta=0.95) for k in (32, 64, 128)},
         }
+        self.outer_steps, self.long_outer_steps = scale.recipe_outer_steps
+        self.presets = Trial(
+            method="sparseloco",
+            lr=2 * scale.lr,
+            replicas=max(RECIPE_REPLICAS),
+            sync_every=RECIPE_H,
+            inner="muon",
+            inner_momentum=0.8,
+            beta=0.95,
+            k=64,
+            mean="between",
+        )
+
+    async def recipe(self) -> list[Row]:
+        """The wider model costs three times as much, so it takes half of each rate that the smaller chose."""
+
+        async def on_both_models(label: str, start: Trial) -> list[Row]:
+            row = await self.row(label, start, RECIPE_TRIALS, ("lr",))
+            if label in REFINEMENTS:
+                return [row]
+            return [row, await self.row(label, row.best.trial.but(wider=WIDER, lr=row.best.trial.lr / WIDER))]
+
+        pairs = await asyncio.gather(
+            *(
+                on_both_models(
+                    label, self.presets.but(replicas=count, outer_steps=self.outer_steps, **changes)
+                )
+                for label, changes in (OPTIMIZERS_AND_MEANS | REFINEMENTS).items()
+                for count in RECIPE_REPLICAS
+            )
+        )
+        return [row for pair in pairs for row in pair]
+
+    async def long(self) -> list[Row]:
+        """Over as many outer steps as the paper has, with the same inner optimizer and the same search."""
+        sparse = self.presets.but(outer_steps=self.long_outer_steps)
+        dense = sparse.but(method="diloco", k=4096, mean="all", beta=0.9, outer_lr=0.6)
+        starts = {DILOCO: dense, density(sparse.k): sparse}
+        return await _all(
+            *(self.row(label, start, LONG_TRIALS, ("lr", "outer_lr")) for label, start in starts.items())
+        )
 
     async def headline(self) -> list[Row]:
         async def local_momentum() -> Row:

@@ -92,6 +92,20 @@ def sweep(rows: Sequence[Row], setting: str, name: str) -> str:
     )
 
 
+def recipes(rows: Sequence[Row]) -> str:
+    def column(row: Row) -> str:
+        trial = row.best.trial
+        return f"{trial.replicas} replicas" + (f", {trial.wider} times as wide" if trial.wider > 1 else "")
+
+    cells = {(row.label, column(row)): f"{_loss(row)} (lr {row.best.trial.lr:.3g})" for row in rows}
+    columns = list(dict.fromkeys(map(column, sorted(rows, key=lambda row: row.best.trial.wider))))
+    labels = dict.fromkeys(row.label for row in rows)
+    return table(
+        ("Recipe", *columns),
+        ((label, *(cells.get((label, each), "") for each in columns)) for label in labels),
+    )
+
+
 def changes(rows: Sequence[Row]) -> str:
     """Against the first row."""
     return table(
@@ -162,6 +176,10 @@ def cheats(played: Sequence[Played]) -> str:
 def sections(results: Results) -> Iterator[tuple[str, str]]:
     rows = results.rows
     played = results.played
+    if "recipe" in rows:
+        yield "Recipes, at equal tokens and bytes", recipes(rows["recipe"])
+    if "long" in rows:
+        yield "The presets' recipe against dense updates", changes(rows["long"])
     if "headline" in rows:
         yield "Loss against bytes", headline(rows["headline"])
         yield f"The cosine with {DILOCO}'s global momentum", cosines(rows["headline"])

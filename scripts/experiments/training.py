@@ -32,6 +32,8 @@ METHODS: dict[str, type[baselines.Method]] = {
 def method_of(network: Network, trial: Trial) -> baselines.Method:
     if (trial.bits, trial.side, trial.random) != (2, 64, False):
         return sparse.Variant(network, trial)
+    if trial.momentum:
+        return sparse.OuterMomentum(network, trial)
     return (sparse.Late if trial.late else METHODS[trial.method])(network, trial)
 
 

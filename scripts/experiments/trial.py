@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from gauntlet.schema import Frozen
 from neurons.protocol.documents import sha256
+from sparseloco.aggregate import Mean
 
 
 class Trial(Frozen):
@@ -14,11 +15,18 @@ class Trial(Frozen):
     seed: int = 0
     replicas: int = 8
     sync_every: int = 1  # H
-    inner: Literal["adamw", "sgd"] = "adamw"
+    inner: Literal["adamw", "muon", "sgd"] = "adamw"
+    inner_momentum: float = 0.95  # Muon's
     outer_lr: float = 1.0
     beta: float = 0.0  # the outer momentum, or the decay of the error feedback
     k: int = 4096  # values sent of every 4096
-    mean: Literal["all", "senders"] = "all"
+    mean: Mean = "all"
+    momentum: float = 0.0  # Nesterov's, on SparseLoCo's agreed step
+    # Half of the replicas have three times the others' batch. The mean may weight them by it.
+    uneven: Literal["equal", "weighted"] | None = None
+    # The recipe's trials have a length and a size of their own: see `Scale.of`.
+    outer_steps: int | None = None
+    wider: int = 1
     # The wire format has only the defaults of these three.
     bits: int = 2
     side: int | None = 64  # of a chunk; None for whole tensors

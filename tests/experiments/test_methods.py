@@ -9,11 +9,13 @@ import torch
 import sparseloco
 from neurons.training import model
 from neurons.training.devices import CPU
+from neurons.training.factory import ONE_RANK
 from scripts.experiments import chunks, sparse, training
 from scripts.experiments.network import Network
 from scripts.experiments.scale import PAPER, SMALL
 from scripts.experiments.trial import Trial
 from tests.experiments.tiny import TINY
+from tests.nodes.harness import draft
 
 DDP = Trial(method="ddp", lr=4e-3, replicas=4)
 DILOCO = DDP.but(method="diloco", sync_every=2, beta=0.9, outer_lr=0.6)
@@ -266,3 +268,27 @@ def test_a_traced_gradient_follows_its_inputs_and_needs_no_compiler(
         params = network.first(seed).repeat(4, 1)
         assert apart(compiled.gradients(params, batch), network.gradients(params, batch)) < 1e-6
     assert capsys.readouterr().err.count("trials will be slower") == (backend is broken)
+
+
+def test_muon_in_a_trial_is_the_miners_muon(network, data):
+    manifest = draft().manifest.doc
+    inner = manifest.inner.model_copy(update={"optimizer": "muon", "momentum": 0.8})
+    trainer, _ = ONE_RANK.for_miner(
+        manifest.model_copy(update={"model": network.spec, "inner": inner}), 64, CPU
+    )
+    trainer.inner_steps(network.named(network.first(0)), [batch[0] for batch in tokens(data, 1)], RATES)
+    expected = network.flat(trainer.params) - network.first(0)
+    assert apart(moved(network, data, DDP.but(inner="muon", inner_momentum=0.8)), expected) < 1e-2
+    assert apart(moved(network, data, DDP.but(inner="muon")), expected) > 3e-2
+
+
+def test_outer_momentum_and_uneven_work_reduce_to_the_plain_step(network, data):
+    plain_step = moved(network, data, SPARSE)
+    assert apart(moved(network, data, SPARSE, sparse.OuterMomentum), plain_step) < 1e-2
+    assert apart(moved(network, data, SPARSE.but(momentum=0.5)), plain_step) > 0.1
+
+    method = training.method_of(variant(together=2), SPARSE.but(uneven="weighted"))
+    batch = tokens(data, 4)[0]
+    parts = [method.batches(batch, members) for members in (range(2), range(2, 4))]
+    assert [part.shape[:2] for part in parts] == [(2, 1), (2, 3)]
+    assert torch.equal(torch.cat([part.flatten(0, 1) for part in parts]), batch.flatten(0, 1))

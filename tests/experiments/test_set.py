@@ -11,6 +11,7 @@ from filelock import FileLock
 from neurons.common.errors import UserError
 from neurons.corpus.prepare import Options, prepare
 from neurons.corpus.text import read_corpus
+from neurons.owner import config
 from scripts.experiments import __main__ as command
 from scripts.experiments import games, studies, tables
 from scripts.experiments.data import Data
@@ -63,11 +64,30 @@ def test_methods_that_are_compared_get_the_same_budget(rows):
         assert diloco == sparse and len(diloco) == values
 
 
+def test_recipes_in_one_column_get_the_same_tokens_bytes_and_budget(rows):
+    columns = {}
+    for row in rows["recipe"]:
+        trial = row.best.trial
+        terms = TINY.of(trial).tokens, trial.k, len(row.tried)
+        columns.setdefault((trial.replicas, trial.wider), set()).add(terms)
+    assert columns.keys() == {(20, 1), (4, 1), (20, 2), (4, 2)}
+    assert all(len(terms) == 1 for terms in columns.values())
+    assert [len(row.tried) for row in rows["long"]] == [studies.LONG_TRIALS] * 2
+
+
+@pytest.mark.parametrize("name", config.PRESETS)
+def test_every_preset_has_the_recipe_that_the_study_calls_theirs(name):
+    preset, trial = config.load(None, name), studies.Studies(bowl, TINY).presets
+    inner, outer = preset.inner, preset.outer
+    assert (inner.optimizer, inner.momentum) == (trial.inner, trial.inner_momentum)
+    assert (outer.mean, outer.beta, outer.lr) == (trial.mean, trial.beta, trial.outer_lr)
+
+
 def test_every_study_gets_its_table_and_plots(rows, tmp_path):
     text = command.write(tmp_path, Results(rows=rows, played={}))
     assert "| AdamW DDP | 99.000 ± 1.000 | 200 kB | 1 MB | 1× | lr 0.016 |" in text
     assert "| SparseLoCo 3.12% | 95.000 | 95.000 at 0.5; 94.000 at 1; 91.000 at 2 |" in text
-    assert text.count("## ") == 8 and (tmp_path / "tables.md").read_text(encoding="utf-8") == text
+    assert text.count("## ") == 10 and (tmp_path / "tables.md").read_text(encoding="utf-8") == text
     assert {path.stem for path in tmp_path.glob("*.png")} == {
         "loss-against-bytes",
         "cosine",
