@@ -44,6 +44,10 @@ def command(
             "--kill NAME@WINDOW,...", "Kill and restart these mid-window, as in miner@0,validator@1,minio@2."
         ),
     ] = None,
+    like: Annotated[
+        str | None,
+        option("--like PRESET", "Take its window and its links, and measure the share of time computing."),
+    ] = None,
     install: Annotated[
         bool, option("--install", "First download MinIO and the chain's metadata, if missing.")
     ] = False,
@@ -73,6 +77,7 @@ def command(
                     RunReplaced,
                     default_block_time_s,
                 )
+                from neurons.sandbox.localnet.stand_in import StandIn
 
                 config = LocalnetConfig(
                     windows=windows,
@@ -82,6 +87,7 @@ def command(
                     policy=policy,
                     block_time_s=block_time or default_block_time_s(len(strategies) + validators),
                     kills=kills,
+                    stand_in=StandIn.of(like) if like else None,
                 )
                 planned = config.plan(corpus)
             out = folders.claim(out, "localnet")
@@ -126,13 +132,14 @@ def _play(console: Terminal, net: "Localnet", corpus: Corpus, out: Path) -> int:
     findings = net.check_records()
     _show_records(console, net, findings)
     for validator, row in weights.items():
-        shares = ", ".join(f"uid {uid} {share:.1%}" for uid, share in sorted(row.items()))
-        console.say(f"On chain       uid {validator} gives {shares}")
+        given = ", ".join(f"uid {uid} {share:.1%}" for uid, share in sorted(row.items()))
+        console.say(f"On chain       uid {validator} gives {given}")
     if not weights:
         console.print("On chain       no weights were set", style="bold red")
+    shares = _show_computing(console, net)
     demo_view.point_to_replay(console, out)
     summary = demo_view.summary(net, [*losses, loss], hashes, out)
-    summary |= {
+    summary |= shares | {
         "weights": weights,
         "restarts": [{"name": name, "window": window} for name, window in net.restarts],
         "missed_windows": findings.missed,
@@ -143,6 +150,17 @@ def _play(console: Terminal, net: "Localnet", corpus: Corpus, out: Path) -> int:
     # Kills or a short run can leave no window settled, and then no weights are due.
     paid = weights or not net.accounts.total
     return 0 if summary["in_sync"] and paid and not findings.faults else 1
+
+
+def _show_computing(console: Terminal, net: "Localnet") -> dict[str, object]:
+    measured, stand_in = net.computing_share(), net.config.stand_in
+    projected = stand_in.projection.computing_share if stand_in else None
+    if projected is not None:
+        found = (
+            "unmeasured, since that takes 3 windows" if measured is None else f"{measured:.1%} of the time"
+        )
+        console.say(f"Computing      {found}; the preset's projection is {projected:.1%}")
+    return {"computing_share": measured, "projected_computing_share": projected}
 
 
 def _show_records(console: Terminal, net: "Localnet", findings: "Findings") -> None:

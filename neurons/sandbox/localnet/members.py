@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import bittensor
+import psutil
 
 from neurons.common.errors import Outage
 from neurons.runtime.context import NAME_CHARACTERS
@@ -43,6 +44,7 @@ class Member:
         self.folder = out / "state" / self.hotkey[:NAME_CHARACTERS]
         self.ready = False
         self.models: dict[int, str] = {}  # the hash that its latest process held as each window opened
+        self.seconds: dict[int, dict[str, float]] = {}  # for each window, by task
         self._log_offset = 0
         self._last_message = ""
 
@@ -92,6 +94,13 @@ class Member:
         self.models = {}
         self.child = self._spawn()
 
+    def connects_from(self, port: int) -> bool:
+        with suppress(AttributeError, psutil.Error):  # It has not started, or it has been killed.
+            return any(
+                each.laddr.port == port for each in psutil.Process(self.child.pid).net_connections("tcp4")
+            )
+        return False
+
     def check(self) -> None:
         """Read what it has logged since the last check. Raises Outage if it has stopped."""
         code = self.child.poll()
@@ -107,5 +116,7 @@ class Member:
                 self.ready |= entry["event"] == "ready"
                 if entry["event"] == "window":
                     self.models[entry["figures"]["window"]] = entry["figures"]["model"]
+                elif entry["event"] == "time":
+                    self.seconds[entry["figures"].pop("window")] = entry["figures"]
         if code is not None:
             raise Outage(f"{self.name} exited with {code}: {self._last_message[-300:]} (see {self.log})")

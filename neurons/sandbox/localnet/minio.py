@@ -62,15 +62,15 @@ class Minio:
         """Start again with the same port and data. If that fails, the next `check` raises."""
         self._start(self.endpoint)
 
-    def bucket(self, name: str, *, public: bool = True) -> BucketSettings:
+    def bucket(self, name: str, *, public: bool = True, proxy: str | None = None) -> BucketSettings:
         """Create it if need be, with a new key for it alone. Others read it openly or by a read-only key."""
-        write, read = _new_key(), _new_key()
+        write, read, endpoint = _new_key(), _new_key(), proxy or self.endpoint
         settings = BucketSettings(
             name=name,
-            endpoint=self.endpoint,
+            endpoint=endpoint,
             key_id=write.id,
             secret=write.secret,
-            public_url=f"{self.endpoint}/{name}" if public else None,
+            public_url=f"{endpoint}/{name}" if public else None,
             read_key_id=None if public else read.id,
             read_secret=None if public else read.secret,
         )

@@ -5,10 +5,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from gauntlet.audit import AuditRules
 from gauntlet.policies import LATEST
@@ -27,6 +27,7 @@ from neurons.owner.publish import Publisher
 from neurons.protocol.discovery import RunFinder
 from neurons.protocol.records import Record
 from neurons.protocol.run import Run
+from neurons.protocol.windows import FINALITY_BLOCKS
 from neurons.records.reader import RecordReader
 from neurons.records.verifier import Mismatch, RecordVerifier
 from neurons.replay.accounts import Accounts
@@ -36,6 +37,8 @@ from neurons.sandbox.localnet.members import NETUID, Member, sdk_caches
 from neurons.sandbox.localnet.minio import Minio
 from neurons.sandbox.localnet.processes import Processes, removed_after
 from neurons.sandbox.localnet.record_check import Findings, RecordCheck
+from neurons.sandbox.localnet.slow_links import Link, SlowLinks
+from neurons.sandbox.localnet.stand_in import StandIn
 from neurons.sandbox.localnet.supervisor import Supervisor
 from neurons.sandbox.one_validator import STAKE_RAO, TEMPO_BLOCKS
 from neurons.sandbox.subnet import hotkeys
@@ -65,6 +68,7 @@ class LocalnetConfig:
     policy: str
     block_time_s: float
     kills: Sequence[kill_schedule.Kill] = ()
+    stand_in: StandIn | None = None
 
     @property
     def limits(self) -> Limits:
@@ -74,6 +78,7 @@ class LocalnetConfig:
             tempo_blocks=TEMPO_BLOCKS,
             weights_interval_blocks=25,
             commit_reveal=False,
+            finality_blocks=FINALITY_BLOCKS if self.stand_in else Limits.finality_blocks,
         )
 
     def plan(self, corpus: Corpus) -> plan.Plan:
@@ -82,7 +87,7 @@ class LocalnetConfig:
         voters = hotkeys(self.seed, dict.fromkeys(kill_schedule.validator_names(self.validators), 1))
         # Its windows are few and its blocks fast, but every window can be audited.
         audits = {"audit_rate": 1.0} if isinstance(LATEST[self.policy], AuditRules) else {}
-        overrides = {
+        overrides: dict[str, Any] = {
             "name": "localnet",
             "seed": self.seed,
             "data": {"uids": self.validators + len(self.strategies) + 1},
@@ -92,7 +97,15 @@ class LocalnetConfig:
             "policy": {"name": self.policy} | audits,
         }
         limits = sizing.ChainLimits(block_time_s=self.block_time_s, tempo_blocks=TEMPO_BLOCKS)
-        return plan.plan(load(None, "tiny", overrides), limits, corpus=corpus)
+        if not self.stand_in:
+            return plan.plan(load(None, "tiny", overrides), limits, corpus=corpus)
+        for table, settings in self.stand_in.settings().items():
+            overrides[table] = overrides.get(table, {}) | settings
+        if audits and (cost := self.stand_in.projection.audits):
+            audits = {"audit_rate": cost.audit_rate, "audit_windows": cost.audit_windows}
+            overrides["policy"] |= audits
+        planned = plan.plan(load(None, "tiny", overrides), limits, corpus=corpus)
+        return replace(planned, phases=self.stand_in.phases)
 
 
 def default_block_time_s(nodes: int) -> float:
@@ -188,6 +201,13 @@ class Localnet:
         folders = {member.name: self.out / "buckets" / member.name for member in self.validators}
         return self._record_check.check(folders, self.windows)
 
+    def computing_share(self) -> float | None:
+        """Of the honest miners' time, in inner steps. The first window and the last are not like the rest."""
+        miners = [member for member in self._honest if member.role == "miner"]
+        times = [m.seconds[window] for m in miners for window in m.seconds if 0 < window < self.windows - 1]
+        total = sum(sum(seconds.values()) for seconds in times)
+        return sum(seconds["compute_seconds"] for seconds in times) / total if total else None
+
     @property
     def _nodes(self) -> list[Member]:
         return [*self.validators, *self.miners]
@@ -206,17 +226,33 @@ class Localnet:
         scratch = Path(tempfile.mkdtemp(prefix="gauntlet-minio-"))
         stack.enter_context(removed_after(scratch, self.pids))
         self.minio = stack.enter_context(Minio(scratch, self.out / "logs" / "minio.log"))
+        links = stack.enter_context(self._slow_links(self.config.stand_in)) if self.config.stand_in else None
         chain = EmbeddedChain(owner.hotkey, self.config.limits, self.config.seed)
         self.node = stack.enter_context(LoopbackNode(chain, tools.metadata_file(), netuid=NETUID))
         for number, member in enumerate([*self._nodes, self.guest]):
             stake = STAKE_RAO // (number + 1) if member.role == "validator" else 0
             self.node.register(member.hotkey, stake)
             # Half of the buckets are read by a public URL, and half by a read-only key.
-            member.configure(self.node.url, self.minio.bucket(member.name, public=number % 2 == 0))
+            bucket = self.minio.bucket(
+                member.name, public=number % 2 == 0, proxy=links.endpoint if links else None
+            )
+            member.configure(self.node.url, bucket)
         self.node.advance(1 + self.config.limits.finality_blocks)
         self.chain = stack.enter_context(SdkChain(self.node.url, NETUID, owner.key, requests_per_s=None))
         self.bucket = stack.enter_context(closing(S3Store(owner.bucket, local=True)))
         self.finder = RunFinder(self.chain, self.bucket, NETUID)
+
+    def _slow_links(self, stand_in: StandIn) -> SlowLinks:
+        gathered = min(len(self.miners), self.planned.config.outer.gathered)
+        links = {
+            member: stand_in.link(member.role, self.planned, gathered, self.config.block_time_s)
+            for member in self._nodes
+        }
+
+        def link_of(port: int) -> Link | None:
+            return next((link for member, link in links.items() if member.connects_from(port)), None)
+
+        return SlowLinks(self.minio.endpoint, link_of)
 
     def _publish(self) -> None:
         self.node.run_until(None)
