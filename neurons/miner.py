@@ -286,7 +286,7 @@ class Miner(Node):
         yield window.reveal
         last = self._awaits_verdict
         self._awaits_verdict = None if self.finished else window.number
-        if last is not None:
+        if last is not None and last < window.number:
             with log_outage("read our last verdict"):
                 verdicts.log_verdict(self.tracker, self.hotkey, last)
 

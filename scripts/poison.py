@@ -101,6 +101,7 @@ def masked_by_half(update: Params, bounds: Bounds) -> Params:
 class Poison:
     tamper: Callable[[Params, Bounds], Params]
     turns: bool = False  # it is honest for the first half of the run
+    overshoots: bool = False  # it starts from the steepest way down, at the honest update's norms
 
 
 POISONS = {
@@ -112,6 +113,7 @@ POISONS = {
     "masked_reversed": Poison(masked),
     "drift_reversed": Poison(masked_by_drift),
     "half_reversed": Poison(masked_by_half),
+    "overshoot": Poison(lambda update, _: update, overshoots=True),
     "turn_reversed": Poison(lambda update, bounds: _scaled(sly_norm(update, bounds), -1.0), turns=True),
     "turn_one_tensor": Poison(one_tensor, turns=True),
 }
@@ -126,11 +128,26 @@ class Poisoner(Player):
     def tamper(self, update: Params, window: Window) -> Params:
         if not self.poisons(window.number):
             return update
+        if self.poison.overshoots:
+            update = self._steepest(update, window)
         guarded = replace(self.run.signed, doc=self.manifest.model_copy(update={"policy": DEFAULT}))
         limits = ManifestHistory(guarded).scale_limits(
             0, self.global_model.head.applied, self.peer_client.max_values
         )
         return self.poison.tamper(update, Bounds(limits.most_norm, DEFAULT.max_tensor or 1.0, limits.drift))
+
+    def _steepest(self, update: Params, window: Window) -> Params:
+        """The signs of the gradient's largest values. Where the loss is steep, it also curves most."""
+        self.trainer.begin(self.global_model.params)
+        self.trainer.backward(torch.cat(list(self.batches(window))))
+        steepest = {}
+        for name, param in self.trainer.stepped.items():
+            assert param.grad is not None
+            least = param.grad.abs().flatten().topk(int(update[name].count_nonzero())).values[-1]
+            signs = param.grad.sign() * (param.grad.abs() >= least)
+            steepest[name] = signs * (update[name].norm() / signs.norm())
+        self.trainer.drop_gradient()
+        return steepest
 
 
 @dataclass(frozen=True)

@@ -177,6 +177,7 @@ def run(args: argparse.Namespace) -> list[str]:
             factory=SharedNetwork(),
             state_dirs=out / "states",
         )
+        arena.game = replace(arena.game, shares_network=True)
         del artifacts  # It holds a whole model.
         missed = play(arena)
     export = terminal.pasteable("export", out, "--out", out / "model", "--tokenizer-from", args.model)

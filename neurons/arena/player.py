@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 import sparseloco
+from neurons.consensus.peers import Update
 from neurons.miner import Miner, NothingToSend, Work
 from neurons.node.waits import BlockWaits
 from neurons.protocol.lr_schedule import window_rates
+from neurons.protocol.steps import OuterStep
 from neurons.protocol.uploads import Upload
 from neurons.protocol.windows import Window
 from neurons.training.model import Params
@@ -22,6 +24,7 @@ STRATEGIES: dict[str, type["Player"]] = {}  # importing `neurons.arena.strategie
 class Game:
     windows: int = 0
     open_uploads: bool = False  # as in the published protocol, in which miners upload without committing
+    shares_network: bool = False  # To save memory, all train one network, so none may pause its training.
 
     @property
     def midway(self) -> int:
@@ -55,6 +58,10 @@ class Player(Miner):
             upload = self.sign_update(window, payload)
             yield from self.commit(window, upload)
             yield from self.reveal(window, upload)
+
+    def start_ahead(self, step: OuterStep | None, updates: Sequence[Update]) -> None:
+        if not self.game.shares_network:
+            super().start_ahead(step, updates)
 
     def train(self, window: Window) -> bytes | None:
         """The window's payload, or None to send nothing."""

@@ -38,6 +38,7 @@ class Prefetch:
         self.window = window
         self.background = background
         self.mirrors = mirrors
+        self.failed_mirrors: set[str] = set()  # They showed a header, and did not serve its update.
         run, neurons = peer_client.run, chain.metagraph(window.open).neurons
         self.commitments = run.commitments(chain, window.commit).of(Kind.UPDATE, window.number)
         incentives = {hotkey: neurons[hotkey].incentive for hotkey in self.commitments if hotkey in neurons}
@@ -83,7 +84,11 @@ class Prefetch:
         if self.mirrors is None:
             places = [(commitment.address, paths.upload(number))]
         else:
-            places = [(address, paths.mirror(number, hotkey)) for address in self.mirrors]
+            places = [
+                (address, paths.mirror(number, hotkey))
+                for address in self.mirrors
+                if address not in self.failed_mirrors
+            ]
         for place in places:
             with suppress(NotFound):
                 header = self.peer_client.header([place], commitment.digest).doc
@@ -102,5 +107,11 @@ class Prefetch:
                 return None
             timeout_s = None if self.mirrors is None else self.peer_client.mirror_timeout_s
             return self.peer_client.update([place], self.commitments[hotkey].digest, timeout_s)
+        except NotFound:
+            if self.mirrors is not None:  # The next look tries the others.
+                self.failed_mirrors.add(place[0])
+                with self._lock:
+                    del self._downloads[hotkey]
+            raise
         finally:
             ours.set_result(None)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import sparseloco
+from gauntlet import draws
 from neurons.chain import Chain
 from neurons.common.background import Background
 from neurons.consensus.peers import PeerClient, Update
@@ -22,7 +23,9 @@ class Exchange:
         self.voters = peer_client.run.manifest.voters
         addresses = Ballot.read(peer_client.run, chain, window.commit).addresses
         self.addresses = {hotkey: address for hotkey, address in addresses.items() if hotkey in self.voters}
-        self.prefetch = Prefetch(peer_client, chain, window, background, list(self.addresses.values()))
+        # Each miner has an order of its own, so that the voters' buckets share the load.
+        self.mirrors = draws.shuffled(list(self.addresses.values()), peer_client.store.address, "mirrors")
+        self.prefetch = Prefetch(peer_client, chain, window, background, self.mirrors)
         self._votes: dict[str, OuterStep] = {}  # A voter that signs two steps counts for the first we see.
 
     def signed_step(self) -> OuterStep | None:
@@ -40,7 +43,9 @@ class Exchange:
         if step is None:
             return list(self.prefetch.finish(self.prefetch.likely).values())
         arrived = self.prefetch.finish(part.hotkey for part in step.updates)
-        mirrors = [address for hotkey, address in self.addresses.items() if self._votes.get(hotkey) == step]
+        signers = {address for hotkey, address in self.addresses.items() if self._votes.get(hotkey) == step}
+        mirrors = [address for address in self.mirrors if address in signers]
+        mirrors.sort(key=lambda address: address in self.prefetch.failed_mirrors)
 
         def get(part: Contribution) -> Update | None:
             if (update := arrived.get(part.hotkey)) and update.upload.header.digest == part.header:

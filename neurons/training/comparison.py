@@ -47,7 +47,7 @@ class Comparison:
         our_total = self.trainer.manifest.outer.beta * without[ERROR] + ours[PSEUDO_GRADIENT]
         their_sent = _dense(self.their_payload, name, our_total)
         our_sent = _dense(self.our_payload, name, our_total)
-        contribution = ours[PSEUDO_GRADIENT] - without[PSEUDO_GRADIENT]
+        contribution = _no_larger(ours[PSEUDO_GRADIENT] - without[PSEUDO_GRADIENT], ours[PSEUDO_GRADIENT])
         error = theirs[ERROR] + their_sent - our_total
         self._count(Role.ERROR, error, contribution * _first_step_weight(roles, start, ours), reached)
         self._count_tensor(Role.ERROR, error, contribution.hypot(our_sent))
@@ -108,6 +108,11 @@ def worst_tile(excess: Tensor, sent: Tensor) -> float:
     """In a small or quiet tile, rounding can change most of what is sent. So it is held to a busy one's."""
     upper_quartile = sent.kthvalue(math.ceil(0.75 * len(sent))).values
     return bounded(float((excess / sent.clamp(min=upper_quartile)).max().clamp(min=0)))
+
+
+def _no_larger(contribution: Tensor, pseudo_gradient: Tensor) -> Tensor:
+    """Without data, Muon takes full steps along any momentum, however small. They are no sign of work."""
+    return contribution * (pseudo_gradient.norm() / contribution.norm()).nan_to_num_(nan=1.0).clamp_(max=1)
 
 
 def _first_step_weight(roles: Mapping[str, Role], start: Tensors | None, end: Tensors) -> Tensor | float:

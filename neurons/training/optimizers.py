@@ -88,7 +88,7 @@ class AdamW(InnerOptimizer):
         beta1, beta2 = inner.betas
         if beta1**2 < beta2:
             ratio = beta1**2 / beta2
-            series = (1 - ratio ** float(state["step"])) / (1 - ratio)
+            series = (1 - ratio ** max(float(state["step"]), 0.0)) / (1 - ratio)
             most = state["exp_avg_sq"].sqrt().mul_((1 - beta1) * math.sqrt(series / (1 - beta2)))
             state["exp_avg"].clamp_(-most, most)
 

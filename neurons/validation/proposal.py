@@ -79,7 +79,7 @@ def step_of(hotkeys: Sequence[str], submissions: Submissions, head: Head) -> Out
     assert allotment
     headers = {hotkey: submissions.headers[hotkey] for hotkey in hotkeys if hotkey in submissions.headers}
     shares = [
-        (submissions.neurons[h].uid, header.batch(inner) * inner.steps) for h, header in headers.items()
+        (submissions.neurons[h].uid, header.batch(inner) * header.steps) for h, header in headers.items()
     ]
     return OuterStep(
         parent=head.step,

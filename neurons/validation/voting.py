@@ -66,6 +66,8 @@ def leading_step(
     if not (chosen := first_that_passes(tried)):
         yield window.propose
         read_proposals()
+        if order and order[0] not in steps:
+            logger.warning("Miners waited for the leading voter, {}, which proposed no valid step", order[0])
         common = _common_updates(steps, voters)
         others = (voter for voter in order if voter in steps and voter not in tried)
         chosen = first_that_passes(sorted(others, key=lambda voter: not _is_close_to(common, steps[voter])))

@@ -139,6 +139,44 @@ def test_a_state_that_decays_does_not_hide_the_first_steps(tmp_path, monkeypatch
     assert audits(net.finish(1), "slow")[0].outcome is outcome
 
 
+class InflatesItsContribution(Player):
+    """Its start has a faint momentum of full rank, along which Muon runs far if it has no data.
+
+    It takes its first steps on half of each batch.
+    """
+
+    def train(self, window):
+        if not window.number:  # At first, gradients agree so well that real steps go just as far.
+            return super().train(window)
+        trainer, theta, batches = self.trainer, self.global_model.params, list(self.batches(window))
+        rates, noise = window_rates(self.manifest, 0), torch.Generator().manual_seed(0)
+        trainer.restore(
+            {
+                key: torch.randn(shape, generator=noise).sign() * 1e-6 * key.startswith("momentum/")
+                for key, shape in trainer.state_shapes().items()
+            }
+        )
+        self.states.save(())
+        start = {key: tensor.clone() for key, tensor in trainer.state().items()}
+        self.losses = trainer.inner_steps(theta, batches, rates)
+        trainer.restore(start)
+        trainer.inner_steps(theta, [batch[:2] for batch in batches[:2]] + batches[2:], rates)
+        return trainer.compress(trainer.pseudo_gradient(theta), self.manifest.outer.k)
+
+
+def test_steps_that_muon_takes_without_data_do_not_count_as_work(tmp_path, monkeypatch):
+    def error(folder):
+        net = Net(
+            folder, "", inner=arena.INNER.model_copy(update={"steps": 30, "lr": 1e-2, "warmup_steps": 0})
+        )
+        net.add("inflates", InflatesItsContribution)
+        return audits(net.finish(2), "inflates")[1].errors.pseudo_gradient
+
+    found = error(tmp_path / "capped")
+    monkeypatch.setattr(comparison, "_no_larger", lambda contribution, _: contribution)
+    assert found > max(1.3 * error(tmp_path / "plain"), Hardened().tolerance)
+
+
 class DrownsATensor(Player):
     """Leaves a tensor out of its payload, and ends very far out along the direction of rounding."""
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from neurons.arena.strategies import STRATEGIES
 from neurons.miner import Miner
 from neurons.protocol.documents import read_signed, sign
 from neurons.protocol.manifest import InnerSpec
@@ -139,3 +140,26 @@ def test_a_claim_between_two_slices_is_audited_and_paid_for_its_sequences(tmp_pa
     weights = net.finish(4).record(3).weights
     assert net.entry(2, "a").work == 1.75
     assert weights[net.hotkey("a")] == pytest.approx(1.75 * weights[net.hotkey("b")], rel=0.03)
+
+
+def test_a_mirror_that_shows_only_headers_is_given_up_before_the_vote(tmp_path):
+    net, served = ToyNet(tmp_path, "bc", (40, 30, 30)), []
+
+    def read(real, address, key, **options):
+        if "/mirror/" in key and options["limit"] > PREFIX_BYTES:
+            served.append(address)
+            if address == served[0]:
+                raise StoreError("it hangs")
+        return real(address, key, **options)
+
+    miner = net.add("a", Watched, store={"read": read})
+    net.finish(0)
+    assert served.count(served[0]) == 1 and len(served) == 1 + 3
+    assert miner.begun[1][1] < net.window(0).close and len(net.hashes()) == 1
+
+
+def test_a_miner_that_stops_early_is_allotted_only_what_it_used(tmp_path):
+    net = Net(tmp_path, "")
+    net.add("short", STRATEGIES["honest_short"])
+    ((_, sequences),) = net.finish(0).record(0).proposed.next_allotment.shares
+    assert sequences == 20 * net.entry(0, "short").work < 20

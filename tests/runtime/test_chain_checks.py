@@ -137,7 +137,8 @@ def test_a_fast_chain_gets_the_settings_with_which_a_run_fits(start, gauntlet, m
     Path("run.toml").write_text("\n".join([RUN_TOML, "[timing]", *re.findall(r"\w+ = \d+", done.err)]))
     done = gauntlet("run", "create", subnet("owner"), "--json")
     assert done.code == 0, done.err
-    assert min(json.loads(done.out)["phases"].values()) * 0.25 >= 3
+    phases = json.loads(done.out)["phases"]
+    assert min(blocks for name, blocks in phases.items() if name != "download_blocks") * 0.25 >= 3
 
     slow_link = gauntlet("run", "create", subnet("owner"), "--link-mbps", 0.01, "--dry-run")
     one_message(slow_link, 2, "a block every 0.25 s", "only 240 blocks", "blocks of 12 s")

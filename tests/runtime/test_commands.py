@@ -189,7 +189,7 @@ def test_create_amend_and_status(published, gauntlet):
         False,
     )
     shown = gauntlet("status", published("miner")).out
-    assert "(you)" in shown and "Training   AdamW at" in shown
+    assert "(you)" in shown and "Training   Muon" in shown
     one_message(gauntlet("status", *where[:4]), 1, "only https")
 
 

@@ -126,7 +126,7 @@ def warmed_up(node):
     return line
 
 
-@pytest.mark.parametrize(("name", "kind", "token_s"), [("a", Miner, 3.0), ("v", Validator, 0.6)])
+@pytest.mark.parametrize(("name", "kind", "token_s"), [("a", Miner, 6.0), ("v", Validator, 0.6)])
 def test_a_slow_node_says_so_and_goes_on_and_the_setting_that_it_names_helps(
     monkeypatch, tmp_path, name, kind, token_s
 ):
@@ -168,14 +168,14 @@ def test_the_commands_say_so_before_they_join(published, gauntlet, monkeypatch, 
 def test_a_miner_that_claims_more_slices_than_it_can_finish_is_told(monkeypatch, tmp_path):
     data = ToyNet.draft().manifest.doc.data.model_copy(update={"max_slices": 2, "uids": 4})
     node = ToyNet(tmp_path, "", data=data).add("a", slices=2)
-    Clock(monkeypatch, 1.5).slow_down(node)
+    Clock(monkeypatch, 3.0).slow_down(node)
     assert "2 slices would not be finished; use --slices 1" in warmed_up(node)[1]
 
 
 def test_a_miner_that_rounds_too_slowly_for_the_margin_is_told_and_the_remedy_helps(monkeypatch, tmp_path):
     net = ToyNet(tmp_path, "a")
     Clock(monkeypatch, 0.01).slow_down(net.nodes["a"])
-    monkeypatch.setattr(throughput, "of_rounding", lambda _: 50.0)
+    monkeypatch.setattr(throughput, "of_rounding", lambda *_: 50.0)
     level, message = warmed_up(net.nodes["a"])
     assert level == "WARNING" and "--margin-blocks 7 --train-blocks 23" in message
     phases = {"margin_blocks": 7, "train_blocks": 23, "propose_blocks": 7, "vote_blocks": 7}
