@@ -125,7 +125,8 @@ def _describe(console: Terminal, plan: "Plan", block_time_s: float) -> dict[str,
         f"Model   {plan.model.architecture} of {estimate.parameters:,} parameters, from {plan.start}",
         f"Data    {tokens:,} tokens{final}, for {plan.data.uids} uids with max_slices={plan.data.max_slices}",
         f"Inner   {summary.training(*training)}",
-        f"Update  H={wanted.inner.steps}, k={wanted.outer.k}: up to {size(estimate.payload_bytes)}",
+        f"Update  H={wanted.inner.steps}, k={wanted.outer.k}: up to {size(estimate.payload_bytes)}; "
+        f"mean={wanted.outer.mean}",
         f"Window  {phases.window_blocks} blocks (train {phases.train_blocks}, upload {phases.upload_blocks}, "
         f"propose {phases.propose_blocks}, vote {phases.vote_blocks}), {duration(window_s)}",
         f"Length  {wanted.outer.steps:,} steps, at least {duration(wanted.outer.steps * window_s)}",

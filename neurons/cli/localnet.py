@@ -87,7 +87,7 @@ def command(
                     policy=policy,
                     block_time_s=block_time or default_block_time_s(len(strategies) + validators),
                     kills=kills,
-                    stand_in=StandIn.of(like) if like else None,
+                    stand_in=None if like is None else StandIn.of(like),
                 )
                 planned = config.plan(corpus)
             out = folders.claim(out, "localnet")

@@ -45,11 +45,15 @@ def command(
         audits.add_row(needs.name, *needs.audit_row())
     console = Terminal(as_json)
     console.print(table)
-    console.print("\nThese are estimates from the shapes, for one slice. See docs/run-a-subnet.md.\n")
+    console.print(
+        "\nThese are estimates from the shapes, for one slice. Mbps are a miner's and a validator's link,"
+        "\nand the columns for those two are their memory. See docs/run-a-subnet.md.\n"
+    )
     console.show(audits)
     console.print(
         "\nAudits add this to a window on average, on a full subnet whose miners take the most slices."
-        "\nThe deadline is in windows, and the last three are a validator's."
+        "\nThe deadline is in windows, and the last three are a validator's. These are for each preset's own"
+        "\nlinks; `gauntlet run create --dry-run` has them for yours."
     )
     projected = _project(console, links) if links else {}
     console.json_result({"presets": [asdict(needs) for needs in presets]} | projected)
@@ -65,7 +69,7 @@ def _project(console: Terminal, links: dict[str, float]) -> dict[str, object]:
     console.print()
     console.show(table)
     console.print(
-        "\nThis is a projection, for one window, without audits. Mbps are a miner's and a validator's."
-        "\nSee docs/run-a-subnet.md."
+        '\nThis is a projection, for one window, without audits. "At best" is in the longest window.'
+        "\nIf a preset cannot run on these links, give it a larger timing.window_blocks or a smaller k."
     )
     return {"projections": {name: asdict(cost) for name, cost in costs.items()}}

@@ -96,7 +96,7 @@ class TimingTable(Frozen):
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
         if (self.train_blocks is None) == (self.window_blocks is None):
-            raise ValueError("give just one of train_blocks and window_blocks")
+            raise ValueError("give window_blocks or train_blocks, and not both")
         return self
 
 

@@ -87,7 +87,7 @@ class Needs:
             f"{self.parameters / 1e6:,.1f}M",
             size(self.payload_bytes),
             str(self.window_blocks),
-            f"{self.link_mbps:,.0f}",
+            f"{self.link_mbps:,.0f} / {self.validator_link_mbps:,.0f}",
             whole(self.tflops),
             size(self.miner.device_bytes),
             size(self.validator.device_bytes),

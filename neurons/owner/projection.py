@@ -87,7 +87,7 @@ class Projection:
             validator_link_mbps=run.timing.validator_mbps,
             window_blocks=phases.window_blocks,
             fits=phases.window_blocks <= sizing.LONGEST_WINDOW_BLOCKS
-            and not sizing.train_phase_fault(phases),
+            and phases.train_blocks >= sizing.least_train_blocks(phases),
             computing_share=max(1 - idle.total / phases.window_blocks, 0.0),
             best_computing_share=max(1 - idle.total / sizing.LONGEST_WINDOW_BLOCKS, 0.0),
             idle_blocks=idle,

@@ -91,21 +91,26 @@ def phases(timing: TimingTable, estimate: MemoryEstimate, limits: ChainLimits) -
                 "lengthen the phase, lower k, or expect a faster link"
             )
     result = unchecked_phases(timing.model_copy(update=chosen), estimate, limits.block_time_s)
-    if fault := train_phase_fault(result):
-        raise UserError(fault)
+    if result.train_blocks < least_train_blocks(result):
+        raise UserError(_no_time_to_train(timing, result))
     _check_length(result.window_blocks, limits)
     return Phases(**dict(result))
 
 
-def train_phase_fault(phases: Phases) -> str | None:
+def least_train_blocks(phases: Phases) -> int:
     """A miner must be able to train even if it learns of the step only from the tally."""
-    if phases.train_blocks <= FINALITY_BLOCKS + phases.margin_blocks + phases.download_blocks // 2:
-        return (
-            f"train_blocks is {phases.train_blocks}, which leaves no time to train: finality takes "
-            f"{FINALITY_BLOCKS} blocks, a step's updates take {phases.download_blocks // 2} to download, "
-            f"and margin_blocks is {phases.margin_blocks}; lengthen the window, or expect a faster link"
-        )
-    return None
+    return FINALITY_BLOCKS + phases.download_blocks // 2 + phases.margin_blocks + 1
+
+
+def _no_time_to_train(timing: TimingTable, phases: Phases) -> str:
+    train, others = least_train_blocks(phases), phases.window_blocks - phases.train_blocks
+    key, least = ("train_blocks", train) if timing.train_blocks else ("window_blocks", train + others)
+    remedy = f"raise it well above {least}, or " if train + others <= LONGEST_WINDOW_BLOCKS else ""
+    return (
+        f"{key} is {getattr(timing, key)}, which leaves no time to train. At {describe_links(timing)}, "
+        f"uploading, proposing and voting take {others} blocks, and finality, a miner's download and the "
+        f"margin take {train - 1}; {remedy}lower k, or expect a faster link"
+    )
 
 
 def describe_links(timing: TimingTable) -> str:
@@ -139,7 +144,7 @@ def check_data(data: DataSpec, inner: InnerSpec, sample: int, limits: ChainLimit
             raise UserError(
                 f"there is too little {name} for the miners: {part.sequences:,} sequences, where a window "
                 f"needs {needed:,} ({data.uids} uids x {data.max_slices} slices x {inner.steps} steps x "
-                f"batch {inner.batch}, and a random sample); add data, or lower one of those"
+                f"batch {inner.batch}, and four random samples); add data, or lower one of those"
             )
 
 

@@ -1,6 +1,7 @@
 """What `run create` and `run presets` say that a run costs."""
 
 import json
+import re
 from dataclasses import asdict, replace
 from functools import cache
 
@@ -50,6 +51,20 @@ def test_a_window_fits_just_when_run_create_takes_it():
         cost.computing_share == pytest.approx(cost.best_computing_share) == pytest.approx(228 / 240, abs=1e-3)
     )
     assert of_preset("70b", 0.001).best_computing_share == 0
+
+
+@pytest.mark.parametrize("key", ["window_blocks", "train_blocks"])
+def test_a_window_with_no_time_to_train_is_refused_by_the_key_that_was_given(key):
+    def phases(blocks):
+        timing = config.TimingTable(**{key: blocks}, link_mbps=0.002, validator_link_mbps=0.1)
+        return sizing.phases(timing, toy().estimate, sizing.ChainLimits())
+
+    with pytest.raises(UserError, match=rf"{key} is 10, .* 0.002 Mbps, and 0.1 for validators") as refusal:
+        phases(10)
+    least = int(re.search(r"above (\d+)", str(refusal.value))[1])
+    assert getattr(phases(least), key) == least
+    with pytest.raises(UserError, match="no time to train"):
+        phases(least - 1)
 
 
 def test_a_small_subnet_sends_no_more_updates_than_it_has_miners():
