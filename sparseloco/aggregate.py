@@ -1,6 +1,7 @@
 """Everyone's side of SparseLoCo: the outer step, with the same bits on any thread count and backend."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from statistics import median_low
 from typing import Literal, get_args
@@ -9,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparseloco import backends, threads
+from sparseloco import backends, threads, wire
 from sparseloco.errors import PayloadError
 from sparseloco.layout import Layout
-from sparseloco.payload import Bytes, Payload
+from sparseloco.payload import Bytes, Payload, frozen
 from sparseloco.wire import MAX_LEVEL, MIN_LEVEL, Floats
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -102,14 +103,12 @@ def _require_steppable(params: Mapping[str, Tensor]) -> None:
 
 
 def checked(payloads: list[Bytes | Payload], layout: Layout, backend: backends.BackendName) -> list[Payload]:
-    def check(payload: Bytes | Payload) -> Payload:
-        if not isinstance(payload, Payload):
-            return Payload(payload, layout, backend=backend)
-        if payload.layout.digest != layout.digest:
-            raise PayloadError("made for other tensor names or shapes")
-        return payload
-
-    return threads.spread(check, payloads, int(layout.sizes.sum()))
+    if any(isinstance(each, Payload) and each.layout.digest != layout.digest for each in payloads):
+        raise PayloadError("made for other tensor names or shapes")
+    frames = wire.unpack_all([frozen(each) for each in payloads if not isinstance(each, Payload)], layout)
+    check = partial(Payload, layout=layout, backend=backend)
+    others = iter(threads.spread(check, frames, int(layout.sizes.sum())))
+    return [each if isinstance(each, Payload) else next(others) for each in payloads]
 
 
 def scales_by_senders(count: int, lr: float, mean: Mean) -> Floats:

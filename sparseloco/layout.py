@@ -102,9 +102,10 @@ class Layout:
         self.sizes: Ints = np.array([segment.size for segment in self.segments], np.int64)
         self.digest = hashlib.sha256(json.dumps(self.shapes, separators=(",", ":")).encode()).digest()
 
-    @classmethod
-    def of(cls, tensors: Mapping[str, Tensor]) -> "Layout":
-        return cls({name: tensor.shape for name, tensor in tensors.items()})
+    @staticmethod
+    def of(tensors: Mapping[str, Tensor]) -> "Layout":
+        """The last one is kept, with all that it has worked out, since each step asks for the same."""
+        return _last_layout(tuple((name, tensor.shape) for name, tensor in tensors.items()))
 
     @cached_property
     def tile_sizes(self) -> Ints:
@@ -143,3 +144,8 @@ class Layout:
                 raise ValueError(f"tensor {name!r} has shape {tuple(tensor.shape)}, not {shape}")
             if not tensor.is_floating_point():
                 raise ValueError(f"tensor {name!r} is {tensor.dtype}, not floating point")
+
+
+@lru_cache(1)
+def _last_layout(shapes: tuple[tuple[str, Sequence[int]], ...]) -> Layout:
+    return Layout(dict(shapes))

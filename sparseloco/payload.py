@@ -13,15 +13,21 @@ from sparseloco.layout import Layout, Shapes
 Bytes = bytes | bytearray | memoryview
 
 
+def frozen(data: Bytes) -> bytes:
+    """A copy of a mutable buffer, so that the bytes that were checked are the bytes that are used."""
+    if not isinstance(data, Bytes):
+        raise TypeError(f"a payload is bytes, not {type(data).__name__}")
+    return bytes(data)
+
+
 class Payload:
     """Checks `data` against the layout, and raises PayloadError unless all of it is valid."""
 
-    def __init__(self, data: Bytes, layout: Layout, *, backend: backends.BackendName = "auto") -> None:
-        if not isinstance(data, Bytes):
-            raise TypeError(f"a payload is bytes, not {type(data).__name__}")
+    def __init__(
+        self, data: Bytes | wire.Frame, layout: Layout, *, backend: backends.BackendName = "auto"
+    ) -> None:
         self.layout = layout
-        # A copy of a mutable buffer, so that the bytes that were checked are the bytes that are used.
-        self.frame = wire.unpack(bytes(data), layout)
+        self.frame = data if isinstance(data, wire.Frame) else wire.unpack(frozen(data), layout)
         self._backend = backend
         self._highs = backends.choose(backend).survey(self.frame, layout)
         wire.refuse(

@@ -1,8 +1,11 @@
 """The threads in which a backend works on many segments."""
 
+import os
+import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 from typing import TypeVar
 
@@ -12,6 +15,12 @@ from sparseloco.layout import SEGMENT, Layout
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+@lru_cache(1)
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """It starts a thread only if none is idle. A fork has lost its threads, so it gets a new pool."""
+    return ThreadPoolExecutor(sys.maxsize, "sparseloco")
 
 
 def spread(work: Callable[[Item], Result], items: Sequence[Item], values: int) -> list[Result]:
@@ -30,14 +39,16 @@ def spread(work: Callable[[Item], Result], items: Sequence[Item], values: int) -
         while (turn := next(turns)) < len(items):
             results[turn] = work(items[turn])
 
-    with ThreadPoolExecutor(threads - 1) as pool:
-        helpers = []
-        with suppress(RuntimeError):  # Python starts none once its main thread has ended
-            for _ in range(threads - 1):
-                helpers.append(pool.submit(drain))
+    helpers = []
+    with suppress(RuntimeError):  # Python starts none once its main thread has ended
+        for _ in range(threads - 1):
+            helpers.append(_pool(os.getpid()).submit(drain))
+    try:
         drain()
-        for helper in helpers:
-            helper.result()
+    finally:
+        wait(helpers)  # They may be writing to the caller's tensors.
+    for helper in helpers:
+        helper.result()
     return [results[turn] for turn in range(len(items))]
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sparseloco import threads
 from sparseloco.errors import PayloadError
 from sparseloco.layout import TILE, Ints, Layout
 
@@ -103,6 +104,39 @@ def pack(layout: Layout, k: int, segments: Sequence[Coded]) -> bytes:
 
 def unpack(data: bytes, layout: Layout) -> Frame:
     """Check all but the bodies. Afterwards every body lies inside `data`, and has room for its values."""
+    return unpack_all([data], layout)[0]
+
+
+def unpack_all(payloads: Sequence[bytes], layout: Layout) -> list[Frame]:
+    """The directories are checked together, since with few segments a call to numpy is mostly overhead."""
+    if not payloads:
+        return []
+    ks = threads.spread(lambda data: _checked_k(data, layout), payloads, int(layout.sizes.sum()))
+    size = ENTRY.itemsize * len(layout.segments)
+    joined = b"".join(data[HEADER.size : HEADER.size + size] for data in payloads)
+    directories = np.frombuffer(joined, ENTRY).reshape(len(payloads), len(layout.segments))
+    counts, lengths = (directories[name].astype(np.int64) for name in ("count", "length"))
+    levels = directories["levels"].astype(np.float32)
+    low, high = levels[..., 0], levels[..., 1]
+    in_range = (low >= MIN_LEVEL) & (low <= high) & (high <= MAX_LEVEL)
+    unset = ~levels.view(np.uint32).any(axis=-1)
+    shortest, longest = _body_bounds(layout.sizes, counts)
+    for k in dict.fromkeys(ks):
+        too_many = counts[np.equal(ks, k)] > layout.capacity(k)
+        refuse(layout, too_many.any(axis=0), f"more values than k={k} allows")
+    bad_levels = ~np.where(counts > 0, in_range, unset)
+    refuse(layout, bad_levels.any(axis=0), "levels that are not finite, ordered and in range")
+    bad_lengths = (lengths < shortest) | (lengths > longest)
+    refuse(layout, bad_lengths.any(axis=0), "a length that does not fit its count")
+
+    ends = HEADER.size + size + np.cumsum(lengths, axis=1)
+    return list(
+        map(Frame, payloads, ks, counts, rice_bits(layout.sizes, counts), ends - lengths, ends, levels)
+    )
+
+
+def _checked_k(data: bytes, layout: Layout) -> int:
+    """Check the header, the length and the checksum."""
     if len(data) < HEADER.size:
         raise PayloadError(f"cut off: {len(data)} bytes are too few for a header")
     magic, version, k, digest = HEADER.unpack_from(data)
@@ -118,25 +152,12 @@ def unpack(data: bytes, layout: Layout) -> Frame:
         raise PayloadError(f"cut off: {len(data)} bytes are too few for the directory")
 
     directory = np.frombuffer(data, ENTRY, len(layout.segments), HEADER.size)
-    counts = directory["count"].astype(np.int64)
-    lengths = directory["length"].astype(np.int64)
-    declared = _frame_bytes(layout) + int(lengths.sum())
+    declared = _frame_bytes(layout) + int(directory["length"].sum(dtype=np.int64))
     if declared != len(data):
         raise PayloadError(f"declares {declared} bytes but has {len(data)}")
     if (zlib.crc32(memoryview(data)[: -CHECKSUM.size]),) != CHECKSUM.unpack(data[-CHECKSUM.size :]):
         raise PayloadError("damaged: the checksum does not match")
-
-    levels = directory["levels"].astype(np.float32)
-    low, high = levels.T
-    in_range = (low >= MIN_LEVEL) & (low <= high) & (high <= MAX_LEVEL)
-    unset = ~levels.view(np.uint32).any(axis=1)
-    shortest, longest = _body_bounds(layout.sizes, counts)
-    refuse(layout, counts > layout.capacity(k), f"more values than k={k} allows")
-    refuse(layout, ~np.where(counts > 0, in_range, unset), "levels that are not finite, ordered and in range")
-    refuse(layout, (lengths < shortest) | (lengths > longest), "a length that does not fit its count")
-
-    ends = HEADER.size + directory.nbytes + np.cumsum(lengths)
-    return Frame(data, k, counts, rice_bits(layout.sizes, counts), ends - lengths, ends, levels)
+    return int(k)
 
 
 def refuse(layout: Layout, bad: NDArray[np.bool_], fault: str) -> None:
