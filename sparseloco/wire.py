@@ -123,11 +123,11 @@ def unpack_all(payloads: Sequence[bytes], layout: Layout) -> list[Frame]:
     shortest, longest = _body_bounds(layout.sizes, counts)
     for k in dict.fromkeys(ks):
         too_many = counts[np.equal(ks, k)] > layout.capacity(k)
-        refuse(layout, too_many.any(axis=0), f"more values than k={k} allows")
+        refuse(layout, too_many, f"more values than k={k} allows")
     bad_levels = ~np.where(counts > 0, in_range, unset)
-    refuse(layout, bad_levels.any(axis=0), "levels that are not finite, ordered and in range")
+    refuse(layout, bad_levels, "levels that are not finite, ordered and in range")
     bad_lengths = (lengths < shortest) | (lengths > longest)
-    refuse(layout, bad_lengths.any(axis=0), "a length that does not fit its count")
+    refuse(layout, bad_lengths, "a length that does not fit its count")
 
     ends = HEADER.size + size + np.cumsum(lengths, axis=1)
     return list(
@@ -161,7 +161,7 @@ def _checked_k(data: bytes, layout: Layout) -> int:
 
 
 def refuse(layout: Layout, bad: NDArray[np.bool_], fault: str) -> None:
-    """Raise for the first bad segment, if there is one."""
+    """Raise for the first bad segment, if there is one. `bad` may have a row for each of several payloads."""
     if bad.any():
-        segment = layout.segments[int(bad.argmax())]
+        segment = layout.segments[int(bad.argmax()) % len(layout.segments)]
         raise PayloadError(f"the segment of {segment.name!r} at {segment.start} has {fault}")

@@ -112,7 +112,8 @@ def worst_tile(excess: Tensor, sent: Tensor) -> float:
 
 def _no_larger(contribution: Tensor, pseudo_gradient: Tensor) -> Tensor:
     """Without data, Muon takes full steps along any momentum, however small. They are no sign of work."""
-    return contribution * (pseudo_gradient.norm() / contribution.norm()).nan_to_num_(nan=1.0).clamp_(max=1)
+    share = torch.div(pseudo_gradient.norm(), contribution.norm())
+    return contribution * share.nan_to_num_(nan=1.0).clamp_(max=1)
 
 
 def _first_step_weight(roles: Mapping[str, Role], start: Tensors | None, end: Tensors) -> Tensor | float:

@@ -88,7 +88,7 @@ def pretrained(model: str) -> Case:
     return Case(
         pretrained=model,
         sequence_length=128,
-        inner=_inner(steps=4, batch=6, lr=1e-4, warmup_steps=0, final_lr_share=1.0),
+        inner=_inner(steps=4, batch=6, lr=1e-4, warmup_steps=0, final_lr_share=1.0, optimizer="adamw"),
         outer=OuterSpec(steps=100),
         windows=2,
         first_audited=1,
