@@ -82,6 +82,8 @@ class Miner(Node):
         self.extra = 0  # sequences in each inner step, beyond those of the slices
         self.adapts_slices = slices is None and most > 1
         self._timed_sequence_s = throughput.of_trainer(self.trainer) if self.adapts_slices else 0.0
+        self._step_s = throughput.of_step(self.trainer) if self.adapts_slices else 0.0
+        self._timed_batch = run.manifest.inner.batch  # at which the time for a sequence was measured
 
     @property
     def training_window(self) -> Window:
@@ -178,7 +180,8 @@ class Miner(Node):
             raise NothingToSend from error
         done, seconds, loss = len(training.losses), training.seconds, training.losses[-1]
         slices = self.slices + self.extra / self.manifest.inner.batch
-        self.sequence_s = seconds / (done * self.manifest.inner.batch * slices)
+        self._timed_batch = self.slices * self.manifest.inner.batch + self.extra
+        self.sequence_s = seconds / (done * self._timed_batch)
         log_event(
             "trained",
             f"Trained {done} of {self.manifest.inner.steps} steps with slices={slices:.3g} "
@@ -315,12 +318,15 @@ class Miner(Node):
         self.states.begin_window()
         self.trainer.begin(self.global_model.params)
         if self.adapts_slices:
-            seconds = (_end_of_training(start) - self._clock.head()) * self._clock.block_time_s
-            manifest, sequence_s = start.run.manifest, self.sequence_s or self._timed_sequence_s
-            self.slices, self.extra = divmod(
-                throughput.batch(manifest, seconds, sequence_s), manifest.inner.batch
-            )
+            self.slices, self.extra = divmod(self._fitting_batch(start), start.run.manifest.inner.batch)
         return Training(start, self.trainer, self.batches(start.window))
+
+    def _fitting_batch(self, start: Start) -> int:
+        """The one that fills the time that is left, at the speed of our last window."""
+        seconds = (_end_of_training(start) - self._clock.head()) * self._clock.block_time_s
+        whole_s = (self.sequence_s or self._timed_sequence_s) * self._timed_batch
+        step_s = min(self._step_s, whole_s / 2)  # It was timed only once, perhaps on a busy machine.
+        return throughput.batch(start.run.manifest, seconds, (whole_s - step_s) / self._timed_batch, step_s)
 
     def _is_followed_by_training(self, step: OuterStep) -> bool:
         following = step.window + 1

@@ -31,8 +31,13 @@ def of_trainer(trainer: Trainer) -> float:
     rows = min(trainer.micro_batch * ranks, manifest.inner.batch * manifest.data.max_slices)
     pass_s = measure(trainer.backward, rows, manifest.data.sequence_length, trainer.device_config, ranks)
     trainer.drop_gradient()
-    step_s = of_optimizer(trainer.model, manifest.inner.optimizer, trainer.device_config) / ranks
-    return pass_s + step_s / manifest.inner.batch
+    return pass_s + of_step(trainer) / manifest.inner.batch
+
+
+def of_step(trainer: Trainer) -> float:
+    """Seconds that an inner step takes whatever its batch."""
+    optimizer = trainer.manifest.inner.optimizer
+    return of_optimizer(trainer.model, optimizer, trainer.device_config) / trainer.group.size
 
 
 def of_optimizer(model: nn.Module, optimizer: str, device_config: DeviceConfig) -> float:
@@ -83,9 +88,12 @@ def training_s(manifest: Manifest, block_time_s: float) -> float:
     return max(manifest.timing.training_blocks, 1) * block_time_s
 
 
-def batch(manifest: Manifest, seconds: float, sequence_s: float) -> int:
-    """The sequences for each inner step that fill this time, from one slice to the most."""
-    fit, least = FILLED * seconds / (manifest.inner.steps * sequence_s), manifest.inner.batch
+def batch(manifest: Manifest, seconds: float, sequence_s: float, step_s: float = 0.0) -> int:
+    """The sequences for each inner step that fill this time, from one slice to the most.
+
+    An inner step takes `step_s`, and `sequence_s` more for each sequence.
+    """
+    fit, least = (FILLED * seconds / manifest.inner.steps - step_s) / sequence_s, manifest.inner.batch
     return min(max(int(fit), least), least * manifest.data.max_slices)
 
 

@@ -122,15 +122,17 @@ def test_a_bucket_that_serves_only_a_few_reads_costs_its_miner_no_pay(tmp_path):
     assert all("a" in net.gathered(window) for window in range(4)) and len(net.hashes()) == 1
 
 
-@pytest.mark.parametrize("batch", [96, 128])
-def test_auto_slices_fill_95_percent_of_the_time_on_any_device_in_range(batch):
+@pytest.mark.parametrize(("batch", "step_s"), [(96, 0.0), (128, 0.0), (96, 5.0)])
+def test_auto_slices_fill_95_percent_of_the_time_on_any_device_in_range(batch, step_s):
     manifest = draft().manifest.doc
     inner = InnerSpec(steps=30, batch=batch, lr=1e-3, warmup_steps=0)
     data = manifest.data.model_copy(update={"max_slices": 8})
     manifest, seconds = manifest.model_copy(update={"inner": inner, "data": data}), 1600.0
     for hundredths in range(100, 801):
-        sequence_s = seconds / (inner.slice_sequences * hundredths / 100)
-        taken_s = throughput.batch(manifest, seconds, sequence_s) * inner.steps * sequence_s
+        sequence_s = (seconds - inner.steps * step_s) / (inner.slice_sequences * hundredths / 100)
+        taken_s = inner.steps * (
+            step_s + throughput.batch(manifest, seconds, sequence_s, step_s) * sequence_s
+        )
         assert 0.95 * seconds <= taken_s <= seconds * (1 + 1e-9)
 
 
